@@ -1,0 +1,41 @@
+"""Gradient-boosted trees as Spark ML estimators.
+
+The names below are imported on first use, so that the lower layers load without PySpark.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from spark_hist_boost.errors import FitError as FitError
+    from spark_hist_boost.errors import InputError as InputError
+    from spark_hist_boost.ml.classification import (
+        HistBoostClassificationModel as HistBoostClassificationModel,
+    )
+    from spark_hist_boost.ml.classification import HistBoostClassifier as HistBoostClassifier
+    from spark_hist_boost.ml.evaluation import HistBoostEvaluator as HistBoostEvaluator
+    from spark_hist_boost.ml.regression import HistBoostRegressionModel as HistBoostRegressionModel
+    from spark_hist_boost.ml.regression import HistBoostRegressor as HistBoostRegressor
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "FitError": "errors",
+    "HistBoostClassificationModel": "ml.classification",
+    "HistBoostClassifier": "ml.classification",
+    "HistBoostEvaluator": "ml.evaluation",
+    "HistBoostRegressionModel": "ml.regression",
+    "HistBoostRegressor": "ml.regression",
+    "InputError": "errors",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*globals(), *_HOMES])

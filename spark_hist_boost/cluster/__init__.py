@@ -1,0 +1,1 @@
+"""Spark as a carrier: persisted blocks, and the transports that run rounds on executors."""

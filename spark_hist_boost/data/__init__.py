@@ -1,0 +1,1 @@
+"""From Arrow batches to binned blocks, by steps that depend on the set of rows alone."""

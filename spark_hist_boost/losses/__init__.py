@@ -1,0 +1,1 @@
+"""Losses, and the arithmetic that gives them the same bits on every machine."""

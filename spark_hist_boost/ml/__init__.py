@@ -1,0 +1,1 @@
+"""The Spark ML face: params, column checks, estimators, models and persistence."""

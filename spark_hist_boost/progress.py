@@ -1,0 +1,25 @@
+"""Where a fit has got to. The library only logs it; whoever wants to show it adds a handler."""
+
+import logging
+from dataclasses import dataclass
+
+logger = logging.getLogger("spark_hist_boost")
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Attached to INFO records as `record.progress`."""
+
+    phase: str  # "reading", "binning" or "training"
+    done: int = 0  # iterations finished
+    total: int = 0  # 0 in a phase that has no iterations
+    objective: float | None = None  # mean training loss after `done` iterations
+
+    def __str__(self) -> str:
+        if self.objective is None:
+            return self.phase
+        return f"{self.phase} {self.done}/{self.total}, loss {self.objective:.6g}"
+
+
+def report(progress: Progress) -> None:
+    logger.info("%s", progress, extra={"progress": progress})
