@@ -1,0 +1,121 @@
+"""The data sets of the accuracy comparison. A set's training and test files are pooled."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from sklearn.datasets import load_svmlight_files
+
+from benchmarks import workloads
+
+
+@dataclass(frozen=True)
+class Dataset:
+    features: pd.DataFrame | sparse.csr_matrix
+    labels: np.ndarray  # class indices, or the values to regress on
+    classes: int = 0  # none for regression
+    coded_categories: tuple[str, ...] = ()  # columns of integers that stand for categories
+
+    @property
+    def is_sparse(self) -> bool:
+        return sparse.issparse(self.features)
+
+    def take(self, rows: np.ndarray) -> "Dataset":
+        features = self.features[rows] if self.is_sparse else self.features.iloc[rows]
+        return replace(self, features=features, labels=self.labels[rows])
+
+
+def dense(scale: float) -> Dataset:
+    table = pd.read_parquet(workloads.training_folder(scale))
+    return _classification(table.drop(columns="label"), table["label"])
+
+
+def agaricus(folder: Path) -> Dataset:
+    return _libsvm(folder / "agaricus.txt.train.gz", folder / "agaricus.txt.test.gz")
+
+
+def higgs_sample(folder: Path) -> Dataset:
+    paths = [folder / "binary.train.gz", folder / "binary.test.gz"]
+    table = pd.concat(pd.read_csv(path, sep="\t", header=None) for path in paths)
+    return _classification(table.drop(columns=0).add_prefix("f"), table[0])
+
+
+def adult(folder: Path) -> Dataset:
+    table = pd.concat(
+        pd.read_csv(path, header=None, skipinitialspace=True, na_values="?", comment="|")
+        for path in (folder / "adult.data.gz", folder / "adult.test.gz")
+    )
+    # The test file ends each label with a full stop.
+    return _classification(table.drop(columns=14).add_prefix("f"), table[14].str.rstrip("."))
+
+
+def heart_scale(folder: Path) -> Dataset:
+    return _libsvm(folder / "heart_scale.gz")
+
+
+def california_housing(folder: Path) -> Dataset:
+    table = pd.read_csv(folder / "housing.csv.gz")
+    values = table.pop("median_house_value")
+    return Dataset(table, values.to_numpy(float))
+
+
+def flights(folder: Path) -> Dataset:
+    """Late arrival, from what is known before departure."""
+    table = pd.read_csv(folder / "flights.csv.gz").dropna(subset="arr_delay")
+    leaks = ["dep_time", "dep_delay", "arr_time", "arr_delay", "air_time"]
+    # time_hour repeats month, day and hour as text.
+    return _classification(table.drop(columns=[*leaks, "time_hour"]), table["arr_delay"] > 15)
+
+
+def bike_sharing(folder: Path) -> Dataset:
+    table = pd.read_csv(folder / "hour.csv.gz")
+    # casual and registered add up to the count; instant and dteday identify the row and its day.
+    features = table.drop(columns=["cnt", "casual", "registered", "instant", "dteday"])
+    categories = ("season", "mnth", "hr", "weekday", "weathersit")
+    return Dataset(features, table["cnt"].to_numpy(float), coded_categories=categories)
+
+
+def letter(folder: Path) -> Dataset:
+    table = pd.read_csv(folder / "letter-recognition.data.gz")
+    return _classification(table.drop(columns="Letter").add_prefix("f"), table["Letter"])
+
+
+def sparse_text(folder: Path) -> Dataset:
+    return _libsvm(folder / "small_train.dat.gz", folder / "small_test.dat.gz")
+
+
+def titanic(folder: Path) -> Dataset:
+    table = pd.read_csv(folder / "train.csv.gz")  # the test file has no labels
+    identifiers = ["PassengerId", "Name", "Ticket", "Cabin"]
+    return _classification(table.drop(columns=["Survived", *identifiers]), table["Survived"])
+
+
+# Each is read from the subfolder of its name.
+PUBLIC: dict[str, Callable[[Path], Dataset]] = {
+    read.__name__: read
+    for read in (
+        agaricus,
+        higgs_sample,
+        adult,
+        heart_scale,
+        california_housing,
+        flights,
+        bike_sharing,
+        letter,
+        sparse_text,
+        titanic,
+    )
+}
+
+
+def _libsvm(*paths: Path) -> Dataset:
+    parts = load_svmlight_files(paths, zero_based=False)
+    return _classification(sparse.vstack(parts[::2], format="csr"), np.concatenate(parts[1::2]))
+
+
+def _classification(features: pd.DataFrame | sparse.csr_matrix, labels: np.ndarray) -> Dataset:
+    classes, indices = np.unique(labels, return_inverse=True)
+    return Dataset(features, indices.astype(float), len(classes))

@@ -1,0 +1,30 @@
+"""The Spark session that every contender gets."""
+
+import os
+import shlex
+import sys
+from functools import cache
+
+from pyspark.sql import SparkSession
+
+from benchmarks import CORES, ROOT
+
+SPARK_ARGUMENTS = [
+    *("--properties-file", str(ROOT / "conf" / "local.conf")),
+    *("--master", f"local[{CORES}]"),
+    # Room for the cached input and for the copies of it that MLlib caches.
+    *("--driver-memory", "8g"),
+    # XGBoost's tracker listens on this address too.
+    *("--conf", "spark.driver.host=127.0.0.1"),
+    *("--conf", "spark.ui.enabled=false"),
+    *("--conf", "spark.ui.showConsoleProgress=false"),
+    *("--conf", "spark.log.level=ERROR"),
+]
+
+
+@cache
+def local_spark() -> SparkSession:
+    os.environ["PYSPARK_SUBMIT_ARGS"] = shlex.join([*SPARK_ARGUMENTS, "pyspark-shell"])
+    os.environ["PYSPARK_PYTHON"] = sys.executable
+    os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
+    return SparkSession.builder.appName("benchmarks").getOrCreate()

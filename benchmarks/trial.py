@@ -1,0 +1,88 @@
+"""One contender's warm-up, fit, transform and held-out AUC, in a process and JVM of its own."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import psutil
+
+from benchmarks import ROOT, memory, workloads
+from benchmarks.contenders import CONTENDERS, Contender
+
+WARM_UP_SCALE = 0.01
+WARM_UP_TREES = 3
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`seconds` and `peak_bytes` are by step: first fit, first transform, fit and transform."""
+
+    seconds: dict[str, float]
+    peak_bytes: dict[str, dict[str, int]]
+    auc: float
+    summary: dict[str, Any]
+
+
+def run_trial(name: str, scale: float, **environment: str) -> Trial:
+    # Generated here, so that the trial's own memory shows no trace of it.
+    folders = [*map(workloads.training_folder, (WARM_UP_SCALE, scale)), workloads.held_out_folder()]
+    with TemporaryDirectory() as scratch:
+        result, log = Path(scratch, "result.json"), Path(scratch, "log")
+        command = [sys.executable, "-m", __name__, name, result, *folders]
+        with log.open("w") as output:
+            process = psutil.Popen(
+                command, cwd=ROOT, env=os.environ | environment, stdout=output, stderr=output
+            )
+        samples = memory.sample_until_exit(process)
+        if process.returncode:
+            sys.exit(f"{log.read_text()}\n{name} failed with status {process.returncode}")
+        spans, auc, summary = json.loads(result.read_text())
+    seconds = {step: end - start for step, (start, end) in spans.items()}
+    peaks = {step: memory.peak_bytes(samples, *span) for step, span in spans.items()}
+    return Trial(seconds, peaks, auc, summary)
+
+
+class _Stopwatch:
+    """Notes each step's start and end on the clock that the memory samples use."""
+
+    def __init__(self) -> None:
+        self.spans: dict[str, tuple[float, float]] = {}
+
+    @contextmanager
+    def timing(self, step: str) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self.spans[step] = (start, time.monotonic())
+
+
+def _measure(contender: Contender, result: Path, warm_up: Path, train: Path, test: Path) -> None:
+    watch = _Stopwatch()
+    data = contender.load(warm_up)
+    with watch.timing("first fit"):
+        model = contender.fit(data, replace(contender.settings, trees=WARM_UP_TREES))
+    with watch.timing("first transform"):
+        contender.transform(model, data)
+    data = contender.load(train)
+    with watch.timing("fit"):
+        model = contender.fit(data, contender.settings)
+    with watch.timing("transform"):
+        contender.transform(model, data)
+    auc = _held_out_auc(contender, model, test)
+    result.write_text(json.dumps([watch.spans, auc, contender.summary(model)]))
+
+
+def _held_out_auc(contender: Contender, model: Any, folder: Path) -> float:
+    from sklearn.metrics import roc_auc_score  # late, to keep it out of the memory figures
+
+    return float(roc_auc_score(*contender.labels_and_probabilities(model, contender.load(folder))))
+
+
+if __name__ == "__main__":
+    _measure(CONTENDERS[sys.argv[1]], *map(Path, sys.argv[2:]))

@@ -1,0 +1,63 @@
+"""Each benchmark verdict can go either way."""
+
+import numpy as np
+import pytest
+
+from benchmarks.accuracy import AUC, RMSE, Comparison
+from benchmarks.memory import DRIVER, JVM, WORKERS, Sample, peak_bytes
+from benchmarks.targets import judge_memory, judge_speed
+from benchmarks.trial import Trial
+
+
+def trial(fit_seconds=1.0, worker_bytes=0):
+    return Trial({"fit": fit_seconds}, {"fit": {WORKERS: worker_bytes}}, auc=0.5, summary={})
+
+
+@pytest.mark.parametrize(("peer_seconds", "met"), [(5.9, False), (6.1, True)])
+def test_speed_is_judged_by_medians(peer_seconds, met):
+    trials = {"jobs": [trial(1), trial(2), trial(30)], "mllib": [trial(peer_seconds)]}
+    assert [verdict.met for verdict in judge_speed(trials)] == [met]
+
+
+@pytest.mark.parametrize(("bytes_per_row", "met"), [(119, True), (121, False)])
+def test_memory_is_judged_by_growth_whatever_the_constant(bytes_per_row, met):
+    small, large = ([trial(worker_bytes=10**9 + bytes_per_row * rows)] for rows in (1000, 3000))
+    verdict = judge_memory("resident", small, 1000, large, 3000)
+    assert verdict.met == met
+    assert verdict.measured == f"{bytes_per_row} bytes a row and 1000 MB"
+
+
+def test_memory_is_not_judged_without_a_worker():
+    with pytest.raises(RuntimeError, match="no Python worker"):
+        judge_memory("resident", [trial()], 1000, [trial()], 3000)
+
+
+def test_peak_sums_the_busy_workers_at_one_moment_of_the_step():
+    sizes_by_pid = {1: [900, 50, 10], 2: [900, 20, 40]}
+    busy = [
+        Sample(time, pid, WORKERS, size, cpu_seconds=time)
+        for pid, sizes in sizes_by_pid.items()
+        for time, size in enumerate(sizes)
+    ]
+    idle = [
+        Sample(time, pid, role, 500, cpu_seconds=7)
+        for pid, role in [(3, WORKERS), (4, DRIVER)]
+        for time in range(3)
+    ]
+    assert peak_bytes(busy + idle, start=1, end=2) == {WORKERS: 70, DRIVER: 500, JVM: 0}
+
+
+@pytest.mark.parametrize(
+    ("metric", "shift", "no_worse"),
+    [
+        (AUC, -0.015, False),
+        (AUC, -0.014, True),
+        (AUC, 0.1, True),
+        (RMSE, 0.015, False),
+        (RMSE, -0.1, True),
+    ],
+)
+def test_accuracy_may_fall_short_by_two_paired_standard_errors(metric, shift, no_worse):
+    lightgbm = np.linspace(0.6, 0.8, 5)
+    noise = np.array([-0.02, -0.01, 0, 0.01, 0.02])  # a standard error of 0.00707
+    assert Comparison("any", metric, lightgbm + noise + shift, lightgbm).no_worse == no_worse
