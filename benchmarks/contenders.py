@@ -81,6 +81,8 @@ class HistBoost(OnSpark):
 
 
 class XGBoostSpark(OnSpark):
+    """Its tracker listens on `spark.driver.host`; its workers' ports have no address setting."""
+
     def fit(self, data: DataFrame, settings: Settings) -> Any:
         from xgboost.spark import SparkXGBClassifier
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import psutil
 
 ROLES = WORKERS, DRIVER, JVM = "workers", "driver", "jvm"
-SAMPLE_SECONDS = 0.05
+SAMPLE_SECONDS = 0.1
 # Listing descendants reads the whole process table, so it is done less often than sampling.
 SAMPLES_PER_LISTING = 10
 IDLE_CPU_SECONDS = 0.05

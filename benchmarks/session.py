@@ -14,10 +14,7 @@ SPARK_ARGUMENTS = [
     *("--master", f"local[{CORES}]"),
     # Room for the cached input and for the copies of it that MLlib caches.
     *("--driver-memory", "8g"),
-    # XGBoost's tracker listens on this address too.
-    *("--conf", "spark.driver.host=127.0.0.1"),
-    *("--conf", "spark.ui.enabled=false"),
-    *("--conf", "spark.ui.showConsoleProgress=false"),
+    # A failed trial prints its log.
     *("--conf", "spark.log.level=ERROR"),
 ]
 
