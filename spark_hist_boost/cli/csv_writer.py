@@ -1,0 +1,43 @@
+"""Writing one CSV file that is safe to open in a spreadsheet."""
+
+import re
+
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+
+from spark_hist_boost.cli.names import column
+from spark_hist_boost.cli.storage import HadoopPath
+
+# A spreadsheet runs such text, unless an apostrophe comes first. A signed number is harmless.
+_FORMULA = r"\A(?![-+]\d+\.?\d*$)(?=[\t\r]|\s*[-+=@])"
+
+
+def write_csv(rows: DataFrame, file: HadoopPath) -> None:
+    header = [re.sub(_FORMULA, "'", name) for name in rows.columns]
+    folder = file.parent / "parts"
+    rows.select([_as_cell(field) for field in rows.schema]).toDF(*header).coalesce(1).write.csv(
+        str(folder),
+        header=True,
+        escape='"',
+        ignoreLeadingWhiteSpace=False,
+        ignoreTrailingWhiteSpace=False,
+    )
+    (part,) = (name for name in folder.child_names() if name.startswith("part-"))
+    (folder / part).rename(file)
+
+
+def _as_cell(field: T.StructField) -> Column:
+    value = column(field.name)
+    match field.dataType:
+        case T.StringType():
+            return F.regexp_replace(value, _FORMULA, "'")
+        case T.BinaryType():
+            return F.hex(value)
+        case T.UserDefinedType():
+            return F.to_json(F.unwrap_udt(value))
+        case T.ArrayType() | T.MapType() | T.StructType() | T.VariantType():
+            return F.to_json(value)
+        case T.NullType():
+            return value.cast("string")
+    return value

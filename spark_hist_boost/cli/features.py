@@ -1,0 +1,110 @@
+"""Which columns the model learns from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from spark_hist_boost.cli.console import say
+from spark_hist_boost.cli.labels import Label
+from spark_hist_boost.cli.names import column, listing, require_name
+from spark_hist_boost.cli.options import TrainOptions
+from spark_hist_boost.cli.table import Kind, Table
+from spark_hist_boost.errors import InputError
+
+_PLAIN = (Kind.NUMBER, Kind.BOOLEAN, Kind.TEXT)
+_FEW_VALUES = 20  # so few numbers lose little by being categories
+
+
+@dataclass(frozen=True)
+class Features:
+    columns: list[str]
+    is_vector: bool  # then there is one column
+
+    @property
+    def params(self) -> dict[str, Any]:
+        if self.is_vector:
+            return {"featuresCol": self.columns[0]}
+        return {"featuresCols": self.columns}
+
+
+def choose_features(table: Table, label: Label, options: TrainOptions) -> Features:
+    """Prints what becomes of every column."""
+    kinds = table.kinds
+    weights = [options.set["weightCol"]] if options.set.get("weightCol") else []
+    reasons = {}
+    for subject, names, reason in [
+        ("--drop names the column", options.drop, "dropped"),
+        ("weightCol is", weights, "the weight"),
+        ("--label reads", label.sources, "read by the label"),
+    ]:
+        for name in names:
+            require_name(name, list(kinds), subject)
+            reasons[name] = reason
+    candidates = {name: kind for name, kind in kinds.items() if name not in reasons}
+    features = _named_features(candidates, options.set) or _usable_features(candidates)
+    for name in candidates.keys() - features.columns:
+        usable = kinds[name] in _PLAIN
+        reasons[name] = "not among the chosen features" if usable else f"holds {kinds[name].value}"
+    _describe(features, kinds, reasons)
+    if not features.columns:
+        raise InputError("no column is left to learn from")
+    return features
+
+
+def _named_features(candidates: dict[str, Kind], params: dict[str, Any]) -> Features | None:
+    if "featuresCols" in params:
+        features = Features(list(params["featuresCols"]), is_vector=False)
+    elif "featuresCol" in params:
+        features = Features([params["featuresCol"]], is_vector=True)
+    else:
+        return None
+    for name in features.columns:
+        if name not in candidates:
+            raise InputError(
+                f"{name!r} cannot be a feature: the columns that can are {listing([*candidates])}"
+            )
+    return features
+
+
+def _usable_features(candidates: dict[str, Kind]) -> Features:
+    plain = [name for name, kind in candidates.items() if kind in _PLAIN]
+    vectors = [name for name, kind in candidates.items() if kind is Kind.VECTOR]
+    if "features" in vectors:  # Spark ML's name for the assembled features
+        return Features(["features"], is_vector=True)
+    if len(vectors) == 1 and not plain:
+        return Features(vectors, is_vector=True)
+    return Features(plain, is_vector=False)
+
+
+def _describe(features: Features, kinds: dict[str, Kind], reasons: dict[str, str]) -> None:
+    for kind in Kind:
+        _say_group(f"Features, {kind.value}", [n for n in features.columns if kinds[n] is kind])
+    for reason in dict.fromkeys(reasons[name] for name in kinds if name in reasons):
+        _say_group(f"Left out, {reason}", [name for name in kinds if reasons.get(name) == reason])
+
+
+def _say_group(title: str, names: Sequence[str]) -> None:
+    if names:
+        say(f"{title}: {listing(names)}")
+
+
+def refuse_doubtful(table: Table, label: Label, features: Features, options: TrainOptions) -> None:
+    """Numbers taken for categories would train without complaint, and predict badly."""
+    categorical = options.set.get("categoricalFeatures", [])
+    remedies = {
+        name: f"--set 'categoricalFeatures={name}'"
+        for slot, name in enumerate(features.columns)
+        if name in table.doubtful
+        and name not in categorical
+        and slot not in categorical
+        and table.rows.select(column(name)).distinct().count() > _FEW_VALUES
+    }
+    if label.name in label.sources and options.task != "classification":
+        remedies[label.name] = "--task classification"
+    for name, cell in table.doubtful.items():
+        if name in remedies:
+            raise InputError(
+                f"column {name!r} looks like numbers, but has the cell {cell!r}. Write numbers "
+                "as 1234.5, and missing values as NA or nothing; or, if these are categories, "
+                f"pass {remedies[name]}"
+            )

@@ -1,0 +1,30 @@
+"""What every job has: a Spark session, and an exit code."""
+
+import logging
+import sys
+from collections.abc import Callable
+
+from pyspark.sql import SparkSession
+
+from spark_hist_boost.errors import FitError, InputError
+
+
+def start_spark(job_name: str) -> SparkSession:
+    spark = SparkSession.builder.appName(f"spark_hist_boost {job_name}").getOrCreate()
+    # Or the cached rows would lie in spark.sql.shuffle.partitions pieces, however few they are.
+    spark.conf.set("spark.sql.optimizer.canChangeCachedPlanOutputPartitioning", "true")
+    # Spark and PySpark log a stack trace for each error that the jobs report in one line.
+    spark.sparkContext.setLogLevel(spark.sparkContext.getConf().get("spark.log.level", "OFF"))
+    for name in ("SQLQueryContextLogger", "DataFrameQueryContextLogger"):
+        logging.getLogger(name).disabled = True
+    return spark
+
+
+def exit_code_of(job: Callable[[], object]) -> int:
+    """Any other error is unforeseen: it keeps its traceback, and Python exits with 1."""
+    try:
+        job()
+    except (InputError, FitError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    return 0

@@ -1,0 +1,39 @@
+"""Names that users type: checking them, listing them, and handing them to Spark."""
+
+from collections.abc import Sequence
+from difflib import get_close_matches
+
+from pyspark.sql import Column
+from pyspark.sql import functions as F
+
+from spark_hist_boost.errors import InputError
+
+_MOST_LISTED = 20
+
+
+def column(name: str) -> Column:
+    """The column of exactly this name, whatever dots or spaces it has."""
+    return F.col("`" + name.replace("`", "``") + "`")
+
+
+def unused_name(wanted: str, taken: Sequence[str]) -> str:
+    folded = {name.lower() for name in taken}  # Spark ignores case
+    while wanted.lower() in folded:
+        wanted += "_"
+    return wanted
+
+
+def listing(values: Sequence[object]) -> str:
+    more = f" and {len(values) - _MOST_LISTED:,} more" if len(values) > _MOST_LISTED else ""
+    return ", ".join(map(str, values[:_MOST_LISTED])) + more
+
+
+def hint(name: str, known: Sequence[str]) -> str:
+    by_folded = {candidate.lower(): candidate for candidate in known}
+    nearest = get_close_matches(name.lower(), by_folded, n=1)
+    return f"Did you mean {by_folded[nearest[0]]!r}?" if nearest else f"Found: {listing(known)}."
+
+
+def require_name(name: str, known: Sequence[str], subject: str) -> None:
+    if name not in known:
+        raise InputError(f"{subject} {name!r}, which is unknown. {hint(name, known)}")

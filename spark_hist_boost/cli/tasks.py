@@ -1,0 +1,81 @@
+"""Which task the labels make, and the estimator and metrics that go with it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from spark_hist_boost.cli.labels import Label
+from spark_hist_boost.cli.names import column, listing
+from spark_hist_boost.cli.table import Kind
+from spark_hist_boost.errors import InputError
+
+# Whole labels between these two numbers of values could as well be counts or grades.
+_MOST_OBVIOUS_CLASSES = 10
+_MOST_PLAUSIBLE_CLASSES = 50
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str  # "classification" or "regression"
+    some_labels: list[Any]  # all of them, unless there are more than _MOST_PLAUSIBLE_CLASSES
+
+    @property
+    def is_classification(self) -> bool:
+        return self.name == "classification"
+
+    @property
+    def is_binary(self) -> bool:
+        return self.is_classification and len(self.some_labels) == 2
+
+    @property
+    def needs_text_labels(self) -> bool:
+        """Any two numbers make a binary task, but the classifier takes only -1/+1 and indices."""
+        if not self.is_binary or self.some_labels == [-1, 1]:
+            return False
+        return not all(
+            isinstance(label, str) or label in range(_MOST_PLAUSIBLE_CLASSES)
+            for label in self.some_labels
+        )
+
+    @property
+    def metrics(self) -> list[str]:
+        if not self.is_classification:
+            return ["rmse", "mae", "r2"]
+        return (["auc", "aucpr"] if self.is_binary else []) + ["logloss", "accuracy", "error"]
+
+    def __str__(self) -> str:
+        if not self.is_classification:
+            return self.name
+        if len(self.some_labels) > _MOST_PLAUSIBLE_CLASSES:
+            return f"classification into more than {_MOST_PLAUSIBLE_CLASSES} classes"
+        kind = "binary" if self.is_binary else "multiclass"
+        return f"{kind} classification into {listing(self.some_labels)}"
+
+
+def choose_task(rows: DataFrame, label: Label, wanted: str | None) -> Task:
+    """`rows` all have a label."""
+    distinct = rows.select(column(label.name).alias("value")).distinct()
+    values = [
+        row.value for row in distinct.orderBy(F.col("value")).head(_MOST_PLAUSIBLE_CLASSES + 1)
+    ]
+    if len(values) == 1:
+        raise InputError(f"every row has the label {values[0]!r}, so there is nothing to learn")
+    if wanted == "regression" and label.kind is not Kind.NUMBER:
+        raise InputError(f"regression needs numbers, but the label holds {label.kind.value}")
+    return Task(wanted or infer_task_name(values, label.kind), values)
+
+
+def infer_task_name(values: list[Any], kind: Kind) -> str:
+    if kind is not Kind.NUMBER or len(values) == 2:
+        return "classification"
+    if len(values) > _MOST_PLAUSIBLE_CLASSES or any(value % 1 for value in values):
+        return "regression"
+    counts_up = values[0] in (0, 1) and values[-1] - values[0] == len(values) - 1
+    if counts_up and len(values) <= _MOST_OBVIOUS_CLASSES:
+        return "classification"
+    raise InputError(
+        f"the labels {listing(values)} could be classes or quantities: "
+        "pass --task classification or --task regression"
+    )

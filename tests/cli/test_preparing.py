@@ -1,0 +1,112 @@
+import datetime
+import shlex
+
+import pytest
+from pyspark.ml.linalg import Vectors
+
+from spark_hist_boost import InputError
+from spark_hist_boost.cli.features import choose_features, refuse_doubtful
+from spark_hist_boost.cli.labels import resolve_label
+from spark_hist_boost.cli.options import parse_train_options
+from spark_hist_boost.cli.preparing import prepared
+from spark_hist_boost.cli.table import Kind, Table
+from spark_hist_boost.cli.tasks import Task, infer_task_name
+
+
+def options(flags, data="unused"):
+    return parse_train_options(["--data", str(data), "--output", "unused", *shlex.split(flags)])
+
+
+@pytest.fixture(scope="module")
+def table(spark):
+    day = datetime.date(2024, 1, 1)
+    rows = [(1.0, 2, str(city), True, day, [0.5], Vectors.dense(1)) for city in [*range(30), "?"]]
+    names = ["a.b", "delay", "city", "flag", "day", "list", "vector"]
+    return Table(spark.createDataFrame(rows, names), "parquet", doubtful={"city": "?"})
+
+
+def features_of(table, flags):
+    chosen = options(flags)
+    label = resolve_label(table, chosen.label)
+    features = choose_features(table, label, chosen)
+    refuse_doubtful(table, label, features, chosen)
+    return features.params
+
+
+def test_every_column_is_accounted_for(table, capsys):
+    flags = "--label 'DELAY > `a.b`' --set categoricalFeatures=city"
+    assert features_of(table, flags) == {"featuresCols": ["city", "flag"]}
+    printed = capsys.readouterr().out
+    assert "Left out, read by the label: a.b, delay" in printed
+    assert "Left out, holds dates or times: day" in printed
+    assert "Left out, holds vectors: list, vector" in printed
+
+
+def test_a_lone_vector_is_the_features(table):
+    flags = "--label a.b --drop city,flag,list --set weightCol=delay"
+    assert features_of(table, flags) == {"featuresCol": "vector"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "--label is required"),
+        ("--label dealy", "Did you mean 'delay'"),
+        ("--label 'delay >'", "Syntax error"),
+        ("--label 1", "reads no column"),
+        ("--label day", "holds dates or times"),
+        ("--label delay --drop citty", "Did you mean 'city'"),
+        ("--label delay --drop a.b,city,flag", "no column is left"),
+        ("--label delay --set featuresCols=delay", "'delay' cannot be a feature"),
+        ("--label delay", r"'city' looks like numbers, but has the cell '\?'"),
+        ("--label city", "pass --task classification"),
+    ],
+)
+def test_wrong_columns(table, flags, message):
+    with pytest.raises(InputError, match=message):
+        features_of(table, flags)
+
+
+def test_the_task_is_told_only_where_it_is_plain():
+    for labels in ([0.5, 900.0], [0, 1, 2], [1.0, 2.0, 3.0]):
+        assert infer_task_name(labels, Kind.NUMBER) == "classification"
+    for labels in ([0.0, 0.5, 1.0], list(range(51))):
+        assert infer_task_name(labels, Kind.NUMBER) == "regression"
+    with pytest.raises(InputError, match="pass --task"):
+        infer_task_name([3, 4, 5, 8], Kind.NUMBER)
+
+
+def test_only_unusual_pairs_of_numbers_become_text():
+    for labels in ([0, 1], [-1.0, 1.0], [1, 2], [False, True], ["a", "b"]):
+        assert not Task("classification", labels).needs_text_labels
+    for labels in ([0.5, 1.5], [-1, 0], [0, 100_000]):
+        assert Task("classification", labels).needs_text_labels
+
+
+@pytest.fixture(scope="module")
+def data(spark, tmp_path_factory):
+    path = tmp_path_factory.mktemp("preparing") / "rows"
+    delay = "case id when 0 then null when 1 then double('nan') else id end as delay"
+    spark.range(100).selectExpr("id as x", delay, "'n/a' as note").write.parquet(str(path))
+    return path
+
+
+def test_rows_without_a_label_are_skipped_and_counted(spark, data):
+    with prepared(spark, options("--label 'delay > 15' --where 'x < 60'", data)) as rows:
+        train, test = ({row.x for row in side.collect()} for side in (rows.train, rows.test))
+    assert sorted([*train, *test]) == list(range(2, 60))
+    assert rows.row_counts == {"train": len(train), "test": len(test), "skipped": 2}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--label delay --where 'note > 1'", "'n/a' .* cannot be cast"),
+        ("--label delay --where 'x < 2'", "no row that has a label and meets --where"),
+        ("--label note", "every row has the label 'n/a'"),
+        ("--label delay --task classification", "a label that no training row has"),
+    ],
+)
+def test_unusable_rows(spark, data, flags, message):
+    with pytest.raises(InputError, match=message), prepared(spark, options(flags, data)):
+        pass

@@ -1,0 +1,41 @@
+import pytest
+
+from spark_hist_boost import InputError
+from spark_hist_boost.cli.storage import HadoopPath, replacing
+
+
+def write(spark, folder, text, overwrite=False, error=None):
+    with replacing(HadoopPath(spark, str(folder)), ["result"], overwrite) as scratch:
+        (scratch / "result").write_text(text)
+        if error:
+            raise error
+
+
+def content(folder):
+    return {file.name: file.read_text() for file in folder.glob("[!.]*")}
+
+
+def test_results_are_replaced_only_on_request_and_on_success(spark, tmp_path):
+    (tmp_path / "notes").write_text("mine")
+    write(spark, f"file://{tmp_path}", "first")
+    with pytest.raises(InputError, match="--overwrite"):
+        write(spark, tmp_path, "second")
+    with pytest.raises(KeyboardInterrupt):
+        write(spark, tmp_path, "second", overwrite=True, error=KeyboardInterrupt())
+    assert content(tmp_path) == {"notes": "mine", "result": "first"}
+    write(spark, tmp_path, "second", overwrite=True)
+    assert content(tmp_path) == {"notes": "mine", "result": "second"}
+
+
+def test_a_failed_first_run_leaves_nothing(spark, tmp_path):
+    with pytest.raises(OSError, match="full"):
+        write(spark, tmp_path / "new", "text", error=OSError("full"))
+    assert not list(tmp_path.iterdir())
+
+
+def test_unusable_paths_are_refused(spark, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(InputError, match="cannot write in"):
+        write(spark, tmp_path / "file", "text")
+    with pytest.raises(InputError, match='scheme "nosuch"'):
+        write(spark, "nosuch:///folder", "text")
