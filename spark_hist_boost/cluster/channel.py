@@ -1,0 +1,87 @@
+"""Messages over one TCP connection, with heartbeats, so that silence means loss.
+
+A frame is its length (8 bytes) and an encoded message. A frame of length 0 is a heartbeat.
+"""
+
+import socket
+import threading
+from contextlib import suppress
+
+import numpy as np
+
+from spark_hist_boost.rounds.message import Message, decode, encode
+
+_LENGTH_BYTES = 8
+_LONGEST_FRAME = 1 << 34
+_BEATS_IN_A_TIMEOUT = 5
+_SMALL_PART = 1 << 16  # smaller parts are copied together, to save system calls
+
+
+class Channel:
+    """Every failure is an OSError: a closed or silent peer, and a malformed frame too."""
+
+    def __init__(self, connection: socket.socket, timeout: float) -> None:
+        connection.settimeout(timeout)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._connection = connection
+        self._sending = threading.Lock()
+        self._closed = threading.Event()
+        self._heart = threading.Thread(target=self._beat, args=(timeout,), daemon=True)
+        self._heart.start()
+
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
+    def send(self, message: Message) -> None:
+        parts = encode(message)
+        pending = bytearray(sum(part.nbytes for part in parts).to_bytes(_LENGTH_BYTES, "little"))
+        with self._sending:
+            for part in parts:
+                if part.nbytes < _SMALL_PART:
+                    pending += part
+                else:
+                    self._write(memoryview(pending))
+                    self._write(part)
+                    pending = bytearray()
+            self._write(memoryview(pending))
+
+    def read_frame(self) -> Message | None:
+        """None for a heartbeat."""
+        length = int.from_bytes(self._read(_LENGTH_BYTES).tobytes(), "little")
+        if length > _LONGEST_FRAME:
+            raise ConnectionError(f"the peer announced a message of {length:,} bytes")
+        try:
+            return decode(self._read(length)) if length else None
+        except ValueError as error:
+            raise ConnectionError(f"the peer sent a malformed message: {error}") from error
+
+    def receive(self) -> Message:
+        while (message := self.read_frame()) is None:
+            pass
+        return message
+
+    def close(self) -> None:
+        self._closed.set()
+        with suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)  # wakes a heartbeat that is stuck in send
+        self._heart.join()
+        self._connection.close()
+
+    def _beat(self, timeout: float) -> None:
+        with suppress(OSError):  # whoever uses the channel next will find out
+            while not self._closed.wait(timeout / _BEATS_IN_A_TIMEOUT):
+                with self._sending:
+                    self._write(memoryview(bytes(_LENGTH_BYTES)))
+
+    def _write(self, data: memoryview) -> None:
+        while data:  # `sendall` would apply the timeout to the whole, however large
+            data = data[self._connection.send(data) :]
+
+    def _read(self, length: int) -> np.ndarray:
+        buffer = np.empty(length, np.uint8)
+        rest = buffer.data
+        while rest:
+            if not (count := self._connection.recv_into(rest)):
+                raise ConnectionError("the peer closed the connection")
+            rest = rest[count:]
+        return buffer

@@ -1,0 +1,123 @@
+"""Where a fit runs: how many shards, on which transport, and what comes next after a loss."""
+
+import math
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from pyspark.sql import DataFrame
+
+from spark_hist_boost.cluster.dataset import Batches, SparkDataset
+from spark_hist_boost.cluster.jobs import JobsTransport
+from spark_hist_boost.cluster.resident import ResidentTransport, Understaffed
+from spark_hist_boost.cluster.settings import ClusterSettings, task_slots
+from spark_hist_boost.data.dataset import Dataset, LocalDataset
+from spark_hist_boost.errors import FitError
+from spark_hist_boost.progress import logger
+from spark_hist_boost.rounds.local import LocalTransport
+from spark_hist_boost.rounds.loop import Route
+from spark_hist_boost.rounds.roles import StateLost, Transport
+
+_DRIVER_CELLS = 2_000_000  # `auto` trains on the driver up to this many rows times features
+_ROWS_A_WORKER = 100_000  # with fewer, a worker's histograms cost more to merge than to build
+_RESIDENT_BYTES = 4 << 30  # `auto` holds no more than this in a worker's memory
+_JOBS_BYTES = 1 << 30  # of a shard under `jobs`
+_IMBALANCE = 1.15  # the largest partition against the mean, past which a shuffle pays
+_ATTEMPTS = {"resident": 4, "jobs": 3}
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """The user's params."""
+
+    execution: str
+    workers: int | None
+    aggregation_depth: int
+
+
+class Placement(ExitStack):
+    """One fit's use of Spark. Leaving the `with` block releases all that it cached."""
+
+    def __init__(
+        self, source: DataFrame, read: Callable[[Batches], Iterable], wishes: Wishes
+    ) -> None:
+        super().__init__()
+        self._spark, self._wishes = source.sparkSession, wishes
+        self._settings = ClusterSettings.of(self._spark)
+        # Persisted, so that a DataFrame that changes between readings is read once.
+        self._cached = self._persisted(SparkDataset.read(source, read, wishes.aggregation_depth))
+        self._collected: LocalDataset | None = None
+
+    @property
+    def rows(self) -> Dataset:
+        return self._collected or self._cached
+
+    def collect_if_small(self, cells: int) -> None:
+        execution = self._wishes.execution
+        if execution == "driver" or (execution == "auto" and cells <= _DRIVER_CELLS):
+            self._collected = self._cached.collect()
+
+    def route(
+        self, to_blocks: Callable[[Any], Iterable], shard_bytes: int, equal_rows_together: bool
+    ) -> Route:
+        """Turn the rows into blocks. `shard_bytes` is the memory that all shards need together."""
+        if self._collected is not None:
+            blocks, self._collected = self._collected.flat_map(to_blocks), None
+            return lambda _loss: LocalTransport(blocks, self._wishes.workers or 1)
+        sizes = self._cached.partition_rows()
+        transport, shards = self._choose(int(sizes.sum()), shard_bytes)
+        balanced = len(sizes) == shards and sizes.max() <= _IMBALANCE * sizes.mean()
+        if balanced and not (equal_rows_together and shards > 1):
+            placed = self._persisted(self._cached.flat_map(to_blocks))
+        else:
+            placed = self._persisted(self._cached.deal(to_blocks, shards))
+        shards = len(placed.partition_rows())
+        self._cached.frame.unpersist()
+        return _SparkRoute(placed, shards, transport, self._settings)
+
+    def _choose(self, rows: int, shard_bytes: int) -> tuple[str, int]:
+        slots = max(task_slots(self._spark), 1)
+        workers = self._wishes.workers or min(slots, math.ceil(rows / _ROWS_A_WORKER))
+        resident_workers = min(workers, slots)
+        fits = shard_bytes <= _RESIDENT_BYTES * resident_workers
+        suits = self._wishes.execution == "auto" and fits and not self._settings.encrypts_network
+        if suits or self._wishes.execution == "resident":
+            return "resident", resident_workers
+        return "jobs", max(workers, math.ceil(shard_bytes / _JOBS_BYTES))
+
+    def _persisted(self, dataset: SparkDataset) -> SparkDataset:
+        self.callback(dataset.frame.persist().unpersist)
+        return dataset
+
+
+class _SparkRoute:
+    """After a loss: `resident` again with the slots that there are, then `jobs`, then give up."""
+
+    def __init__(
+        self, blocks: SparkDataset, shards: int, transport: str, settings: ClusterSettings
+    ) -> None:
+        self._blocks, self._shards, self._settings = blocks, shards, settings
+        self._transport, self._workers, self._failures = transport, shards, 0
+
+    def __call__(self, loss: StateLost | None) -> Transport:
+        if loss is not None:
+            self._step_down(loss)
+            logger.warning(
+                "Going on with %s from the last finished tree: %s", self._transport, loss
+            )
+        if self._transport == "jobs":
+            return JobsTransport(self._blocks, self._shards, self._settings)
+        frame = self._blocks.frame
+        merged = frame if self._workers == self._shards else frame.coalesce(self._workers)
+        return ResidentTransport(merged, self._workers, self._settings)
+
+    def _step_down(self, loss: StateLost) -> None:
+        self._failures += 1
+        slots = max(task_slots(self._blocks.frame.sparkSession), 1)
+        self._workers = loss.joined if isinstance(loss, Understaffed) else min(self._shards, slots)
+        if self._workers and self._failures < _ATTEMPTS[self._transport]:
+            return
+        if self._transport == "jobs":
+            raise FitError(f"Training failed {self._failures} times on Spark: {loss}")
+        self._transport, self._failures = "jobs", 0

@@ -1,0 +1,63 @@
+"""A shard's arrays as memory-mapped files on its executor.
+
+Python workers have no affinity to partitions, so state that is to outlive a task cannot stay in a
+process. The files are only a cache of the blocks that Spark has persisted.
+"""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from spark_hist_boost.folders import private_folder
+
+
+class FileStore:
+    def __init__(self, folder: Path) -> None:
+        """`folder` lies within a private one."""
+        self._folder = folder
+        self._mapped: dict[str, np.ndarray] = {}
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        """Raises KeyError if the file is gone or cut short."""
+        if name not in self._mapped:
+            try:
+                self._mapped[name] = np.asarray(np.load(self._path(name), mmap_mode="r+"))
+            except (FileNotFoundError, EOFError, ValueError) as error:
+                raise KeyError(name) from error
+        return self._mapped[name]
+
+    def __setitem__(self, name: str, array: np.ndarray) -> None:
+        self._mapped.pop(name, None)
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._path(name).unlink(missing_ok=True)  # overwriting would pull pages from under a reader
+        np.save(self._path(name), array)
+
+    def _path(self, name: str) -> Path:
+        return self._folder / f"{name}.npy"
+
+
+def _fit_folder(fit_id: str) -> Path:
+    """In the executor's own local folder, which Spark removes when the executor ends."""
+    return Path(os.environ["SPARK_LOCAL_DIRS"].split(",")[0], f"hist-boost-{fit_id}")
+
+
+@contextmanager
+def locked_folder(fit_id: str, partition: int) -> Iterator[Path | None]:
+    """A partition's folder, or None while another attempt at the same task is using it."""
+    parent = private_folder(_fit_folder(fit_id))
+    with open(parent / f"{partition}.lock", "w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            yield None
+        else:
+            yield parent / str(partition)
+
+
+def remove_scratch(fit_id: str) -> None:
+    shutil.rmtree(_fit_folder(fit_id), ignore_errors=True)

@@ -1,0 +1,58 @@
+"""What Spark's configuration and scheduler say about where a fit may run."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pyspark.sql import SparkSession
+
+from spark_hist_boost.errors import InputError
+
+_NETWORK_ENCRYPTION = (
+    "spark.network.crypto.enabled",
+    "spark.authenticate.enableSaslEncryption",
+    "spark.ssl.rpc.enabled",
+)
+
+
+@dataclass(frozen=True)
+class ClusterSettings:
+    host: str  # the driver, as executors reach it
+    bind_host: str
+    ports: range
+    timeout: float  # seconds of silence after which a peer counts as lost
+    encrypts_network: bool
+    encrypts_disk: bool
+    max_result_bytes: int
+
+    @classmethod
+    def of(cls, spark: SparkSession) -> "ClusterSettings":
+        conf = _jvm_context(spark).conf()
+        host = conf.get("spark.driver.host")
+        port = int(_number(spark, "spark.histBoost.port", "0", 0, 65535))
+        last_port = min(port + conf.getInt("spark.port.maxRetries", 16), 65535) if port else 0
+        return cls(
+            host.strip("[]"),
+            conf.get("spark.driver.bindAddress", host).strip("[]"),
+            range(port, last_port + 1),
+            _number(spark, "spark.histBoost.timeout", "60", 1, 86400),
+            any(conf.getBoolean(key, False) for key in _NETWORK_ENCRYPTION),
+            conf.getBoolean("spark.io.encryption.enabled", False),
+            conf.getSizeAsBytes("spark.driver.maxResultSize", "1g") or 1 << 40,
+        )
+
+
+def task_slots(spark: SparkSession) -> int:
+    """How many tasks the executors registered just now can run at once. There is no public API."""
+    context = _jvm_context(spark)
+    return context.maxNumConcurrentTasks(context.resourceProfileManager().defaultResourceProfile())
+
+
+def _jvm_context(spark: SparkSession) -> Any:
+    return spark.sparkContext._jsc.sc()
+
+
+def _number(spark: SparkSession, key: str, default: str, least: int, most: int) -> float:
+    text = str(spark.conf.get(key, default))
+    if not (text.isdecimal() and least <= int(text) <= most):
+        raise InputError(f"{key} must be a whole number from {least} to {most}, not '{text}'.")
+    return int(text)

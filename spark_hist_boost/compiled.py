@@ -1,0 +1,104 @@
+"""The decorator that every Numba kernel uses, and the few machine instructions that they need.
+
+Numba checks only a kernel's own file for changes. After editing an inlined helper that lives in
+another file, delete the cache folder.
+"""
+
+import os
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+from spark_hist_boost import __version__
+from spark_hist_boost.folders import private_folder
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_WORD = ir.IntType(64)
+_INT = ir.IntType(32)
+
+
+@cache
+def _cache_folder() -> Path:
+    # Executors often have no home folder, and a read-only site-packages.
+    parent = Path(os.environ.get("NUMBA_CACHE_DIR") or tempfile.gettempdir())
+    return private_folder(parent / f"spark-hist-boost-kernels-{__version__}-{os.getuid()}")
+
+
+def kernel(function: Function) -> Function:
+    """Compile on first use and cache on disk. No `fastmath`: it would change the last bits."""
+    users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_cache_folder())
+    try:
+        return cast(Function, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+    finally:
+        numba.config.CACHE_DIR = users_folder
+
+
+def helper(function: Function) -> Function:
+    """A part of a kernel, callable from kernels only."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
+    return cast(Function, numba.njit(error_model="numpy", **options)(function))
+
+
+def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
+    return builder.gep(context.make_array(array_type)(context, builder, array).data, [index])
+
+
+@intrinsic
+def float_bits(_typing: Any, _value: Any) -> Any:
+    """A float64's bits, as an int64."""
+    return types.int64(types.float64), lambda _c, builder, _s, args: builder.bitcast(args[0], _WORD)
+
+
+@intrinsic
+def float_from_bits(_typing: Any, _bits: Any) -> Any:
+    return types.float64(types.int64), lambda _c, b, _s, args: b.bitcast(args[0], ir.DoubleType())
+
+
+@intrinsic
+def bit_length(_typing: Any, _bits: Any) -> Any:
+    """The position of the highest set bit, from 1 to 64; 0 for 0."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return builder.sub(_WORD(64), builder.ctlz(args[0], ir.IntType(1)(0)))
+
+    return types.int64(types.int64), emit
+
+
+@intrinsic
+def prefetch(_typing: Any, array: Any, _index: Any) -> Any:
+    """Start loading the cache line of a contiguous array's flat element `index`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointer = _address(context, builder, signature.args[0], *args)
+        shape = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT, _INT, _INT])
+        function = cgutils.get_or_insert_function(builder.module, shape, "llvm.prefetch.p0")
+        read, keep_close, data = _INT(0), _INT(3), _INT(1)
+        builder.call(
+            function, [builder.bitcast(pointer, cgutils.voidptr_t), read, keep_close, data]
+        )
+
+    return types.void(array, types.uint64), emit
+
+
+@intrinsic
+def add_lanes(_typing: Any, array: Any, _index: Any, lanes: Any) -> Any:
+    """`array.flat[index : index + len(lanes)] += lanes` for int64, as one vector instruction."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        vector_type = ir.VectorType(_WORD, lanes.count)
+        vector = vector_type(ir.Undefined)
+        for lane, value in enumerate(cgutils.unpack_tuple(builder, args[2])):
+            vector = builder.insert_element(vector, value, _INT(lane))
+        pointer = _address(context, builder, signature.args[0], args[0], args[1])
+        pointer = builder.bitcast(pointer, vector_type.as_pointer())
+        builder.store(builder.add(builder.load(pointer, align=8), vector), pointer, align=8)
+
+    return types.void(array, types.uint64, types.UniTuple(types.int64, lanes.count)), emit

@@ -1,0 +1,66 @@
+"""Hashes of content: they stand in for row ids and random numbers, which depend on row order."""
+
+import hashlib
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from spark_hist_boost.compiled import float_bits, helper, kernel
+
+_FIRST = np.uint64(0xBF58476D1CE4E5B9)
+_SECOND = np.uint64(0x94D049BB133111EB)
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_NAN = np.uint64(0x7FF8000000000000)
+
+
+def mix(words: np.ndarray) -> np.ndarray:
+    """The SplitMix64 finaliser: a bijection on uint64 in which every bit affects every other."""
+    words = (words ^ (words >> np.uint64(30))) * _FIRST
+    words = (words ^ (words >> np.uint64(27))) * _SECOND
+    return words ^ (words >> np.uint64(31))
+
+
+mix_word = helper(mix)
+
+
+def key_of(*parts: object) -> np.uint64:
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
+    return np.uint64(int.from_bytes(digest, "little"))
+
+
+@kernel
+def hash_rows(values: np.ndarray, slots: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """Hash each row's entries. Zeros do not count, so dense and sparse rows hash alike.
+
+    With no `slots`, an entry's slot is its place in the row.
+    """
+    hashes = np.empty(len(offsets) - 1, np.uint64)
+    for row in range(len(hashes)):
+        total = np.uint64(0)
+        for entry in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
+            value = values[entry]
+            slot = np.uint64(slots[entry]) if len(slots) else entry - np.uint64(offsets[row])
+            bits = np.uint64(float_bits(value)) if value == value else _NAN
+            total += mix_word(bits + slot * _GOLDEN) if value != 0.0 else np.uint64(0)
+        hashes[row] = total
+    return hashes
+
+
+def hash_column(column: pa.Array) -> np.ndarray:
+    """For a column of strings or floats, with nulls."""
+    return pd.util.hash_array(column.to_numpy(zero_copy_only=False))
+
+
+def tally_of(hashes: np.ndarray) -> np.ndarray:
+    return np.array([len(hashes), hashes.sum()], np.uint64)
+
+
+def number_repeats(hashes: np.ndarray) -> np.ndarray:
+    """Give equal rows different keys, by occurrence. It does not matter which gets which."""
+    order = np.argsort(hashes)
+    ranked = hashes[order]
+    occurrence = (np.arange(len(ranked)) - np.searchsorted(ranked, ranked)).astype(np.uint64)
+    keys = np.empty_like(hashes)
+    keys[order] = ranked + occurrence * _GOLDEN
+    return keys

@@ -1,0 +1,141 @@
+"""A summary of many values that depends on the set of values alone, and merges exactly.
+
+Values that agree in their leading bits share a bucket, which knows its count and its least and
+greatest value. Each group (a feature, say) keeps as many leading bits as fit in `capacity`
+buckets. More values can only lower that number, so the order of merging makes no difference.
+
+Zeros are left out, since sparse rows do not store them. NaN has a bucket of its own, the last.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import uint64
+
+from spark_hist_boost.compiled import bit_length, float_bits, helper, kernel
+
+_APART = 64  # the distance between values that never share a bucket
+
+
+class Sketch(NamedTuple):
+    """An entry for each bucket, sorted by group and then by value."""
+
+    group: np.ndarray  # int32
+    low: np.ndarray
+    high: np.ndarray
+    rows: np.ndarray
+
+    @classmethod
+    def empty(cls, buckets: int) -> "Sketch":
+        return cls(*(np.empty(buckets, dtype) for dtype in (np.int32, float, float, np.int64)))
+
+    def runs(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The groups that have buckets, and where each one's buckets start and stop."""
+        bounds = np.flatnonzero(np.diff(self.group, prepend=-1, append=-1))
+        return self.group[bounds[:-1]], bounds[:-1], bounds[1:]
+
+
+def sketch_values(
+    groups: np.ndarray, starts: np.ndarray, stops: np.ndarray, values: np.ndarray, capacity: int
+) -> Sketch:
+    """Sketch `values[starts[i] : stops[i]]`, which are sorted, as `groups[i]`."""
+    each_once = np.empty(0, np.int64)
+    return _coarsened(groups, starts, stops, values, values, each_once, capacity)
+
+
+def merge_sketches(first: Sketch, second: Sketch, capacity: int) -> Sketch:
+    from_first = np.empty(len(first.group) + len(second.group), np.bool_)
+    _interleave(first.group, first.low, second.group, second.low, from_first)
+    both = Sketch.empty(len(from_first))
+    places = np.flatnonzero(from_first), np.flatnonzero(~from_first)
+    for merged, *parts in zip(both, first, second, strict=True):
+        merged[places[0]], merged[places[1]] = parts
+    return _coarsened(*both.runs(), both.low, both.high, both.rows, capacity)
+
+
+def _coarsened(
+    groups: np.ndarray,
+    starts: np.ndarray,
+    stops: np.ndarray,
+    low: np.ndarray,
+    high: np.ndarray,
+    count: np.ndarray,
+    capacity: int,
+) -> Sketch:
+    out = Sketch.empty(np.minimum(stops - starts, capacity).sum())
+    used = _coarsen(groups.astype(np.int32), starts, stops, low, high, count, capacity, *out)
+    return Sketch(*(array[:used].copy() for array in out))
+
+
+@helper
+def _distance(first: float, second: float) -> int:
+    """How many low bits must be dropped before two values agree."""
+    if first != first or second != second:
+        return 0 if first != first and second != second else _APART
+    return bit_length(float_bits(first) ^ float_bits(second))
+
+
+@kernel
+def _coarsen(
+    groups: np.ndarray,
+    starts: np.ndarray,
+    stops: np.ndarray,
+    low: np.ndarray,
+    high: np.ndarray,
+    count: np.ndarray,
+    capacity: int,
+    out_group: np.ndarray,
+    out_low: np.ndarray,
+    out_high: np.ndarray,
+    out_count: np.ndarray,
+) -> int:
+    """Join neighbouring buckets, and return how many are left. An empty `count` means all 1."""
+    gaps = np.empty(_APART + 1, np.int64)  # how many neighbours lie at each distance
+    used = 0
+    for run in range(len(groups)):
+        items = range(uint64(starts[run]), uint64(stops[run]))
+        for distance in range(_APART + 1):
+            gaps[distance] = 0
+        dropped, previous, buckets = 0, 0.0, 0
+        for i in items:
+            if low[i] != 0.0:
+                gaps[_distance(previous, low[i]) if buckets else _APART] += 1
+                dropped = max(dropped, _distance(low[i], high[i]))  # by an earlier step
+                previous = low[i]
+                buckets += 1
+        for distance in range(_APART):
+            if distance <= dropped or buckets > capacity:
+                buckets -= gaps[distance]
+                dropped = max(dropped, distance)
+
+        first = used
+        for i in items:
+            if low[i] != 0.0:
+                if used == first or _distance(out_low[used - 1], low[i]) > dropped:
+                    out_group[used], out_count[used] = groups[run], 0
+                    out_low[used], out_high[used] = low[i], high[i]
+                    used += 1
+                out_high[used - 1] = max(out_high[used - 1], high[i])
+                out_count[used - 1] += count[i] if len(count) else 1
+    return used
+
+
+@kernel
+def _interleave(
+    first_group: np.ndarray,
+    first_low: np.ndarray,
+    second_group: np.ndarray,
+    second_low: np.ndarray,
+    from_first: np.ndarray,
+) -> None:
+    i = j = 0
+    for place in range(len(from_first)):
+        if i == len(first_group) or j == len(second_group):
+            take_first = j == len(second_group)
+        elif first_group[i] != second_group[j]:
+            take_first = first_group[i] < second_group[j]
+        else:
+            take_first = first_low[i] <= second_low[j] or second_low[j] != second_low[j]
+        from_first[place] = take_first
+        i += take_first
+        j += not take_first

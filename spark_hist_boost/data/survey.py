@@ -1,0 +1,125 @@
+"""The first pass over the rows: everything that must be known of all of them before binning."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from spark_hist_boost.data.categories import Counts, count_categories, merge_counts
+from spark_hist_boost.data.dataset import Dataset
+from spark_hist_boost.data.edges import sketch_capacity
+from spark_hist_boost.data.hashing import tally_of
+from spark_hist_boost.data.labels import ClassWeights, LabelMean
+from spark_hist_boost.data.rows import LABEL, WEIGHT, Flaws, Rows
+from spark_hist_boost.data.sketch import Sketch, merge_sketches, sketch_values
+from spark_hist_boost.errors import InputError
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What the DataFrame's schema and the params say of the input."""
+
+    features_column: str = "features"
+    label_column: str = "label"
+    weight_column: str = "weight"
+    feature_names: Sequence[str] = ()  # empty where no slot has a name
+    categorical: Sequence[int] = ()  # ascending slots, those of text included
+
+    def name_of(self, slot: int) -> str:
+        return self.feature_names[slot] if self.feature_names else f"f{slot}"
+
+
+@dataclass(frozen=True)
+class Survey:
+    width: int
+    tally: np.ndarray
+    labels: Any  # LabelMean or ClassWeights
+    sketch: Sketch
+    categories: dict[int, Counts]
+
+    @property
+    def rows(self) -> int:
+        return int(self.tally[0])
+
+
+@dataclass(frozen=True)
+class Surveyor:
+    schema: Schema
+    label_summary: type[LabelMean] | type[ClassWeights]
+    max_bins: int
+
+    def run(self, dataset: Dataset) -> Survey:
+        """Raises InputError if any row cannot be trained on."""
+        survey = dataset.aggregate(self._summarise, self._merge)
+        if survey is None:
+            raise InputError("The DataFrame is empty: it has 0 rows with a weight above 0.")
+        if isinstance(survey, Flaws):
+            raise InputError(self._describe(survey))
+        self._check_schema(survey.width)
+        return survey
+
+    def _summarise(self, rows: Rows | Flaws) -> Survey | Flaws:
+        if isinstance(rows, Flaws):
+            return rows
+        slots, starts, values = rows.features.numbers.sorted_columns()
+        width = rows.features.numbers.width
+        return Survey(
+            width,
+            tally_of(rows.hashes),
+            self.label_summary.of(rows),
+            sketch_values(slots, starts[:-1], starts[1:], values, sketch_capacity(self.max_bins)),
+            {
+                slot: count_categories(rows.features.categories(slot))
+                for slot in self.schema.categorical
+                if slot < width
+            },
+        )
+
+    def _merge(self, first: Survey | Flaws, second: Survey | Flaws) -> Survey | Flaws:
+        if isinstance(first, Flaws) or isinstance(second, Flaws) or first.width != second.width:
+            return _as_flaws(first) | _as_flaws(second)
+        return Survey(
+            first.width,
+            first.tally + second.tally,
+            first.labels + second.labels,
+            merge_sketches(first.sketch, second.sketch, sketch_capacity(self.max_bins)),
+            {
+                slot: merge_counts(counts, second.categories[slot])
+                for slot, counts in first.categories.items()
+            },
+        )
+
+    def _describe(self, flaws: Flaws) -> str:
+        schema = self.schema
+        features = f"Features column '{schema.features_column}'"
+        complaints = {
+            LABEL: f"Label column '{schema.label_column}' is null, NaN or infinite",
+            WEIGHT: f"Weight column '{schema.weight_column}' is null, negative, NaN or infinite",
+            "features": f"{features} is null",
+        }
+        sentences = [
+            f"{complaint} in {count:,} row{'s' * (count > 1)}."
+            for role, complaint in complaints.items()
+            if (count := flaws.counts[role])
+        ]
+        if len(flaws.widths) > 1:
+            low, high = min(flaws.widths), max(flaws.widths)
+            sentences.append(f"{features} has vectors of mixed widths, from {low} to {high}.")
+        return " ".join(sentences) or f"{features} has vectors of width 0."
+
+    def _check_schema(self, width: int) -> None:
+        column, names = self.schema.features_column, self.schema.feature_names
+        if names and len(names) != width:
+            raise InputError(
+                f"Features column '{column}' has vectors of width {width}, "
+                f"but its metadata describes {len(names)} slots."
+            )
+        if (last := max(self.schema.categorical, default=0)) >= width:
+            raise InputError(
+                f"categoricalFeatures has slot {last}, but there are {width} features."
+            )
+
+
+def _as_flaws(summary: Survey | Flaws) -> Flaws:
+    return summary if isinstance(summary, Flaws) else Flaws(widths=frozenset([summary.width]))

@@ -1,0 +1,46 @@
+"""`exp` and `log` from a fixed sequence of IEEE operations, for use inside kernels.
+
+Library versions differ in the last bit between CPUs, and between a vector loop's body and its
+tail, which would make a row's gradient depend on where the row lies. These have no branches, so
+loops over them vectorise.
+"""
+
+import math
+
+from spark_hist_boost.compiled import float_bits, float_from_bits, helper
+
+# ln 2 in two parts. The first has 32 significant bits, so its product with an exponent is exact.
+_LN2_HIGH = 0.6931471803691238
+_LN2_LOW = 1.9082149292705877e-10
+_LOG2_E = 1.4426950408889634
+_ROUNDER = 1.5 * 2.0**52  # adding it rounds to a whole number, and leaves that in the low bits
+_ROOT_HALF_BITS = 0x3FE6A09E667F3BCD
+_EXP_SERIES = tuple(1 / math.factorial(power) for power in range(13, -1, -1))
+_ATANH_SERIES = tuple(1 / power for power in range(21, 0, -2))
+
+
+@helper
+def exp(x: float) -> float:
+    """For x <= 709. Results too small for a normal float64 are 0."""
+    shifted = x * _LOG2_E + _ROUNDER
+    twos = shifted - _ROUNDER
+    rest = x - twos * _LN2_HIGH - twos * _LN2_LOW
+    series = 0.0
+    for coefficient in _EXP_SERIES:
+        series = series * rest + coefficient
+    power_of_two = float_from_bits((float_bits(shifted) + 1023) << 52)
+    return 0.0 if x < -708.0 else series * power_of_two
+
+
+@helper
+def log(x: float) -> float:
+    """For positive, normal x."""
+    exponent = (float_bits(x) - _ROOT_HALF_BITS) >> 52
+    fraction = float_from_bits(float_bits(x) - (exponent << 52))  # in [sqrt(1/2), sqrt(2))
+    twos = float_from_bits(float_bits(_ROUNDER) + exponent) - _ROUNDER
+    ratio = (fraction - 1.0) / (fraction + 1.0)
+    square = ratio * ratio
+    series = 0.0
+    for coefficient in _ATANH_SERIES:
+        series = series * square + coefficient
+    return twos * _LN2_HIGH + (2.0 * ratio * series + twos * _LN2_LOW)

@@ -1,0 +1,30 @@
+"""Gradients as integers, whose sums are the same in any order."""
+
+from fractions import Fraction
+
+import numpy as np
+
+from spark_hist_boost.compiled import kernel
+
+_SUM_BITS = 62  # rounding adds at most half a unit a row, which the 63rd bit absorbs
+_LIMIT = 2.0**_SUM_BITS
+_STEP = 4  # scales lie this many bits apart, so one tree's scale nearly always suits the next
+_MAX_BITS = 960  # keeps 2.0**bits and its inverse normal floats
+
+
+def scale_bits(magnitude: Fraction) -> int:
+    """How far to shift values, whose absolute sum is `magnitude`, so that no sum overflows."""
+    # The denominator is a power of two, so this is the least e with magnitude < 2**e.
+    exponent = magnitude.numerator.bit_length() - magnitude.denominator.bit_length() + 1
+    return min((_SUM_BITS - exponent) // _STEP * _STEP, _MAX_BITS)
+
+
+@kernel
+def quantise(
+    gradients: np.ndarray, hessians: np.ndarray, factors: np.ndarray, pairs: np.ndarray
+) -> None:
+    """Round to `pairs`, int64 (rows, 2). Clipping only happens under a scale that gets rejected."""
+    gradient_factor, hessian_factor = factors[0], factors[1]
+    for i in range(len(gradients)):
+        pairs[i, 0] = np.int64(np.rint(min(max(gradients[i] * gradient_factor, -_LIMIT), _LIMIT)))
+        pairs[i, 1] = np.int64(np.rint(min(hessians[i] * hessian_factor, _LIMIT)))

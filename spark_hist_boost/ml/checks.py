@@ -1,0 +1,105 @@
+"""Converters for param values. Each raises ValueError with the words for what it accepts."""
+
+import math
+from collections.abc import Callable
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from pyspark.ml.linalg import DenseVector
+
+from spark_hist_boost.trees.sampling import subset_size
+
+Check = Callable[[Any], Any]
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _as_list(value: Any) -> list:
+    if isinstance(value, DenseVector):
+        return value.toArray().tolist()
+    is_collection = hasattr(value, "__iter__") and not isinstance(value, str | bytes | dict | set)
+    return list(value) if is_collection else [None]
+
+
+def whole(least: int, most: int = 2**31 - 1) -> Check:
+    def check(value: Any) -> int:
+        if _is_number(value) and value == int(value) and least <= value <= most:
+            return int(value)
+        raise ValueError(f"a whole number from {least} to {most}")
+
+    return check
+
+
+def at_least_zero(value: Any) -> float:
+    if _is_number(value) and value >= 0:
+        return float(value)
+    raise ValueError("a number, 0 or more")
+
+
+def positive(value: Any) -> float:
+    if _is_number(value) and value > 0:
+        return float(value)
+    raise ValueError("a number above 0")
+
+
+def fraction(value: Any) -> float:
+    if _is_number(value) and 0 < value <= 1:
+        return float(value)
+    raise ValueError("a number above 0 and at most 1")
+
+
+def text(value: Any) -> str:
+    if isinstance(value, str):
+        return str(value)
+    raise ValueError("a string")
+
+
+def one_of(*choices: str) -> Check:
+    def check(value: Any) -> str:
+        if isinstance(value, str) and value in choices:
+            return value
+        raise ValueError("one of " + ", ".join(map(repr, choices)))
+
+    return check
+
+
+def column_names(value: Any) -> list[str]:
+    names = _as_list(value)
+    if names and all(isinstance(name, str) for name in names) and len(set(names)) == len(names):
+        return [str(name) for name in names]
+    raise ValueError("a list of distinct column names")
+
+
+def slots_or_names(value: Any) -> list[int | str]:
+    items = _as_list(value)
+    for item in items:
+        if not (
+            isinstance(item, str)
+            or (isinstance(item, Integral) and _is_number(item) and int(item) >= 0)
+        ):
+            raise ValueError("a list of slot indices or feature names")
+    return [str(item) if isinstance(item, str) else int(item) for item in items]
+
+
+def thresholds(value: Any) -> list[float]:
+    items = _as_list(value)
+    if (
+        items
+        and all(map(_is_number, items))
+        and min(items) >= 0
+        and np.sum(np.equal(items, 0)) <= 1
+    ):
+        return [float(item) for item in items]
+    raise ValueError("a list of numbers above 0, of which one may be 0")
+
+
+def subset_strategy(value: Any) -> str:
+    strategy = str(value).lower()
+    try:
+        subset_size(strategy, 1)
+    except ValueError:
+        raise ValueError("all, auto, sqrt, log2, onethird, a fraction or a count") from None
+    return strategy

@@ -1,0 +1,63 @@
+"""A classifier's classes, and the step from its scores to margins, probabilities and a choice."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from pyspark.sql import types
+
+from spark_hist_boost.data.labels import MAX_CLASSES, Label, class_list
+from spark_hist_boost.errors import InputError
+from spark_hist_boost.losses.pointwise import CERTAIN, softmax
+from spark_hist_boost.ml.columns import Found
+from spark_hist_boost.ml.scoring import Outputs
+
+
+@dataclass(frozen=True)
+class Classes:
+    labels: list[Label]
+    trained: list[int]  # the places of those that had rows; only they have scores
+    label_type: str  # as Spark SQL writes it
+    label_attribute: dict[str, Any]  # the label column's nominal metadata, if it had any
+
+    @classmethod
+    def of(cls, seen: list[Label], rows: int, column: Found) -> "Classes":
+        name, kind = column.field.name, column.field.dataType
+        attribute = column.attribute if column.attribute.get("type") == "nominal" else {}
+        declared = attribute.get("num_vals") or len(attribute.get("vals", ()))
+        labels: list[Label] = [float(index) for index in range(max(declared, 2))]
+        if isinstance(kind, types.BooleanType):
+            labels = [False, True]
+        elif not (2 <= declared <= MAX_CLASSES and set(seen) <= set(labels)):
+            labels, attribute = class_list(seen, rows, name), {}
+        label_type = "string" if column.is_text else kind.simpleString()
+        return cls(labels, [labels.index(label) for label in seen], label_type, attribute)
+
+    def check_thresholds(self, thresholds: list[float] | None) -> None:
+        if thresholds is not None and len(thresholds) != len(self.labels):
+            raise InputError(
+                f"thresholds has {len(thresholds)} values, for {len(self.labels)} classes."
+            )
+
+    def outputs(self, scores: np.ndarray, thresholds: list[float] | None) -> Outputs:
+        """`scores` are (outputs, rows). Two classes share one output: the second's log-odds."""
+        binary = len(self.trained) == 2
+        margins = np.full((scores.shape[1], len(self.labels)), -CERTAIN)
+        margins[:, self.trained] = (np.vstack([-scores, scores]) if binary else scores).T
+        probabilities = np.zeros(margins.shape)
+        logits = np.vstack([np.zeros_like(scores), scores]) if binary else scores
+        probabilities[:, self.trained] = softmax(logits)[0].T
+        with np.errstate(divide="ignore", invalid="ignore"):
+            merits = np.where(probabilities > 0, probabilities / (thresholds or 1.0), 0.0)
+        places = merits.argmax(axis=1)
+        numbers = np.arange(len(self.labels)) if isinstance(self.labels[0], str) else self.labels
+        return {
+            "margins": margins,
+            "probabilities": probabilities,
+            "place": places.astype(float),
+            "prediction": np.array(numbers, float)[places],
+        }
+
+    def metadata(self) -> dict[str, Any]:
+        """For output columns: it tells HistBoostEvaluator which label is which."""
+        return {"spark_hist_boost": {"classes": self.labels}}

@@ -1,0 +1,131 @@
+"""Every param of the tree estimators and their models."""
+
+import re
+from dataclasses import fields
+
+from pyspark.ml.param.shared import HasWeightCol
+
+from spark_hist_boost.cluster.placement import Wishes
+from spark_hist_boost.ml import checks
+from spark_hist_boost.ml.stage_params import StageParams, setting
+from spark_hist_boost.trees.settings import TreeSettings
+
+_DEFAULT = TreeSettings()
+
+
+class ColumnParams(StageParams, HasWeightCol):  # OneVsRest passes weights only to a HasWeightCol
+    featuresCol = setting(
+        "features", checks.text, "column of vectors or numeric arrays", scoring=True
+    )
+    featuresCols = setting(
+        None,
+        checks.column_names,
+        "numeric, boolean and string columns, in place of featuresCol",
+        scoring=True,
+    )
+    labelCol = setting("label", checks.text, "column of labels")
+    weightCol = setting(None, checks.text, "column of row weights; rows of weight 0 are left out")
+    predictionCol = setting(
+        "prediction", checks.text, "output column; empty for none", scoring=True
+    )
+
+
+class ClassParams(StageParams):
+    rawPredictionCol = setting(
+        "rawPrediction", checks.text, "output column of margins; empty for none", scoring=True
+    )
+    probabilityCol = setting(
+        "probability", checks.text, "output column of probabilities; empty for none", scoring=True
+    )
+    predictedLabelCol = setting(
+        "", checks.text, "output column of labels as written; empty for none", scoring=True
+    )
+    thresholds = setting(
+        None,
+        checks.thresholds,
+        "one for each class: the class with the greatest probability / threshold is predicted",
+        scoring=True,
+    )
+
+
+class ExecutionParams(StageParams):
+    execution = setting(
+        "auto",
+        checks.one_of("auto", "jobs", "resident", "driver"),
+        "how rounds are carried: auto, jobs, resident or driver; it never changes the model",
+    )
+    numWorkers = setting(
+        None, checks.whole(1, 100_000), "shards to train on; by default chosen from rows and slots"
+    )
+    aggregationDepth = setting(2, checks.whole(1), "depth of treeAggregate")
+
+    def _wishes(self) -> Wishes:
+        return Wishes(*map(self._value, ("execution", "numWorkers", "aggregationDepth")))
+
+
+class TreeParams(ColumnParams, ExecutionParams):
+    categoricalFeatures = setting(
+        None,
+        checks.slots_or_names,
+        "slots or names of numeric features to treat as categories, besides strings and slots "
+        "with nominal metadata",
+    )
+    maxIter = setting(_DEFAULT.max_iter, checks.whole(0), "boosting iterations")
+    stepSize = setting(_DEFAULT.step_size, checks.positive, "learning rate")
+    maxLeaves = setting(_DEFAULT.max_leaves, checks.whole(2), "most leaves in a tree")
+    maxDepth = setting(_DEFAULT.max_depth, checks.whole(-1), "most splits above a leaf; -1: any")
+    maxBins = setting(
+        _DEFAULT.max_bins, checks.whole(2, 65535), "most bins for a feature, besides missing values"
+    )
+    minInstancesPerNode = setting(
+        _DEFAULT.min_instances_per_node, checks.whole(1), "fewest rows in a leaf"
+    )
+    minSumHessian = setting(
+        _DEFAULT.min_sum_hessian, checks.at_least_zero, "least sum of hessians in a leaf"
+    )
+    minSplitGain = setting(
+        _DEFAULT.min_split_gain, checks.at_least_zero, "gain that a split must exceed"
+    )
+    regLambda = setting(_DEFAULT.reg_lambda, checks.at_least_zero, "L2 penalty on leaf values")
+    regAlpha = setting(_DEFAULT.reg_alpha, checks.at_least_zero, "L1 penalty on leaf values")
+    subsamplingRate = setting(
+        _DEFAULT.subsampling_rate, checks.fraction, "share of the rows that an iteration uses"
+    )
+    featureFraction = setting(
+        _DEFAULT.feature_fraction, checks.fraction, "share of the features that a tree uses"
+    )
+    featureSubsetStrategy = setting(
+        _DEFAULT.feature_subset_strategy,
+        checks.subset_strategy,
+        "how many of its tree's features a node tries: all, auto (all), sqrt, log2, onethird, "
+        "a fraction or a count",
+    )
+    seed = setting(_DEFAULT.seed, checks.whole(-(2**63), 2**63 - 1), "seed of all sampling")
+    maxCategoriesPerSplit = setting(
+        _DEFAULT.max_categories_per_split,
+        checks.whole(1),
+        "most categories that a split picks out from the rest",
+    )
+    minInstancesPerCategory = setting(
+        _DEFAULT.min_instances_per_category,
+        checks.whole(1),
+        "fewest rows on each side of a many-against-many split, and between two tried ones",
+    )
+    categorySmoothing = setting(
+        _DEFAULT.category_smoothing,
+        checks.at_least_zero,
+        "added to a category's hessian when ranking it; categories with fewer rows are not ranked",
+    )
+    categoryRegLambda = setting(
+        _DEFAULT.category_reg_lambda,
+        checks.at_least_zero,
+        "added to regLambda for the children of a many-against-many split",
+    )
+
+    def _tree_settings(self) -> TreeSettings:
+        names = (field.name for field in fields(TreeSettings))
+        return TreeSettings(*(self._value(_camel_case(name)) for name in names))
+
+
+def _camel_case(name: str) -> str:
+    return re.sub("_(.)", lambda match: match[1].upper(), name)

@@ -1,0 +1,100 @@
+"""Saving and loading, through Spark's own file systems. `docs/models.md` gives the format."""
+
+import os
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from pyspark.ml.util import (
+    DefaultParamsReader,
+    DefaultParamsWriter,
+    MLReadable,
+    MLReader,
+    MLWritable,
+    MLWriter,
+)
+
+import spark_hist_boost
+from spark_hist_boost.errors import InputError
+from spark_hist_boost.ml.stage_params import StageParams
+
+FORMAT_VERSION = 1
+_OURS = "sparkHistBoost"  # our part of Spark's metadata
+_ORDER = "position"  # Parquet files do not promise to keep the order of rows
+
+
+class Saveable(StageParams, MLReadable, MLWritable):
+    """A stage whose params are saved. A model adds its state: plain JSON, and one table."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        # Spark saves the module's name. The top-level one lets files move between releases.
+        if (
+            cls.__module__.startswith("spark_hist_boost.")
+            and cls.__name__ in spark_hist_boost.__all__
+        ):
+            cls.__module__ = "spark_hist_boost"
+
+    def write(self) -> MLWriter:
+        return _Writer(self)
+
+    @classmethod
+    def read(cls) -> MLReader:
+        return _Reader(cls)
+
+    def _state(self) -> tuple[dict[str, Any], pa.Table | None]:
+        return {}, None
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any], table: pa.Table | None) -> Self:
+        return cls()
+
+
+class _Writer(MLWriter):
+    def __init__(self, stage: Saveable) -> None:
+        super().__init__()
+        self._stage = stage
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        super().save(os.fspath(path))
+
+    def saveImpl(self, path: str) -> None:
+        state, table = self._stage._state()
+        ours = {"formatVersion": FORMAT_VERSION, "hasData": table is not None, "state": state}
+        DefaultParamsWriter.saveMetadata(self._stage, path, self.sparkSession, {_OURS: ours})
+        if table is not None:
+            ordered = table.append_column(_ORDER, pa.array(np.arange(len(table))))
+            self.sparkSession.createDataFrame(ordered).coalesce(1).write.parquet(f"{path}/data")
+
+
+class _Reader(MLReader):
+    def __init__(self, stage_class: type[Saveable]) -> None:
+        super().__init__()
+        self._class = stage_class
+
+    def load(self, path: str | os.PathLike[str]) -> Saveable:
+        path = os.fspath(path)
+        metadata = DefaultParamsReader.loadMetadata(path, self.sparkSession)
+        ours = self._checked(metadata, path)
+        table = None
+        if ours["hasData"]:
+            saved = self.sparkSession.read.parquet(f"{path}/data").toArrow()
+            table = saved.sort_by(_ORDER).drop_columns(_ORDER)
+        try:
+            stage = self._class._from_state(ours["state"], table)
+        except (KeyError, TypeError, ValueError, ArithmeticError) as error:
+            raise InputError(f"The model at {path} is damaged: {error!r}") from None
+        stage._resetUid(metadata["uid"])
+        DefaultParamsReader.getAndSetParams(stage, metadata)
+        return stage
+
+    def _checked(self, metadata: dict[str, Any], path: str) -> dict[str, Any]:
+        wanted = f"{self._class.__module__}.{self._class.__name__}"
+        if metadata["class"] != wanted:
+            raise InputError(f"{path} holds a {metadata['class']}, not a {wanted}.")
+        if (version := metadata[_OURS]["formatVersion"]) > FORMAT_VERSION:
+            raise InputError(
+                f"{path} has format version {version}, but this spark-hist-boost reads up to "
+                f"{FORMAT_VERSION}. Upgrade it."
+            )
+        return metadata[_OURS]

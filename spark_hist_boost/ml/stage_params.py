@@ -1,0 +1,112 @@
+"""Params that are declared once, and get their checks, getters and setters from that."""
+
+import difflib
+from collections.abc import Callable
+from typing import Any, Self
+
+from pyspark.ml.param import Param, Params
+
+from spark_hist_boost.errors import InputError
+from spark_hist_boost.ml.checks import Check
+
+# What XGBoost, LightGBM, SynapseML and MLlib call our params, in lower case without underscores.
+_PEERS_NAMES = {
+    "maxIter": "nestimators numiterations numround numboostround numtrees",
+    "stepSize": "learningrate eta",
+    "maxLeaves": "numleaves maxleafnodes",
+    "maxBins": "maxbin",
+    "minInstancesPerNode": "mindatainleaf minchildsamples minsamplesleaf",
+    "minSumHessian": "minchildweight minsumhessianinleaf minweightfractionpernode",
+    "minSplitGain": "mininfogain gamma mingaintosplit minsplitloss",
+    "regLambda": "lambda lambdal2 l2regularization",
+    "regAlpha": "alpha lambdal1",
+    "subsamplingRate": "subsample baggingfraction",
+    "featureFraction": "colsamplebytree",
+    "featureSubsetStrategy": "colsamplebynode featurefractionbynode",
+    "seed": "randomstate",
+    "categoricalFeatures": "categoricalfeature categoricalslotindexes categoricalslotnames",
+    "maxCategoriesPerSplit": "maxcatthreshold",
+    "minInstancesPerCategory": "mindatapergroup",
+    "categorySmoothing": "catsmooth",
+    "categoryRegLambda": "catl2",
+    "numWorkers": "numtasks njobs",
+}
+
+
+def setting(default: Any, check: Check, doc: str, *, scoring: bool = False) -> Param[Any]:
+    """Declare a param with its default (None for none). Models can change the `scoring` ones."""
+    return _Setting(default, check, doc, scoring)
+
+
+class _Setting(Param):
+    def __init__(self, default: Any, check: Check, doc: str, scoring: bool) -> None:
+        super().__init__(Params._dummy(), "", doc, self._convert)
+        self.default, self.scoring, self._check = default, scoring, check
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def _convert(self, value: Any) -> Any:
+        try:
+            return self._check(value)
+        except ValueError as accepted:
+            raise InputError(f"{self.name} must be {accepted}, not {value!r}.") from None
+
+
+def _getter(name: str) -> Callable[[Any], Any]:
+    def get(self: "StageParams") -> Any:
+        """The param's value, or None if it has none."""
+        return self._value(name)
+
+    return get
+
+
+def _setter(name: str) -> Callable[[Any, Any], Any]:
+    def set_value(self: "StageParams", value: Any) -> "StageParams":
+        """Set the param, or clear it with None."""
+        return self._set(**{name: value})
+
+    return set_value
+
+
+class StageParams(Params):
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        for param in cls._settings():
+            title = param.name[0].upper() + param.name[1:]
+            setattr(cls, f"get{title}", _getter(param.name))
+            if param.scoring or hasattr(cls, "setParams"):  # which models do not have
+                setattr(cls, f"set{title}", _setter(param.name))
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._setDefault(**{s.name: s.default for s in self._settings() if s.default is not None})
+
+    @classmethod
+    def _settings(cls) -> list[_Setting]:
+        members = (getattr(cls, name, None) for name in dir(cls))
+        return [member for member in members if isinstance(member, _Setting)]
+
+    def _value(self, name: str) -> Any:
+        return self.getOrDefault(name) if self.isDefined(name) else None
+
+    def _set(self, **values: Any) -> Self:
+        """None clears a param. PySpark would store it, and then fail to load what it saved."""
+        names = [param.name for param in self._settings()]
+        for name, value in values.items():
+            if name not in names:
+                raise InputError(
+                    f"{type(self).__name__} has no param '{name}'.{_offer(name, names)}"
+                )
+            if value is None:
+                self.clear(self.getParam(name))
+            else:
+                super()._set(**{name: value})
+        return self
+
+
+def _offer(unknown: str, names: list[str]) -> str:
+    ours = {name.lower(): name for name in names}
+    ours |= {peer: name for name in names for peer in _PEERS_NAMES.get(name, "").split()}
+    close = difflib.get_close_matches(unknown.lower().replace("_", ""), ours, n=1, cutoff=0.75)
+    return f" Use '{ours[close[0]]}'." if close else f" Its params are: {', '.join(names)}."

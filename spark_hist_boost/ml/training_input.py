@@ -1,0 +1,50 @@
+"""What a fit reads from the user's DataFrame."""
+
+import difflib
+from dataclasses import dataclass
+
+from pyspark.sql import DataFrame
+
+from spark_hist_boost.data.rows import LABEL, WEIGHT
+from spark_hist_boost.data.survey import Schema
+from spark_hist_boost.errors import InputError
+from spark_hist_boost.ml.columns import FeatureColumns, Found, find_column
+from spark_hist_boost.ml.params import TreeParams
+
+
+@dataclass(frozen=True)
+class TrainingInput:
+    frame: DataFrame  # only the columns that are read, as `data/rows.py` names them
+    schema: Schema
+    label: Found
+    text_slots: list[int]
+
+    @classmethod
+    def of(cls, dataset: DataFrame, params: TreeParams, *, text_labels: bool) -> "TrainingInput":
+        if dataset.isStreaming:
+            raise InputError("A streaming DataFrame can be scored, but not trained on.")
+        features = FeatureColumns.of(dataset, params)
+        label = find_column(dataset, params, "labelCol")
+        if params._value("labelCol") in (params._value("featuresCols") or ()):
+            raise InputError(f"featuresCols includes the label column '{label.field.name}'.")
+        selected = [column.alias(f"f{slot}") for slot, column in enumerate(features.columns)]
+        selected.append(label.plain("Label column", text=text_labels).alias(LABEL))
+        if weight_name := params._value("weightCol") or "":
+            weight = find_column(dataset, params, "weightCol")
+            selected.append(weight.plain("Weight column", text=False).alias(WEIGHT))
+        listed = [
+            _slot_of(item, features.names) for item in params._value("categoricalFeatures") or ()
+        ]
+        categorical = sorted({*listed, *features.nominal, *features.text})
+        schema = Schema(features.title, label.field.name, weight_name, features.names, categorical)
+        return cls(dataset.select(selected), schema, label, features.text)
+
+
+def _slot_of(feature: int | str, names: list[str]) -> int:
+    if isinstance(feature, int):
+        return feature
+    if feature in names:
+        return names.index(feature)
+    close = difflib.get_close_matches(feature, names, n=1)
+    hint = f" Did you mean '{close[0]}'?" if close else "" if names else " The slots have no names."
+    raise InputError(f"categoricalFeatures has '{feature}', which is not a feature.{hint}")

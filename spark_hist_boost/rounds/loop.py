@@ -1,0 +1,66 @@
+"""The driver loop: every model trains here, over every transport."""
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from spark_hist_boost.errors import FitError
+from spark_hist_boost.rounds.message import Message
+from spark_hist_boost.rounds.roles import Learner, Owner, Program, StateLost, Transport
+from spark_hist_boost.rounds.worker import TALLY
+
+# Gives the first transport (for None), and the next one after each loss. It raises to give up.
+Route = Callable[[StateLost | None], Transport]
+
+
+@dataclass
+class Traffic:
+    transports: list[str] = field(default_factory=list)  # those that carried a round, in order
+    rounds: int = 0
+    bytes_moved: int = 0
+
+
+@dataclass
+class _Exchange:
+    transport: Transport
+    owner: Owner
+    tally: np.ndarray
+    traffic: Traffic
+
+    def __post_init__(self) -> None:
+        self.costs = self.transport.costs
+
+    def ask(self, request: Message) -> Message:
+        merged = self.transport.gather(request)
+        _check_rows(merged.pop(TALLY), self.tally)
+        self.traffic.rounds += 1
+        if self.traffic.transports[-1:] != [self.transport.name]:
+            self.traffic.transports.append(self.transport.name)
+        return self.owner.settle(request, merged)
+
+
+def _check_rows(answered: np.ndarray, expected: np.ndarray) -> None:
+    if answered.tolist() != expected.tolist():
+        raise FitError(
+            f"Spark lost cached rows and computed other ones in their place ({answered[0]:,} rows "
+            f"now, {expected[0]:,} at first). The DataFrame is not deterministic: checkpoint it or "
+            "write it out before fitting."
+        )
+
+
+def train(learner: Learner, program: Program, route: Route, tally: np.ndarray) -> Traffic:
+    """Run `learner` to its end. A round counts only if it covers the rows in `tally`, once each."""
+    traffic = Traffic()
+    loss = None
+    while True:
+        with closing(route(loss)) as transport:
+            try:
+                transport.start(program, learner.snapshot)
+                learner.learn(_Exchange(transport, program.owner(), tally, traffic))
+                return traffic
+            except StateLost as error:
+                loss = error
+            finally:
+                traffic.bytes_moved += transport.bytes_moved
