@@ -61,8 +61,9 @@ def main() -> None:
     options = parse_options()
     comparisons = []
     for name, data in load(options.only, options.scale):
-        print(f"{name}: {len(data.labels):,} rows", file=sys.stderr)
-        comparisons += compare(name, data)
+        for comparison in compare(name, data):
+            print(*table_row(comparison), sep=", ", file=sys.stderr)  # a whole run takes minutes
+            comparisons.append(comparison)
     if not comparisons:
         sys.exit("No data set was compared.")
     print(f"\n{describe_machine()}")

@@ -27,10 +27,10 @@ Predictions = tuple[np.ndarray, np.ndarray]
 
 
 def predict_with_ours(train: Dataset, test: Dataset) -> Predictions:
-    output = vector_to_array(col("probability")) if train.classes else col("prediction")
     with TemporaryDirectory() as scratch:
         model = _our_estimator(train).fit(_to_spark(train, Path(scratch, "train")))
         scored = model.transform(_to_spark(test, Path(scratch, "test")))
+        output = vector_to_array(col("probability")) if train.classes else col("prediction")
         table = scored.select("label", output.alias("output")).toArrow()
     return table["label"].to_numpy(), np.array(table["output"].to_pylist())
 
