@@ -76,9 +76,7 @@ def _split(
     task = choose_task(rows.where(~is_test) if options.test else rows, label, options.task)
     say(f"Task: {task}" + ("" if options.task else " (told from the labels; --task sets it)"))
     params = features.params | {"labelCol": label.name}
-    if task.needs_text_labels:
-        rows = rows.withColumn(label.name, column(label.name).cast("string"))
-    if task.needs_text_labels or label.kind is not Kind.NUMBER:
+    if label.kind is not Kind.NUMBER:
         params["predictedLabelCol"] = "predictedLabel"
     train, test = (rows.where(side).drop(is_test) for side in (~is_test, is_test))
     if task.is_classification:

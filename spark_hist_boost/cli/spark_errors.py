@@ -4,9 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from py4j.protocol import Py4JJavaError
-from pyspark.errors.exceptions.captured import CapturedException
-
+from spark_hist_boost.cluster.failures import SPARK_ERRORS, cause_of
 from spark_hist_boost.errors import InputError
 
 # Tasks wrap the cause in several layers; its class or Spark's error condition is in the text.
@@ -14,9 +12,8 @@ _CAUSED_BY_INPUT = re.compile(
     r"AnalysisException|ParseException|IllegalArgumentException|NumberFormatException"
     r"|ArithmeticException|DateTimeException|ArrayIndexOutOfBoundsException|FAILED_READ_FILE"
     r"|UnsupportedFileSystemException|ParentNotDirectoryException|FileAlreadyExistsException"
-    r"|AccessControlException"
+    r"|AccessControlException|InputError"
 )
-_LONGEST_REASON = 400
 
 
 @contextmanager
@@ -24,19 +21,8 @@ def blaming_input(context: str) -> Iterator[None]:
     """Turns Spark's complaints about input into an InputError: `context`, then the root cause."""
     try:
         yield
-    except (CapturedException, Py4JJavaError) as error:
-        causes = _causes(error)
-        if not any(_CAUSED_BY_INPUT.search(cause) for cause in causes):
+    except SPARK_ERRORS as error:
+        if not _CAUSED_BY_INPUT.search(f"{type(error).__name__}: {error}"):
             raise
-        reason = re.sub(r"^[\w.$]+: +| SQLSTATE.*", "", causes[-1])
-        raise InputError(f"{context}: {reason[:_LONGEST_REASON]}") from error
-
-
-def _causes(error: CapturedException | Py4JJavaError) -> list[str]:
-    """A line for each exception in the JVM's chain, the root cause last."""
-    cause = error.java_exception if isinstance(error, Py4JJavaError) else error._origin
-    lines = []
-    while cause is not None:
-        lines.append(" ".join(cause.toString().strip().splitlines()[:3]))
-        cause = cause.getCause()
-    return lines
+        reason = re.sub(r"^[\w.$]+: +| SQLSTATE.*", "", cause_of(error))
+        raise InputError(f"{context}: {reason}") from error

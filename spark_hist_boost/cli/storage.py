@@ -87,6 +87,8 @@ def replacing(folder: HadoopPath, names: Sequence[str], overwrite: bool) -> Iter
         if (folder / name).exists():
             (folder / name).rename(scratch / f"earlier-{name}")
         (scratch / name).rename(folder / name)
+        # With Hadoop's local checksum beside it, a file could not be read once it is edited.
+        (folder / f".{name}.crc").delete()
     scratch.delete()
 
 

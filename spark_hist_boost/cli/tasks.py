@@ -30,16 +30,6 @@ class Task:
         return self.is_classification and len(self.some_labels) == 2
 
     @property
-    def needs_text_labels(self) -> bool:
-        """Any two numbers make a binary task, but the classifier takes only -1/+1 and indices."""
-        if not self.is_binary or self.some_labels == [-1, 1]:
-            return False
-        return not all(
-            isinstance(label, str) or label in range(_MOST_PLAUSIBLE_CLASSES)
-            for label in self.some_labels
-        )
-
-    @property
     def metrics(self) -> list[str]:
         if not self.is_classification:
             return ["rmse", "mae", "r2"]

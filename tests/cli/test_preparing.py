@@ -10,7 +10,7 @@ from spark_hist_boost.cli.labels import resolve_label
 from spark_hist_boost.cli.options import parse_train_options
 from spark_hist_boost.cli.preparing import prepared
 from spark_hist_boost.cli.table import Kind, Table
-from spark_hist_boost.cli.tasks import Task, infer_task_name
+from spark_hist_boost.cli.tasks import infer_task_name
 
 
 def options(flags, data="unused"):
@@ -74,13 +74,6 @@ def test_the_task_is_told_only_where_it_is_plain():
         assert infer_task_name(labels, Kind.NUMBER) == "regression"
     with pytest.raises(InputError, match="pass --task"):
         infer_task_name([3, 4, 5, 8], Kind.NUMBER)
-
-
-def test_only_unusual_pairs_of_numbers_become_text():
-    for labels in ([0, 1], [-1.0, 1.0], [1, 2], [False, True], ["a", "b"]):
-        assert not Task("classification", labels).needs_text_labels
-    for labels in ([0.5, 1.5], [-1, 0], [0, 100_000]):
-        assert Task("classification", labels).needs_text_labels
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ def write(spark, folder, text, overwrite=False, error=None):
 
 
 def content(folder):
-    return {file.name: file.read_text() for file in folder.glob("[!.]*")}
+    return {file.name: file.read_text() for file in folder.iterdir()}
 
 
 def test_results_are_replaced_only_on_request_and_on_success(spark, tmp_path):

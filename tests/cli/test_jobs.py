@@ -1,0 +1,188 @@
+"""Both jobs, from their flags to their files."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from pyspark.ml import PipelineModel
+from sklearn.metrics import roc_auc_score
+
+from spark_hist_boost import FitError, HistBoostClassifier
+from spark_hist_boost.cli import predict, train
+
+ROOT = Path(__file__).parents[2]
+QUICK = ["--set", "maxIter=5", "--set", "stepSize=0.5"]
+
+
+def run(job, *argv):
+    return job.main([str(argument) for argument in argv])
+
+
+def metrics_of(folder):
+    return json.loads((folder / "metrics.json").read_text())
+
+
+def customers(rows, seed):
+    random = np.random.default_rng(seed)
+    shop = random.choice(["10", "20", "A1"], rows)
+    age = random.integers(18, 80, rows)
+    leaves = (shop == "10") ^ (age > 70) ^ (random.random(rows) < 0.05)
+    return pd.DataFrame(
+        {"shop": shop, "age.years": age, "since": "2024-01-31", "status": np.where(leaves, 2, 1)}
+    )
+
+
+@pytest.fixture(scope="module")
+def trained(spark, tmp_path_factory):
+    """A folder with train.csv, test.csv, and the output of train.py in out/."""
+    folder = tmp_path_factory.mktemp("jobs")
+    customers(900, seed=0).to_csv(folder / "train.csv", index=False)
+    # On its own, this file's `shop` would pass for numbers.
+    customers(300, seed=1).query("shop != 'A1'").to_csv(folder / "test.csv", index=False)
+    assert run(train, *train_flags(folder), "--test", folder / "test.csv") == 0
+    return folder
+
+
+def train_flags(folder):
+    return ["--data", folder / "train.csv", "--label", "status", "--output", folder / "out", *QUICK]
+
+
+def predict_flags(folder, output):
+    return ["--model", folder / "out/model", "--data", folder / "test.csv", "--output", output]
+
+
+def test_the_predictions_have_the_reported_auc(trained, tmp_path):
+    assert run(predict, *predict_flags(trained, tmp_path / "scored.csv")) == 0
+    scored, test = pd.read_csv(tmp_path / "scored.csv"), pd.read_csv(trained / "test.csv")
+    metrics = metrics_of(trained / "out")
+    assert scored[test.columns].equals(test)
+    assert metrics["rows"] == {"train": 900, "test": len(test), "skipped": 0}
+    auc = roc_auc_score(scored["status"], scored["probability_2"])
+    assert metrics["test"]["auc"] == pytest.approx(auc)
+    assert metrics["test"]["accuracy"] == pytest.approx((scored.prediction == scored.status).mean())
+    assert auc > 0.9
+
+
+def test_the_model_scores_raw_columns(spark, trained):
+    rows = spark.createDataFrame([(30.0, "10"), (30.0, "20")], ["age.years", "shop"])
+    scored = PipelineModel.load(str(trained / "out/model")).transform(rows)
+    assert [row.prediction for row in scored.collect()] == [2, 1]
+
+
+def test_a_failed_fit_leaves_the_earlier_model(trained, monkeypatch, capsys):
+    def fail(*_):
+        raise FitError("Spark gave up")
+
+    before = sorted((trained / "out").rglob("*"))
+    monkeypatch.setattr(HistBoostClassifier, "fit", fail)
+    assert run(train, *train_flags(trained), "--overwrite") == 1
+    assert capsys.readouterr().err == "error: Spark gave up\n"
+    assert sorted((trained / "out").rglob("*")) == before
+
+
+def test_wrong_calls_stop_before_any_data_is_read(trained, capsys):
+    scoring = predict_flags(trained, trained / "new")
+    for job, flags, message in [
+        (train, train_flags(trained), "pass --overwrite"),
+        (train, [*train_flags(trained), "--set", "maxLeafs=3"], "maxLeaves"),
+        (predict, [*scoring, "--output", trained / "train.csv"], "pass --overwrite"),
+        (predict, [*scoring, "--output", trained, "--overwrite"], "a folder of other files"),
+        (predict, [*scoring, "--model", trained / "out"], "Did you mean"),
+    ]:
+        assert run(job, *flags) == 2
+        printed = capsys.readouterr()
+        assert message in printed.err
+        assert not printed.out
+
+
+@pytest.mark.slow
+def test_regression_on_libsvm(spark, tmp_path, capsys):
+    (tmp_path / "train").write_text("".join(f"{i % 3}.5 {i % 3 + 1}:1\n" for i in range(300)))
+    (tmp_path / "new").write_text("0 3:1 9:1\n")
+    flags = ["--data", tmp_path / "train", "--output", tmp_path, *QUICK, "--set", "stepSize=1"]
+    assert run(train, *flags) == 0
+    assert "training 5/5" in capsys.readouterr().out
+    metrics = metrics_of(tmp_path)
+    assert metrics["rows"] == {"train": 240, "test": 60, "skipped": 0}
+    assert metrics["test"]["rmse"] < 1e-3
+    flags = ["--model", tmp_path / "model", "--data", tmp_path / "new"]
+    assert run(predict, *flags, "--output", tmp_path / "scored") == 0
+    assert spark.read.parquet(str(tmp_path / "scored")).head().prediction == pytest.approx(2.5)
+
+
+@pytest.mark.slow
+def test_parquet_vectors_of_another_width_are_refused(spark, tmp_path, capsys):
+    rows = spark.range(200).selectExpr("id % 2 = 0 as even", "array(id % 2, id) as values")
+    rows.write.parquet(str(tmp_path / "train"))
+    rows.selectExpr("array(1) as values").write.parquet(str(tmp_path / "new"))
+    flags = ["--data", tmp_path / "train", "--label", "even", "--output", tmp_path, *QUICK]
+    assert run(train, *flags) == 0
+    flags = ["--model", tmp_path / "model", "--output", tmp_path / "scored.csv", "--data"]
+    assert run(predict, *flags, tmp_path / "new") == 2
+    assert "has 2 features, but 'values' has 1" in capsys.readouterr().err
+    assert run(predict, *flags, tmp_path / "train") == 0
+    scored = pd.read_csv(tmp_path / "scored.csv")
+    assert scored.predictedLabel.equals(scored.even)
+    assert (scored.probability_true > 0.5).equals(scored.even)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("data", "test", "label", "metric", "least"),
+    [
+        ("heart_scale/heart_scale.gz", None, "label", "auc", 0.8),
+        ("sparse_text/small_train.dat.gz", "sparse_text/small_test.dat.gz", "label", "auc", 0.95),
+        ("letter/letter-recognition.data.gz", None, "Letter", "accuracy", 0.85),
+        ("california_housing/housing.csv.gz", None, "median_house_value", "r2", 0.7),
+        (
+            "california_housing/housing.csv.gz",
+            None,
+            "(median_house_value > 2e5)::int - 0.5",
+            "auc",
+            0.9,
+        ),
+    ],
+)
+def test_public_data(spark, public_data, tmp_path, data, test, label, metric, least):
+    flags = ["--data", public_data / data, "--label", label, "--output", tmp_path]
+    flags += ["--test", public_data / test] if test else []
+    assert run(train, *flags, "--set", "maxIter=25") == 0
+    assert metrics_of(tmp_path)["test"][metric] > least
+
+
+def submit(script, *argv):
+    python_folder = Path(sys.executable).parent
+    return subprocess.run(
+        [python_folder / "spark-submit", "--master", "local[2]", ROOT / "jobs" / script, *argv],
+        env=os.environ | {"PATH": f"{python_folder}{os.pathsep}{os.environ['PATH']}"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=300,
+    )
+
+
+@pytest.mark.slow
+def test_spark_submit(public_data, tmp_path):
+    titanic = public_data / "titanic"
+    flags = ["--data", titanic / "train.csv.gz", "--label", "Survived", "--output", tmp_path]
+    training = submit("train.py", *flags, "--drop", "PassengerId,Name", *QUICK)
+    assert training.returncode == 0, training.stdout
+    assert metrics_of(tmp_path)["test"]["auc"] > 0.8
+
+    flags = ["--model", tmp_path / "model", "--output", tmp_path / "scored", "--data"]
+    refusal = submit("predict.py", *flags, public_data / "california_housing")
+    assert refusal.returncode == 2
+    assert "lacks columns that training used: 'Pclass'" in refusal.stdout
+    assert "Traceback" not in refusal.stdout
+
+    scoring = submit("predict.py", *flags, titanic / "test.csv.gz")
+    assert scoring.returncode == 0, scoring.stdout
+    scored = pd.read_parquet(tmp_path / "scored", columns=["PassengerId", "prediction"])
+    assert list(scored.PassengerId) == list(range(892, 1310))
+    assert set(scored.prediction) == {0, 1}
