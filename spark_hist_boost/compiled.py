@@ -13,7 +13,8 @@ from typing import Any, TypeVar, cast
 
 import numba
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from spark_hist_boost import __version__
@@ -101,4 +102,5 @@ def add_lanes(_typing: Any, array: Any, _index: Any, lanes: Any) -> Any:
         pointer = builder.bitcast(pointer, vector_type.as_pointer())
         builder.store(builder.add(builder.load(pointer, align=8), vector), pointer, align=8)
 
-    return types.void(array, types.uint64, types.UniTuple(types.int64, lanes.count)), emit
+    lanes_type = types.Tuple([types.int64] * lanes.count)
+    return types.void(array, types.uint64, lanes_type), emit

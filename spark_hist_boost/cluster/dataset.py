@@ -25,7 +25,7 @@ ROWS = "rows"  # in the chunk. Selecting it alone visits a cached partition with
 _KEY = "key"  # decides the partition, in a shuffle
 _SCHEMA = f"{CELL} binary, {ROWS} long, {_KEY} int"
 
-Batches = Iterable[pa.RecordBatch]
+Batches = Iterator[pa.RecordBatch]
 
 
 def pack(chunk: object) -> bytes:

@@ -56,7 +56,7 @@ class JobsTransport:
         return reply.answer
 
     def close(self) -> None:
-        if self._has_scratch:
+        if self._has_scratch and self._fit_id:
             sweep = self._without_cells.mapInPandas(partial(_sweep, self._fit_id), f"{CELL} binary")
             BackgroundJob(self._spark, sweep.collect).stop(_CLEAN_UP_SECONDS)
 

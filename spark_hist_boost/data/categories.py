@@ -1,12 +1,14 @@
 """Exact counts of a feature's categories, and the choice of those that get a bin."""
 
+from typing import TypeAlias
+
 import pyarrow as pa
 import pyarrow.compute as pc
 
 MAX_DISTINCT = 5_000_000  # past this, counting stops and the feature is refused
 _MAX_KEPT = 4095  # unless maxBins is larger
 
-Counts = pa.Table | None  # columns `values` and `counts`; None where there were too many
+Counts: TypeAlias = pa.Table | None  # columns `values` and `counts`; None where there were too many
 
 
 def count_categories(column: pa.Array) -> Counts:

@@ -1,6 +1,7 @@
 """Hashes of content: they stand in for row ids and random numbers, which depend on row order."""
 
 import hashlib
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,8 +15,8 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _NAN = np.uint64(0x7FF8000000000000)
 
 
-def mix(words: np.ndarray) -> np.ndarray:
-    """The SplitMix64 finaliser: a bijection on uint64 in which every bit affects every other."""
+def mix(words: Any) -> Any:
+    """The SplitMix64 finaliser: a bijection on uint64, for one word or an array of them."""
     words = (words ^ (words >> np.uint64(30))) * _FIRST
     words = (words ^ (words >> np.uint64(27))) * _SECOND
     return words ^ (words >> np.uint64(31))

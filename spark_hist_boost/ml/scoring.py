@@ -90,7 +90,7 @@ def scored(
 
     struct = sql.struct(*(column.alias(f"f{n}") for n, column in enumerate(features.columns)))
     returned = ", ".join(f"{name} {kind}" for name, kind in types.items())
-    return sql.arrow_udf(score_batches, returned, sql.ArrowUDFType.SCALAR_ITER)(struct)
+    return sql.arrow_udf(score_batches, returned)(struct)  # type: ignore[call-overload]
 
 
 def _to_arrow(values: np.ndarray) -> pa.Array:

@@ -1,0 +1,79 @@
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from spark_hist_boost import InputError
+from spark_hist_boost.data.blocks import BinnedBlock
+from spark_hist_boost.data.hashing import number_repeats
+from spark_hist_boost.data.labels import class_list
+from spark_hist_boost.data.rows import read_rows
+from tests.local import chunked, sparse_vectors
+
+
+def read(vectors):
+    (rows,) = read_rows([pa.record_batch({"x": vectors, "label": np.zeros(len(vectors))})])
+    return rows
+
+
+def test_dense_sparse_mixed_and_sliced_vectors_read_alike():
+    x = np.zeros((6, 40))
+    x[[0, 1, 1, 3, 4, 5], [3, 0, 39, 7, 7, 2]] = [0.1, np.nan, -2, 1e300, 3, 4]
+    sparse = sparse_vectors(x)
+    dense = pa.array([{"type": 1, "values": row} for row in x], sparse.type)
+    mixed = pa.concat_arrays([sparse[:2], dense[2:3], sparse[3:]])
+    expected = read(pa.array(list(x[1:])))
+    for vectors in sparse, dense, mixed:
+        rows = read(vectors[1:])
+        np.testing.assert_array_equal(rows.features.numbers.columns(np.arange(40), 0, 5), x[1:])
+        np.testing.assert_array_equal(rows.hashes, expected.hashes)
+    assert len(set(expected.hashes)) == 5
+
+
+def test_a_rows_hash_covers_its_slots_label_and_weight():
+    x = np.array([[1.0, 2], [2, 1], [1, 2], [1, 2], [1, 2]])
+    (rows,) = chunked(x, np.array([0.0, 0, 1, 0, -0.0]), np.array([1.0, 1, 1, 2, 1]))
+    assert len(set(rows.hashes[:4])) == 4
+    assert rows.hashes[4] == rows.hashes[0]
+
+
+def test_a_large_batch_is_cut_without_losing_rows():
+    x = np.arange(3_000_000.0).reshape(-1, 3)
+    chunks = list(chunked(x))
+    assert len(chunks) > 2
+    np.testing.assert_array_equal(np.vstack([rows.features.numbers.values for rows in chunks]), x)
+
+
+def test_dealing_keeps_equal_rows_together_and_numbering_tells_them_apart():
+    hashes = np.random.default_rng(0).integers(0, 300, 3000).astype(np.uint64)
+    block = BinnedBlock(hashes[:, None].astype(np.uint16), hashes * 1.0, np.empty(0), hashes)
+    hands = block.deal(3, salt=0)
+    assert sum(len(set(hand.hashes)) for hand in hands) == len(set(hashes))
+    assert all(hand.row_count > 700 and (hand.bins[:, 0] == hand.labels).all() for hand in hands)
+    keys = {key for hand in hands for key in number_repeats(hand.hashes)}
+    assert keys == set(number_repeats(hashes))
+    assert len(keys) == 3000
+
+
+@pytest.mark.parametrize(
+    ("seen", "classes"),
+    [
+        ([0.0], [0, 1]),
+        ([1.0], [0, 1]),
+        ([-1.0], [-1, 1]),
+        ([-1.0, 1.0], [-1, 1]),
+        ([-1.0, 0.0, 1.0], [-1, 0, 1]),
+        ([2.0, 3.0, 5.0], [0, 1, 2, 3, 4, 5]),
+        ([0.5, 2024.0], [0.5, 2024]),
+        (["a", "b"], ["a", "b"]),
+    ],
+)
+def test_classes(seen, classes):
+    assert class_list(seen, 100, "y") == classes
+
+
+@pytest.mark.parametrize(
+    "seen", [[9.99, 19.99, 5.0], [1e5, 2e5, 3e5], list(np.arange(100.0)), list(map(str, range(80)))]
+)
+def test_prices_and_ids_are_no_classes(seen):
+    with pytest.raises(InputError, match=r"'y' has .* ids or amounts"):
+        class_list(sorted(seen), 100, "y")

@@ -1,0 +1,108 @@
+"""Fits without a JVM: the same passes and loop as on Spark, over in-process chunks."""
+
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from spark_hist_boost.data.bins import find_bins
+from spark_hist_boost.data.dataset import LocalDataset
+from spark_hist_boost.data.features import read_columns
+from spark_hist_boost.data.labels import ClassWeights, LabelMean
+from spark_hist_boost.data.rows import LABEL, WEIGHT, read_rows
+from spark_hist_boost.data.survey import Schema, Surveyor
+from spark_hist_boost.rounds.local import LocalTransport
+from spark_hist_boost.rounds.loop import Traffic, train
+from spark_hist_boost.trees.describe import trees_table
+from spark_hist_boost.trees.learner import TreeLearner
+from spark_hist_boost.trees.predictor import Predictor
+from spark_hist_boost.trees.settings import TreeSettings
+from spark_hist_boost.trees.targets import Target
+
+
+def sample(rows=2000, seed=0, classes=0):
+    """Numbers, missing values and a category (the last column), all of which matter."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(rows, 5))
+    x[:, 2] = rng.poisson(2, rows)
+    x[:, 4] = rng.integers(0, 9, rows)
+    signal = x[:, 0] * x[:, 1] + np.sin(x[:, 2]) + (x[:, 4] % 3 == 0) + rng.normal(0, 0.3, rows)
+    missing = rng.random(rows) < 0.1
+    x[missing, 3] = np.nan
+    signal += missing
+    if not classes:
+        return x, signal
+    return x, np.digitize(signal, np.quantile(signal, np.arange(1, classes) / classes)) * 1.0
+
+
+def sparse_vectors(x):
+    """As Spark's VectorUDT holds them."""
+    kept = [np.flatnonzero(row != 0) for row in x]
+    return pa.StructArray.from_arrays(
+        [
+            pa.array([0] * len(x), pa.int8()),
+            pa.array([x.shape[1]] * len(x), pa.int32()),
+            pa.array(kept, pa.list_(pa.int32())),
+            pa.array([row[k] for row, k in zip(x, kept, strict=True)], pa.list_(pa.float64())),
+        ],
+        ["type", "size", "indices", "values"],
+    )
+
+
+def chunked(x, y=None, weights=None, parts=1, sparse=False):
+    columns = {"x": sparse_vectors(x)} if sparse else {f"f{j}": c for j, c in enumerate(x.T)}
+    columns[LABEL] = np.zeros(len(x)) if y is None else y
+    batch = pa.record_batch(columns | ({} if weights is None else {WEIGHT: weights}))
+    cuts = np.linspace(0, len(x), parts + 1).astype(int)
+    pieces = (batch[start:stop] for start, stop in pairwise(cuts))
+    return LocalDataset([chunk for piece in pieces for chunk in read_rows([piece])])
+
+
+def prepare(dataset, settings, classify=False, categorical=()):
+    """The learner, its blocks and their tally."""
+    schema = Schema(categorical=categorical)
+    survey = Surveyor(schema, ClassWeights if classify else LabelMean, settings.max_bins).run(
+        dataset
+    )
+    limits = settings.max_bins, settings.min_instances_per_node, settings.category_smoothing
+    bins = find_bins(dataset, survey, schema, *limits)
+    target = Target.of(survey.labels)
+    blocks = dataset.flat_map(partial(bins.blocks, classes=target.labels))
+    return TreeLearner(settings, bins, target), blocks, survey.tally
+
+
+@dataclass
+class Fit:
+    learner: TreeLearner
+    traffic: Traffic
+
+    @property
+    def trees(self):
+        return trees_table(self.learner.ensemble(), str)
+
+    def scores(self, x):
+        features = read_columns([pa.array(column) for column in x.T])
+        return Predictor.of(self.learner.ensemble()).scores(features)
+
+    def same_as(self, other):
+        same_history = self.learner.objective_history == other.learner.objective_history
+        return self.trees.equals(other.trees) and same_history
+
+
+def fit(
+    x,
+    y,
+    weights=None,
+    *,
+    classify=False,
+    categorical=(),
+    parts=1,
+    sparse=False,
+    transport=LocalTransport,
+    **settings,
+):
+    dataset = chunked(x, y, weights, parts, sparse)
+    learner, blocks, tally = prepare(dataset, TreeSettings(**settings), classify, categorical)
+    return Fit(learner, train(learner, learner.program, lambda _: transport(blocks), tally))

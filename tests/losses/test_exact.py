@@ -1,0 +1,55 @@
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from spark_hist_boost.losses.exact import ExactSum, from_digits
+from spark_hist_boost.losses.fixed_point import quantise, scale_bits
+
+floats = st.lists(st.floats(allow_nan=False, allow_infinity=False), max_size=30)
+
+
+def magnitude(values):
+    return ExactSum().add(np.array(values, float)).magnitude_digits()
+
+
+def quantised(values, bits):
+    pairs = np.empty((len(values), 2), np.int64)
+    quantise(np.array(values), np.abs(values), np.ldexp(1.0, [bits, bits]), pairs)
+    return pairs[:, 0].tolist()
+
+
+@given(floats)
+def test_the_sum_is_exact(values):
+    assert ExactSum().add(np.array(values, float)).total() == sum(map(Fraction, values))
+
+
+@given(floats, floats)
+def test_magnitudes_merge_by_addition(first, second):
+    merged = from_digits(magnitude(first) + magnitude(second))
+    assert merged == sum(abs(Fraction(value)) for value in first + second)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_values_that_are_not_finite_stand_out(value):
+    assert from_digits(magnitude([1.0, value])) >= 2**1024
+
+
+@given(st.lists(st.floats(-1e100, 1e100), min_size=1, max_size=10))
+def test_the_sums_of_ten_billion_rows_fit_in_64_bits(values):
+    repeats = 10**10 // len(values)
+    bits = scale_bits(from_digits(magnitude(values)) * repeats)
+    assert sum(map(abs, quantised(values, bits))) * repeats < 2**63
+
+
+def test_the_accumulator_has_room_for_ten_billion_rows():
+    total = ExactSum().add(np.array([np.nextafter(2.0, 0)]))
+    total._table *= 10**10
+    assert total.total() == Fraction(np.nextafter(2.0, 0)) * 10**10
+
+
+def test_one_huge_gradient_among_ten_billion_leaves_the_rest_their_digits():
+    bits = scale_bits(Fraction(10**12) + 10**10 * Fraction(3, 10))
+    assert quantised([0.3], bits)[0] / 2**bits == pytest.approx(0.3, rel=1e-5)

@@ -1,0 +1,23 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from spark_hist_boost.trees.histogram import HistogramBuilder
+
+
+@given(st.integers(0, 999), st.integers(1, 70), st.sampled_from([3, 256, 700]), st.booleans())
+def test_histograms_equal_naive_sums(seed, width, widest, all_columns):
+    rng = np.random.default_rng(seed)
+    sizes = rng.integers(1, widest + 1, width)
+    starts = np.append(0, np.cumsum(sizes))
+    bins = rng.integers(0, sizes, (200, width)).astype(np.uint8 if widest <= 256 else np.uint16)
+    pairs = rng.integers(-(2**50), 2**50, (200, 2))
+    columns = np.flatnonzero(rng.random(width) < (1 if all_columns else 0.5))
+    builder = HistogramBuilder(bins, starts)
+    for share in (0.6, 0, 0.05):
+        rows = np.flatnonzero(rng.random(200) < share).astype(np.uint32)
+        built, expected = np.zeros((2, starts[-1], 3), np.int64)
+        builder.build(rows, pairs, columns, built)
+        for row in rows:
+            expected[starts[columns] + bins[row, columns]] += [*pairs[row], 1]
+        np.testing.assert_array_equal(built, expected)

@@ -1,0 +1,152 @@
+import numpy as np
+import pytest
+from sklearn.metrics import log_loss
+
+from spark_hist_boost import InputError
+from spark_hist_boost.losses.pointwise import softmax
+from spark_hist_boost.trees.sampling import subset_size
+from tests.local import fit, sample
+
+
+def test_gain_cover_and_value_follow_their_definitions():
+    x, y = sample()
+    weights = np.random.default_rng(0).uniform(1, 2, len(y))
+    trees = fit(x, y, weights, max_iter=1, max_leaves=2, reg_lambda=3.0).trees
+    root, values = trees.iloc[0], x[:, trees.feature[0]]
+    left = np.where(np.isnan(values), root.missingLeft, values <= root.threshold)
+    gradients = weights * (np.average(y, weights=weights) - y)
+    g, h = (np.array([v.sum(), v[left].sum(), v[~left].sum()]) for v in (gradients, weights))
+    assert root.gain == pytest.approx((g**2 / (h + 3)) @ [-1, 1, 1])
+    assert trees.cover.tolist() == pytest.approx(h)
+    assert trees.value.tolist() == pytest.approx(-0.1 * g / (h + 3))
+    assert trees["count"].tolist() == [len(y), left.sum(), (~left).sum()]
+
+
+@pytest.mark.parametrize("rate", [1.0, 0.5])
+def test_the_last_objective_is_the_predictors_loss_on_all_rows(rate):
+    x, y = sample(classes=3)
+    grown = fit(x, y, classify=True, categorical=[4], max_iter=7, subsampling_rate=rate)
+    history = grown.learner.objective_history
+    assert len(history) == 8
+    assert history[0] == pytest.approx(np.log(3), abs=1e-5)
+    assert history[-1] == pytest.approx(log_loss(y, softmax(grown.scores(x))[0].T), rel=1e-12)
+
+
+@pytest.mark.parametrize("missing_label", [0.0, 1.0])
+def test_missing_values_learn_their_side(missing_label):
+    x = np.repeat([0.0, 1.0, np.nan], 50)[:, None]
+    y = np.repeat([0.0, 1.0, missing_label], 50)
+    assert fit(x, y, max_iter=1, max_leaves=2, step_size=1).scores(x)[0] == pytest.approx(y)
+
+
+def test_unseen_values_stay_with_the_present_ones_when_only_missing_is_split_off():
+    x, y = np.repeat([1.0, 2.0, np.nan], 50)[:, None], np.repeat([0.0, 0.0, 1.0], 50)
+    grown = fit(x, y, max_iter=1, step_size=1)
+    assert grown.scores(np.array([[np.inf], [-9], [np.nan]]))[0] == pytest.approx([0, 0, 1])
+
+
+def test_missing_values_first_seen_when_scoring_follow_the_larger_child():
+    x = np.repeat([0.0, 1.0], [30, 70])[:, None]
+    grown = fit(x, x[:, 0], max_iter=1, step_size=1)
+    assert grown.scores(np.array([[np.nan]]))[0] == pytest.approx([1])
+
+
+def test_one_split_parts_many_categories_from_many():
+    x = np.arange(6000.0)[:, None] % 20
+    y = np.isin(x[:, 0], [1, 4, 5, 11, 12, 17, 19]) * 1.0
+    trees = fit(x, y, categorical=[0], max_iter=1, max_leaves=2).trees
+    assert trees.categories[0] == (1, 4, 5, 11, 12, 17, 19)
+
+
+def test_more_categories_than_max_bins_are_all_learned():
+    x = np.arange(30_000.0)[:, None] % 1000
+    y = np.random.default_rng(0).integers(0, 2, 1000)[x[:, 0].astype(int)] * 1.0
+    assert ((fit(x, y, categorical=[0], max_iter=20).scores(x)[0] > 0.5) == y).all()
+
+
+def test_a_huge_label_does_not_round_the_other_rows_away():
+    x, y = sample(5000)
+    x[0, 0], y[0] = 99, 1e12
+    x[1:, 0] = x[1:, 0].round(1)
+    grown = fit(x, y, max_iter=30, step_size=1, min_instances_per_node=1)
+    assert np.std(grown.scores(x)[0, 1:] - y[1:]) < 0.3 * np.std(y[1:])
+
+
+@pytest.mark.parametrize("factor", [2.0**-300, 2.0**300])
+def test_the_labels_scale_does_not_matter(factor):
+    x, y = sample()
+    scaled = fit(x, y * factor, max_iter=3).scores(x)
+    np.testing.assert_array_equal(scaled / factor, fit(x, y, max_iter=3).scores(x))
+
+
+@pytest.mark.parametrize(("factor", "step"), [(1e200, 0.1), (1e307, 0.1), (1.0, 1e30)])
+def test_overflow_is_an_error_not_a_model(factor, step):
+    x, y = sample()
+    with pytest.raises(InputError, match="overflow"):
+        fit(x, y * factor, step_size=step)
+
+
+def test_separable_classes_keep_finite_scores():
+    x = np.repeat([0.0, 1.0], 50)[:, None]
+    grown = fit(x, x[:, 0], classify=True, max_iter=900, step_size=1, min_sum_hessian=0)
+    assert np.isfinite(grown.scores(x)).all()
+    assert grown.learner.objective_history[-1] < 1e-15
+
+
+def test_nothing_to_split_on_gives_the_mean():
+    y = np.arange(50.0)
+    grown = fit(np.ones((50, 2)), y, max_iter=2)
+    assert grown.trees.feature.tolist() == [-1, -1]
+    assert grown.scores(np.zeros((1, 2))).tolist() == [[24.5]]
+
+
+def test_a_pure_node_is_not_split_on_rounding_error():
+    x, _ = sample()
+    assert len(fit(x.round(1), (x[:, 0].round(1) > 0) * 0.1, max_iter=5).trees) == 5 * 3
+
+
+def test_rows_of_weight_zero_have_no_influence():
+    x, y = sample()
+    weights = np.arange(len(y)) % 3 * 1.0
+    kept = weights > 0
+    assert fit(x, y, weights, max_iter=3).same_as(fit(x[kept], y[kept], weights[kept], max_iter=3))
+
+
+def test_row_sampling_draws_repeated_rows_one_by_one():
+    x = np.repeat([0.0, 1.0], 5000)[:, None]
+    trees = fit(x, x[:, 0], max_iter=20, subsampling_rate=0.3).trees
+    counts = trees.query("node == 0")["count"]
+    assert counts.between(2800, 3200).all()
+    assert counts.nunique() > 10
+
+
+def test_features_are_sampled_by_tree_and_by_node():
+    x = np.random.default_rng(0).normal(size=(2000, 10))
+
+    def splits(**params):
+        return fit(x, 5 * x[:, 0] + x.sum(axis=1), max_iter=10, **params).trees.query(
+            "feature >= 0"
+        )
+
+    by_tree, by_node = splits(feature_fraction=0.3), splits(feature_subset_strategy="1")
+    assert by_tree.groupby("tree").feature.nunique().max() == 3 < by_tree.feature.nunique()
+    assert by_node.groupby("tree").feature.nunique().min() > 5
+    assert by_node.query("node == 0").feature.nunique() > 3
+    assert not by_tree.equals(splits(feature_fraction=0.3, seed=1))
+
+
+@pytest.mark.parametrize(
+    ("strategy", "size"),
+    {
+        "auto": 100,
+        "sqrt": 10,
+        "log2": 7,
+        "onethird": 34,
+        "0.07": 7,
+        "1.0": 100,
+        "1": 1,
+        "500": 100,
+    }.items(),
+)
+def test_subset_sizes_are_mllibs(strategy, size):
+    assert subset_size(strategy, 100) == size
