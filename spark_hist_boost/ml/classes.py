@@ -4,13 +4,22 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from pyspark.sql import types
+from pyspark.ml.functions import array_to_vector
+from pyspark.sql import Column, types
+from pyspark.sql import functions as sql
 
 from spark_hist_boost.data.labels import MAX_CLASSES, Label, class_list
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.losses.pointwise import CERTAIN, softmax
 from spark_hist_boost.ml.columns import Found
 from spark_hist_boost.ml.scoring import Outputs
+
+OUTPUT_TYPES = {
+    "margins": "array<double>",
+    "probabilities": "array<double>",
+    "place": "double",
+    "prediction": "double",
+}
 
 
 @dataclass(frozen=True)
@@ -58,6 +67,15 @@ class Classes:
             "prediction": np.array(numbers, float)[places],
         }
 
-    def metadata(self) -> dict[str, Any]:
-        """For output columns: it tells HistBoostEvaluator which label is which."""
-        return {"spark_hist_boost": {"classes": self.labels}}
+    def columns(self, outputs: Column) -> dict[str, tuple[Column, dict]]:
+        """Each output param's column and metadata, from a struct of `outputs`."""
+        ours = {"spark_hist_boost": {"classes": self.labels}}  # for HistBoostEvaluator
+        vector = ours | {"ml_attr": {"num_attrs": len(self.labels)}}
+        nominal = ours | ({"ml_attr": self.label_attribute} if self.label_attribute else {})
+        labels = sql.lit(self.labels).cast(f"array<{self.label_type}>")
+        return {
+            "rawPredictionCol": (array_to_vector(outputs.margins), vector),
+            "probabilityCol": (array_to_vector(outputs.probabilities), vector),
+            "predictionCol": (outputs.prediction, nominal),
+            "predictedLabelCol": (labels[outputs.place.cast("int")], {}),
+        }

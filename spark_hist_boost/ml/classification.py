@@ -7,30 +7,20 @@ from typing import Any, Self
 
 import pyarrow as pa
 from pyspark.ml.classification import ProbabilisticClassificationModel, ProbabilisticClassifier
-from pyspark.ml.functions import array_to_vector
 from pyspark.ml.linalg import DenseVector, Vector
 from pyspark.sql import DataFrame
-from pyspark.sql import functions as sql
 
 from spark_hist_boost.data.features import Features
 from spark_hist_boost.data.labels import ClassWeights, Label
 from spark_hist_boost.data.survey import Survey
-from spark_hist_boost.ml.classes import Classes
-from spark_hist_boost.ml.columns import FeatureColumns
+from spark_hist_boost.ml.classes import OUTPUT_TYPES, Classes
 from spark_hist_boost.ml.params import ClassParams
-from spark_hist_boost.ml.scoring import FeatureSpace, Outputs, scored
+from spark_hist_boost.ml.scoring import FeatureSpace, Outputs, Scoring
 from spark_hist_boost.ml.summary import TrainingSummary
 from spark_hist_boost.ml.training_input import TrainingInput
 from spark_hist_boost.ml.tree_estimator import TreeEstimator
 from spark_hist_boost.ml.tree_model import TreeModel
 from spark_hist_boost.trees.ensemble import Ensemble
-
-_OUTPUT_TYPES = {
-    "margins": "array<double>",
-    "probabilities": "array<double>",
-    "place": "double",
-    "prediction": "double",
-}
 
 
 class HistBoostClassifier(TreeEstimator, ClassParams, ProbabilisticClassifier):
@@ -85,21 +75,8 @@ class HistBoostClassificationModel(TreeModel, ClassParams, ProbabilisticClassifi
         return lambda features: classes.outputs(predictor.scores(features), thresholds)
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
-        classes, features = self._classes, FeatureColumns.of(dataset, self)
-        outputs = scored(features, self._space, self._scorer(), _OUTPUT_TYPES)
-        labels = sql.lit(classes.labels).cast(f"array<{classes.label_type}>")
-        ours = classes.metadata()
-        vector = ours | {"ml_attr": {"num_attrs": self.numClasses}}
-        nominal = ours | ({"ml_attr": classes.label_attribute} if classes.label_attribute else {})
-        return self._with_outputs(
-            dataset,
-            {
-                "rawPredictionCol": (array_to_vector(outputs["margins"]), vector),
-                "probabilityCol": (array_to_vector(outputs["probabilities"]), vector),
-                "predictionCol": (outputs["prediction"], nominal),
-                "predictedLabelCol": (labels[outputs["place"].cast("int")], {}),
-            },
-        )
+        scoring = Scoring(self._space, self._scorer(), OUTPUT_TYPES)
+        return scoring.transform(dataset, self, self._classes.columns)
 
     def _state(self) -> tuple[dict[str, Any], pa.Table]:
         state, table = super()._state()

@@ -10,8 +10,7 @@ from pyspark.sql import DataFrame
 
 from spark_hist_boost.data.labels import LabelMean
 from spark_hist_boost.data.survey import Survey
-from spark_hist_boost.ml.columns import FeatureColumns
-from spark_hist_boost.ml.scoring import scored
+from spark_hist_boost.ml.scoring import Scoring
 from spark_hist_boost.ml.training_input import TrainingInput
 from spark_hist_boost.ml.tree_estimator import TreeEstimator
 from spark_hist_boost.ml.tree_model import TreeModel
@@ -34,13 +33,12 @@ class HistBoostRegressionModel(TreeModel, RegressionModel):
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         predictor = self._predictor
-        outputs = scored(
-            FeatureColumns.of(dataset, self),
+        scoring = Scoring(
             self._space,
             lambda features: {"prediction": predictor.scores(features)[0]},
             {"prediction": "double"},
         )
-        return self._with_outputs(dataset, {"predictionCol": (outputs["prediction"], {})})
+        return scoring.transform(dataset, self, lambda out: {"predictionCol": (out.prediction, {})})
 
     @classmethod
     def _from_state(cls, state: dict[str, Any], table: pa.Table) -> Self:

@@ -1,5 +1,6 @@
 """Features in, named outputs out: for a DataFrame, through one Arrow UDF, and for a single row."""
 
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from pyspark.ml.linalg import SparseVector, Vector
-from pyspark.sql import Column
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
 
 from spark_hist_boost.data import features as reading
@@ -15,6 +16,7 @@ from spark_hist_boost.data.features import Features
 from spark_hist_boost.data.matrix import DenseMatrix, SparseMatrix
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.columns import FeatureColumns
+from spark_hist_boost.ml.params import ColumnParams
 
 Outputs = dict[str, np.ndarray]  # float64: (rows,), or (rows, k) for a vector
 
@@ -73,24 +75,55 @@ class FeatureSpace:
                 raise InputError(f"The model has {self.width} features, but '{title}' has {width}.")
 
 
-def scored(
-    features: FeatureColumns,
-    space: FeatureSpace,
-    score: Callable[[Features], Outputs],
-    types: dict[str, str],
-) -> Column:
-    """A struct of the outputs named in `types`. Only the features leave the JVM."""
-    space.check(features)
-    title = features.title
+@dataclass(frozen=True)
+class Scoring:
+    """Scores a DataFrame through one UDF. Only the features leave the JVM."""
 
-    def score_batches(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
-        for batch in batches:
-            outputs = score(space.read(batch.flatten(), title))
-            yield pa.StructArray.from_arrays([_to_arrow(outputs[n]) for n in types], list(types))
+    space: FeatureSpace
+    score: Callable[[Features], Outputs]
+    types: dict[str, str]  # of the outputs, as Spark SQL writes them
 
-    struct = sql.struct(*(column.alias(f"f{n}") for n, column in enumerate(features.columns)))
-    returned = ", ".join(f"{name} {kind}" for name, kind in types.items())
-    return sql.arrow_udf(score_batches, returned)(struct)  # type: ignore[call-overload]
+    def transform(
+        self,
+        dataset: DataFrame,
+        params: ColumnParams,
+        describe: Callable[[Column], dict[str, tuple[Column, dict]]],
+    ) -> DataFrame:
+        """`describe` gives each output param's column and metadata, from the struct of outputs."""
+        features = FeatureColumns.of(dataset, params)
+        self.space.check(features)
+        # Given a columnar scan, Spark 4.3 fails to carry vector columns past an Arrow UDF. A
+        # projection in between hands it rows, and the optimiser keeps one that is used twice.
+        marker = f"marker_{uuid.uuid4().hex}"
+        marked = dataset.withColumn(marker, sql.size(sql.array(features.columns[0])))
+        inputs = [*features.columns, sql.col(marker) + sql.col(marker)]
+        struct = sql.struct(*(column.alias(f"f{place}") for place, column in enumerate(inputs)))
+        outputs = describe(self._udf(features.title)(struct))
+        return marked.select("*", *_named(outputs, params, dataset.columns)).drop(marker)
+
+    def _udf(self, title: str) -> Callable[[Column], Column]:
+        def score_batches(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
+            for batch in batches:
+                *columns, _marker = batch.flatten()
+                outputs = self.score(self.space.read(columns, title))
+                arrays = [_to_arrow(outputs[name]) for name in self.types]
+                yield pa.StructArray.from_arrays(arrays, list(self.types))
+
+        returned = ", ".join(f"{name} {kind}" for name, kind in self.types.items())
+        return sql.arrow_udf(score_batches, returned)  # type: ignore[call-overload]
+
+
+def _named(
+    outputs: dict[str, tuple[Column, dict]], params: ColumnParams, existing: list[str]
+) -> Iterator[Column]:
+    """The outputs whose params give them a name."""
+    taken = {name.lower() for name in existing}
+    for param, (column, metadata) in outputs.items():
+        if name := params._value(param):
+            if name.lower() in taken:
+                raise InputError(f"Column '{name}' exists already. Drop it, or change {param}.")
+            taken.add(name.lower())
+            yield column.alias(name, metadata=metadata)
 
 
 def _to_arrow(values: np.ndarray) -> pa.Array:

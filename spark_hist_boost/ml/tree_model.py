@@ -7,9 +7,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 from pyspark.ml.linalg import SparseVector
-from pyspark.sql import Column, DataFrame
 
-from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.params import TreeParams
 from spark_hist_boost.ml.persistence import Saveable
 from spark_hist_boost.ml.scoring import FeatureSpace
@@ -79,19 +77,6 @@ class TreeModel(TreeParams, Saveable):
     def __repr__(self) -> str:
         name, trees, features = type(self).__name__, self.getNumTrees, self.numFeatures
         return f"{name}: uid={self.uid}, numTrees={trees}, numFeatures={features}"
-
-    def _with_outputs(
-        self, dataset: DataFrame, outputs: dict[str, tuple[Column, dict]]
-    ) -> DataFrame:
-        """Append each column, with its metadata, if its param gives it a name."""
-        taken, columns = {name.lower() for name in dataset.columns}, []
-        for param, (column, metadata) in outputs.items():
-            if name := self._value(param):
-                if name.lower() in taken:
-                    raise InputError(f"Column '{name}' exists already. Drop it, or change {param}.")
-                taken.add(name.lower())
-                columns.append(column.alias(name, metadata=metadata))
-        return dataset.select("*", *columns)
 
     def _state(self) -> tuple[dict[str, Any], pa.Table]:
         ensemble = self._ensemble

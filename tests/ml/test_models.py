@@ -59,6 +59,15 @@ def test_transform_starts_no_job(spark, model, data):
         context.setLocalProperty("spark.jobGroup.id", None)
 
 
+def test_vectors_from_parquet_are_scored_and_filters_still_reach_the_scan(
+    spark, model, data, tmp_path
+):
+    data.coalesce(1).write.partitionBy("label").parquet(str(tmp_path / "in"))
+    scored = model.transform(spark.read.parquet(str(tmp_path / "in"))).where("label = 1")
+    assert len(scored.collect()) == 300
+    assert "PartitionFilters: [isnotnull(label" in scored._jdf.queryExecution().toString()
+
+
 def test_a_stream_gets_the_batch_scores(spark, model, data, tmp_path):
     data.coalesce(1).write.parquet(str(tmp_path / "in"))
     stream = spark.readStream.schema(data.schema).parquet(str(tmp_path / "in"))

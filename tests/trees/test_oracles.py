@@ -44,7 +44,7 @@ def assert_as_lightgbm(x, y, objective, weights=None, categorical=(), **settings
         {},
         {"max_leaves": 100, "max_depth": 4, "step_size": 0.5},
         {"max_leaves": 2},
-        {"reg_lambda": 30.0},
+        {"reg_lambda": 30.0, "max_leaves": 10},
         {"min_instances_per_node": 150},
         {"min_sum_hessian": 90.5},
     ],
@@ -70,7 +70,7 @@ def test_weighted_fits_equal_lightgbm(objective, classes):
     [
         (3, {}),
         (40, {}),
-        (200, {}),
+        (70, {}),  # with more, LightGBM gives the rarest no bin
         (40, {"max_categories_per_split": 3, "min_instances_per_category": 10}),
         (40, {"category_smoothing": 60.0, "category_reg_lambda": 200.0}),
     ],

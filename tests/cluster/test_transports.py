@@ -1,0 +1,162 @@
+import shutil
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from pyspark.sql import functions as sql
+
+from spark_hist_boost import FitError, HistBoostClassifier
+from spark_hist_boost.cluster import placement
+from spark_hist_boost.cluster.background import BackgroundJob
+from spark_hist_boost.cluster.dataset import _partition_keys
+from spark_hist_boost.cluster.settings import ClusterSettings
+from tests.cluster.faults import after_iteration, eventually, resident_workers
+from tests.frames import frame, same_trees, vector_rows
+from tests.local import sample
+
+PARAMS = {"maxIter": 3, "maxLeaves": 5, "categoricalFeatures": [4], "subsamplingRate": 0.8}
+
+
+@pytest.fixture(scope="module")
+def data(spark):
+    rows = vector_rows(*sample(400, classes=3)) * 3
+    return frame(spark, [rows[:100], rows[100:900], rows[900:]])
+
+
+@pytest.fixture(scope="module")
+def expected(data):
+    return HistBoostClassifier(**PARAMS, execution="driver").fit(data.coalesce(1))
+
+
+@pytest.fixture
+def fit(spark, data, expected):
+    """Fit, compare with the one-worker model, and return the transports that were used."""
+    threads = set(threading.enumerate())
+
+    def checked_fit(execution, rows=data, **params):
+        model = HistBoostClassifier(**PARAMS | {"numWorkers": 2} | params, execution=execution).fit(
+            rows
+        )
+        assert same_trees(model, expected)
+        assert model.summary.objectiveHistory == expected.summary.objectiveHistory
+        return model.summary.transports
+
+    yield checked_fit
+    assert eventually(lambda: not spark.sparkContext.statusTracker().getActiveJobsIds())
+    assert not spark.sparkContext._jsc.getPersistentRDDs()
+    assert not scratch_folders(spark)
+    assert not resident_workers()
+    assert set(threading.enumerate()) <= threads
+
+
+@pytest.fixture
+def configure(spark, monkeypatch):
+    def change(**changes):
+        settings = replace(ClusterSettings.of(spark), **changes)
+        monkeypatch.setattr(ClusterSettings, "of", lambda _: settings)
+
+    return change
+
+
+def scratch_folders(spark):
+    roots = spark._jvm.org.apache.spark.SparkEnv.get().blockManager().getLocalDiskDirs()
+    return [folder for root in roots for folder in Path(root).glob("hist-boost-*")]
+
+
+@pytest.mark.parametrize(("execution", "workers"), [("resident", 1), ("resident", 2), ("jobs", 5)])
+def test_every_transport_gives_the_same_model(fit, data, execution, workers):
+    assert fit(execution, data.orderBy(sql.rand(1)), numWorkers=workers) == [execution]
+
+
+def test_dealing_reaches_every_partition(spark):
+    keys = spark.createDataFrame(enumerate(_partition_keys(7)), "wanted int, key int")
+    placed = keys.repartition(7, "key").select("wanted", sql.spark_partition_id()).collect()
+    assert [tuple(row) for row in placed] == [(n, n) for n in range(7)]
+
+
+def test_auto_leaves_the_driver_for_larger_data(fit, monkeypatch):
+    monkeypatch.setattr(placement, "_DRIVER_CELLS", 1200 * 5 - 1)
+    assert fit("auto") == ["resident"]
+
+
+def test_auto_keeps_to_sparks_encryption(spark, fit, configure, monkeypatch):
+    monkeypatch.setattr(placement, "_DRIVER_CELLS", 0)
+    configure(encrypts_network=True, encrypts_disk=True)
+    with after_iteration(1, lambda: scratch_folders(spark)) as seen:
+        assert fit("auto") == ["jobs"]
+    assert seen == [[]]
+
+
+def test_jobs_rebuilds_deleted_scratch_files(spark, fit):
+    with after_iteration(2, lambda: shutil.rmtree(scratch_folders(spark)[0] / "1")):
+        assert fit("jobs") == ["jobs"]
+
+
+def test_resident_goes_on_after_a_worker_is_killed(fit, caplog):
+    with after_iteration(1, lambda: resident_workers()[0].kill()):
+        assert fit("resident") == ["resident"]
+    assert "Going on with resident" in caplog.text
+
+
+def test_resident_goes_on_after_a_worker_freezes(fit, configure, caplog):
+    def freeze():
+        worker = resident_workers()[0]
+        worker.suspend()
+        return worker
+
+    configure(timeout=3)
+    with after_iteration(1, freeze) as frozen:
+        try:
+            fit("resident")
+        finally:
+            for worker in frozen:
+                if worker.is_running():
+                    worker.kill()
+    assert "silent for 3 s" in caplog.text
+
+
+def test_a_driver_without_a_port_falls_back_to_jobs(fit, configure):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        configure(ports=range(port, port + 1))
+        assert fit("resident") == ["jobs"]
+
+
+def test_a_busy_slot_leaves_fewer_workers(spark, fit, configure, caplog):
+    configure(timeout=8)
+    sleeper = spark.range(0, 1, 1, 1).selectExpr(
+        "java_method('java.lang.Thread', 'sleep', 600000L)"
+    )
+    spark.sparkContext.setInterruptOnCancel(True)
+    hog = BackgroundJob(spark, sleeper.collect)
+    spark.sparkContext.setInterruptOnCancel(False)
+    try:
+        assert fit("resident") == ["resident"]
+    finally:
+        hog.stop(0)
+    assert "1 of 2 tasks joined" in caplog.text
+
+
+def test_a_cancelled_fit_raises_and_does_not_fall_back(spark, fit, caplog):
+    context = spark.sparkContext
+
+    def in_a_group():
+        context.setJobGroup("doomed", "a fit")
+        return fit("resident", maxIter=10**6)
+
+    cancelling = after_iteration(1, lambda: context.cancelJobGroup("doomed"))
+    with cancelling, ThreadPoolExecutor() as pool, pytest.raises(FitError, match="cancelled"):
+        pool.submit(in_a_group).result()
+    assert "Going on" not in caplog.text
+
+
+@pytest.mark.parametrize("execution", ["jobs", "resident"])
+def test_an_interrupt_leaves_nothing_behind(fit, execution):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt), after_iteration(1, interrupt):
+        fit(execution)
