@@ -15,6 +15,8 @@ from sklearn.metrics import roc_auc_score
 from spark_hist_boost import FitError, HistBoostClassifier
 from spark_hist_boost.cli import predict, train
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 QUICK = ["--set", "maxIter=5", "--set", "stepSize=0.5"]
 
@@ -100,7 +102,6 @@ def test_wrong_calls_stop_before_any_data_is_read(trained, capsys):
         assert not printed.out
 
 
-@pytest.mark.slow
 def test_regression_on_libsvm(spark, tmp_path, capsys):
     (tmp_path / "train").write_text("".join(f"{i % 3}.5 {i % 3 + 1}:1\n" for i in range(300)))
     (tmp_path / "new").write_text("0 3:1 9:1\n")
@@ -115,7 +116,6 @@ def test_regression_on_libsvm(spark, tmp_path, capsys):
     assert spark.read.parquet(str(tmp_path / "scored")).head().prediction == pytest.approx(2.5)
 
 
-@pytest.mark.slow
 def test_parquet_vectors_of_another_width_are_refused(spark, tmp_path, capsys):
     rows = spark.range(200).selectExpr("id % 2 = 0 as even", "array(id % 2, id) as values")
     rows.write.parquet(str(tmp_path / "train"))
@@ -131,7 +131,6 @@ def test_parquet_vectors_of_another_width_are_refused(spark, tmp_path, capsys):
     assert (scored.probability_true > 0.5).equals(scored.even)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("data", "test", "label", "metric", "least"),
     [
@@ -167,7 +166,6 @@ def submit(script, *argv):
     )
 
 
-@pytest.mark.slow
 def test_spark_submit(public_data, tmp_path):
     titanic = public_data / "titanic"
     flags = ["--data", titanic / "train.csv.gz", "--label", "Survived", "--output", tmp_path]
