@@ -97,7 +97,11 @@ class FeatureColumns:
     def _of_vectors(cls, found: Found) -> "FeatureColumns":
         kind = found.field.dataType
         if isinstance(kind, VectorUDT):
-            column = sql.unwrap_udt(found.column)
+            # A dense vector's indices are null, and Spark writes a run of null lists to Arrow in
+            # quadratic time: ten times slower than all the rest.
+            vector = sql.unwrap_udt(found.column)
+            no_indices = sql.array().cast("array<int>")
+            column = vector.withField("indices", sql.coalesce(vector["indices"], no_indices))
         elif isinstance(kind, types.ArrayType) and isinstance(kind.elementType, NUMBERS):
             floats = isinstance(kind.elementType, types.FloatType)
             column = found.column if floats else found.column.cast("array<double>")
