@@ -104,3 +104,24 @@ def add_lanes(_typing: Any, array: Any, _index: Any, lanes: Any) -> Any:
 
     lanes_type = types.Tuple([types.int64] * lanes.count)
     return types.void(array, types.uint64, lanes_type), emit
+
+
+@intrinsic
+def lowest_bit(_typing: Any, _word: Any) -> Any:
+    """The position of the lowest set bit of a uint64 that is not 0."""
+    return types.uint64(types.uint64), lambda _c, b, _s, args: b.cttz(args[0], ir.IntType(1)(1))
+
+
+@intrinsic
+def at_most_mask(_typing: Any, array: Any, _index: Any, _limit: Any) -> Any:
+    """A uint64 whose bit i says whether the float64 `array[index + i] <= limit`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector_type = ir.VectorType(ir.DoubleType(), 64)
+        pointer = _address(context, builder, signature.args[0], args[0], args[1])
+        values = builder.load(builder.bitcast(pointer, vector_type.as_pointer()), align=8)
+        first = builder.insert_element(vector_type(ir.Undefined), args[2], _INT(0))
+        limits = builder.shuffle_vector(first, first, ir.VectorType(_INT, 64)([0] * 64))
+        return builder.bitcast(builder.fcmp_ordered("<=", values, limits), _WORD)
+
+    return types.uint64(array, types.uint64, types.float64), emit

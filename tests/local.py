@@ -63,9 +63,8 @@ def chunked(x, y=None, weights=None, parts=1, sparse=False):
 def prepare(dataset, settings, classify=False, categorical=()):
     """The learner, its blocks and their tally."""
     schema = Schema(categorical=categorical)
-    survey = Surveyor(schema, ClassWeights if classify else LabelMean, settings.max_bins).run(
-        dataset
-    )
+    surveyor = Surveyor(schema, ClassWeights if classify else LabelMean, settings.max_bins)
+    survey = surveyor.conclude(dataset.aggregate(surveyor))
     limits = settings.max_bins, settings.min_instances_per_node, settings.category_smoothing
     bins = find_bins(dataset, survey, schema, *limits)
     target = Target.of(survey.labels)

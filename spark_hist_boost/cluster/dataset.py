@@ -9,7 +9,6 @@ import pickle
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -18,12 +17,15 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
 from spark_hist_boost.cluster.tasks import shorten_collections
-from spark_hist_boost.data.dataset import LocalDataset, Summary
+from spark_hist_boost.data.dataset import LocalDataset, Summariser, Summary
 
+# A row holds a chunk, or a partition's summary. Spark caches by column, so the small columns of a
+# persisted dataset can be read without its cells.
 CELL = "cell"
-ROWS = "rows"  # in the chunk. Selecting it alone visits a cached partition without its cells.
+ROWS = "rows"  # in the chunk
+_SUMMARY = "summary"
 _KEY = "key"  # decides the partition, in a shuffle
-_SCHEMA = f"{CELL} binary, {ROWS} long, {_KEY} int"
+_SCHEMA = f"{CELL} binary, {_SUMMARY} binary, {ROWS} long, {_KEY} int"
 
 Batches = Iterator[pa.RecordBatch]
 
@@ -33,17 +35,28 @@ def pack(chunk: object) -> bytes:
 
 
 def chunks_in(batches: Batches) -> Iterator[Any]:
-    for batch in batches:
-        for cell in batch[CELL]:
-            yield pickle.loads(cell.as_buffer())
+    cells = (cell for batch in batches for cell in batch[CELL] if cell.is_valid)
+    return (pickle.loads(cell.as_buffer()) for cell in cells)
 
 
-def _cell(chunk: object, key: int = 0) -> pa.RecordBatch:
-    packed = pack(chunk)
+def _row(content: object, column: str = CELL, key: int = 0) -> pa.RecordBatch:
+    packed = pack(content)
     offsets = pa.py_buffer(np.array([0, len(packed)], np.int32))
-    cell = pa.Array.from_buffers(pa.binary(), 1, [None, offsets, pa.py_buffer(packed)])
-    rows = pa.array([getattr(chunk, "row_count", 0)], pa.int64())
-    return pa.record_batch({CELL: cell, ROWS: rows, _KEY: pa.array([key], pa.int32())})
+    row = dict.fromkeys([CELL, _SUMMARY], pa.nulls(1, pa.binary()))
+    row[column] = pa.Array.from_buffers(pa.binary(), 1, [None, offsets, pa.py_buffer(packed)])
+    row[ROWS] = pa.array([getattr(content, "row_count", 0)], pa.int64())
+    return pa.record_batch(row | {_KEY: pa.array([key], pa.int32())})
+
+
+def _summarised(chunks: Iterable, summariser: Summariser, *, keep: bool) -> Batches:
+    summary = None
+    for chunk in chunks:
+        latest = summariser.summarise(chunk)
+        summary = latest if summary is None else summariser.merge(summary, latest)
+        if keep:
+            yield _row(chunk)
+    if summary is not None:
+        yield _row(summary, _SUMMARY)
 
 
 def _map_partitions(frame: DataFrame, convert: Callable[[Batches], Batches]) -> DataFrame:
@@ -79,25 +92,33 @@ class SparkDataset:
 
     @classmethod
     def read(
-        cls, source: DataFrame, read: Callable[[Batches], Iterable], depth: int
+        cls,
+        source: DataFrame,
+        read: Callable[[Batches], Iterable],
+        summariser: Summariser,
+        depth: int,
     ) -> "SparkDataset":
-        return cls(_map_partitions(source, lambda batches: map(_cell, read(batches))), depth)
+        """The chunks are summarised while they are at hand, which saves a pass: see `summary`."""
+        return cls(
+            _map_partitions(source, lambda rows: _summarised(read(rows), summariser, keep=True)),
+            depth,
+        )
 
-    def aggregate(
-        self, summarise: Callable[[Any], Summary], merge: Callable[[Summary, Summary], Summary]
-    ) -> Summary | None:
-        def summarise_partition(batches: Batches) -> Batches:
-            summaries = map(summarise, chunks_in(batches))
-            if (first := next(summaries, None)) is not None:
-                yield _cell(reduce(merge, summaries, first))
+    def summary(self, summariser: Summariser[Summary]) -> Summary | None:
+        summaries = self.frame.select(_SUMMARY).dropna()
+        return merge_cells(summaries, summariser.merge, self.depth)
 
-        return merge_cells(_map_partitions(self.frame, summarise_partition), merge, self.depth)
+    def aggregate(self, summariser: Summariser[Summary]) -> Summary | None:
+        def summarise(batches: Batches) -> Batches:
+            return _summarised(chunks_in(batches), summariser, keep=False)
+
+        return replace(self, frame=self._map(summarise)).summary(summariser)
 
     def flat_map(self, convert: Callable[[Any], Iterable]) -> "SparkDataset":
         def convert_partition(batches: Batches) -> Batches:
-            return (_cell(new) for chunk in chunks_in(batches) for new in convert(chunk))
+            return (_row(new) for chunk in chunks_in(batches) for new in convert(chunk))
 
-        return replace(self, frame=_map_partitions(self.frame, convert_partition))
+        return replace(self, frame=self._map(convert_partition))
 
     def deal(self, convert: Callable[[Any], Iterable], partitions: int) -> "SparkDataset":
         """As `flat_map` to blocks, whose rows are then shuffled evenly, equal rows together."""
@@ -106,10 +127,13 @@ class SparkDataset:
         def deal_partition(batches: Batches) -> Batches:
             for block in (new for chunk in chunks_in(batches) for new in convert(chunk)):
                 hands = zip(block.deal(partitions, salt=0), keys, strict=True)
-                yield from (_cell(hand, key) for hand, key in hands if hand.row_count)
+                yield from (_row(hand, key=key) for hand, key in hands if hand.row_count)
 
-        dealt = _map_partitions(self.frame, deal_partition).repartition(partitions, _KEY)
+        dealt = self._map(deal_partition).repartition(partitions, _KEY)
         return replace(self, frame=dealt)
+
+    def _map(self, convert: Callable[[Batches], Batches]) -> DataFrame:
+        return _map_partitions(self.frame.select(CELL), convert)
 
     def partition_rows(self) -> np.ndarray:
         """The rows in each partition. It fills the cache of a persisted dataset."""
@@ -119,7 +143,9 @@ class SparkDataset:
         return rows
 
     def collect(self) -> LocalDataset:
-        return LocalDataset([pickle.loads(row[0]) for row in self.frame.select(CELL).collect()])
+        return LocalDataset(
+            [pickle.loads(row[0]) for row in self.frame.select(CELL).dropna().collect()]
+        )
 
 
 def _partition_keys(partitions: int) -> list[int]:

@@ -12,7 +12,7 @@ from spark_hist_boost.cluster.dataset import Batches, SparkDataset
 from spark_hist_boost.cluster.jobs import JobsTransport
 from spark_hist_boost.cluster.resident import ResidentTransport, Understaffed
 from spark_hist_boost.cluster.settings import ClusterSettings, task_slots
-from spark_hist_boost.data.dataset import Dataset, LocalDataset
+from spark_hist_boost.data.dataset import Dataset, LocalDataset, Summariser, Summary
 from spark_hist_boost.errors import FitError
 from spark_hist_boost.progress import logger
 from spark_hist_boost.rounds.local import LocalTransport
@@ -39,15 +39,19 @@ class Wishes:
 class Placement(ExitStack):
     """One fit's use of Spark. Leaving the `with` block releases all that it cached."""
 
-    def __init__(
-        self, source: DataFrame, read: Callable[[Batches], Iterable], wishes: Wishes
-    ) -> None:
+    def __init__(self, source: DataFrame, wishes: Wishes) -> None:
         super().__init__()
-        self._spark, self._wishes = source.sparkSession, wishes
+        self._source, self._spark, self._wishes = source, source.sparkSession, wishes
         self._settings = ClusterSettings.of(self._spark)
-        # Persisted, so that a DataFrame that changes between readings is read once.
-        self._cached = self._persisted(SparkDataset.read(source, read, wishes.aggregation_depth))
         self._collected: LocalDataset | None = None
+
+    def read(
+        self, read: Callable[[Batches], Iterable], summariser: Summariser[Summary]
+    ) -> Summary | None:
+        """The rows are persisted, so a DataFrame that changes between readings is read once."""
+        depth = self._wishes.aggregation_depth
+        self._cached = self._persisted(SparkDataset.read(self._source, read, summariser, depth))
+        return self._cached.summary(summariser)
 
     @property
     def rows(self) -> Dataset:

@@ -8,13 +8,16 @@ from typing import Any, Protocol, TypeVar
 Summary = TypeVar("Summary")
 
 
-class Dataset(Protocol):
-    def aggregate(
-        self, summarise: Callable[[Any], Summary], merge: Callable[[Summary, Summary], Summary]
-    ) -> Summary | None:
-        """Summarise each chunk and merge in any order. None if there is no chunk."""
+class Summariser(Protocol[Summary]):
+    def summarise(self, chunk: Any, /) -> Summary: ...
 
-    def flat_map(self, convert: Callable[[Any], Iterable]) -> "Dataset": ...
+    def merge(self, first: Summary, second: Summary, /) -> Summary:
+        """Summaries meet in any order."""
+
+
+class Dataset(Protocol):
+    def aggregate(self, summariser: Summariser[Summary]) -> Summary | None:
+        """None if there is no chunk."""
 
 
 @dataclass(frozen=True)
@@ -24,10 +27,8 @@ class LocalDataset:
     def __iter__(self) -> Iterator:
         return iter(self.chunks)
 
-    def aggregate(
-        self, summarise: Callable[[Any], Summary], merge: Callable[[Summary, Summary], Summary]
-    ) -> Summary | None:
-        return reduce(merge, map(summarise, self.chunks)) if self.chunks else None
+    def aggregate(self, summariser: Summariser[Summary]) -> Summary | None:
+        return reduce(summariser.merge, map(summariser.summarise, self)) if self.chunks else None
 
     def flat_map(self, convert: Callable[[Any], Iterable]) -> "LocalDataset":
-        return LocalDataset([converted for chunk in self.chunks for converted in convert(chunk)])
+        return LocalDataset([converted for chunk in self for converted in convert(chunk)])

@@ -1,6 +1,7 @@
 """Bin edges for numeric features: bins of about equal counts, and one for each frequent value."""
 
 from bisect import bisect_left
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -96,8 +97,7 @@ def _refined(
     dataset: Dataset, features: dict[int, _Buckets], crowded: list[_Range]
 ) -> dict[int, _Buckets]:
     """Read the rows again, and replace each crowded bucket with a sketch of its own."""
-    merge = partial(merge_sketches, capacity=_REFINED_CAPACITY)
-    finer = dataset.aggregate(partial(_sketch_ranges, crowded), merge)
+    finer = dataset.aggregate(_RangeSketcher(crowded))
     assert finer is not None
     refined: dict[int, _Buckets] = {}
     for index, (slot, low, _) in enumerate(crowded):
@@ -113,11 +113,18 @@ def _refined(
     return refined
 
 
-def _sketch_ranges(ranges: list[_Range], rows: Rows) -> Sketch:
-    columns = rows.features.numbers.sorted_columns()
-    starts, stops = np.zeros((2, len(ranges)), np.int64)
-    for index, (slot, low, high) in enumerate(ranges):
-        first, last = columns.starts[np.searchsorted(columns.slots, [slot, slot + 1])]
-        starts[index] = first + np.searchsorted(columns.values[first:last], low, "left")
-        stops[index] = first + np.searchsorted(columns.values[first:last], high, "right")
-    return sketch_values(np.arange(len(ranges)), starts, stops, columns.values, _REFINED_CAPACITY)
+@dataclass(frozen=True)
+class _RangeSketcher:
+    ranges: list[_Range]
+
+    def summarise(self, rows: Rows) -> Sketch:
+        slots, bounds, values = rows.features.numbers.sorted_columns()
+        starts, stops = np.zeros((2, len(self.ranges)), np.int64)
+        for index, (slot, low, high) in enumerate(self.ranges):
+            first, last = bounds[np.searchsorted(slots, [slot, slot + 1])]
+            starts[index] = first + np.searchsorted(values[first:last], low, "left")
+            stops[index] = first + np.searchsorted(values[first:last], high, "right")
+        return sketch_values(np.arange(len(starts)), starts, stops, values, _REFINED_CAPACITY)
+
+    def merge(self, first: Sketch, second: Sketch) -> Sketch:
+        return merge_sketches(first, second, _REFINED_CAPACITY)

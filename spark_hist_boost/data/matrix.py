@@ -19,6 +19,13 @@ class SortedColumns(NamedTuple):
     values: np.ndarray
 
 
+def _read_only(values: np.ndarray) -> np.ndarray:
+    """As Arrow's own buffers are. Numba would compile a kernel again for a writable array."""
+    view = values.astype(np.float64, copy=False).view()
+    view.flags.writeable = False
+    return view
+
+
 def _narrowed(values: np.ndarray) -> np.ndarray:
     with np.errstate(over="ignore"):
         narrow = values.astype(np.float32)
@@ -54,7 +61,7 @@ class DenseMatrix:
 
     def hashes(self) -> np.ndarray:
         offsets = np.arange(len(self) + 1) * self.width
-        return hash_rows(self.values.astype(np.float64).ravel(), np.empty(0, np.int32), offsets)
+        return hash_rows(_read_only(self.values.ravel()), np.empty(0, np.int32), offsets)
 
 
 @dataclass(frozen=True)
@@ -92,7 +99,7 @@ class SparseMatrix:
         return SortedColumns(slots.astype(np.int64), np.append(starts, len(order)), values)
 
     def hashes(self) -> np.ndarray:
-        return hash_rows(self.values.astype(np.float64), self.slots, self.offsets)
+        return hash_rows(_read_only(self.values), self.slots, self.offsets)
 
 
 Matrix = DenseMatrix | SparseMatrix

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from spark_hist_boost.data.categories import Counts, count_categories, merge_counts
-from spark_hist_boost.data.dataset import Dataset
 from spark_hist_boost.data.edges import sketch_capacity
 from spark_hist_boost.data.hashing import tally_of
 from spark_hist_boost.data.labels import ClassWeights, LabelMean
@@ -49,9 +48,8 @@ class Surveyor:
     label_summary: type[LabelMean] | type[ClassWeights]
     max_bins: int
 
-    def run(self, dataset: Dataset) -> Survey:
-        """Raises InputError if any row cannot be trained on."""
-        survey = dataset.aggregate(self._summarise, self._merge)
+    def conclude(self, survey: Survey | Flaws | None) -> Survey:
+        """Given the summary of all rows, raises InputError if any cannot be trained on."""
         if survey is None:
             raise InputError("The DataFrame is empty: it has 0 rows with a weight above 0.")
         if isinstance(survey, Flaws):
@@ -59,7 +57,7 @@ class Surveyor:
         self._check_schema(survey.width)
         return survey
 
-    def _summarise(self, rows: Rows | Flaws) -> Survey | Flaws:
+    def summarise(self, rows: Rows | Flaws) -> Survey | Flaws:
         if isinstance(rows, Flaws):
             return rows
         slots, starts, values = rows.features.numbers.sorted_columns()
@@ -76,7 +74,7 @@ class Surveyor:
             },
         )
 
-    def _merge(self, first: Survey | Flaws, second: Survey | Flaws) -> Survey | Flaws:
+    def merge(self, first: Survey | Flaws, second: Survey | Flaws) -> Survey | Flaws:
         if isinstance(first, Flaws) or isinstance(second, Flaws) or first.width != second.width:
             return _as_flaws(first) | _as_flaws(second)
         return Survey(

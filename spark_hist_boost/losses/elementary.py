@@ -15,8 +15,20 @@ _LN2_LOW = 1.9082149292705877e-10
 _LOG2_E = 1.4426950408889634
 _ROUNDER = 1.5 * 2.0**52  # adding it rounds to a whole number, and leaves that in the low bits
 _ROOT_HALF_BITS = 0x3FE6A09E667F3BCD
-_EXP_SERIES = tuple(1 / math.factorial(power) for power in range(13, -1, -1))
-_ATANH_SERIES = tuple(1 / power for power in range(21, 0, -2))
+_EXP_SERIES = tuple(1 / math.factorial(power) for power in range(14))
+_ATANH_SERIES = tuple(1 / power for power in range(1, 23, 2))
+
+
+@helper
+def _four_terms(series: tuple[float, ...], first: int, x: float) -> float:
+    """Estrin's scheme: Horner's would be one long chain of dependent operations."""
+    low, high = series[first] + series[first + 1] * x, series[first + 2] + series[first + 3] * x
+    return low + high * (x * x)
+
+
+@helper
+def _eight_terms(series: tuple[float, ...], first: int, x: float) -> float:
+    return _four_terms(series, first, x) + _four_terms(series, first + 4, x) * ((x * x) * (x * x))
 
 
 @helper
@@ -25,9 +37,8 @@ def exp(x: float) -> float:
     shifted = x * _LOG2_E + _ROUNDER
     twos = shifted - _ROUNDER
     rest = x - twos * _LN2_HIGH - twos * _LN2_LOW
-    series = 0.0
-    for coefficient in _EXP_SERIES:
-        series = series * rest + coefficient
+    tail = _eight_terms(_EXP_SERIES, 6, rest) * (rest * rest) * (rest * rest)
+    series = 1.0 + rest * (1.0 + rest * (_four_terms(_EXP_SERIES, 2, rest) + tail))
     power_of_two = float_from_bits((float_bits(shifted) + 1023) << 52)
     return 0.0 if x < -708.0 else series * power_of_two
 
@@ -40,7 +51,7 @@ def log(x: float) -> float:
     twos = float_from_bits(float_bits(_ROUNDER) + exponent) - _ROUNDER
     ratio = (fraction - 1.0) / (fraction + 1.0)
     square = ratio * ratio
-    series = 0.0
-    for coefficient in _ATANH_SERIES:
-        series = series * square + coefficient
-    return twos * _LN2_HIGH + (2.0 * ratio * series + twos * _LN2_LOW)
+    series = _ATANH_SERIES[1] + square * (
+        _ATANH_SERIES[2] + square * _eight_terms(_ATANH_SERIES, 3, square)
+    )
+    return twos * _LN2_HIGH + (2.0 * ratio * (1.0 + square * series) + twos * _LN2_LOW)

@@ -91,15 +91,20 @@ def _logistic(
     hessians: np.ndarray,
     losses: np.ndarray,
 ) -> None:
+    # Three short loops, whose iterations the CPU can overlap; one long one takes twice the time.
+    for i in range(len(labels)):
+        hessians[i] = exp(-abs(scores[i]))
+    for i in range(len(labels)):
+        losses[i] = log(1.0 + hessians[i])
     for i in range(len(labels)):
         sign = 1.0 - 2.0 * labels[i]
         against = sign * scores[i]  # the log-odds of the wrong class
-        small_odds = exp(-abs(against))
+        small_odds = hessians[i]
         likelier = 1.0 / (1.0 + small_odds)
         rarer = small_odds * likelier
         gradients[i] = sign * (likelier if against > 0.0 else rarer)
         hessians[i] = likelier * rarer
-        losses[i] = (against if against > 0.0 else 0.0) + log(1.0 + small_odds)
+        losses[i] += against if against > 0.0 else 0.0
 
 
 @kernel

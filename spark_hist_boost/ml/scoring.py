@@ -11,6 +11,7 @@ from pyspark.ml.linalg import SparseVector, Vector
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
 
+from spark_hist_boost.cluster.tasks import shorten_collections
 from spark_hist_boost.data import features as reading
 from spark_hist_boost.data.features import Features
 from spark_hist_boost.data.matrix import DenseMatrix, SparseMatrix
@@ -103,6 +104,7 @@ class Scoring:
 
     def _udf(self, title: str) -> Callable[[Column], Column]:
         def score_batches(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
+            shorten_collections()
             for batch in batches:
                 *columns, _marker = batch.flatten()
                 outputs = self.score(self.space.read(columns, title))

@@ -39,10 +39,10 @@ class TreeEstimator(TreeParams, Saveable):
     def _fit(self, dataset: DataFrame) -> Any:
         source = TrainingInput.of(dataset, self, text_labels=self._label_summary is ClassWeights)
         settings, clock = self._tree_settings(), PhaseClock()
-        with short_errors(), Placement(source.frame, read_rows, self._wishes()) as placement:
+        with short_errors(), Placement(source.frame, self._wishes()) as placement:
             with clock.phase("reading"):
                 surveyor = Surveyor(source.schema, self._label_summary, settings.max_bins)
-                survey = surveyor.run(placement.rows)
+                survey = surveyor.conclude(placement.read(read_rows, surveyor))
                 make_model = self._model_maker(source, survey)
                 placement.collect_if_small(cells=survey.rows * survey.width)
             with clock.phase("binning"):

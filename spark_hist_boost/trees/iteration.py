@@ -17,7 +17,7 @@ from spark_hist_boost.trees.shard import Problem
 
 # Rough costs, to weigh work that may be wasted against a round. They never change the model.
 _SECONDS_A_CELL = 1.5e-9
-_SECONDS_A_BIN = 4e-8  # to send, merge, subtract and search
+_SECONDS_A_BIN = 1e-7  # to send, merge, subtract and search
 
 _LARGEST_SUM = 1e150  # gains square it
 

@@ -1,4 +1,8 @@
-"""Scoring. Many rows step down a tree together, so no row waits on its own loads or branches."""
+"""Scoring. Rows go down a tree 64 at a time, as the bits of a word.
+
+A split compares all 64 values in a few vector instructions and parts the word in two, which is
+several times faster than a branch or a chain of loads for each row.
+"""
 
 from dataclasses import dataclass
 
@@ -6,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 from numba import uint64
 
-from spark_hist_boost.compiled import kernel
+from spark_hist_boost.compiled import at_most_mask, helper, kernel, lowest_bit
 from spark_hist_boost.data.features import Features
 from spark_hist_boost.trees.ensemble import LEAF, Ensemble
 
-_ROWS_TOGETHER = 64
+_WORD = 64
 
 
 @dataclass(frozen=True)
@@ -21,107 +25,107 @@ class Predictor:
     vocabularies: dict[int, pa.Array]
     initial_scores: np.ndarray
     roots: np.ndarray  # by tree
-    depths: np.ndarray  # by tree
-    sources: np.ndarray  # 2 * the feature's place in `slots`, plus 1 if missing goes left
-    thresholds: np.ndarray
-    children: np.ndarray  # (nodes, 2); a leaf is its own children
-    values: np.ndarray
-    side_starts: np.ndarray  # where a categorical split's run of `sides` starts; else 0
-    sides: np.ndarray  # for missing, then for each category: 1 if it goes right
+    depth: int  # of the deepest leaf
+    places: np.ndarray  # of the feature, in `slots`
+    rights: np.ndarray  # -1 in a leaf; the left child is the next node
+    numbers: np.ndarray  # a split's threshold, or a leaf's value
+    missing_left: np.ndarray
+    side_starts: np.ndarray  # where a categorical split's run of `sides` starts; else -1
+    sides: np.ndarray  # for each category of a vocabulary, whether it goes left
 
     @classmethod
     def of(cls, ensemble: Ensemble) -> "Predictor":
-        features, (right, depth) = ensemble.column("feature"), ensemble.links
-        leaves, own = features == LEAF, np.arange(len(features))
-        slots = np.unique(features[~leaves])
-        children = np.stack([np.where(leaves, own, own + 1), np.where(leaves, own, right)], axis=1)
-        sources = 2 * np.searchsorted(slots, features) + ensemble.column("missing_left")
+        features, (rights, depths) = ensemble.column("feature"), ensemble.links
+        slots = np.unique(features[features != LEAF])
         return cls(
             slots,
             ensemble.vocabularies,
             ensemble.initial_scores,
             ensemble.roots,
-            np.maximum.reduceat(depth, ensemble.roots),
-            sources.astype(np.uint32),
-            ensemble.column("threshold").copy(),
-            children.astype(np.uint32),
-            ensemble.column("value").copy(),
+            int(depths.max(initial=0)),
+            np.searchsorted(slots, features),
+            rights,
+            np.where(features == LEAF, ensemble.column("value"), ensemble.column("threshold")),
+            ensemble.column("missing_left").copy(),
             *_category_sides(ensemble),
         )
 
     def scores(self, features: Features) -> np.ndarray:
         """float64 (outputs, rows). Trees are added in order, just as in training."""
         scores = np.repeat(self.initial_scores[:, None], len(features), axis=1)
+        nodes = self.places, self.rights, self.numbers, self.missing_left, self.side_starts
         for rows, tile in features.tiles(self.slots, self.vocabularies):
-            _add_trees(
-                tile,
-                self.roots,
-                self.depths,
-                self.sources,
-                self.thresholds,
-                self.children.reshape(-1),
-                self.values,
-                self.side_starts,
-                self.sides,
-                scores,
-                rows.start,
-            )
+            _add_trees(tile, self.roots, self.depth, *nodes, self.sides, scores, rows.start)
         return scores
 
 
 def _category_sides(ensemble: Ensemble) -> tuple[np.ndarray, np.ndarray]:
-    features, missing_left = ensemble.column("feature"), ensemble.column("missing_left")
-    starts, runs, used = np.zeros(len(features), np.uint64), [np.zeros(1, np.uint8)], 1
+    features = ensemble.column("feature")
+    starts, runs, used = np.full(len(features), -1), [np.empty(0, np.bool_)], 0
     for node, categories in enumerate(ensemble.nodes["categories"].to_pylist()):
         if categories is not None:
-            run = np.ones(1 + len(ensemble.vocabularies[features[node]]), np.uint8)
-            run[0] = not missing_left[node]
-            run[1:][categories] = 0
-            runs.append(run)
-            starts[node], used = used, used + len(run)
+            runs.append(np.zeros(len(ensemble.vocabularies[features[node]]), np.bool_))
+            runs[-1][categories] = True
+            starts[node], used = used, used + len(runs[-1])
     return starts, np.concatenate(runs)
+
+
+@helper
+def _hold(tile: np.ndarray, first: int, held: np.ndarray, missing: np.ndarray) -> np.uint64:
+    """Transpose up to 64 rows into `held`, note their missing values, and return their word."""
+    rows = uint64(min(_WORD, len(tile) - first))
+    for row in range(rows):
+        for place in range(uint64(len(missing))):
+            held[place * uint64(_WORD) + row] = tile[uint64(first) + row, place]
+    for place in range(uint64(len(missing))):
+        missing[place] = ~at_most_mask(held, place * uint64(_WORD), np.inf)
+    return ~uint64(0) >> (uint64(_WORD) - rows)
 
 
 @kernel
 def _add_trees(
     tile: np.ndarray,
     roots: np.ndarray,
-    depths: np.ndarray,
-    sources: np.ndarray,
-    thresholds: np.ndarray,
-    children: np.ndarray,
-    values: np.ndarray,
+    depth: int,
+    places: np.ndarray,
+    rights: np.ndarray,
+    numbers: np.ndarray,
+    missing_left: np.ndarray,
     side_starts: np.ndarray,
     sides: np.ndarray,
     scores: np.ndarray,
     first_score: int,
 ) -> None:
-    # Each feature is held twice: with NaN, which fails `<=` and goes right, and with -inf.
-    together = uint64(_ROWS_TOGETHER)
-    held = np.zeros(2 * tile.shape[1] * _ROWS_TOGETHER, np.float64)
-    nodes = np.empty(_ROWS_TOGETHER, np.uint32)
-    for first in range(0, tile.shape[0], _ROWS_TOGETHER):
-        rows = uint64(min(_ROWS_TOGETHER, tile.shape[0] - first))
-        for row in range(rows):
-            for place in range(uint64(tile.shape[1])):
-                value = tile[uint64(first) + row, place]
-                held[uint64(2) * place * together + row] = value
-                held[(uint64(2) * place + uint64(1)) * together + row] = (
-                    value if value == value else -np.inf
-                )
+    held = np.empty(tile.shape[1] * _WORD, np.float64)
+    missing = np.empty(tile.shape[1], np.uint64)
+    nodes, words = np.empty(depth + 2, np.uint64), np.empty(depth + 2, np.uint64)  # a stack
+    one = uint64(1)
+    for first in range(0, len(tile), _WORD):
+        everyone, start = _hold(tile, first, held, missing), uint64(first_score + first)
         for tree in range(len(roots)):
-            for row in range(rows):
-                nodes[row] = roots[tree]
-            for _ in range(depths[tree]):
-                for row in range(rows):
-                    node = uint64(nodes[row])
-                    value = held[uint64(sources[node]) * together + row]
-                    if len(sides) > 1 and side_starts[node]:
-                        code = uint64(value + 1.0) if value >= 0.0 else uint64(0)
-                        right = uint64(sides[side_starts[node] + code])
-                    else:
-                        right = uint64(not value <= thresholds[node])
-                    nodes[row] = children[uint64(2) * node + right]
-            output = scores[tree % len(scores), first_score + first :]
-            for row in range(rows):
-                output[row] += values[nodes[row]]
+            output = uint64(tree % len(scores))
+            nodes[0], words[0], top = roots[tree], everyone, one
+            while top:
+                top -= one
+                node, word = nodes[top], words[top]
+                if rights[node] < 0:
+                    value = numbers[node]
+                    while word:
+                        scores[output, start + lowest_bit(word)] += value
+                        word &= word - one
+                    continue
+                place = uint64(places[node])
+                left = missing[place] if missing_left[node] else uint64(0)
+                if side_starts[node] < 0:
+                    left |= at_most_mask(held, place * uint64(_WORD), numbers[node])
+                else:
+                    present = word & ~missing[place]
+                    while present:
+                        row = lowest_bit(present)
+                        code = uint64(side_starts[node] + int(held[place * uint64(_WORD) + row]))
+                        left |= uint64(sides[code]) << row
+                        present &= present - one
+                nodes[top], words[top] = rights[node], word & ~left
+                top += uint64(words[top] != 0)
+                nodes[top], words[top] = node + one, word & left
+                top += uint64(words[top] != 0)

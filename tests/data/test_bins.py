@@ -26,7 +26,8 @@ SHAPES = {
 
 def binned(x, max_bins=255, min_rows=1, categorical=(), **layout):
     dataset, schema = chunked(x, **layout), Schema(categorical=categorical)
-    survey = Surveyor(schema, LabelMean, max_bins).run(dataset)
+    surveyor = Surveyor(schema, LabelMean, max_bins)
+    survey = surveyor.conclude(dataset.aggregate(surveyor))
     bins = find_bins(dataset, survey, schema, max_bins, min_rows, 10)
     return bins, np.vstack([b.bins for rows in dataset for b in bins.blocks(rows, None)])
 

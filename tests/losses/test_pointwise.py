@@ -53,7 +53,7 @@ def test_the_logistic_gradient_has_the_same_bits_on_every_machine():
     scores = np.arange(-2000, 2000)[None] / 64
     derivatives = LogisticLoss().derivatives(scores, np.arange(4000) % 2 * 1.0)
     digest = hashlib.sha256(b"".join(part.tobytes() for part in derivatives)).hexdigest()
-    assert digest[:16] == "95402342538a544a"
+    assert digest[:16] == "4d1eed7825dc4bab"
 
 
 def test_extreme_margins_give_finite_derivatives():
