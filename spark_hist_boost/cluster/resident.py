@@ -47,7 +47,7 @@ class ResidentTransport:
         self._job: BackgroundJob | None = None
         self._channels: list[Channel] = []
         self._healthy = False  # whether all tasks are waiting for a request
-        self.costs = Costs(round_seconds=5e-4, workers=workers, answer_bytes=64 << 20)
+        self.costs = Costs(round_seconds=1e-3, workers=workers, answer_bytes=64 << 20)
         self.bytes_moved = 0
 
     def start(self, program: Program, snapshot: Snapshot) -> None:

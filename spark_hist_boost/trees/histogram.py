@@ -10,7 +10,7 @@ GRADIENT, HESSIAN, COUNT = range(3)  # a histogram is int64 (bins, 3)
 _LANES = 4  # while building, a cell is padded to 256 bits, so that one add updates it
 _TILE = 32  # columns built together: their cells fit in the L2 cache
 _STRIDE = 258  # cells from one byte-sized column to the next; 256 would crowd a few cache sets
-_AHEAD = 16  # rows to prefetch
+_AHEAD = 12  # rows to prefetch
 
 
 class HistogramBuilder:
@@ -50,8 +50,10 @@ def _add_rows(
         prefetch(pairs, ahead * uint64(2))
         row = uint64(rows[i])
         lanes = (pairs[row, 0], pairs[row, 1], 1, 0)
-        if plain:  # four instructions a cell, as every offset is a constant
-            for j in range(count):
+        if plain:  # unrolled to four instructions a cell, as every offset is a constant
+            for j in range(uint64(_TILE)):
+                if j == count:
+                    break
                 cell = j * uint64(_STRIDE) + uint64(bins[row, first + j])
                 add_lanes(cells, cell * uint64(_LANES), lanes)
         else:
