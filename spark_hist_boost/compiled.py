@@ -1,13 +1,11 @@
-"""The decorator that every Numba kernel uses, and the few machine instructions that they need.
-
-Numba checks only a kernel's own file for changes. After editing an inlined helper that lives in
-another file, delete the cache folder.
-"""
+"""The decorator that every Numba kernel uses, and the few machine instructions that they need."""
 
 import os
 import tempfile
+import zlib
 from collections.abc import Callable
 from functools import cache
+from importlib.resources import files
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -17,10 +15,12 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from spark_hist_boost import __version__
 from spark_hist_boost.folders import private_folder
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Numba checks only a kernel's own file for changes. These are inlined into other files' kernels.
+_SHARED_SOURCES = ("compiled.py", "losses/elementary.py")
 
 _WORD = ir.IntType(64)
 _INT = ir.IntType(32)
@@ -30,7 +30,8 @@ _INT = ir.IntType(32)
 def _cache_folder() -> Path:
     # Executors often have no home folder, and a read-only site-packages.
     parent = Path(os.environ.get("NUMBA_CACHE_DIR") or tempfile.gettempdir())
-    return private_folder(parent / f"spark-hist-boost-kernels-{__version__}-{os.getuid()}")
+    sources = b"".join(files("spark_hist_boost").joinpath(n).read_bytes() for n in _SHARED_SOURCES)
+    return private_folder(parent / f"spark-hist-boost-{os.getuid()}-{zlib.crc32(sources):08x}")
 
 
 def kernel(function: Function) -> Function:

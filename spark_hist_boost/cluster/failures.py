@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from py4j.protocol import Py4JError
+from pyspark import SparkContext
 from pyspark.errors import PySparkException
 
 from spark_hist_boost.errors import FitError
@@ -38,8 +39,12 @@ def as_loss(error: BaseException) -> FitError | StateLost:
 
 
 @contextmanager
-def short_errors() -> Iterator[None]:
+def short_errors(context: SparkContext) -> Iterator[None]:
     try:
         yield
+    except AttributeError:
+        if context._jsc is None:  # which is how PySpark fails once it is stopped
+            raise FitError("Spark was stopped during the fit.") from None
+        raise
     except SPARK_ERRORS as error:
         raise _cancellation(error) or FitError(f"Spark failed: {cause_of(error)}") from None

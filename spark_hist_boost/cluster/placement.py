@@ -19,7 +19,7 @@ from spark_hist_boost.rounds.local import LocalTransport
 from spark_hist_boost.rounds.loop import Route
 from spark_hist_boost.rounds.roles import StateLost, Transport
 
-_DRIVER_CELLS = 2_000_000  # `auto` trains on the driver up to this many rows times features
+_DRIVER_CELLS = 2_000_000  # `auto` trains on the driver up to this many cells
 _ROWS_A_WORKER = 100_000  # with fewer, a worker's histograms cost more to merge than to build
 _RESIDENT_BYTES = 4 << 30  # `auto` holds no more than this in a worker's memory
 _JOBS_BYTES = 1 << 30  # of a shard under `jobs`
@@ -58,6 +58,7 @@ class Placement(ExitStack):
         return self._collected or self._cached
 
     def collect_if_small(self, cells: int) -> None:
+        """`cells` is rows times features times the trees in an iteration."""
         execution = self._wishes.execution
         if execution == "driver" or (execution == "auto" and cells <= _DRIVER_CELLS):
             self._collected = self._cached.collect()

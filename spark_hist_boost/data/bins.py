@@ -17,7 +17,7 @@ from spark_hist_boost.data.blocks import BinnedBlock
 from spark_hist_boost.data.categories import MAX_DISTINCT, Counts, choose_vocabulary
 from spark_hist_boost.data.dataset import Dataset
 from spark_hist_boost.data.edges import find_edges
-from spark_hist_boost.data.features import is_text
+from spark_hist_boost.data.features import is_text, name_of
 from spark_hist_boost.data.labels import Label, encode_labels
 from spark_hist_boost.data.rows import Rows
 from spark_hist_boost.data.sketch import Sketch
@@ -81,10 +81,13 @@ def find_bins(
     numeric = ~np.isin(survey.sketch.group, schema.categorical)
     sketch = Sketch(*(array[numeric] for array in survey.sketch))
     edges = find_edges(dataset, sketch, survey.rows, max_bins, min_rows)
-    vocabularies = {
-        slot: choose_vocabulary(_checked(counts, schema.name_of(slot)), max_bins, min_category_rows)
-        for slot, counts in survey.categories.items()
-    }
+    vocabularies = {}
+    for slot, unchecked in survey.categories.items():
+        counts = _checked(unchecked, name_of(slot, schema.feature_names))
+        sizes = counts["counts"].to_numpy()
+        commonest = sizes.max(initial=survey.rows - sizes.sum())  # or the missing values
+        if survey.rows - commonest >= min_rows:
+            vocabularies[slot] = choose_vocabulary(counts, max_bins, min_category_rows)
     return Bins.of(edges, vocabularies)
 
 

@@ -15,7 +15,8 @@ _REFINED_CAPACITY = 512  # each further pass resolves at least 8 more bits of a 
 
 
 def sketch_capacity(max_bins: int) -> int:
-    return max(16 * max_bins, 1024)
+    """Buckets for each feature: enough that a second pass is rare."""
+    return max(min(16 * max_bins, 16384), 4 * max_bins, 1024)
 
 
 class _Buckets(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from spark_hist_boost.data.hashing import hash_column, mix
+from spark_hist_boost.data.hashing import hash_strings, mix
 from spark_hist_boost.data.matrix import DenseMatrix, Matrix, SparseMatrix
 
 _TILE_CELLS = 1 << 17  # a tile of float64 stays in the CPU's cache
@@ -50,8 +50,12 @@ class Features:
     def hashes(self) -> np.ndarray:
         hashes = self.numbers.hashes()
         for column in self.text.values():
-            hashes = mix(hashes) + hash_column(column)
+            hashes = mix(hashes) + hash_strings(column)
         return hashes
+
+
+def name_of(slot: int, names: Sequence[str] = ()) -> str:
+    return names[slot] if names else f"f{slot}"
 
 
 def _as_categories(values: np.ndarray) -> pa.Array:

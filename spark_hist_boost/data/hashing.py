@@ -48,9 +48,12 @@ def hash_rows(values: np.ndarray, slots: np.ndarray, offsets: np.ndarray) -> np.
     return hashes
 
 
-def hash_column(column: pa.Array) -> np.ndarray:
-    """For a column of strings or floats, with nulls."""
-    return pd.util.hash_array(column.to_numpy(zero_copy_only=False))
+def hash_strings(column: pa.Array) -> np.ndarray:
+    # Arrow finds the distinct values, since pandas would confuse strings that differ after a NUL.
+    encoded = column.dictionary_encode()
+    distinct = encoded.dictionary.to_numpy(zero_copy_only=False)
+    hashes = np.append(pd.util.hash_array(distinct, categorize=False), _NAN)
+    return hashes[encoded.indices.fill_null(-1).to_numpy()]
 
 
 def tally_of(hashes: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from spark_hist_boost.data import features as reading
 from spark_hist_boost.data.features import Features
-from spark_hist_boost.data.hashing import hash_column, mix
+from spark_hist_boost.data.hashing import hash_strings, mix
 
 # A batch's columns: these two (the weight is optional), and the features under any other names.
 LABEL = "label"  # doubles or strings
@@ -47,15 +47,12 @@ class Flaws:
 def read_rows(batches: Iterable[pa.RecordBatch]) -> Iterator[Rows | Flaws]:
     """Rows of weight 0 are left out, so they affect neither the bins nor the counts."""
     for batch in _rechunked(batches):
-        flaws = _inspect(batch)
-        if flaws:
-            yield flaws
-            continue
         if WEIGHT in batch.schema.names:
-            weighty = reading.to_floats(batch[WEIGHT]) > 0
-            batch = batch if weighty.all() else batch.filter(weighty)
+            kept = reading.to_floats(batch[WEIGHT]) != 0
+            batch = batch if kept.all() else batch.filter(kept)
         if len(batch):
-            yield _read(batch, *flaws.widths)
+            flaws = _inspect(batch)
+            yield flaws or _read(batch, *flaws.widths)
 
 
 def _rechunked(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -98,9 +95,12 @@ def _read(batch: pa.RecordBatch, width: int) -> Rows:
     else:
         features = reading.read_columns(columns)
     labels = batch[LABEL]
-    if not reading.is_text(labels):
-        labels = pa.array(reading.to_floats(labels) + 0.0)  # adding 0.0 turns -0.0 into 0.0
-    hashes = mix(features.hashes()) + hash_column(labels)
+    if reading.is_text(labels):
+        label_words = hash_strings(labels)
+    else:
+        numbers = reading.to_floats(labels) + 0.0  # adding 0.0 turns -0.0 into 0.0
+        labels, label_words = pa.array(numbers), numbers.view(np.uint64)
+    hashes = mix(features.hashes()) + label_words
     weights = None
     if WEIGHT in batch.schema.names:
         weights = reading.to_floats(batch[WEIGHT]).copy()

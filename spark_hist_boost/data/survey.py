@@ -25,9 +25,6 @@ class Schema:
     feature_names: Sequence[str] = ()  # empty where no slot has a name
     categorical: Sequence[int] = ()  # ascending slots, those of text included
 
-    def name_of(self, slot: int) -> str:
-        return self.feature_names[slot] if self.feature_names else f"f{slot}"
-
 
 @dataclass(frozen=True)
 class Survey:

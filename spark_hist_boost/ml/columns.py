@@ -8,6 +8,7 @@ from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import Column, DataFrame, types
 from pyspark.sql import functions as sql
 
+from spark_hist_boost.data.features import name_of
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.params import ColumnParams
 
@@ -110,6 +111,6 @@ class FeatureColumns:
             raise found.wrong_type("Features column", wanted)
         width, groups = found.attribute.get("num_attrs"), found.attribute.get("attrs", {})
         named = {s["idx"]: s["name"] for group in groups.values() for s in group if "name" in s}
-        names = [named.get(slot, f"f{slot}") for slot in range(width or 0)] if named else []
+        names = [named.get(slot, name_of(slot)) for slot in range(width or 0)] if named else []
         nominal = [slot["idx"] for slot in groups.get("nominal", [])]
         return cls([column], found.field.name, width, names, nominal, [])

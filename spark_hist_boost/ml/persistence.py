@@ -15,6 +15,7 @@ from pyspark.ml.util import (
 )
 
 import spark_hist_boost
+from spark_hist_boost.cluster.failures import SPARK_ERRORS, cause_of
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.stage_params import StageParams
 
@@ -75,18 +76,21 @@ class _Reader(MLReader):
     def load(self, path: str | os.PathLike[str]) -> Saveable:
         path = os.fspath(path)
         metadata = DefaultParamsReader.loadMetadata(path, self.sparkSession)
-        ours = self._checked(metadata, path)
-        table = None
-        if ours["hasData"]:
-            saved = self.sparkSession.read.parquet(f"{path}/data").toArrow()
-            table = saved.sort_by(_ORDER).drop_columns(_ORDER)
         try:
+            ours = self._checked(metadata, path)
+            table = self._table(path) if ours["hasData"] else None
             stage = self._class._from_state(ours["state"], table)
-        except (KeyError, TypeError, ValueError, ArithmeticError) as error:
-            raise InputError(f"The model at {path} is damaged: {error!r}") from None
+        except InputError:
+            raise
+        except (KeyError, TypeError, ValueError, ArithmeticError, *SPARK_ERRORS) as error:
+            raise InputError(f"The model at {path} is damaged: {cause_of(error)}") from None
         stage._resetUid(metadata["uid"])
         DefaultParamsReader.getAndSetParams(stage, metadata)
         return stage
+
+    def _table(self, path: str) -> pa.Table:
+        saved = self.sparkSession.read.parquet(f"{path}/data").toArrow()
+        return saved.sort_by(_ORDER).drop_columns(_ORDER)
 
     def _checked(self, metadata: dict[str, Any], path: str) -> dict[str, Any]:
         wanted = f"{self._class.__module__}.{self._class.__name__}"

@@ -31,7 +31,7 @@ class FeatureSpace:
     text_slots: list[int]
 
     def name_of(self, slot: int) -> str:
-        return self.names[slot] if self.names else f"f{slot}"
+        return reading.name_of(slot, self.names)
 
     def check(self, features: FeatureColumns) -> None:
         """What the schema alone can tell."""

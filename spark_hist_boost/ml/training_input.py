@@ -1,6 +1,7 @@
 """What a fit reads from the user's DataFrame."""
 
 import difflib
+import re
 from dataclasses import dataclass
 
 from pyspark.sql import DataFrame
@@ -45,6 +46,8 @@ def _slot_of(feature: int | str, names: list[str]) -> int:
         return feature
     if feature in names:
         return names.index(feature)
+    if not names and re.fullmatch(r"f\d+", feature):  # as `featureNames` calls them
+        return int(feature[1:])
     close = difflib.get_close_matches(feature, names, n=1)
     hint = f" Did you mean '{close[0]}'?" if close else "" if names else " The slots have no names."
     raise InputError(f"categoricalFeatures has '{feature}', which is not a feature.{hint}")

@@ -39,12 +39,16 @@ class TreeEstimator(TreeParams, Saveable):
     def _fit(self, dataset: DataFrame) -> Any:
         source = TrainingInput.of(dataset, self, text_labels=self._label_summary is ClassWeights)
         settings, clock = self._tree_settings(), PhaseClock()
-        with short_errors(), Placement(source.frame, self._wishes()) as placement:
+        with (
+            short_errors(dataset.sparkSession.sparkContext),
+            Placement(source.frame, self._wishes()) as placement,
+        ):
             with clock.phase("reading"):
                 surveyor = Surveyor(source.schema, self._label_summary, settings.max_bins)
                 survey = surveyor.conclude(placement.read(read_rows, surveyor))
                 make_model = self._model_maker(source, survey)
-                placement.collect_if_small(cells=survey.rows * survey.width)
+                target = Target.of(survey.labels)
+                placement.collect_if_small(survey.rows * survey.width * len(target.initial_scores))
             with clock.phase("binning"):
                 bins = find_bins(
                     placement.rows,
@@ -54,7 +58,6 @@ class TreeEstimator(TreeParams, Saveable):
                     settings.min_instances_per_node,
                     settings.category_smoothing,
                 )
-                target = Target.of(survey.labels)
                 learner = TreeLearner(settings, bins, target)
                 route = placement.route(
                     partial(bins.blocks, classes=target.labels),

@@ -66,11 +66,10 @@ class Iteration:
     def splits(self) -> Splits:
         taken = [node.split for node in self._expanded if node.split is not None]
         masks = [split.mask for split in taken]
-        mask_bytes = (int(np.diff(self._problem.starts).max()) + 7) // 8
         return Splits(
             np.array([node.number for node in self._expanded], np.int64),
             np.array([split.column for split in taken], np.int64),
-            np.array(masks, np.uint8).reshape(len(masks), mask_bytes),
+            np.array(masks, np.uint8).reshape(len(masks), self._problem.mask_bytes),
         )
 
     def _worth_expanding(self, grower: Grower) -> list[Node]:

@@ -30,6 +30,7 @@ class TreeLearner:
             bins.slots,
             bins.starts,
             bins.categorical,
+            bins.widest,
             bins.dtype,
         )
         self.program = TreeProgram(self._problem)

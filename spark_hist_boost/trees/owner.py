@@ -13,7 +13,6 @@ from spark_hist_boost.trees.splitting import Rules, best_categories, best_thresh
 class TreeOwner:
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
-        self._widest = int(np.diff(problem.starts).max())
         self._splittable: dict[int, np.ndarray] = {}  # histograms by node
 
     def settle(self, request: Message, merged: Message) -> Message:
@@ -30,7 +29,7 @@ class TreeOwner:
             np.full(count, -1),
             np.zeros((count, 3), np.int64),
             np.zeros((count, 3), np.int64),
-            np.zeros((count, (self._widest + 7) // 8), np.uint8),
+            np.zeros((count, self._problem.mask_bytes), np.uint8),
         )
         for index, (node, built, parent, tree, key) in enumerate(zip(*searches, strict=True)):
             histogram = histograms[built]
@@ -53,7 +52,7 @@ class TreeOwner:
         starts, categorical = self._problem.starts, self._problem.categorical[columns]
         found.totals[index] = histogram[starts[columns[0]] : starts[columns[0] + 1]].sum(axis=0)
         total = tuple(found.totals[index].tolist())
-        goes_left = np.empty(self._widest, np.bool_)
+        goes_left = np.empty(self._problem.widest, np.bool_)
         kinds = (best_threshold, columns[~categorical]), (best_categories, columns[categorical])
         for search, own in kinds:
             if not len(own):  # also spares compiling a kernel that is not needed

@@ -30,10 +30,15 @@ class Problem:
     settings: TreeSettings
     loss: Loss
     initial_scores: np.ndarray  # one for each output
-    slots: np.ndarray  # these three as in `Bins`
+    slots: np.ndarray  # these as in `Bins`
     starts: np.ndarray
     categorical: np.ndarray
+    widest: int
     bin_type: type
+
+    @property
+    def mask_bytes(self) -> int:
+        return (self.widest + 7) // 8
 
 
 def lay_out(problem: Problem, blocks: Iterable[BinnedBlock], store: Store) -> None:

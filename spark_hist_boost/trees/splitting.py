@@ -88,6 +88,12 @@ def _plus(sums: Sums, histogram: np.ndarray, cell: int) -> Sums:
 
 
 @helper
+def _is_larger(left: Sums, total: Sums) -> bool:
+    """With no missing rows to learn from, missing values follow the larger child."""
+    return 2 * left[COUNT] >= total[COUNT]
+
+
+@helper
 def _bar(total: Sums, rules: Rules) -> tuple[float, float]:
     """The parent's score, and the score that its children must exceed."""
     parent = _score(total[GRADIENT], total[HESSIAN], rules.l2, rules)
@@ -121,8 +127,7 @@ def best_threshold(
                     # Missing against the rest: values beyond those seen here join the rest.
                     only_missing_right = not with_missing and left[COUNT] + missing == total[COUNT]
                     best_bin = (stop - 1 if only_missing_right else cell) - start
-                    # With no missing rows to learn from, they follow the larger child.
-                    missing_left = with_missing == 1 if missing else 2 * left[COUNT] >= total[COUNT]
+                    missing_left = with_missing == 1 if missing else _is_larger(left, total)
     for place in range(len(goes_left)):
         goes_left[place] = place <= best_bin
     goes_left[0] = missing_left
@@ -189,4 +194,6 @@ def best_categories(
                     goes_left[place] = False
                 for place in range(chosen):
                     goes_left[ranked[place]] = True
+                if own[0, COUNT] == 0:
+                    goes_left[0] = _is_larger(best_left, total)
     return best - parent, best_column, best_left

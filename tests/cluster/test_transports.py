@@ -78,7 +78,7 @@ def test_dealing_reaches_every_partition(spark):
 
 
 def test_auto_leaves_the_driver_for_larger_data(fit, monkeypatch):
-    monkeypatch.setattr(placement, "_DRIVER_CELLS", 1200 * 5 - 1)
+    monkeypatch.setattr(placement, "_DRIVER_CELLS", 1200 * 5 * 3 - 1)
     assert fit("auto") == ["resident"]
 
 

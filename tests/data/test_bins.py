@@ -67,11 +67,12 @@ def test_few_values_get_a_bin_each(values):
     assert codes[:, 0].tolist() == (1 + np.argsort(np.argsort(values))).tolist()
 
 
-def test_features_that_cannot_split_are_not_stored():
+@pytest.mark.parametrize("categorical", [(), range(6)])
+def test_features_that_cannot_split_are_not_stored(categorical):
     x = np.zeros((100, 6))
     x[:, 1], x[:, 2], x[:4, 3], x[:5, 4] = 7, np.nan, 1, 1
     x[:50, 5] = np.nan
-    assert binned(x, min_rows=5)[0].slots.tolist() == [4, 5]
+    assert binned(x, min_rows=5, categorical=categorical)[0].slots.tolist() == [4, 5]
 
 
 def test_more_than_255_bins_take_two_bytes():

@@ -4,7 +4,7 @@ import pytest
 
 from spark_hist_boost import InputError
 from spark_hist_boost.data.blocks import BinnedBlock
-from spark_hist_boost.data.hashing import number_repeats
+from spark_hist_boost.data.hashing import hash_strings, number_repeats
 from spark_hist_boost.data.labels import class_list
 from spark_hist_boost.data.rows import read_rows
 from tests.local import chunked, sparse_vectors
@@ -34,6 +34,18 @@ def test_a_rows_hash_covers_its_slots_label_and_weight():
     (rows,) = chunked(x, np.array([0.0, 0, 1, 0, -0.0]), np.array([1.0, 1, 1, 2, 1]))
     assert len(set(rows.hashes[:4])) == 4
     assert rows.hashes[4] == rows.hashes[0]
+
+
+def test_a_strings_hash_does_not_depend_on_its_neighbours():
+    words = ["a\0x", "a\0y", "", "\0", None]
+    alone = [hash_strings(pa.array([word], pa.string()))[0] for word in words]
+    assert hash_strings(pa.array(words[:4])).tolist() == alone[:4]
+    assert len(set(alone)) == 5
+
+
+def test_a_row_of_weight_zero_needs_no_label():
+    (rows,) = chunked(np.ones((2, 1)), np.array([np.nan, 1]), np.array([0.0, 1]))
+    assert rows.labels.to_pylist() == [1]
 
 
 def test_a_large_batch_is_cut_without_losing_rows():

@@ -126,6 +126,9 @@ def test_missing_nodes_are_refused(editable):
     pq.write_table(pq.read_table(file)[:-1], file)
     with pytest.raises(InputError, match="damaged"):
         HistBoostClassificationModel.load(editable)
+    file.unlink()
+    with pytest.raises(InputError, match="damaged"):
+        HistBoostClassificationModel.load(editable)
 
 
 @pytest.mark.slow

@@ -45,10 +45,12 @@ def test_unseen_values_stay_with_the_present_ones_when_only_missing_is_split_off
     assert grown.scores(np.array([[np.inf], [-9], [np.nan]]))[0] == pytest.approx([0, 0, 1])
 
 
-def test_missing_values_first_seen_when_scoring_follow_the_larger_child():
-    x = np.repeat([0.0, 1.0], [30, 70])[:, None]
-    grown = fit(x, x[:, 0], max_iter=1, step_size=1)
-    assert grown.scores(np.array([[np.nan]]))[0] == pytest.approx([1])
+@pytest.mark.parametrize("categorical", [[], [0]])
+@pytest.mark.parametrize("ones", [30, 70])
+def test_missing_values_first_seen_when_scoring_follow_the_larger_child(categorical, ones):
+    x = np.repeat([0.0, 1.0], [100 - ones, ones])[:, None]
+    grown = fit(x, x[:, 0], categorical=categorical, max_iter=1, step_size=1)
+    assert grown.scores(np.array([[np.nan]]))[0] == pytest.approx([float(ones > 50)])
 
 
 def test_one_split_parts_many_categories_from_many():
