@@ -26,6 +26,7 @@ class FileStore:
         """Raises KeyError if the file is gone or cut short."""
         if name not in self._mapped:
             try:
+                np.load(self._path(name), mmap_mode="r")  # "r+" would pad a short file with zeros
                 self._mapped[name] = np.asarray(np.load(self._path(name), mmap_mode="r+"))
             except (FileNotFoundError, EOFError, ValueError) as error:
                 raise KeyError(name) from error

@@ -96,7 +96,7 @@ class Scoring:
         # Given a columnar scan, Spark 4.3 fails to carry vector columns past an Arrow UDF. A
         # projection in between hands it rows, and the optimiser keeps one that is used twice.
         marker = f"marker_{uuid.uuid4().hex}"
-        marked = dataset.withColumn(marker, sql.size(sql.array(features.columns[0])))
+        marked = dataset.withColumn(marker, features.columns[0].isNull().cast("int"))
         inputs = [*features.columns, sql.col(marker) + sql.col(marker)]
         struct = sql.struct(*(column.alias(f"f{place}") for place, column in enumerate(inputs)))
         outputs = describe(self._udf(features.title)(struct))

@@ -4,49 +4,51 @@ import numpy as np
 from numba import uint64
 
 from spark_hist_boost.compiled import add_lanes, helper, kernel, prefetch
+from spark_hist_boost.trees.packing import Packing
 
 GRADIENT, HESSIAN, COUNT = range(3)  # a histogram is int64 (bins, 3)
 
 _LANES = 4  # while building, a cell is padded to 256 bits, so that one add updates it
-_TILE = 32  # columns built together: their cells fit in the L2 cache
-_STRIDE = 258  # cells from one byte-sized column to the next; 256 would crowd a few cache sets
+_TILE = 32  # groups built together: their cells fit in the L2 cache
+_STRIDE = 258  # cells from one byte-sized group to the next; 256 would crowd a few cache sets
 _AHEAD = 12  # rows to prefetch
 
 
 class HistogramBuilder:
-    def __init__(self, bins: np.ndarray, starts: np.ndarray) -> None:
-        self._bins, self._starts = bins, starts
-        self._stride = max(_STRIDE, int(np.diff(starts).max()) + 2)
+    def __init__(self, by_row: np.ndarray, packing: Packing, starts: np.ndarray) -> None:
+        self._by_row, self._packing, self._starts = by_row, packing, starts
+        self._stride = max(_STRIDE, int(packing.sizes.max()) + 2)
         words = _TILE * self._stride * _LANES
         spare = np.zeros(words + 8, np.int64)
-        aligned = (
-            -spare.ctypes.data % 64 // 8
-        )  # a cell across two cache lines costs half as much again
+        aligned = -spare.ctypes.data % 64 // 8  # a cell across two cache lines is slower by half
         self._cells = spare[aligned : aligned + words]
 
     def build(
         self, rows: np.ndarray, pairs: np.ndarray, columns: np.ndarray, out: np.ndarray
     ) -> None:
-        """Write the histograms of `columns` (ascending) over `rows`. The rest of `out` is left."""
-        _build(self._bins, rows, pairs, columns, self._starts, self._stride, self._cells, out)
+        """Write the histograms over `rows` of `columns`, and of those that share their groups."""
+        members, bounds, group_of, factors, sizes = self._packing
+        groups = np.bincount(group_of[columns]).nonzero()[0]
+        layout = members, bounds, factors, sizes, self._starts
+        _build(self._by_row, rows, pairs, groups, *layout, self._stride, self._cells, out)
 
 
 @helper
 def _add_rows(
-    bins: np.ndarray,
+    by_row: np.ndarray,
     rows: np.ndarray,
     pairs: np.ndarray,
-    columns: np.ndarray,
+    groups: np.ndarray,
     stride: int,
     cells: np.ndarray,
 ) -> None:
-    width, count = uint64(bins.shape[1]), uint64(len(columns))
-    first, last = uint64(columns[0]), uint64(columns[count - uint64(1)])
+    width, count = uint64(by_row.shape[1]), uint64(len(groups))
+    first, last = uint64(groups[0]), uint64(groups[count - uint64(1)])
     plain = stride == _STRIDE and last - first + uint64(1) == count
     for i in range(len(rows)):
         ahead = uint64(rows[uint64(min(i + _AHEAD, len(rows) - 1))])
-        prefetch(bins, ahead * width + first)
-        prefetch(bins, ahead * width + last)
+        prefetch(by_row, ahead * width + first)
+        prefetch(by_row, ahead * width + last)
         prefetch(pairs, ahead * uint64(2))
         row = uint64(rows[i])
         lanes = (pairs[row, 0], pairs[row, 1], 1, 0)
@@ -54,33 +56,52 @@ def _add_rows(
             for j in range(uint64(_TILE)):
                 if j == count:
                     break
-                cell = j * uint64(_STRIDE) + uint64(bins[row, first + j])
+                cell = j * uint64(_STRIDE) + uint64(by_row[row, first + j])
                 add_lanes(cells, cell * uint64(_LANES), lanes)
         else:
             for j in range(count):
-                cell = j * uint64(stride) + uint64(bins[row, uint64(columns[j])])
+                cell = j * uint64(stride) + uint64(by_row[row, uint64(groups[j])])
                 add_lanes(cells, cell * uint64(_LANES), lanes)
+
+
+@helper
+def _write_margin(cells: np.ndarray, factor: int, out: np.ndarray) -> None:
+    """One column's histogram, from that of its group, in which its digit is worth `factor`."""
+    for digit in range(len(out)):
+        gradient = hessian = count = 0
+        higher = digit * factor * _LANES
+        while higher < len(cells):
+            for lower in range(factor):
+                word = uint64(higher + lower * _LANES)
+                gradient += cells[word]
+                hessian += cells[word + uint64(1)]
+                count += cells[word + uint64(2)]
+            higher += factor * len(out) * _LANES
+        out[digit, GRADIENT], out[digit, HESSIAN], out[digit, COUNT] = gradient, hessian, count
 
 
 @kernel
 def _build(
-    bins: np.ndarray,
+    by_row: np.ndarray,
     rows: np.ndarray,
     pairs: np.ndarray,
-    columns: np.ndarray,
+    groups: np.ndarray,
+    members: np.ndarray,
+    bounds: np.ndarray,
+    factors: np.ndarray,
+    sizes: np.ndarray,
     starts: np.ndarray,
     stride: int,
     cells: np.ndarray,
     out: np.ndarray,
 ) -> None:
     """`cells` is all zeros before and after."""
-    for first in range(0, len(columns), _TILE):
-        tile = columns[first : first + _TILE]
-        _add_rows(bins, rows, pairs, tile, stride, cells)
+    for first in range(0, len(groups), _TILE):
+        tile = groups[first : first + _TILE]
+        _add_rows(by_row, rows, pairs, tile, stride, cells)
         for j in range(len(tile)):
-            source = uint64(j * stride * _LANES)
-            for target in range(uint64(starts[tile[j]]), uint64(starts[tile[j] + 1])):
-                for lane in range(uint64(3)):
-                    out[target, lane] = cells[source + lane]
-                    cells[source + lane] = 0
-                source += uint64(_LANES)
+            own = cells[j * stride * _LANES : (j * stride + sizes[tile[j]]) * _LANES]
+            for column in members[bounds[tile[j]] : bounds[tile[j] + 1]]:
+                _write_margin(own, factors[column], out[starts[column] : starts[column + 1]])
+            for word in range(uint64(len(own))):
+                own[word] = 0

@@ -12,6 +12,7 @@ from spark_hist_boost.trees.ensemble import LEAF, Ensemble, TreeNode
 from spark_hist_boost.trees.grower import Node, Split
 from spark_hist_boost.trees.histogram import COUNT, HESSIAN
 from spark_hist_boost.trees.iteration import Iteration
+from spark_hist_boost.trees.packing import Packing
 from spark_hist_boost.trees.program import TreeProgram
 from spark_hist_boost.trees.protocol import Step, pack_steps
 from spark_hist_boost.trees.settings import TreeSettings
@@ -32,6 +33,7 @@ class TreeLearner:
             bins.categorical,
             bins.widest,
             bins.dtype,
+            Packing.of(bins.starts),
         )
         self.program = TreeProgram(self._problem)
         self.objective_history: list[float] = []  # before any tree, then after each iteration

@@ -15,6 +15,7 @@ from spark_hist_boost.rounds.message import Message, under_prefix
 from spark_hist_boost.rounds.roles import OutOfStep, Store
 from spark_hist_boost.trees import partition, sampling
 from spark_hist_boost.trees.histogram import HistogramBuilder
+from spark_hist_boost.trees.packing import Packing, columns_from
 from spark_hist_boost.trees.protocol import Splits, Step, unpack_steps
 from spark_hist_boost.trees.settings import TreeSettings
 
@@ -35,6 +36,7 @@ class Problem:
     categorical: np.ndarray
     widest: int
     bin_type: type
+    packing: Packing
 
     @property
     def mask_bytes(self) -> int:
@@ -46,21 +48,14 @@ def lay_out(problem: Problem, blocks: Iterable[BinnedBlock], store: Store) -> No
     shape = (len(problem.initial_scores), len(labels))
     sampled = problem.settings.subsampling_rate < 1
     store["row_keys"] = number_repeats(hashes) if sampled else np.empty(0, np.uint64)
-    del hashes
-    store["by_row"] = bins  # for histograms, which read whole rows
-    store["by_column"] = _transposed(bins)  # for splits, which read one column
+    by_column = columns_from(bins)
+    del bins, hashes
+    store["by_column"], store["by_row"] = by_column, problem.packing.rows_from(by_column)
     store["labels"], store["weights"] = labels, weights
     store["scores"] = np.zeros(shape)
     store["pairs"] = np.zeros((*shape, 2), np.int64)
     store["order"] = np.zeros(shape, np.uint32)
     store["stamp"] = np.full(3, _UNKNOWN)
-
-
-def _transposed(bins: np.ndarray) -> np.ndarray:
-    by_column = np.empty(bins.shape[::-1], bins.dtype)
-    for start in range(0, len(bins), 2048):  # in pieces that stay in the CPU's cache
-        by_column[:, start : start + 2048] = bins[start : start + 2048].T
-    return by_column
 
 
 class TreeShard:
@@ -69,7 +64,7 @@ class TreeShard:
         self._stamp, self._scores = store["stamp"], store["scores"]
         self._pairs, self._order = store["pairs"], store["order"]
         self._spare = np.empty(self._order.shape[1], np.uint32)
-        self._builder = HistogramBuilder(store["by_row"], problem.starts)
+        self._builder = HistogramBuilder(store["by_row"], problem.packing, problem.starts)
 
     def restore(self, snapshot: Message) -> None:
         with self._changing() as stamp:

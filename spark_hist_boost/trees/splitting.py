@@ -101,6 +101,14 @@ def _bar(total: Sums, rules: Rules) -> tuple[float, float]:
 
 
 @kernel
+def sums_of(histogram: np.ndarray) -> Sums:
+    sums = _NOTHING
+    for cell in range(len(histogram)):
+        sums = _plus(sums, histogram, cell)
+    return sums
+
+
+@kernel
 def best_threshold(
     histogram: np.ndarray,
     starts: np.ndarray,

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psutil
 
@@ -31,16 +31,22 @@ def after_iteration(iteration, act):
     assert acted
 
 
+def descendants(argument, condition=lambda _: True):
+    """The processes that this one started, directly or not, with `argument` in their command."""
+    found = []
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if argument in child.cmdline() and condition(child):
+                found.append(child)
+    return found
+
+
 def resident_workers():
-    """This process's own descendants that are connected to it: the Python workers of its fit."""
-    me = psutil.Process()
-    ours = {connection.laddr for connection in me.net_connections("tcp")}
-    return [
-        child
-        for child in me.children(recursive=True)
-        if "pyspark.daemon" in child.cmdline()
-        and any(connection.raddr in ours for connection in child.net_connections("tcp"))
-    ]
+    """The Python workers that are connected to this process."""
+    ours = {connection.laddr for connection in psutil.Process().net_connections("tcp")}
+    return descendants(
+        "pyspark.daemon", lambda w: ours & {c.raddr for c in w.net_connections("tcp")}
+    )
 
 
 def eventually(condition, seconds=30):

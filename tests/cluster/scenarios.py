@@ -3,12 +3,11 @@
 import json
 import sys
 
-import psutil
 from pyspark.sql import SparkSession
 
 from spark_hist_boost import HistBoostClassifier
 from spark_hist_boost.cluster.settings import task_slots
-from tests.cluster.faults import after_iteration, eventually
+from tests.cluster.faults import after_iteration, descendants, eventually
 from tests.frames import same_trees, sample_frame
 
 PARAMS = {"maxIter": 4, "maxLeaves": 5, "subsamplingRate": 0.8, "categoricalFeatures": [4]}
@@ -34,9 +33,7 @@ def start(master, task_cpus):
 
 
 def kill_an_executor():
-    children = psutil.Process().children(recursive=True)
-    java = (child for child in children if child.status() != psutil.STATUS_ZOMBIE)
-    next(child for child in java if "--executor-id" in child.cmdline()).kill()
+    descendants("--executor-id")[0].kill()
 
 
 def separate_executors():

@@ -62,8 +62,7 @@ def configure(spark, monkeypatch):
 
 
 def scratch_folders(spark):
-    roots = spark._jvm.org.apache.spark.SparkEnv.get().blockManager().getLocalDiskDirs()
-    return [folder for root in roots for folder in Path(root).glob("hist-boost-*")]
+    return list(Path(spark.conf.get("spark.local.dir")).glob("*/hist-boost-*"))
 
 
 @pytest.mark.parametrize(("execution", "workers"), [("resident", 1), ("resident", 2), ("jobs", 5)])
