@@ -7,13 +7,14 @@ from pyspark.sql import Column
 from pyspark.sql import functions as F
 
 from spark_hist_boost.errors import InputError
+from spark_hist_boost.ml.columns import quoted
 
 _MOST_LISTED = 20
 
 
 def column(name: str) -> Column:
     """The column of exactly this name, whatever dots or spaces it has."""
-    return F.col("`" + name.replace("`", "``") + "`")
+    return F.col(quoted(name))
 
 
 def unused_name(wanted: str, taken: Sequence[str]) -> str:

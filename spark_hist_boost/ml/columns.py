@@ -11,6 +11,7 @@ from pyspark.sql import functions as sql
 from spark_hist_boost.data.features import name_of
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.params import ColumnParams
+from spark_hist_boost.ml.stage_params import StageParams
 
 NUMBERS = (types.NumericType, types.BooleanType)
 TEXT = (types.StringType, types.CharType, types.VarcharType)
@@ -43,6 +44,11 @@ class Found:
         return InputError(f"{role} '{self.field.name}' has type {kind}, but must be {wanted}.")
 
 
+def quoted(name: str) -> str:
+    """So that Spark takes the name as written, whatever dots or spaces it has."""
+    return "`" + name.replace("`", "``") + "`"
+
+
 def find_columns(frame: DataFrame, names: list[str], param: str) -> list[Found]:
     """A name is first taken as written, dots included, and then as Spark would resolve it."""
     fields: dict[str, list[types.StructField]] = {}
@@ -53,7 +59,7 @@ def find_columns(frame: DataFrame, names: list[str], param: str) -> list[Found]:
         if len(fields.get(name, ())) > 1:
             raise InputError(f"{param} names '{name}', but several columns have that name.")
         if name in fields:
-            found.append(Found(sql.col("`" + name.replace("`", "``") + "`"), fields[name][0]))
+            found.append(Found(sql.col(quoted(name)), fields[name][0]))
             continue
         try:
             found.append(Found(sql.col(name), frame.select(name).schema[0]))
@@ -64,7 +70,7 @@ def find_columns(frame: DataFrame, names: list[str], param: str) -> list[Found]:
     return found
 
 
-def find_column(frame: DataFrame, params: ColumnParams, param: str) -> Found:
+def find_column(frame: DataFrame, params: StageParams, param: str) -> Found:
     return find_columns(frame, [params._value(param)], param)[0]
 
 

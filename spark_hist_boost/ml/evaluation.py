@@ -12,7 +12,7 @@ from pyspark.sql import functions as F
 
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml import checks
-from spark_hist_boost.ml.columns import Found, find_columns
+from spark_hist_boost.ml.columns import Found, find_column
 from spark_hist_boost.ml.persistence import Saveable
 from spark_hist_boost.ml.stage_params import setting
 
@@ -163,21 +163,18 @@ class HistBoostEvaluator(Saveable, Evaluator):
         finally:
             rows.unpersist()
 
-    def _find(self, dataset: DataFrame, param: str) -> Found:
-        return find_columns(dataset, [self._value(param)], param)[0]
-
     def _project(self, dataset: DataFrame) -> DataFrame:
         metric = self._value("metricName")
         if metric in _OF_PROBABILITIES:
-            output = self._find(dataset, "probabilityCol")
+            output = find_column(dataset, self, "probabilityCol")
             answer = _probabilities(output).alias("probabilities")
         else:
-            output = self._find(dataset, "predictionCol")
+            output = find_column(dataset, self, "predictionCol")
             answer = output.plain("Prediction column", text=False).alias("prediction")
         weight = F.lit(1.0)
         if self._value("weightCol"):
-            weight = self._find(dataset, "weightCol").plain("Weight column", text=False)
-        label = _comparable_label(self._find(dataset, "labelCol"), output, metric)
+            weight = find_column(dataset, self, "weightCol").plain("Weight column", text=False)
+        label = _comparable_label(find_column(dataset, self, "labelCol"), output, metric)
         return dataset.select(label.alias("label"), answer, weight.alias("weight"))
 
     def _check_values(self, rows: DataFrame) -> None:
