@@ -11,6 +11,7 @@ from spark_hist_boost.data.bins import find_bins
 from spark_hist_boost.data.dataset import LocalDataset
 from spark_hist_boost.data.features import read_columns
 from spark_hist_boost.data.labels import ClassWeights, LabelMean
+from spark_hist_boost.data.profile import Profiler
 from spark_hist_boost.data.rows import LABEL, WEIGHT, read_rows
 from spark_hist_boost.data.survey import Schema, Surveyor
 from spark_hist_boost.rounds.local import LocalTransport
@@ -63,7 +64,8 @@ def chunked(x, y=None, weights=None, parts=1, sparse=False):
 def prepare(dataset, settings, classify=False, categorical=()):
     """The learner, its blocks and their tally."""
     schema = Schema(categorical=categorical)
-    surveyor = Surveyor(schema, ClassWeights if classify else LabelMean, settings.max_bins)
+    profiler = Profiler(categorical, settings.max_bins)
+    surveyor = Surveyor(schema, ClassWeights if classify else LabelMean, profiler)
     survey = surveyor.conclude(dataset.aggregate(surveyor))
     limits = settings.max_bins, settings.min_instances_per_node, settings.category_smoothing
     bins = find_bins(dataset, survey, schema, *limits)

@@ -78,11 +78,11 @@ def find_bins(
     min_category_rows: float,
 ) -> Bins:
     """`min_rows` is the least that a leaf may hold. May read `dataset` again."""
-    numeric = ~np.isin(survey.sketch.group, schema.categorical)
-    sketch = Sketch(*(array[numeric] for array in survey.sketch))
+    numeric = ~np.isin(survey.features.sketch.group, schema.categorical)
+    sketch = Sketch(*(array[numeric] for array in survey.features.sketch))
     edges = find_edges(dataset, sketch, survey.rows, max_bins, min_rows)
     vocabularies = {}
-    for slot, unchecked in survey.categories.items():
+    for slot, unchecked in survey.features.categories.items():
         counts = _checked(unchecked, name_of(slot, schema.feature_names))
         sizes = counts["counts"].to_numpy()
         commonest = sizes.max(initial=survey.rows - sizes.sum())  # or the missing values

@@ -1,4 +1,4 @@
-"""The first pass over the rows: everything that must be known of all of them before binning."""
+"""The first pass over the rows: everything that must be known of all of them before training."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,12 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from spark_hist_boost.data.categories import Counts, count_categories, merge_counts
-from spark_hist_boost.data.edges import sketch_capacity
+from spark_hist_boost.data.dataset import Summariser
 from spark_hist_boost.data.hashing import tally_of
 from spark_hist_boost.data.labels import ClassWeights, LabelMean
 from spark_hist_boost.data.rows import LABEL, WEIGHT, Flaws, Rows
-from spark_hist_boost.data.sketch import Sketch, merge_sketches, sketch_values
 from spark_hist_boost.errors import InputError
 
 
@@ -31,8 +29,7 @@ class Survey:
     width: int
     tally: np.ndarray
     labels: Any  # LabelMean or ClassWeights
-    sketch: Sketch
-    categories: dict[int, Counts]
+    features: Any  # what the surveyor's `features` made of them
 
     @property
     def rows(self) -> int:
@@ -43,7 +40,7 @@ class Survey:
 class Surveyor:
     schema: Schema
     label_summary: type[LabelMean] | type[ClassWeights]
-    max_bins: int
+    features: Summariser
 
     def conclude(self, survey: Survey | Flaws | None) -> Survey:
         """Given the summary of all rows, raises InputError if any cannot be trained on."""
@@ -57,19 +54,8 @@ class Surveyor:
     def summarise(self, rows: Rows | Flaws) -> Survey | Flaws:
         if isinstance(rows, Flaws):
             return rows
-        slots, starts, values = rows.features.numbers.sorted_columns()
-        width = rows.features.numbers.width
-        return Survey(
-            width,
-            tally_of(rows.hashes),
-            self.label_summary.of(rows),
-            sketch_values(slots, starts[:-1], starts[1:], values, sketch_capacity(self.max_bins)),
-            {
-                slot: count_categories(rows.features.categories(slot))
-                for slot in self.schema.categorical
-                if slot < width
-            },
-        )
+        width, labels = rows.features.numbers.width, self.label_summary.of(rows)
+        return Survey(width, tally_of(rows.hashes), labels, self.features.summarise(rows))
 
     def merge(self, first: Survey | Flaws, second: Survey | Flaws) -> Survey | Flaws:
         if isinstance(first, Flaws) or isinstance(second, Flaws) or first.width != second.width:
@@ -78,11 +64,7 @@ class Surveyor:
             first.width,
             first.tally + second.tally,
             first.labels + second.labels,
-            merge_sketches(first.sketch, second.sketch, sketch_capacity(self.max_bins)),
-            {
-                slot: merge_counts(counts, second.categories[slot])
-                for slot, counts in first.categories.items()
-            },
+            self.features.merge(first.features, second.features),
         )
 
     def _describe(self, flaws: Flaws) -> str:

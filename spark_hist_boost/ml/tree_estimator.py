@@ -10,6 +10,7 @@ from spark_hist_boost.cluster.failures import short_errors
 from spark_hist_boost.cluster.placement import Placement
 from spark_hist_boost.data.bins import find_bins
 from spark_hist_boost.data.labels import ClassWeights, LabelMean
+from spark_hist_boost.data.profile import Profiler
 from spark_hist_boost.data.rows import read_rows
 from spark_hist_boost.data.survey import Survey, Surveyor
 from spark_hist_boost.ml.params import TreeParams
@@ -44,7 +45,8 @@ class TreeEstimator(TreeParams, Saveable):
             Placement(source.frame, self._wishes()) as placement,
         ):
             with clock.phase("reading"):
-                surveyor = Surveyor(source.schema, self._label_summary, settings.max_bins)
+                profiler = Profiler(source.schema.categorical, settings.max_bins)
+                surveyor = Surveyor(source.schema, self._label_summary, profiler)
                 survey = surveyor.conclude(placement.read(read_rows, surveyor))
                 make_model = self._model_maker(source, survey)
                 target = Target.of(survey.labels)

@@ -5,6 +5,7 @@ from spark_hist_boost import InputError
 from spark_hist_boost.data import categories
 from spark_hist_boost.data.bins import find_bins
 from spark_hist_boost.data.labels import LabelMean
+from spark_hist_boost.data.profile import Profiler
 from spark_hist_boost.data.survey import Schema, Surveyor
 from tests.local import chunked
 
@@ -26,7 +27,7 @@ SHAPES = {
 
 def binned(x, max_bins=255, min_rows=1, categorical=(), **layout):
     dataset, schema = chunked(x, **layout), Schema(categorical=categorical)
-    surveyor = Surveyor(schema, LabelMean, max_bins)
+    surveyor = Surveyor(schema, LabelMean, Profiler(categorical, max_bins))
     survey = surveyor.conclude(dataset.aggregate(surveyor))
     bins = find_bins(dataset, survey, schema, max_bins, min_rows, 10)
     return bins, np.vstack([b.bins for rows in dataset for b in bins.blocks(rows, None)])
