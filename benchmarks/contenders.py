@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow.parquet as pq
-from pyspark.ml.functions import array_to_vector, vector_to_array
+from pyspark.ml.functions import vector_to_array
 from pyspark.sql import DataFrame
-from pyspark.sql.functions import array, col
+from pyspark.sql.functions import col
 
 from benchmarks import CORES
-from benchmarks.session import local_spark
+from benchmarks.frames import cached_vectors
 from benchmarks.settings import BEST_FIRST, DEPTH_SIX, Settings
 from benchmarks.workloads import DENSE_FEATURES
 
@@ -46,11 +46,7 @@ class Contender(ABC):
 
 class OnSpark(Contender):
     def load(self, folder: Path) -> DataFrame:
-        rows = local_spark().read.parquet(str(folder)).repartition(CORES)
-        features = array_to_vector(array(*DENSE_FEATURES)).alias("features")
-        frame = rows.select(features, "label").cache()
-        frame.count()
-        return frame
+        return cached_vectors(folder)
 
     def transform(self, model: Any, data: DataFrame) -> None:
         model.transform(data).write.format("noop").mode("overwrite").save()

@@ -1,6 +1,8 @@
-"""Seeded synthetic data, written once as Parquet under build/.
+"""Seeded synthetic data with a binary label, written once as Parquet under build/.
 
-`dense` has the shape of HIGGS: 2,000,000 rows of 28 floats (f0..f27) and a binary label.
+dense   2,000,000 x 28 floats (the shape of HIGGS): columns f0..f27, label
+text    72,309 x 20,958, about 50 real values a row (real-sim): indices, values, label
+clicks  500,000 x 20,000,000, about 30 ones a row, 3.3 million columns in use (kdda): the same
 """
 
 import tempfile
@@ -12,40 +14,66 @@ import pyarrow.parquet as pq
 
 from benchmarks import BUILD
 
-DENSE_ROWS = 2_000_000
-DENSE_FEATURES = [f"f{index}" for index in range(28)]
+ROWS = {"dense": 2_000_000, "text": 72_309, "clicks": 500_000}
+WIDTH = {"dense": 28, "text": 20_958, "clicks": 20_000_000}
+DENSE_FEATURES = [f"f{index}" for index in range(WIDTH["dense"])]
 ROWS_PER_FILE = 1_000_000
 
 
-def training_rows(scale: float) -> int:
-    return int(DENSE_ROWS * scale)
+def training_rows(scale: float, name: str = "dense") -> int:
+    return int(ROWS[name] * scale)
 
 
-def training_folder(scale: float) -> Path:
-    return _generated(training_rows(scale), seed=1)
+def training_folder(scale: float, name: str = "dense") -> Path:
+    return _generated(name, training_rows(scale, name), seed=1)
 
 
-def held_out_folder() -> Path:
-    return _generated(DENSE_ROWS // 10, seed=2)
+def held_out_folder(name: str = "dense") -> Path:
+    return _generated(name, ROWS[name] // 10, seed=2)
 
 
-def _generated(rows: int, seed: int) -> Path:
-    folder = BUILD / "data" / f"dense-{rows}-rows-seed-{seed}"
+def _generated(name: str, rows: int, seed: int) -> Path:
+    folder = BUILD / "data" / f"{name}-{rows}-rows-seed-{seed}"
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         # Renamed when complete, so that an interrupted run leaves no short data set behind.
         unfinished = Path(tempfile.mkdtemp(dir=folder.parent))
-        _write_parts(unfinished, rows, seed)
+        _write_parts(unfinished, name, rows, seed)
         unfinished.rename(folder)
     return folder
 
 
-def _write_parts(folder: Path, rows: int, seed: int) -> None:
+def _write_parts(folder: Path, name: str, rows: int, seed: int) -> None:
     parts = max(2, -(-rows // ROWS_PER_FILE))
     for part in range(parts):
-        table = _dense_table((rows + part) // parts, np.random.default_rng([seed, part]))
+        count, rng = (rows + part) // parts, np.random.default_rng([seed, part])
+        table = _dense_table(count, rng) if name == "dense" else _sparse_table(name, count, rng)
         path = folder / f"part-{part:03}.parquet"
         pq.write_table(table, path, row_group_size=250_000, use_dictionary=False)
+
+
+def _draw_labels(log_odds: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    return (rng.random(len(log_odds)) < 1 / (1 + np.exp(-log_odds))).astype(np.float64)
+
+
+def _sparse_table(name: str, rows: int, rng: np.random.Generator) -> pa.Table:
+    """A column's popularity follows a power law, and the popular ones are scattered."""
+    width, draws = WIDTH[name], {"text": 58, "clicks": 32}[name]
+    ranks = (float(width) ** rng.random((rows, draws))).astype(np.int64) - 1
+    columns = np.sort(ranks * 7_368_787 % width, axis=1)
+    distinct = np.diff(columns, axis=1, prepend=-1) != 0
+    offsets = np.concatenate([[0], np.cumsum(distinct.sum(axis=1))]).astype(np.int32)
+    indices = columns[distinct]
+    values = rng.lognormal(-0.2, 0.5, len(indices)) if name == "text" else np.ones(len(indices))
+    effects = np.sin(indices * 12.9898) * (np.cos(indices * 78.233) > 0.3)
+    margins = np.add.reduceat(effects * values, offsets[:-1])
+    return pa.table(
+        {
+            "indices": pa.ListArray.from_arrays(offsets, indices.astype(np.int32)),
+            "values": pa.ListArray.from_arrays(offsets, values.astype(np.float32)),
+            "label": _draw_labels(margins - np.median(margins), rng),
+        }
+    )
 
 
 def _dense_table(rows: int, rng: np.random.Generator) -> pa.Table:
@@ -54,8 +82,7 @@ def _dense_table(rows: int, rng: np.random.Generator) -> pa.Table:
     x[21:] = np.exp(0.5 * x[21:])
     for tag in (8, 12, 16, 20):
         x[tag] = np.digitize(x[tag], [0.0, 0.7])
-    label = rng.random(rows) < 1 / (1 + np.exp(-_dense_log_odds(x)))
-    return pa.table([*x, label.astype(np.float64)], names=[*DENSE_FEATURES, "label"])
+    return pa.table([*x, _draw_labels(_dense_log_odds(x), rng)], names=[*DENSE_FEATURES, "label"])
 
 
 def _dense_log_odds(x: np.ndarray) -> np.ndarray:

@@ -1,0 +1,42 @@
+"""The workloads as cached DataFrames of `features` and `label`, one partition a core."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from pyspark.ml.functions import array_to_vector
+from pyspark.ml.linalg import VectorUDT
+from pyspark.sql import DataFrame
+from pyspark.sql.functions import array
+from pyspark.sql.types import DoubleType, StructType
+
+from benchmarks import CORES
+from benchmarks.session import local_spark
+from benchmarks.workloads import DENSE_FEATURES
+
+_SCHEMA = StructType().add("features", VectorUDT()).add("label", DoubleType())
+
+
+def cached_vectors(folder: Path, width: int | None = None) -> DataFrame:
+    """`width` is the one that sparse vectors declare. The dense workload needs none."""
+    rows = local_spark().read.parquet(str(folder)).repartition(CORES)
+    if "indices" in rows.columns:
+        frame = rows.mapInArrow(partial(_sparse_vectors, width), _SCHEMA)
+    else:
+        frame = rows.select(array_to_vector(array(*DENSE_FEATURES)).alias("features"), "label")
+    frame.cache().count()
+    return frame
+
+
+def _sparse_vectors(width: int, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    for batch in batches:
+        fields = {
+            "type": np.zeros(len(batch), np.int8),
+            "size": np.full(len(batch), width, np.int32),
+            "indices": batch["indices"],
+            "values": batch["values"].cast(pa.list_(pa.float64())),
+        }
+        vectors = pa.StructArray.from_arrays(list(fields.values()), list(fields))
+        yield pa.record_batch({"features": vectors, "label": batch["label"]})
