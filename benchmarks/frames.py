@@ -19,7 +19,7 @@ from benchmarks.workloads import DENSE_FEATURES
 _SCHEMA = StructType().add("features", VectorUDT()).add("label", DoubleType())
 
 
-def cached_vectors(folder: Path, width: int | None = None) -> DataFrame:
+def cached_vectors(folder: Path, width: int = 0) -> DataFrame:
     """`width` is the one that sparse vectors declare. The dense workload needs none."""
     rows = local_spark().read.parquet(str(folder)).repartition(CORES)
     if "indices" in rows.columns:

@@ -9,15 +9,16 @@ import pickle
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
-from pyspark.sql import functions as sql
 
-from spark_hist_boost.cluster.tasks import shorten_collections
-from spark_hist_boost.data.dataset import LocalDataset, Summariser, Summary
+from spark_hist_boost.cluster.stash import Stash
+from spark_hist_boost.cluster.tasks import shorten_collections, this_task
+from spark_hist_boost.data.dataset import LocalDataset, Merger, Summariser, Summary, summary_of
 
 # A row holds a chunk, or a partition's summary. Spark caches by column, so the small columns of a
 # persisted dataset can be read without its cells.
@@ -39,24 +40,45 @@ def chunks_in(batches: Batches) -> Iterator[Any]:
     return (pickle.loads(cell.as_buffer()) for cell in cells)
 
 
-def _row(content: object, column: str = CELL, key: int = 0) -> pa.RecordBatch:
-    packed = pack(content)
+def _row(packed: bytes, column: str = CELL, rows: int = 0, key: int = 0) -> pa.RecordBatch:
     offsets = pa.py_buffer(np.array([0, len(packed)], np.int32))
     row = dict.fromkeys([CELL, _SUMMARY], pa.nulls(1, pa.binary()))
     row[column] = pa.Array.from_buffers(pa.binary(), 1, [None, offsets, pa.py_buffer(packed)])
-    row[ROWS] = pa.array([getattr(content, "row_count", 0)], pa.int64())
+    row[ROWS] = pa.array([rows], pa.int64())
     return pa.record_batch(row | {_KEY: pa.array([key], pa.int32())})
 
 
-def _summarised(chunks: Iterable, summariser: Summariser, *, keep: bool) -> Batches:
-    summary = None
+def _chunk_row(chunk: Any, key: int = 0) -> pa.RecordBatch:
+    return _row(pack(chunk), CELL, chunk.row_count, key)
+
+
+class Reading(NamedTuple):
+    summary: Any  # None if there was no chunk
+    rows: dict[int, int]  # by partition
+    stashed: bool
+
+
+def _read_partition(chunks: Iterable, summariser: Summariser, stash: Stash) -> Batches:
+    rows, stashed, summaries = 0, False, Merger(summariser)
     for chunk in chunks:
-        latest = summariser.summarise(chunk)
-        summary = latest if summary is None else summariser.merge(summary, latest)
-        if keep:
-            yield _row(chunk)
-    if summary is not None:
-        yield _row(summary, _SUMMARY)
+        summaries.add(chunk)
+        packed = pack(chunk)
+        ticket = stash.put(packed)
+        rows, stashed = rows + chunk.row_count, stashed or ticket is not None
+        yield _row(ticket or packed, CELL, chunk.row_count)
+    reading = Reading(summaries.total(), {this_task().partitionId(): rows}, stashed)
+    yield _row(pack(reading), _SUMMARY)
+
+
+def _merge_readings(summariser: Summariser, first: Reading, second: Reading) -> Reading:
+    summary = _merge_present(summariser.merge, first.summary, second.summary)
+    return Reading(summary, first.rows | second.rows, first.stashed or second.stashed)
+
+
+def _merge_present(merge: Callable[[Any, Any], Any], first: Any, second: Any) -> Any:
+    if first is None or second is None:
+        return second if first is None else first
+    return merge(first, second)
 
 
 def _map_partitions(frame: DataFrame, convert: Callable[[Batches], Batches]) -> DataFrame:
@@ -73,10 +95,7 @@ def _map_partitions(frame: DataFrame, convert: Callable[[Batches], Batches]) -> 
 def merge_cells(frame: DataFrame, merge: Callable[[Any, Any], Any], depth: int) -> Any:
     """Merge the chunks in a DataFrame's first column by `treeAggregate`. None if there are none."""
 
-    def combine(first: Any, second: Any) -> Any:
-        if first is None or second is None:
-            return second if first is None else first
-        return merge(first, second)
+    combine = partial(_merge_present, merge)
 
     def fold(total: Any, row: Any) -> Any:
         shorten_collections()
@@ -96,27 +115,29 @@ class SparkDataset:
         source: DataFrame,
         read: Callable[[Batches], Iterable],
         summariser: Summariser,
+        stash: Stash,
         depth: int,
     ) -> "SparkDataset":
-        """The chunks are summarised while they are at hand, which saves a pass: see `summary`."""
-        return cls(
-            _map_partitions(source, lambda rows: _summarised(read(rows), summariser, keep=True)),
-            depth,
-        )
+        """The chunks are summarised while they are at hand, which saves a pass: see `reading`."""
+        cells = _map_partitions(source, lambda rows: _read_partition(read(rows), summariser, stash))
+        return cls(cells, depth)
 
-    def summary(self, summariser: Summariser[Summary]) -> Summary | None:
-        summaries = self.frame.select(_SUMMARY).dropna()
-        return merge_cells(summaries, summariser.merge, self.depth)
+    def reading(self, summariser: Summariser) -> Reading:
+        merged = self._merge_summaries(partial(_merge_readings, summariser))
+        return merged or Reading(None, {}, stashed=False)
 
     def aggregate(self, summariser: Summariser[Summary]) -> Summary | None:
         def summarise(batches: Batches) -> Batches:
-            return _summarised(chunks_in(batches), summariser, keep=False)
+            yield _row(pack(summary_of(chunks_in(batches), summariser)), _SUMMARY)
 
-        return replace(self, frame=self._map(summarise)).summary(summariser)
+        return replace(self, frame=self._map(summarise))._merge_summaries(summariser.merge)
+
+    def _merge_summaries(self, merge: Callable[[Any, Any], Any]) -> Any:
+        return merge_cells(self.frame.select(_SUMMARY).dropna(), merge, self.depth)
 
     def flat_map(self, convert: Callable[[Any], Iterable]) -> "SparkDataset":
         def convert_partition(batches: Batches) -> Batches:
-            return (_row(new) for chunk in chunks_in(batches) for new in convert(chunk))
+            return (_chunk_row(new) for chunk in chunks_in(batches) for new in convert(chunk))
 
         return replace(self, frame=self._map(convert_partition))
 
@@ -127,7 +148,7 @@ class SparkDataset:
         def deal_partition(batches: Batches) -> Batches:
             for block in (new for chunk in chunks_in(batches) for new in convert(chunk)):
                 hands = zip(block.deal(partitions, salt=0), keys, strict=True)
-                yield from (_row(hand, key=key) for hand, key in hands if hand.row_count)
+                yield from (_chunk_row(hand, key) for hand, key in hands if hand.row_count)
 
         dealt = self._map(deal_partition).repartition(partitions, _KEY)
         return replace(self, frame=dealt)
@@ -135,12 +156,13 @@ class SparkDataset:
     def _map(self, convert: Callable[[Batches], Batches]) -> DataFrame:
         return _map_partitions(self.frame.select(CELL), convert)
 
-    def partition_rows(self) -> np.ndarray:
-        """The rows in each partition. It fills the cache of a persisted dataset."""
-        rows = np.zeros(self.frame.rdd.getNumPartitions(), np.int64)
-        for partition, count in self.frame.select(sql.spark_partition_id(), ROWS).collect():
-            rows[partition] += count
-        return rows
+    @property
+    def partitions(self) -> int:
+        """Cheap only once the cache is full."""
+        return self.frame.rdd.getNumPartitions()
+
+    def fill_cache(self) -> None:
+        self.frame.select(ROWS).collect()
 
     def collect(self) -> LocalDataset:
         return LocalDataset(

@@ -6,24 +6,19 @@ Partitions that do not are rebuilt from their blocks by a second job, within the
 """
 
 import uuid
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-import pandas as pd
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
-from spark_hist_boost.cluster.background import BackgroundJob
 from spark_hist_boost.cluster.dataset import CELL, ROWS, SparkDataset, merge_cells
 from spark_hist_boost.cluster.failures import SPARK_ERRORS, as_loss
 from spark_hist_boost.cluster.jobs_task import Call, Reply, answer_call
-from spark_hist_boost.cluster.scratch import remove_scratch
+from spark_hist_boost.cluster.scratch import sweep
 from spark_hist_boost.cluster.settings import ClusterSettings
 from spark_hist_boost.rounds.message import Message, size_of
 from spark_hist_boost.rounds.roles import Costs, Program, Snapshot
-
-_CLEAN_UP_SECONDS = 10.0
 
 
 class JobsTransport:
@@ -57,8 +52,7 @@ class JobsTransport:
 
     def close(self) -> None:
         if self._has_scratch and self._fit_id:
-            sweep = self._without_cells.mapInPandas(partial(_sweep, self._fit_id), f"{CELL} binary")
-            BackgroundJob(self._spark, sweep.collect).stop(_CLEAN_UP_SECONDS)
+            sweep(self._fit_id, self._without_cells)
 
     def _run(self, call: Call, frame: DataFrame) -> Reply:
         shared = self._spark.sparkContext.broadcast(call)
@@ -75,9 +69,3 @@ class JobsTransport:
         sent = size_of(call.request) + size_of(call.snapshot or {})
         self.bytes_moved += sent * len(call.rebuilding or self._everyone) + reply.bytes_sent
         return reply
-
-
-def _sweep(fit_id: str, frames: Iterator[pd.DataFrame]) -> Iterator[pd.DataFrame]:
-    remove_scratch(fit_id)
-    for _ in frames:
-        yield from ()

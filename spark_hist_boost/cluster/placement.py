@@ -1,18 +1,25 @@
 """Where a fit runs: how many shards, on which transport, and what comes next after a loss."""
 
 import math
+import sys
+import uuid
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeVar
 
+import numpy as np
 from pyspark.sql import DataFrame
 
 from spark_hist_boost.cluster.dataset import Batches, SparkDataset
+from spark_hist_boost.cluster.failures import SPARK_ERRORS
 from spark_hist_boost.cluster.jobs import JobsTransport
 from spark_hist_boost.cluster.resident import ResidentTransport, Understaffed
+from spark_hist_boost.cluster.scratch import sweep
 from spark_hist_boost.cluster.settings import ClusterSettings, task_slots
-from spark_hist_boost.data.dataset import Dataset, LocalDataset, Summariser, Summary
+from spark_hist_boost.cluster.stash import Stash, StashMissed
+from spark_hist_boost.data.dataset import LocalDataset, Summariser, Summary
 from spark_hist_boost.errors import FitError
 from spark_hist_boost.progress import logger
 from spark_hist_boost.rounds.local import LocalTransport
@@ -25,6 +32,8 @@ _RESIDENT_BYTES = 4 << 30  # `auto` holds no more than this in a worker's memory
 _JOBS_BYTES = 1 << 30  # of a shard under `jobs`
 _IMBALANCE = 1.15  # the largest partition against the mean, past which a shuffle pays
 _ATTEMPTS = {"resident": 4, "jobs": 3}
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -50,18 +59,26 @@ class Placement(ExitStack):
     ) -> Summary | None:
         """The rows are persisted, so a DataFrame that changes between readings is read once."""
         depth = self._wishes.aggregation_depth
-        self._cached = self._persisted(SparkDataset.read(self._source, read, summariser, depth))
-        return self._cached.summary(summariser)
+        self._read = partial(SparkDataset.read, self._source, read, summariser, depth=depth)
+        self._stash = Stash(uuid.uuid4().hex, self._stashing_partitions())
+        self._stashed = self._stash.partitions > 0  # until the reading says otherwise
+        self.callback(self._sweep)
+        self._cached = self._persisted(self._read(self._stash))
+        summary, rows, self._stashed = self._cached.reading(summariser)
+        self._partition_rows = np.array([rows.get(n, 0) for n in range(self._cached.partitions)])
+        return summary
 
-    @property
-    def rows(self) -> Dataset:
-        return self._collected or self._cached
+    def aggregate(self, summariser: Summariser[Summary]) -> Summary | None:
+        """A further pass over the rows."""
+        if self._collected is not None:
+            return self._collected.aggregate(summariser)
+        return self._pass(lambda rows: rows.aggregate(summariser))
 
     def collect_if_small(self, cells: int) -> None:
-        """`cells` is rows times features times the trees in an iteration."""
+        """`cells` is the stored values times the outputs."""
         execution = self._wishes.execution
         if execution == "driver" or (execution == "auto" and cells <= _DRIVER_CELLS):
-            self._collected = self._cached.collect()
+            self._collected = self._pass(self._collect)
 
     def route(
         self, to_blocks: Callable[[Any], Iterable], shard_bytes: int, equal_rows_together: bool
@@ -70,16 +87,44 @@ class Placement(ExitStack):
         if self._collected is not None:
             blocks, self._collected = self._collected.flat_map(to_blocks), None
             return lambda _loss: LocalTransport(blocks, self._wishes.workers or 1)
-        sizes = self._cached.partition_rows()
+        sizes = self._partition_rows
         transport, shards = self._choose(int(sizes.sum()), shard_bytes)
         balanced = len(sizes) == shards and sizes.max() <= _IMBALANCE * sizes.mean()
-        if balanced and not (equal_rows_together and shards > 1):
-            placed = self._persisted(self._cached.flat_map(to_blocks))
-        else:
-            placed = self._persisted(self._cached.deal(to_blocks, shards))
-        shards = len(placed.partition_rows())
+        in_place = balanced and not (equal_rows_together and shards > 1)
+
+        def place(rows: SparkDataset) -> SparkDataset:
+            blocks = rows.flat_map(to_blocks) if in_place else rows.deal(to_blocks, shards)
+            self._persisted(blocks).fill_cache()
+            return blocks
+
+        placed = self._pass(place)
         self._cached.frame.unpersist()
-        return _SparkRoute(placed, shards, transport, self._settings)
+        return _SparkRoute(placed, placed.partitions, transport, self._settings)
+
+    def _stashing_partitions(self) -> int:
+        """On a cluster, only the first wave of a job's tasks is sure to return to its executors."""
+        if self._settings.encrypts_disk:
+            return 0
+        return sys.maxsize if self._settings.is_local else task_slots(self._spark)
+
+    def _pass(self, run: Callable[[SparkDataset], Result]) -> Result:
+        try:
+            return run(self._cached)
+        except SPARK_ERRORS as error:
+            if StashMissed.__name__ not in str(error):
+                raise
+        logger.warning("Reading the rows again: a task could not reach its scratch files")
+        self._cached.frame.unpersist()
+        self._cached = self._persisted(self._read(replace(self._stash, partitions=0)))
+        return run(self._cached)
+
+    def _collect(self, rows: SparkDataset) -> LocalDataset:
+        return (rows.flat_map(lambda chunk: [chunk]) if self._stashed else rows).collect()
+
+    def _sweep(self) -> None:
+        if self._stashed and self._spark.sparkContext._jsc is not None:
+            slots = max(task_slots(self._spark), 1)
+            sweep(self._stash.fit_id, self._spark.range(0, slots, 1, slots))
 
     def _choose(self, rows: int, shard_bytes: int) -> tuple[str, int]:
         slots = max(task_slots(self._spark), 1)

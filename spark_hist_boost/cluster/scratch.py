@@ -12,8 +12,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+from pyspark.sql import DataFrame
 
+from spark_hist_boost.cluster.background import BackgroundJob
 from spark_hist_boost.folders import private_folder
+
+_SWEEP_SECONDS = 10.0
 
 
 class FileStore:
@@ -42,7 +46,11 @@ class FileStore:
         return self._folder / f"{name}.npy"
 
 
-def _fit_folder(fit_id: str) -> Path:
+def fit_folder(fit_id: str) -> Path:
+    return private_folder(_path_of(fit_id))
+
+
+def _path_of(fit_id: str) -> Path:
     """In the executor's own local folder, which Spark removes when the executor ends."""
     return Path(os.environ["SPARK_LOCAL_DIRS"].split(",")[0], f"hist-boost-{fit_id}")
 
@@ -50,7 +58,7 @@ def _fit_folder(fit_id: str) -> Path:
 @contextmanager
 def locked_folder(fit_id: str, partition: int) -> Iterator[Path | None]:
     """A partition's folder, or None while another attempt at the same task is using it."""
-    parent = private_folder(_fit_folder(fit_id))
+    parent = fit_folder(fit_id)
     with open(parent / f"{partition}.lock", "w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -60,5 +68,13 @@ def locked_folder(fit_id: str, partition: int) -> Iterator[Path | None]:
             yield parent / str(partition)
 
 
-def remove_scratch(fit_id: str) -> None:
-    shutil.rmtree(_fit_folder(fit_id), ignore_errors=True)
+def sweep(fit_id: str, where: DataFrame) -> None:
+    """Remove a fit's folder from the executors on which the partitions of `where` run."""
+
+    def remove(batches: Iterator) -> Iterator:
+        shutil.rmtree(_path_of(fit_id), ignore_errors=True)
+        for _ in batches:  # Spark discards a worker that leaves input unread
+            yield from ()
+
+    job = BackgroundJob(where.sparkSession, where.mapInArrow(remove, "unused int").collect)
+    job.stop(_SWEEP_SECONDS)

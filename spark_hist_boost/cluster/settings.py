@@ -23,6 +23,7 @@ class ClusterSettings:
     encrypts_network: bool
     encrypts_disk: bool
     max_result_bytes: int
+    is_local: bool  # whether all tasks run in the driver's JVM
 
     @classmethod
     def of(cls, spark: SparkSession) -> "ClusterSettings":
@@ -38,6 +39,7 @@ class ClusterSettings:
             any(conf.getBoolean(key, False) for key in _NETWORK_ENCRYPTION),
             conf.getBoolean("spark.io.encryption.enabled", False),
             conf.getSizeAsBytes("spark.driver.maxResultSize", "1g") or 1 << 40,
+            _jvm_context(spark).isLocal(),
         )
 
 

@@ -36,6 +36,7 @@ class Flaws:
 
     counts: Counter[str] = field(default_factory=Counter)  # "label", "weight", "features" -> rows
     widths: frozenset[int] = frozenset()
+    row_count = 0
 
     def __bool__(self) -> bool:
         return bool(self.counts) or len(self.widths) > 1 or 0 in self.widths

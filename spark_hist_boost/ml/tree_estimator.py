@@ -50,10 +50,10 @@ class TreeEstimator(TreeParams, Saveable):
                 survey = surveyor.conclude(placement.read(read_rows, surveyor))
                 make_model = self._model_maker(source, survey)
                 target = Target.of(survey.labels)
-                placement.collect_if_small(survey.rows * survey.width * len(target.initial_scores))
             with clock.phase("binning"):
+                placement.collect_if_small(survey.rows * survey.width * len(target.initial_scores))
                 bins = find_bins(
-                    placement.rows,
+                    placement,
                     survey,
                     source.schema,
                     settings.max_bins,

@@ -9,15 +9,23 @@ import psutil
 from spark_hist_boost.progress import logger
 
 
-@contextmanager
 def after_iteration(iteration, act):
+    return _when(lambda progress: progress.total and progress.done == iteration, act)
+
+
+def once_read(act):
+    return _when(lambda progress: progress.phase == "binning", act)
+
+
+@contextmanager
+def _when(condition, act):
     """Call `act` once, on the fit's own thread."""
     acted = []
 
     class Trigger(logging.Handler):
         def emit(self, record):
             progress = getattr(record, "progress", None)
-            if progress and progress.total and progress.done == iteration and not acted:
+            if progress and condition(progress) and not acted:
                 acted.append(act())
 
     handler, level = Trigger(), logger.level

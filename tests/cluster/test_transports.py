@@ -13,7 +13,7 @@ from spark_hist_boost.cluster import placement
 from spark_hist_boost.cluster.background import BackgroundJob
 from spark_hist_boost.cluster.dataset import _partition_keys
 from spark_hist_boost.cluster.settings import ClusterSettings
-from tests.cluster.faults import after_iteration, eventually, resident_workers
+from tests.cluster.faults import after_iteration, eventually, once_read, resident_workers
 from tests.frames import frame, same_trees, vector_rows
 from tests.local import sample
 
@@ -87,6 +87,27 @@ def test_auto_keeps_to_sparks_encryption(spark, fit, configure, monkeypatch):
     with after_iteration(1, lambda: scratch_folders(spark)) as seen:
         assert fit("auto") == ["jobs"]
     assert seen == [[]]
+
+
+@pytest.fixture(scope="module")
+def large(spark):
+    """Enough rows for their chunks to wait in scratch files."""
+    columns = [sql.sin(sql.col("id") * (slot + 1)) for slot in range(8)]
+    label = (columns[0] > columns[1]).alias("label")
+    return spark.range(0, 60_000, 1, 2).select(sql.array(columns).alias("features"), label)
+
+
+@pytest.mark.parametrize("execution", ["driver", "resident"])
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"\x80")])
+def test_rows_are_read_again_if_their_files_are_lost(spark, large, caplog, execution, damage):
+    estimator = HistBoostClassifier(maxIter=2, execution=execution, numWorkers=2)
+    undisturbed = estimator.fit(large)
+    assert "again" not in caplog.text
+    with once_read(lambda: damage(next(scratch_folders(spark)[0].iterdir()))):
+        assert same_trees(estimator.fit(large), undisturbed)
+    assert "Reading the rows again" in caplog.text
+    assert not scratch_folders(spark)
+    assert not spark.sparkContext._jsc.getPersistentRDDs()
 
 
 def test_jobs_rebuilds_deleted_scratch_files(spark, fit):
