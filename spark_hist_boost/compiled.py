@@ -20,7 +20,14 @@ from spark_hist_boost.folders import private_folder
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Numba checks only a kernel's own file for changes. These are inlined into other files' kernels.
-_SHARED_SOURCES = ("compiled.py", "losses/elementary.py")
+_SHARED_SOURCES = (
+    "compiled.py",
+    "data/hashing.py",
+    "losses/elementary.py",
+    "trees/gain.py",
+    "trees/histogram.py",
+    "trees/sampling.py",
+)
 
 _WORD = ir.IntType(64)
 _INT = ir.IntType(32)

@@ -7,9 +7,8 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
-from spark_hist_boost.data.bins import find_bins
+from spark_hist_boost.data.binning import find_bins
 from spark_hist_boost.data.dataset import LocalDataset
-from spark_hist_boost.data.features import read_columns
 from spark_hist_boost.data.labels import ClassWeights, LabelMean
 from spark_hist_boost.data.profile import Profiler
 from spark_hist_boost.data.rows import LABEL, WEIGHT, read_rows
@@ -33,19 +32,35 @@ def sample(rows=2000, seed=0, classes=0):
     missing = rng.random(rows) < 0.1
     x[missing, 3] = np.nan
     signal += missing
+    return x, _labels(signal, classes)
+
+
+def wide_sample(rows=1500, width=400, seed=0, classes=0):
+    """`sample`'s five columns, then rare ones: flags, numbers of both signs and missing values."""
+    rng = np.random.default_rng(seed)
+    dense, signal = sample(rows, seed)
+    rare = rng.normal(size=(rows, width)).round(2)
+    rare[:, ::3] = 1
+    rare[:, 1::5][rng.random((rows, len(range(1, width, 5)))) < 0.3] = np.nan
+    rare[rng.random((rows, width)) > 0.12 / (1 + np.arange(width) / 30)] = 0
+    signal += np.nan_to_num(rare, nan=-2) @ np.random.default_rng(0).normal(0, 1.5, width)
+    return np.hstack([dense, rare]), _labels(signal, classes)
+
+
+def _labels(signal, classes):
     if not classes:
-        return x, signal
-    return x, np.digitize(signal, np.quantile(signal, np.arange(1, classes) / classes)) * 1.0
+        return signal
+    return np.digitize(signal, np.quantile(signal, np.arange(1, classes) / classes)) * 1.0
 
 
-def sparse_vectors(x):
-    """As Spark's VectorUDT holds them."""
+def sparse_vectors(x, spread=1):
+    """As Spark's VectorUDT holds them. Slot j becomes j * spread."""
     kept = [np.flatnonzero(row != 0) for row in x]
     return pa.StructArray.from_arrays(
         [
             pa.array([0] * len(x), pa.int8()),
-            pa.array([x.shape[1]] * len(x), pa.int32()),
-            pa.array(kept, pa.list_(pa.int32())),
+            pa.array([x.shape[1] * spread] * len(x), pa.int32()),
+            pa.array([k * spread for k in kept], pa.list_(pa.int32())),
             pa.array([row[k] for row, k in zip(x, kept, strict=True)], pa.list_(pa.float64())),
         ],
         ["type", "size", "indices", "values"],
@@ -53,7 +68,10 @@ def sparse_vectors(x):
 
 
 def chunked(x, y=None, weights=None, parts=1, sparse=False):
-    columns = {"x": sparse_vectors(x)} if sparse else {f"f{j}": c for j, c in enumerate(x.T)}
+    """`sparse` may be a number: the `spread` of the vectors."""
+    columns = {f"f{j}": column for j, column in enumerate(x.T)}
+    if sparse:
+        columns = {"x": sparse_vectors(x, int(sparse))}
     columns[LABEL] = np.zeros(len(x)) if y is None else y
     batch = pa.record_batch(columns | ({} if weights is None else {WEIGHT: weights}))
     cuts = np.linspace(0, len(x), parts + 1).astype(int)
@@ -71,7 +89,7 @@ def prepare(dataset, settings, classify=False, categorical=()):
     bins = find_bins(dataset, survey, schema, *limits)
     target = Target.of(survey.labels)
     blocks = dataset.flat_map(partial(bins.blocks, classes=target.labels))
-    return TreeLearner(settings, bins, target), blocks, survey.tally
+    return TreeLearner(settings, survey, bins, target), blocks, survey.tally
 
 
 @dataclass
@@ -83,9 +101,9 @@ class Fit:
     def trees(self):
         return trees_table(self.learner.ensemble(), str)
 
-    def scores(self, x):
-        features = read_columns([pa.array(column) for column in x.T])
-        return Predictor.of(self.learner.ensemble()).scores(features)
+    def scores(self, x, sparse=False):
+        parts = (rows.features for rows in chunked(x, sparse=sparse))
+        return np.hstack(list(map(Predictor.of(self.learner.ensemble()).scores, parts)))
 
     def same_as(self, other):
         same_history = self.learner.objective_history == other.learner.objective_history

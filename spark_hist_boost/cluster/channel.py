@@ -3,8 +3,11 @@
 A frame is its length (8 bytes) and an encoded message. A frame of length 0 is a heartbeat.
 """
 
+import selectors
 import socket
 import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -14,6 +17,7 @@ from spark_hist_boost.rounds.message import Message, decode, encode
 _LENGTH_BYTES = 8
 _LONGEST_FRAME = 1 << 34
 _BEATS_IN_A_TIMEOUT = 5
+POLL_SECONDS = 0.1
 _SMALL_PART = 1 << 16  # smaller parts are copied together, to save system calls
 
 
@@ -31,6 +35,10 @@ class Channel:
 
     def fileno(self) -> int:
         return self._connection.fileno()
+
+    @property
+    def local_host(self) -> str:
+        return self._connection.getsockname()[0]
 
     def send(self, message: Message) -> None:
         parts = encode(message)
@@ -85,3 +93,27 @@ class Channel:
                 raise ConnectionError("the peer closed the connection")
             rest = rest[count:]
         return buffer
+
+
+def one_from_each(
+    channels: Sequence[Channel], timeout: float, check: Callable[[], None] = lambda: None
+) -> Iterator[Message]:
+    """Read messages as they arrive, and yield them in order. `check` may raise to stop waiting."""
+    heard = dict.fromkeys(channels, time.monotonic())  # of those still awaited
+    arrived: dict[Channel, Message] = {}
+    with selectors.PollSelector() as selector:
+        for channel in channels:
+            selector.register(channel, selectors.EVENT_READ, channel)
+        for channel in channels:
+            while channel not in arrived:
+                check()
+                polled = time.monotonic()
+                for key, _ in selector.select(POLL_SECONDS):
+                    heard[key.data] = time.monotonic()
+                    if (message := key.data.read_frame()) is not None:
+                        selector.unregister(key.data)
+                        del heard[key.data]
+                        arrived[key.data] = message
+                if polled - min(heard.values(), default=polled) > timeout:
+                    raise TimeoutError(f"it was silent for {timeout:g} s")
+            yield arrived.pop(channel)

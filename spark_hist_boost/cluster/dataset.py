@@ -18,7 +18,15 @@ from pyspark.sql import DataFrame
 
 from spark_hist_boost.cluster.stash import Stash
 from spark_hist_boost.cluster.tasks import shorten_collections, this_task
-from spark_hist_boost.data.dataset import LocalDataset, Merger, Summariser, Summary, summary_of
+from spark_hist_boost.data.dataset import (
+    LocalDataset,
+    Merger,
+    SharedSummariser,
+    Summariser,
+    Summary,
+    merged,
+    summary_of,
+)
 
 # A row holds a chunk, or a partition's summary. Spark caches by column, so the small columns of a
 # persisted dataset can be read without its cells.
@@ -59,9 +67,9 @@ class Reading(NamedTuple):
 
 
 def _read_partition(chunks: Iterable, summariser: Summariser, stash: Stash) -> Batches:
-    rows, stashed, summaries = 0, False, Merger(summariser)
+    rows, stashed, summaries = 0, False, Merger(summariser.merge)
     for chunk in chunks:
-        summaries.add(chunk)
+        summaries.add(summariser.summarise(chunk))
         packed = pack(chunk)
         ticket = stash.put(packed)
         rows, stashed = rows + chunk.row_count, stashed or ticket is not None
@@ -123,14 +131,28 @@ class SparkDataset:
         return cls(cells, depth)
 
     def reading(self, summariser: Summariser) -> Reading:
-        merged = self._merge_summaries(partial(_merge_readings, summariser))
-        return merged or Reading(None, {}, stashed=False)
+        reading = self._merge_summaries(partial(_merge_readings, summariser))
+        return reading or Reading(None, {}, stashed=False)
 
     def aggregate(self, summariser: Summariser[Summary]) -> Summary | None:
         def summarise(batches: Batches) -> Batches:
             yield _row(pack(summary_of(chunks_in(batches), summariser)), _SUMMARY)
 
         return replace(self, frame=self._map(summarise))._merge_summaries(summariser.merge)
+
+    def in_shares(self, summariser: SharedSummariser, shares: int) -> list:
+        keys = _partition_keys(shares)
+
+        def cut(batches: Batches) -> Batches:
+            if (summary := summary_of(chunks_in(batches), summariser)) is not None:
+                for part, key in zip(summariser.cut(summary, shares), keys, strict=True):
+                    yield _row(pack(part), key=key)
+
+        def finish(batches: Batches) -> Batches:
+            yield _row(pack(summariser.finish(merged(chunks_in(batches), summariser.merge))))
+
+        shuffled = self._map(cut).repartition(shares, _KEY).select(CELL)
+        return replace(self, frame=_map_partitions(shuffled, finish)).collect().chunks
 
     def _merge_summaries(self, merge: Callable[[Any, Any], Any]) -> Any:
         return merge_cells(self.frame.select(_SUMMARY).dropna(), merge, self.depth)
@@ -165,9 +187,7 @@ class SparkDataset:
         self.frame.select(ROWS).collect()
 
     def collect(self) -> LocalDataset:
-        return LocalDataset(
-            [pickle.loads(row[0]) for row in self.frame.select(CELL).dropna().collect()]
-        )
+        return LocalDataset(list(chunks_in(self.frame.select(CELL).toArrow().to_batches())))
 
 
 def _partition_keys(partitions: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""Where resident tasks join the driver.
+"""Where resident tasks join the driver, or each other.
 
 A task's first bytes are the token and its partition number. Nothing else is read from a
 connection until the token has matched. Each attempt has its own gate and token, so a task left
@@ -9,7 +9,7 @@ import hmac
 import secrets
 import selectors
 import socket
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from spark_hist_boost.cluster.channel import Channel
@@ -35,25 +35,28 @@ class Invitation:
 
 
 class Gate:
-    def __init__(self, settings: ClusterSettings, workers: int) -> None:
-        self._listener = _listen(settings, workers)
+    def __init__(
+        self, settings: ClusterSettings, awaited: Collection[int], token: bytes = b""
+    ) -> None:
+        """`awaited` are partitions. Without a `token`, a new one is drawn."""
+        self._listener = _listen(settings, len(awaited))
         self._listener.setblocking(False)
-        self._awaited = set(range(workers))
+        self._awaited = set(awaited)
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
-        port, token = self._listener.getsockname()[1], secrets.token_bytes(_TOKEN_BYTES)
+        port, token = self._listener.getsockname()[1], token or secrets.token_bytes(_TOKEN_BYTES)
         self.invitation = Invitation(settings.host, port, settings.timeout, token)
 
-    def admit(self, seconds: float) -> Iterator[Channel]:
+    def admit(self, seconds: float) -> Iterator[tuple[int, Channel]]:
         """Wait at most `seconds` for news. Each partition is admitted once."""
         for key, _ in self._selector.select(seconds):
             if key.data is None:
                 self._greet()
-            elif channel := self._hear(*key.data):
-                yield channel
+            elif joined := self._hear(*key.data):
+                yield joined
 
     def close(self) -> None:
-        for key in list(self._selector.get_map().values()):
+        for key in list((self._selector.get_map() or {}).values()):  # None once closed
             (key.data[0] if key.data else self._listener).close()
         self._selector.close()
 
@@ -65,7 +68,7 @@ class Gate:
         connection.setblocking(False)
         self._selector.register(connection, selectors.EVENT_READ, (connection, bytearray()))
 
-    def _hear(self, connection: socket.socket, hello: bytearray) -> Channel | None:
+    def _hear(self, connection: socket.socket, hello: bytearray) -> tuple[int, Channel] | None:
         try:
             received = connection.recv(_HELLO_BYTES - len(hello))
         except OSError:
@@ -80,7 +83,7 @@ class Gate:
             connection.close()
             return None
         self._awaited.remove(partition)
-        return Channel(connection, self.invitation.timeout)
+        return partition, Channel(connection, self.invitation.timeout)
 
 
 def _listen(settings: ClusterSettings, workers: int) -> socket.socket:

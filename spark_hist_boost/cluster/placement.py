@@ -15,11 +15,16 @@ from pyspark.sql import DataFrame
 from spark_hist_boost.cluster.dataset import Batches, SparkDataset
 from spark_hist_boost.cluster.failures import SPARK_ERRORS
 from spark_hist_boost.cluster.jobs import JobsTransport
-from spark_hist_boost.cluster.resident import ResidentTransport, Understaffed
+from spark_hist_boost.cluster.resident import (
+    ResidentTransport,
+    Understaffed,
+    Unlinked,
+    launch_tasks,
+)
 from spark_hist_boost.cluster.scratch import sweep
 from spark_hist_boost.cluster.settings import ClusterSettings, task_slots
 from spark_hist_boost.cluster.stash import Stash, StashMissed
-from spark_hist_boost.data.dataset import LocalDataset, Summariser, Summary
+from spark_hist_boost.data.dataset import LocalDataset, SharedSummariser, Summariser, Summary
 from spark_hist_boost.errors import FitError
 from spark_hist_boost.progress import logger
 from spark_hist_boost.rounds.local import LocalTransport
@@ -73,6 +78,12 @@ class Placement(ExitStack):
         if self._collected is not None:
             return self._collected.aggregate(summariser)
         return self._pass(lambda rows: rows.aggregate(summariser))
+
+    def in_shares(self, summariser: SharedSummariser) -> list:
+        if self._collected is not None:
+            return self._collected.in_shares(summariser)
+        shares = max(task_slots(self._spark), 1)
+        return self._pass(lambda rows: rows.in_shares(summariser, shares))
 
     def collect_if_small(self, cells: int) -> None:
         """`cells` is the stored values times the outputs."""
@@ -149,20 +160,23 @@ class _SparkRoute:
     ) -> None:
         self._blocks, self._shards, self._settings = blocks, shards, settings
         self._transport, self._workers, self._failures = transport, shards, 0
+        self._may_host = True
 
     def __call__(self, loss: StateLost | None) -> Transport:
         if loss is not None:
             self._step_down(loss)
-            logger.warning(
-                "Going on with %s from the last finished tree: %s", self._transport, loss
-            )
+            logger.warning("Going on with %s from the last snapshot: %s", self._transport, loss)
         if self._transport == "jobs":
             return JobsTransport(self._blocks, self._shards, self._settings)
         frame = self._blocks.frame
         merged = frame if self._workers == self._shards else frame.coalesce(self._workers)
-        return ResidentTransport(merged, self._workers, self._settings)
+        launch = partial(launch_tasks, merged)
+        return ResidentTransport(launch, self._workers, self._settings, may_host=self._may_host)
 
     def _step_down(self, loss: StateLost) -> None:
+        if isinstance(loss, Unlinked):
+            self._may_host = False
+            return
         self._failures += 1
         slots = max(task_slots(self._blocks.frame.sparkSession), 1)
         self._workers = loss.joined if isinstance(loss, Understaffed) else min(self._shards, slots)

@@ -2,29 +2,31 @@
 each way.
 
 The tasks are ordinary ones, not barrier tasks. Each joins, loads its blocks, says that it is
-ready, takes the snapshot, and answers requests until the driver closes the connection.
+ready, takes the snapshot, and answers requests until the driver closes the connection. Where the
+owners live in the tasks, these first learn each other's addresses and link up. Fetches and answers
+then pass between them, and the driver gets only results.
 """
 
-import selectors
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from functools import partial, reduce
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from typing import Protocol
 
+import numpy as np
 from pyspark.sql import DataFrame
 
 from spark_hist_boost.cluster.background import BackgroundJob
-from spark_hist_boost.cluster.channel import Channel
+from spark_hist_boost.cluster.channel import POLL_SECONDS, Channel, one_from_each
 from spark_hist_boost.cluster.dataset import CELL, Batches, chunks_in
 from spark_hist_boost.cluster.failures import as_loss
-from spark_hist_boost.cluster.gate import Gate, Invitation
+from spark_hist_boost.cluster.gate import Gate
+from spark_hist_boost.cluster.resident_task import ADDRESSES, CONSULT, UNLINKED, Duty
 from spark_hist_boost.cluster.settings import ClusterSettings
 from spark_hist_boost.cluster.tasks import shorten_collections, task_threads, this_task
-from spark_hist_boost.rounds.message import Message, size_of
-from spark_hist_boost.rounds.roles import Costs, Program, Snapshot, StateLost
-from spark_hist_boost.rounds.worker import Worker, merge_answers
+from spark_hist_boost.rounds.message import Message, size_of, with_prefix
+from spark_hist_boost.rounds.owners import DriverOwners, combine_hosted, hosted_shares
+from spark_hist_boost.rounds.roles import FETCH, Costs, Program, Snapshot, StateLost
 
-_POLL_SECONDS = 0.1
 _GOODBYE_SECONDS = 3.0
 # Until a task joins we hold no slot, so waiting in Spark's queue harms nobody. After that we do,
 # and the rest must follow soon, or two fits could each hold half the cluster for ever.
@@ -38,41 +40,91 @@ class Understaffed(StateLost):
         self.joined = joined
 
 
+class Unlinked(StateLost):
+    """The tasks cannot reach each other."""
+
+
+class Job(Protocol):
+    error: Exception | None
+
+    @property
+    def running(self) -> bool: ...
+
+    def stop(self, grace_seconds: float) -> None: ...
+
+
+Launch = Callable[[Duty, Program], Job]
+
+
+def launch_tasks(blocks: DataFrame, duty: Duty, program: Program) -> Job:
+    """`blocks` has a partition for each worker."""
+
+    def task(batches: Batches) -> Batches:
+        shorten_collections()
+        duty.serve(program, this_task().partitionId(), chunks_in(batches), task_threads())
+        yield from ()
+
+    tasks = blocks.select(CELL).mapInArrow(task, "unused int")
+    return BackgroundJob(blocks.sparkSession, tasks.collect)
+
+
 class ResidentTransport:
     name = "resident"
 
-    def __init__(self, blocks: DataFrame, workers: int, settings: ClusterSettings) -> None:
-        """`blocks` has exactly `workers` partitions."""
-        self._blocks, self._settings = blocks, settings
-        self._job: BackgroundJob | None = None
-        self._channels: list[Channel] = []
+    def __init__(
+        self, launch: Launch, workers: int, settings: ClusterSettings, *, may_host: bool = True
+    ) -> None:
+        self._launch, self._settings, self._may_host = launch, settings, may_host
+        self._job: Job | None = None
+        self._joined: dict[int, Channel] = {}
         self._healthy = False  # whether all tasks are waiting for a request
         self.costs = Costs(round_seconds=1e-3, workers=workers, answer_bytes=64 << 20)
-        self.bytes_moved = 0
+        self.bytes_moved = self.bytes_to_driver = 0
 
     def start(self, program: Program, snapshot: Snapshot) -> None:
-        self._program = program
+        workers, self._program = self.costs.workers, program
+        self._hosted = hosted_shares(program, workers) if self._may_host else 0
         try:
-            gate = Gate(self._settings, self.costs.workers)
+            gate = Gate(self._settings, range(workers))
         except OSError as error:
-            raise Understaffed(0, self.costs.workers, f"cannot listen: {error}") from None
+            raise Understaffed(0, workers, f"cannot listen: {error}") from None
         with closing(gate):
-            serve = partial(_serve, gate.invitation, program)
-            tasks = self._blocks.select(CELL).mapInArrow(serve, "unused int")
-            self._job = BackgroundJob(self._blocks.sparkSession, tasks.collect)
+            duty = Duty(gate.invitation, self._settings, workers, self._hosted > 0)
+            self._job = self._launch(duty, program)
             self._await_tasks(gate)
+        self._channels = [self._joined[rank] for rank in range(workers)]
         with self._talking():
-            for _ready in self._one_from_each():
-                pass
-            self._send(snapshot())
+            ready = self._readiness()
+            if self._hosted:
+                self._send_to_all({ADDRESSES: np.array([each[ADDRESSES] for each in ready])})
+                self._readiness()
+            else:
+                self._owners = DriverOwners(program, workers)
+            self._send_to_all(snapshot())
 
-    def gather(self, request: Message) -> Message:
+    def ask(self, request: Message) -> Message:
         with self._talking():
-            self._send(request)
-            return reduce(partial(merge_answers, self._program), self._one_from_each())
+            self._send_to_all(request)
+            if self._hosted:
+                result, between_hosts = combine_hosted(self._program, list(self._one_from_each()))
+                self.bytes_moved += between_hosts
+                return result
+            if FETCH in request:
+                for channel, keys in zip(self._channels, list(self._one_from_each()), strict=True):
+                    self._send(channel, self._owners.serve(keys))
+            return self._owners.settle(request, self._one_from_each())
+
+    def consult(self, message: Message) -> Message:
+        if not self._hosted:
+            return self._owners.consult(message)
+        with self._talking():
+            parts = self._program.cut({}, message, self._hosted)
+            for channel, part in zip(self._channels, parts, strict=False):
+                self._send(channel, with_prefix(CONSULT, part))
+            return self._program.combine(list(self._one_from_each(self._hosted)))
 
     def close(self) -> None:
-        for channel in self._channels:
+        for channel in self._joined.values():
             channel.close()
         if self._job is not None:
             self._job.stop(_GOODBYE_SECONDS if self._healthy else 0)
@@ -80,16 +132,24 @@ class ResidentTransport:
     def _await_tasks(self, gate: Gate) -> None:
         timeout, wanted = self._settings.timeout, self.costs.workers
         deadline = time.monotonic() + timeout * _FIRST_JOIN_TIMEOUTS
-        while len(self._channels) < wanted:
+        while len(self._joined) < wanted:
             try:
                 self._check_job()
             except StateLost as loss:
-                raise Understaffed(len(self._channels), wanted, str(loss)) from None
+                raise Understaffed(len(self._joined), wanted, str(loss)) from None
             if time.monotonic() > deadline:
-                raise Understaffed(len(self._channels), wanted, "the rest found no free slot")
-            for channel in gate.admit(_POLL_SECONDS):
-                self._channels.append(channel)
+                raise Understaffed(len(self._joined), wanted, "the rest found no free slot")
+            for rank, channel in gate.admit(POLL_SECONDS):
+                self._joined[rank] = channel
                 deadline = time.monotonic() + timeout * _NEXT_JOIN_TIMEOUTS
+
+    def _readiness(self) -> list[Message]:
+        messages = list(self._one_from_each())
+        for message in messages:
+            if UNLINKED in message:
+                reason = message[UNLINKED].tobytes().decode(errors="replace")
+                raise Unlinked(f"the tasks cannot reach each other ({reason})")
+        return messages
 
     def _check_job(self) -> None:
         """Cancelled tasks go on answering for a while, so the job is asked, not the tasks."""
@@ -106,38 +166,18 @@ class ResidentTransport:
             raise StateLost(f"a worker was lost: {error}") from None
         self._healthy = True
 
-    def _send(self, message: Message) -> None:
+    def _send(self, channel: Channel, message: Message) -> None:
+        channel.send(message)
+        self.bytes_moved += size_of(message)
+
+    def _send_to_all(self, message: Message) -> None:
         for channel in self._channels:
-            channel.send(message)
-        self.bytes_moved += size_of(message) * len(self._channels)
+            self._send(channel, message)
 
-    def _one_from_each(self) -> Iterator[Message]:
-        heard = dict.fromkeys(self._channels, time.monotonic())  # of those still awaited
-        with selectors.PollSelector() as selector:
-            for channel in heard:
-                selector.register(channel, selectors.EVENT_READ, channel)
-            while heard:
-                self._check_job()
-                polled = time.monotonic()
-                for key, _ in selector.select(_POLL_SECONDS):
-                    heard[key.data] = time.monotonic()
-                    if (message := key.data.read_frame()) is not None:
-                        selector.unregister(key.data)
-                        del heard[key.data]
-                        self.bytes_moved += size_of(message)
-                        yield message
-                if polled - min(heard.values(), default=polled) > self._settings.timeout:
-                    raise TimeoutError(f"it was silent for {self._settings.timeout:g} s")
-
-
-def _serve(invitation: Invitation, program: Program, batches: Batches) -> Batches:
-    """A task's whole life. It ends quietly when the driver hangs up or falls silent."""
-    shorten_collections()
-    with closing(invitation.accept(this_task().partitionId())) as driver:
-        worker = Worker.in_memory(program, chunks_in(batches), task_threads())
-        with suppress(ConnectionError, TimeoutError):
-            driver.send({})
-            worker.restore(driver.receive())
-            while True:
-                driver.send(worker.answer(driver.receive()))
-    yield from ()
+    def _one_from_each(self, count: int | None = None) -> Iterator[Message]:
+        """From all tasks, or from the first `count`."""
+        channels = self._channels[:count]
+        for message in one_from_each(channels, self._settings.timeout, self._check_job):
+            self.bytes_moved += size_of(message)
+            self.bytes_to_driver += size_of(message)
+            yield message

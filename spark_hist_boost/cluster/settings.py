@@ -23,7 +23,7 @@ class ClusterSettings:
     encrypts_network: bool
     encrypts_disk: bool
     max_result_bytes: int
-    is_local: bool  # whether all tasks run in the driver's JVM
+    is_local: bool = False  # whether all tasks run in the driver's JVM
 
     @classmethod
     def of(cls, spark: SparkSession) -> "ClusterSettings":

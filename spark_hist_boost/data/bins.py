@@ -1,10 +1,14 @@
-"""The bins that every worker shares.
+"""The bins that every worker shares, and the step from rows to blocks of them.
 
 A *slot* is a feature's place in the input. A *column* is its place among the features that could
 ever be split on, which are the only ones stored. In every column, bin 0 holds the missing values.
+A *cell* is a bin's place among all columns' bins.
+
+A dense column stores every row's bin. A sparse one leaves out the rows in its *default* bin, which
+is zero's, and by far its fullest.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,117 +16,180 @@ import numpy as np
 import pyarrow as pa
 from numba import uint64
 
-from spark_hist_boost.compiled import kernel
-from spark_hist_boost.data.blocks import BinnedBlock
-from spark_hist_boost.data.categories import MAX_DISTINCT, Counts, choose_vocabulary
-from spark_hist_boost.data.dataset import Dataset
-from spark_hist_boost.data.edges import find_edges
-from spark_hist_boost.data.features import is_text, name_of
+from spark_hist_boost.compiled import helper, kernel
+from spark_hist_boost.data.blocks import HASHES, LENGTHS, ArrayBlock
+from spark_hist_boost.data.edges import Edges
 from spark_hist_boost.data.labels import Label, encode_labels
+from spark_hist_boost.data.matrix import Matrix
 from spark_hist_boost.data.rows import Rows
-from spark_hist_boost.data.sketch import Sketch
-from spark_hist_boost.data.survey import Schema, Survey
+from spark_hist_boost.data.runs import offsets_of
+from spark_hist_boost.data.slots import SlotIndex
 from spark_hist_boost.errors import InputError
 
 _BLOCK_BYTES = 8 << 20
+_FEW_COLUMNS = 64  # up to this many are all dense: packed into bytes, they cost little
+_MOST_CELLS = 2**32 - 1
 
 
 @dataclass(frozen=True)
 class Bins:
     slots: np.ndarray  # of each column, ascending
-    starts: np.ndarray  # column c has the bins [starts[c], starts[c + 1]) of a histogram
-    edges: np.ndarray  # each bin's greatest value; for a category, its place in the vocabulary
+    sparse: np.ndarray  # bool, of each column
+    edge_counts: np.ndarray  # of each column, which has two more bins than that
+    edges: np.ndarray  # column after column; for a category, its place in the vocabulary
     vocabularies: dict[int, pa.Array]  # by slot, for the categorical columns
 
     @classmethod
-    def of(cls, edges: dict[int, np.ndarray], vocabularies: dict[int, pa.Array]) -> "Bins":
-        edges = edges | {slot: np.arange(len(words)) for slot, words in vocabularies.items()}
-        edges = edges or {0: np.empty(0)}  # a tree's totals are read from some column
-        slots = sorted(edges)
-        with_missing = [np.append(np.nan, edges[slot]) for slot in slots]
-        starts = np.cumsum([0, *map(len, with_missing)])
-        return cls(np.array(slots), starts, np.concatenate(with_missing), vocabularies)
+    def of(cls, numeric: Sequence[Edges], vocabularies: dict[int, pa.Array]) -> "Bins":
+        parts = [*numeric, *(_whole_numbers(s, len(words)) for s, words in vocabularies.items())]
+        # With nothing to split on, one useless column keeps the arrays' shapes ordinary.
+        slots, rare, counts, edges = Edges.joined(
+            [part for part in parts if len(part.slots)] or [_whole_numbers(0, 1)]
+        )
+        if len(edges) + 2 * len(slots) > _MOST_CELLS:
+            raise InputError(
+                f"The features have over {_MOST_CELLS:,} bins in all. Lower maxBins, or raise "
+                "minInstancesPerNode."
+            )
+        return cls(slots, rare & (len(slots) > _FEW_COLUMNS), counts, edges, vocabularies)
+
+    def __reduce__(self) -> tuple:
+        """Without what is cached."""
+        return Bins, (self.slots, self.sparse, self.edge_counts, self.edges, self.vocabularies)
+
+    @cached_property
+    def edge_starts(self) -> np.ndarray:
+        return offsets_of(self.edge_counts)
 
     @cached_property
     def widest(self) -> int:
-        return int(np.diff(self.starts).max())
+        return int(self.edge_counts.max()) + 2
 
     @property
     def dtype(self) -> type[np.unsignedinteger]:
         return np.uint8 if self.widest <= 256 else np.uint16
 
-    @property
-    def categorical(self) -> np.ndarray:
-        return np.isin(self.slots, list(self.vocabularies))
+    @cached_property
+    def defaults(self) -> np.ndarray:
+        """Each column's bin for 0."""
+        negative = offsets_of(self.edges < 0)[self.edge_starts]
+        return (np.diff(negative) + 1).astype(np.uint16)
 
-    def blocks(self, rows: Rows, classes: list[Label] | None) -> Iterator[BinnedBlock]:
+    def threshold(self, column: int, last_bin: int) -> float:
+        """The greatest value in a bin."""
+        if last_bin > self.edge_counts[column]:
+            return np.inf
+        return float(self.edges[self.edge_starts[column] + last_bin - 1])
+
+    def empty_block(self) -> ArrayBlock:
+        by_row = {
+            "bins": np.empty((0, len(self._dense)), self.dtype),
+            "labels": np.empty(0),  # the value, or the class's place among those that occur
+            "weights": np.empty(0),
+            HASHES: np.empty(0, np.uint64),
+            LENGTHS: np.empty(0, np.uint32),
+        }
+        return ArrayBlock(by_row, {"cells": np.empty(0, np.uint32)})
+
+    def blocks(self, rows: Rows, classes: list[Label] | None) -> Iterator[ArrayBlock]:
         """Bin the rows. `classes` are the labels that occur, or None for regression."""
-        labels = encode_labels(rows.labels, classes)
-        weights = np.empty(0) if rows.weights is None else rows.weights
+        lengths, cells = self._sparse_cells(rows.features.numbers)
+        offsets = offsets_of(lengths)
+        by_row = {
+            "labels": encode_labels(rows.labels, classes),
+            "weights": np.empty(0) if rows.weights is None else rows.weights,
+            HASHES: rows.hashes,
+            LENGTHS: lengths,
+        }
+        for kept, bins in self._dense_bins(rows):
+            entries = cells[offsets[kept.start] : offsets[kept.stop]] if len(lengths) else cells
+            own = {name: array[kept] for name, array in by_row.items()}
+            yield ArrayBlock({"bins": bins} | own, {"cells": entries})
+
+    @cached_property
+    def _dense(self) -> np.ndarray:
+        return np.flatnonzero(~self.sparse)
+
+    @cached_property
+    def _index(self) -> SlotIndex:
+        return SlotIndex(self.slots)
+
+    def _dense_bins(self, rows: Rows) -> Iterator[tuple[slice, np.ndarray]]:
         held, first = [], 0
-        for run, tile in rows.features.tiles(self.slots, self.vocabularies):
+        for run, tile in rows.features.tiles(self.slots[self._dense], self.vocabularies):
             held.append(np.empty(tile.shape, self.dtype))
-            _bin_tile(tile, self.starts, self.edges, held[-1])
-            if run.stop == rows.row_count or (run.stop - first) * len(self.slots) >= _BLOCK_BYTES:
-                kept = slice(first, run.stop)
-                yield BinnedBlock(np.vstack(held), labels[kept], weights[kept], rows.hashes[kept])
+            _bin_tile(tile, self._dense, self.edge_starts, self.edges, held[-1])
+            if run.stop == rows.row_count or (run.stop - first) * tile.shape[1] >= _BLOCK_BYTES:
+                yield slice(first, run.stop), np.vstack(held)
                 held, first = [], run.stop
 
-
-def find_bins(
-    dataset: Dataset,
-    survey: Survey,
-    schema: Schema,
-    max_bins: int,
-    min_rows: int,
-    min_category_rows: float,
-) -> Bins:
-    """`min_rows` is the least that a leaf may hold. May read `dataset` again."""
-    numeric = ~np.isin(survey.features.sketch.group, schema.categorical)
-    sketch = Sketch(*(array[numeric] for array in survey.features.sketch))
-    edges = find_edges(dataset, sketch, survey.rows, max_bins, min_rows)
-    vocabularies = {}
-    for slot, unchecked in survey.features.categories.items():
-        counts = _checked(unchecked, name_of(slot, schema.feature_names))
-        sizes = counts["counts"].to_numpy()
-        commonest = sizes.max(initial=survey.rows - sizes.sum())  # or the missing values
-        if survey.rows - commonest >= min_rows:
-            vocabularies[slot] = choose_vocabulary(counts, max_bins, min_category_rows)
-    return Bins.of(edges, vocabularies)
+    def _sparse_cells(self, numbers: Matrix) -> tuple[np.ndarray, np.ndarray]:
+        if len(self._dense) == len(self.slots):
+            return np.empty(0, np.uint32), np.empty(0, np.uint32)
+        values, columns, offsets = numbers.restricted(self._index).entries()
+        lengths, cells = np.empty(len(numbers), np.uint32), np.empty(len(values), np.uint32)
+        bins = self.sparse, self.defaults, self.edge_starts, self.edges
+        return lengths, cells[: _bin_entries(values, columns, offsets, *bins, lengths, cells)]
 
 
-def _checked(counts: Counts, name: str) -> pa.Table:
-    if counts is None:
-        raise InputError(
-            f"Feature '{name}' has over {MAX_DISTINCT:,} categories. Leave it out if it is an id."
-        )
-    if not is_text(counts["values"]):
-        values = counts["values"].to_numpy()
-        odd = values[(values != np.rint(values)) | (np.abs(values) >= 2**53)]
-        if len(odd):
-            raise InputError(
-                f"Feature '{name}' is categorical, but has the value {odd.min():g}. Categories are "
-                "strings, or whole numbers below 2^53."
-            )
-    return counts
+def _whole_numbers(slot: int, count: int) -> Edges:
+    edges = np.arange(count - 1.0)
+    counts = np.array([len(edges)], np.uint16)
+    return Edges(np.array([slot], np.int32), np.zeros(1, np.bool_), counts, edges)
 
 
 @kernel
-def _bin_tile(tile: np.ndarray, starts: np.ndarray, edges: np.ndarray, out: np.ndarray) -> None:
+def _bin_tile(
+    tile: np.ndarray, columns: np.ndarray, starts: np.ndarray, edges: np.ndarray, out: np.ndarray
+) -> None:
     """A branch-free binary search, for all rows of a column in step."""
     rows = uint64(tile.shape[0])
     values = np.empty(tile.shape[0], np.float64)
     places = np.empty(tile.shape[0], np.uint64)
-    for column in range(tile.shape[1]):
-        missing = uint64(starts[column])
-        candidates = uint64(starts[column + 1]) - missing - uint64(1)
+    for place in range(tile.shape[1]):
+        first = uint64(starts[columns[place]])
+        candidates = uint64(starts[columns[place] + 1]) - first + uint64(1)
         for row in range(rows):
-            values[row] = tile[row, column]
-            places[row] = missing + uint64(candidates > 0)
+            values[row] = tile[row, place]
+            places[row] = first
         while candidates > 1:
             half = candidates >> uint64(1)
             for row in range(rows):
                 places[row] += half * uint64(edges[places[row] + half - uint64(1)] < values[row])
             candidates -= half
         for row in range(rows):
-            out[row, column] = places[row] - missing if values[row] == values[row] else 0
+            out[row, place] = places[row] - first + uint64(1) if values[row] == values[row] else 0
+
+
+@helper
+def _bin_of(value: float, edges: np.ndarray, start: int, stop: int) -> int:
+    place, candidates = start, stop - start + 1
+    while candidates > 1:
+        half = candidates >> 1
+        place += half * (edges[uint64(place + half - 1)] < value)
+        candidates -= half
+    return place - start + 1 if value == value else 0
+
+
+@kernel
+def _bin_entries(
+    values: np.ndarray,
+    columns: np.ndarray,
+    offsets: np.ndarray,
+    sparse: np.ndarray,
+    defaults: np.ndarray,
+    starts: np.ndarray,
+    edges: np.ndarray,
+    lengths: np.ndarray,
+    cells: np.ndarray,
+) -> int:
+    used = 0
+    for row in range(len(lengths)):
+        first = used
+        for entry in range(uint64(offsets[row]), uint64(offsets[row + 1])):
+            column = uint64(columns[entry])
+            own = _bin_of(values[entry], edges, starts[column], starts[column + uint64(1)])
+            cells[used] = starts[column] + 2 * columns[entry] + own
+            used += sparse[column] and own != defaults[column]
+        lengths[row] = used - first
+    return used

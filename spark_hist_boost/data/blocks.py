@@ -1,44 +1,67 @@
-"""Binned rows: what Spark persists for the length of a fit."""
+"""Prepared rows: what Spark persists for the length of a fit."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
 from spark_hist_boost.data.hashing import key_of, mix, tally_of
+from spark_hist_boost.data.runs import offsets_of, places_in_runs
+
+Arrays = dict[str, np.ndarray]
+
+HASHES = "hashes"  # uint64, of each row's content as it was read
+LENGTHS = "lengths"  # uint32: how many entries each row has
 
 
-class BinnedBlock(NamedTuple):
-    bins: np.ndarray  # (rows, columns), uint8 or uint16
-    labels: np.ndarray  # float64: the value, or the class's place among those that occur
-    weights: np.ndarray  # float64; empty where all are 1
-    hashes: np.ndarray  # uint64, of each row's content before binning
+@dataclass(frozen=True)
+class ArrayBlock:
+    """An array that does not apply, such as the weights where all are 1, is empty."""
+
+    by_row: Arrays  # HASHES and LENGTHS among them
+    by_entry: Arrays  # of the sparse features, row after row
 
     @property
     def row_count(self) -> int:
-        return len(self.hashes)
+        return len(self.by_row[HASHES])
 
     @property
     def tally(self) -> np.ndarray:
-        return tally_of(self.hashes)
+        return tally_of(self.by_row[HASHES])
 
-    def deal(self, hands: int, salt: int) -> list["BinnedBlock"]:
-        hand = mix(self.hashes + key_of("deal", salt)) % np.uint64(hands)
-        order = np.argsort(hand.astype(np.min_scalar_type(hands)), kind="stable")
-        stops = np.cumsum(np.bincount(hand.astype(np.intp), minlength=hands))
-        return [
-            BinnedBlock(*(array.take(rows, axis=0) if len(array) else array for array in self))
-            for rows in np.split(order, stops[:-1])
-        ]
+    def deal(self, hands: int, salt: int) -> list["ArrayBlock"]:
+        return [self.take(rows) for rows in dealt_rows(self.by_row[HASHES], hands, salt)]
+
+    def take(self, rows: np.ndarray) -> "ArrayBlock":
+        lengths = self.by_row[LENGTHS]
+        entries = places_in_runs(offsets_of(lengths)[rows], lengths[rows]) if len(lengths) else rows
+        return ArrayBlock(_taken(self.by_row, rows), _taken(self.by_entry, entries))
 
 
-def concatenate(blocks: Iterable[BinnedBlock], columns: int, dtype: type) -> BinnedBlock:
+def _taken(arrays: Arrays, places: np.ndarray) -> Arrays:
+    return {name: a.take(places, axis=0) if len(a) else a for name, a in arrays.items()}
+
+
+def dealt_rows(hashes: np.ndarray, hands: int, salt: int) -> list[np.ndarray]:
+    hand = mix(hashes + key_of("deal", salt)) % np.uint64(hands)
+    order = np.argsort(hand.astype(np.min_scalar_type(hands)), kind="stable")
+    return np.split(order, np.cumsum(np.bincount(hand.astype(np.intp), minlength=hands))[:-1])
+
+
+def concatenate(blocks: Iterable[ArrayBlock], empty: ArrayBlock) -> ArrayBlock:
     """Join blocks as they stream in. Growing buffers leave no scattered holes in the heap."""
-    buffers = [bytearray() for _ in BinnedBlock._fields]
+    buffers = {name: bytearray() for name in empty.by_row | empty.by_entry}
+    counts = dict.fromkeys(buffers, 0)
     for block in blocks:
-        for buffer, array in zip(buffers, block, strict=True):
-            buffer += array.tobytes()
-    # The copy puts the arrays on huge pages, which NumPy asks for and bytearray does not.
-    kinds = dtype, float, float, np.uint64
-    flat = BinnedBlock(*(np.frombuffer(buffers.pop(0), kind).copy() for kind in kinds))
-    return flat._replace(bins=flat.bins.reshape(-1, columns))
+        for name, array in (block.by_row | block.by_entry).items():
+            buffers[name] += array.tobytes()
+            counts[name] += len(array)
+
+    def filled(arrays: Arrays) -> Arrays:
+        # The copy puts the arrays on huge pages, which NumPy asks for and bytearray does not.
+        flat = {
+            name: np.frombuffer(buffers.pop(name), a.dtype).copy() for name, a in arrays.items()
+        }
+        return {name: flat[name].reshape(counts[name], *a.shape[1:]) for name, a in arrays.items()}
+
+    return ArrayBlock(filled(empty.by_row), filled(empty.by_entry))

@@ -1,131 +1,153 @@
-"""Bin edges for numeric features: bins of about equal counts, and one for each frequent value."""
+"""Bin edges for numeric features: bins of about equal counts, and one for each frequent value.
 
-from bisect import bisect_left
-from dataclasses import dataclass
-from functools import partial
+A feature's values up to and including an edge lie in the bins before it.
+"""
+
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from spark_hist_boost.data.dataset import Dataset
-from spark_hist_boost.data.rows import Rows
-from spark_hist_boost.data.sketch import Sketch, merge_sketches, sketch_values
+from spark_hist_boost.compiled import helper, kernel
+from spark_hist_boost.data.runs import offsets_of, places_in_runs
+from spark_hist_boost.data.sketch import Sketch
 
-_REFINED_CAPACITY = 512  # each further pass resolves at least 8 more bits of a crowded bucket
-
-
-def sketch_capacity(max_bins: int) -> int:
-    """Buckets for each feature: enough that a second pass is rare."""
-    return max(min(16 * max_bins, 16384), 4 * max_bins, 1024)
+_RARE = 8  # a feature is rare if under one row in this many has an entry
+_DROPPED, _CROWDED = -1, -2  # in place of a count of edges
 
 
-class _Buckets(NamedTuple):
-    """One feature's values, zero included and NaN left out."""
-
-    low: np.ndarray
-    high: np.ndarray
-    rows: np.ndarray
+class Limits(NamedTuple):
+    total_rows: int
+    max_bins: int
+    min_rows: int  # the least that a leaf may hold
 
 
-class _Range(NamedTuple):
-    slot: int
-    low: float
-    high: float
+class Edges(NamedTuple):
+    """Of some features, by ascending slot."""
+
+    slots: np.ndarray  # int32
+    rare: np.ndarray  # bool
+    counts: np.ndarray  # uint16: how many of `values` each has
+    values: np.ndarray
+
+    @classmethod
+    def joined(cls, parts: Sequence["Edges"]) -> "Edges":
+        slots, rare, counts, values = map(np.concatenate, zip(*parts, strict=True))
+        order = np.argsort(slots, kind="stable")
+        places = places_in_runs(offsets_of(counts)[order], counts[order])
+        return cls(slots[order], rare[order], counts[order], values[places])
 
 
-def find_edges(
-    dataset: Dataset, sketch: Sketch, total_rows: int, max_bins: int, min_rows: int
-) -> dict[int, np.ndarray]:
-    """Edges for each slot that could give both sides of a split `min_rows` rows.
-
-    Bin i holds the values in (edges[i - 1], edges[i]]; the last edge is infinite.
-    """
-    pending = _splittable(sketch, total_rows, min_rows)
-    edges = {}
-    while True:
-        crowded: list[_Range] = []
-        for slot, buckets in pending.items():
-            size = _bin_size(buckets.rows, max_bins)
-            edges[slot] = _midpoints(buckets, _cuts(buckets.rows, size))
-            too_full = (buckets.rows > 2 * size) & (buckets.low < buckets.high)
-            crowded += map(partial(_Range, slot), buckets.low[too_full], buckets.high[too_full])
-        if not crowded:
-            return edges
-        pending = _refined(dataset, pending, crowded)
+class Outcome(NamedTuple):
+    edges: Edges
+    unfinished: Sketch  # of the features that have a crowded bucket
+    crowded: np.ndarray  # bool, for each of those buckets: whether it is too coarse
 
 
-def _splittable(sketch: Sketch, total_rows: int, min_rows: int) -> dict[int, _Buckets]:
+def find_edges(sketch: Sketch, limits: Limits) -> Outcome:
+    """Features that could not give both sides of any split `min_rows` rows are left out."""
     slots, starts, stops = sketch.runs()
-    stored = np.add.reduceat(sketch.rows, starts)
-    found = {}
-    for run in np.flatnonzero(stored >= min_rows):
-        low, high, rows = (array[starts[run] : stops[run]] for array in sketch[1:])
-        if zeros := total_rows - stored[run]:
-            place = np.searchsorted(low, 0.0)
-            low, high = np.insert(low, place, 0.0), np.insert(high, place, 0.0)
-            rows = np.insert(rows, place, zeros)
-        inseparable = rows[~(low < high)].max(initial=0)
-        present = ~np.isnan(low)
-        if total_rows - inseparable >= min_rows:
-            found[int(slots[run])] = _Buckets(low[present], high[present], rows[present])
-    return found
+    counts, stored = np.empty((2, len(slots)), np.int64)
+    values, crowded = np.empty(len(sketch.rows)), np.zeros(len(sketch.rows), np.bool_)
+    longest = int((stops - starts).max(initial=0))
+    spare = *np.empty((2, longest + 1)), np.empty(longest + 1, np.int64)
+    used = _find(starts, stops, *sketch[1:], limits, spare, counts, stored, values, crowded)
+    kept, unfinished = counts >= 0, np.repeat(counts == _CROWDED, stops - starts)
+    rare = stored[kept] * _RARE < limits.total_rows
+    edges = Edges(slots[kept], rare, counts[kept].astype(np.uint16), values[:used].copy())
+    return Outcome(edges, sketch.where(unfinished), crowded[unfinished])
 
 
-def _cuts(rows: np.ndarray, size: int) -> np.ndarray:
-    """Which gaps between buckets to cut at. A bucket of `size` rows or more stands alone."""
-    capped = np.minimum(rows, size)
-    bins = (2 * np.cumsum(capped) - capped) // (2 * size)  # where each bucket's middle falls
-    alone = rows >= size
-    return (bins[1:] != bins[:-1]) | alone[1:] | alone[:-1]
+@helper
+def _cuts(rows: np.ndarray, size: int, gap: int, before: int) -> bool:
+    """Whether to cut after bucket `gap`. A bucket of `size` rows or more stands alone.
+
+    `before` is the rows in earlier buckets, each capped at `size`.
+    """
+    if rows[gap] >= size or rows[gap + 1] >= size:
+        return True
+    middle, next_middle = 2 * before + rows[gap], 2 * (before + rows[gap]) + rows[gap + 1]
+    return middle // (2 * size) != next_middle // (2 * size)
 
 
-def _bin_size(rows: np.ndarray, max_bins: int) -> int:
-    if len(rows) <= max_bins:
-        return 1
-    sizes = range(1, int(rows.sum()) + 1)
-    return sizes[bisect_left(sizes, True, key=lambda size: _cuts(rows, size).sum() < max_bins)]
+@helper
+def _bin_size(rows: np.ndarray, present: int, max_bins: int) -> int:
+    low, high = 1, present if len(rows) > max_bins else 1
+    while low < high:
+        size, cuts, before = (low + high) // 2, 0, 0
+        for gap in range(len(rows) - 1):
+            cuts += _cuts(rows, size, gap, before)
+            before += min(rows[gap], size)
+        low, high = (low, size) if cuts < max_bins else (size + 1, high)
+    return low
 
 
-def _midpoints(buckets: _Buckets, cuts: np.ndarray) -> np.ndarray:
-    below, above = buckets.high[:-1][cuts], buckets.low[1:][cuts]
-    with np.errstate(invalid="ignore"):
-        middle = below / 2 + above / 2
-    # Next to an infinity, or between adjacent floats, the middle does not separate them.
-    return np.append(np.where((below <= middle) & (middle < above), middle, below), np.inf)
+@helper
+def _midpoint(below: float, above: float) -> float:
+    """Next to an infinity, or between adjacent floats, the middle does not separate them."""
+    middle = below / 2 + above / 2
+    return middle if below <= middle < above else below
 
 
-def _refined(
-    dataset: Dataset, features: dict[int, _Buckets], crowded: list[_Range]
-) -> dict[int, _Buckets]:
-    """Read the rows again, and replace each crowded bucket with a sketch of its own."""
-    finer = dataset.aggregate(_RangeSketcher(crowded))
-    assert finer is not None
-    refined: dict[int, _Buckets] = {}
-    for index, (slot, low, _) in enumerate(crowded):
-        buckets = refined.get(slot, features[slot])
-        place = np.searchsorted(buckets.low, low)
-        parts = slice(*np.searchsorted(finer.group, [index, index + 1]))
-        refined[slot] = _Buckets(
-            *(
-                np.concatenate([old[:place], new[parts], old[place + 1 :]])
-                for old, new in zip(buckets, finer[1:], strict=True)
-            )
+@helper
+def _with_zero(
+    low: np.ndarray, high: np.ndarray, rows: np.ndarray, zeros: int, out: tuple
+) -> tuple[int, int]:
+    """Copy one feature's buckets, with zero's and without NaN's. Returns how many, and the NaNs."""
+    used = missing = 0
+    for i in range(len(rows) + 1):
+        if zeros and (i == len(rows) or not low[i] < 0.0):
+            out[0][used], out[1][used], out[2][used] = 0.0, 0.0, zeros
+            used, zeros = used + 1, 0
+        if i < len(rows) and low[i] != low[i]:
+            missing = rows[i]
+        elif i < len(rows):
+            out[0][used], out[1][used], out[2][used] = low[i], high[i], rows[i]
+            used += 1
+    return used, missing
+
+
+@kernel
+def _find(
+    starts: np.ndarray,
+    stops: np.ndarray,
+    low: np.ndarray,
+    high: np.ndarray,
+    rows: np.ndarray,
+    limits: Limits,
+    spare: tuple,
+    counts: np.ndarray,
+    stored: np.ndarray,
+    values: np.ndarray,
+    crowded: np.ndarray,
+) -> int:
+    used, (own_low, own_high, own_rows) = 0, spare
+    for run in range(len(starts)):
+        start, stop = starts[run], stops[run]
+        stored[run], counts[run] = 0, _DROPPED
+        for i in range(start, stop):
+            stored[run] += rows[i]
+        if stored[run] < limits.min_rows:
+            continue
+        zeros = limits.total_rows - stored[run]
+        buckets, missing = _with_zero(
+            low[start:stop], high[start:stop], rows[start:stop], zeros, spare
         )
-    return refined
-
-
-@dataclass(frozen=True)
-class _RangeSketcher:
-    ranges: list[_Range]
-
-    def summarise(self, rows: Rows) -> Sketch:
-        slots, bounds, values = rows.features.numbers.sorted_columns()
-        starts, stops = np.zeros((2, len(self.ranges)), np.int64)
-        for index, (slot, low, high) in enumerate(self.ranges):
-            first, last = bounds[np.searchsorted(slots, [slot, slot + 1])]
-            starts[index] = first + np.searchsorted(values[first:last], low, "left")
-            stops[index] = first + np.searchsorted(values[first:last], high, "right")
-        return sketch_values(np.arange(len(starts)), starts, stops, values, _REFINED_CAPACITY)
-
-    def merge(self, first: Sketch, second: Sketch) -> Sketch:
-        return merge_sketches(first, second, _REFINED_CAPACITY)
+        present = limits.total_rows - missing
+        size = _bin_size(own_rows[:buckets], present, limits.max_bins)
+        for i in range(start, stop):
+            if rows[i] > 2 * size and low[i] < high[i]:
+                crowded[i], counts[run] = True, _CROWDED
+        if counts[run] == _CROWDED:
+            continue
+        first, before, left = used, 0, 0
+        for gap in range(buckets - 1):
+            left += own_rows[gap]
+            usable = min(left, present - left) + missing >= limits.min_rows  # else no split can
+            if usable and _cuts(own_rows, size, gap, before):
+                values[used] = _midpoint(own_high[gap], own_low[gap + 1])
+                used += 1
+            before += min(own_rows[gap], size)
+        if used > first or min(missing, present) >= limits.min_rows:
+            counts[run] = used - first
+    return used

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from spark_hist_boost.data.hashing import hash_rows
+from spark_hist_boost.data.runs import offsets_of, run_bounds
+from spark_hist_boost.data.slots import ABSENT, SlotIndex
 
 
 class SortedColumns(NamedTuple):
@@ -17,6 +19,14 @@ class SortedColumns(NamedTuple):
     slots: np.ndarray
     starts: np.ndarray
     values: np.ndarray
+
+
+class Entries(NamedTuple):
+    """Compressed rows, in the types that kernels take."""
+
+    values: np.ndarray  # float64
+    slots: np.ndarray  # int32
+    offsets: np.ndarray  # int64
 
 
 def _read_only(values: np.ndarray) -> np.ndarray:
@@ -53,6 +63,17 @@ class DenseMatrix:
             return rows.astype(np.float64, order="C")
         return rows.take(slots, axis=1).astype(np.float64, copy=False)
 
+    def restricted(self, index: SlotIndex) -> "DenseMatrix":
+        """Only these slots, numbered by their place in the index."""
+        if len(index.slots) == self.width:
+            return self
+        return DenseMatrix(self.values.take(index.slots, axis=1))
+
+    def entries(self) -> Entries:
+        stored = self.values != 0
+        values, slots = self.values[stored].astype(np.float64), stored.nonzero()[1]
+        return Entries(values, slots.astype(np.int32), offsets_of(stored.sum(axis=1)))
+
     def sorted_columns(self) -> SortedColumns:
         columns = self.values.T.copy()
         columns.sort(axis=1)
@@ -82,21 +103,36 @@ class SparseMatrix:
         return SparseMatrix(_narrowed(self.values), self.slots, self.offsets, self.width)
 
     def columns(self, slots: np.ndarray, start: int, stop: int) -> np.ndarray:
-        offsets = self.offsets[start : stop + 1]
-        entries = slice(offsets[0], offsets[-1])
-        dense = np.zeros((len(offsets) - 1, len(slots)))
+        dense = np.zeros((stop - start, len(slots)))
         if len(slots):
-            rows = np.repeat(np.arange(len(dense)), np.diff(offsets))
-            places = np.searchsorted(slots, self.slots[entries]).clip(max=len(slots) - 1)
-            wanted = slots[places] == self.slots[entries]
-            dense[rows[wanted], places[wanted]] = self.values[entries][wanted]
+            values, places, offsets = self.rows(start, stop).restricted(SlotIndex(slots)).entries()
+            dense[np.repeat(np.arange(len(dense)), np.diff(offsets)), places] = values
         return dense
 
+    def rows(self, start: int, stop: int) -> "SparseMatrix":
+        offsets = self.offsets[start : stop + 1]
+        own = slice(offsets[0], offsets[-1])
+        return SparseMatrix(self.values[own], self.slots[own], offsets - offsets[0], self.width)
+
+    def restricted(self, index: SlotIndex) -> "SparseMatrix":
+        places = index.find(self.slots)
+        kept = np.flatnonzero(places != ABSENT)
+        if len(kept) == len(places):
+            return SparseMatrix(self.values, places, self.offsets, len(index.slots))
+        offsets = np.searchsorted(kept, self.offsets)
+        return SparseMatrix(self.values[kept], places[kept], offsets, len(index.slots))
+
+    def entries(self) -> Entries:
+        return Entries(self.values.astype(np.float64), self.slots, self.offsets)
+
     def sorted_columns(self) -> SortedColumns:
-        order = np.lexsort((self.values, self.slots))
-        slots, starts = np.unique(self.slots[order], return_index=True)
-        values = self.values[order].astype(np.float64)
-        return SortedColumns(slots.astype(np.int64), np.append(starts, len(order)), values)
+        # Two sorts of plain numbers are ten times as fast as `lexsort`.
+        by_value = np.argsort(self.values)
+        keys = self.slots[by_value].astype(np.int64) << 32 | np.arange(len(by_value))
+        keys.sort()
+        slots = keys >> 32
+        starts, values = run_bounds(slots), self.values[by_value][keys & 0xFFFFFFFF]
+        return SortedColumns(slots[starts[:-1]], starts, values.astype(np.float64))
 
     def hashes(self) -> np.ndarray:
         return hash_rows(_read_only(self.values), self.slots, self.offsets)

@@ -13,6 +13,7 @@ import numpy as np
 from numba import uint64
 
 from spark_hist_boost.compiled import bit_length, float_bits, helper, kernel
+from spark_hist_boost.data.runs import run_bounds
 
 _APART = 64  # the distance between values that never share a bucket
 
@@ -29,9 +30,14 @@ class Sketch(NamedTuple):
     def empty(cls, buckets: int) -> "Sketch":
         return cls(*(np.empty(buckets, dtype) for dtype in (np.int32, float, float, np.int64)))
 
+    def where(self, buckets: np.ndarray) -> "Sketch":
+        """`buckets` is a mask, or places."""
+        places = np.flatnonzero(buckets) if buckets.dtype == np.bool_ else buckets
+        return Sketch(*(array.take(places) for array in self))
+
     def runs(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The groups that have buckets, and where each one's buckets start and stop."""
-        bounds = np.flatnonzero(np.diff(self.group, prepend=-1, append=-1))
+        bounds = run_bounds(self.group)
         return self.group[bounds[:-1]], bounds[:-1], bounds[1:]
 
 
@@ -44,12 +50,8 @@ def sketch_values(
 
 
 def merge_sketches(first: Sketch, second: Sketch, capacity: int) -> Sketch:
-    from_first = np.empty(len(first.group) + len(second.group), np.bool_)
-    _interleave(first.group, first.low, second.group, second.low, from_first)
-    both = Sketch.empty(len(from_first))
-    places = np.flatnonzero(from_first), np.flatnonzero(~from_first)
-    for merged, *parts in zip(both, first, second, strict=True):
-        merged[places[0]], merged[places[1]] = parts
+    both = Sketch.empty(len(first.group) + len(second.group))
+    _interleave(first, second, both)
     return _coarsened(*both.runs(), both.low, both.high, both.rows, capacity)
 
 
@@ -75,6 +77,24 @@ def _distance(first: float, second: float) -> int:
     return bit_length(float_bits(first) ^ float_bits(second))
 
 
+@helper
+def _bits_to_drop(low: np.ndarray, dropped: int, capacity: int, gaps: np.ndarray) -> int:
+    """The fewest, from `dropped` up, that leave at most `capacity` buckets."""
+    for distance in range(_APART + 1):
+        gaps[distance] = 0
+    previous, buckets = 0.0, 0
+    for value in low:
+        if value != 0.0:
+            gaps[_distance(previous, value) if buckets else _APART] += 1
+            previous = value
+            buckets += 1
+    for distance in range(_APART):
+        if distance <= dropped or buckets > capacity:
+            buckets -= gaps[distance]
+            dropped = max(dropped, distance)
+    return dropped
+
+
 @kernel
 def _coarsen(
     groups: np.ndarray,
@@ -94,20 +114,11 @@ def _coarsen(
     used = 0
     for run in range(len(groups)):
         items = range(uint64(starts[run]), uint64(stops[run]))
-        for distance in range(_APART + 1):
-            gaps[distance] = 0
-        dropped, previous, buckets = 0, 0.0, 0
-        for i in items:
-            if low[i] != 0.0:
-                gaps[_distance(previous, low[i]) if buckets else _APART] += 1
-                dropped = max(dropped, _distance(low[i], high[i]))  # by an earlier step
-                previous = low[i]
-                buckets += 1
-        for distance in range(_APART):
-            if distance <= dropped or buckets > capacity:
-                buckets -= gaps[distance]
-                dropped = max(dropped, distance)
-
+        dropped = 0
+        for i in items if len(count) else range(uint64(0), uint64(0)):
+            dropped = max(dropped, _distance(low[i], high[i]))  # by an earlier step
+        if stops[run] - starts[run] > capacity:
+            dropped = _bits_to_drop(low[starts[run] : stops[run]], dropped, capacity, gaps)
         first = used
         for i in items:
             if low[i] != 0.0:
@@ -121,21 +132,18 @@ def _coarsen(
 
 
 @kernel
-def _interleave(
-    first_group: np.ndarray,
-    first_low: np.ndarray,
-    second_group: np.ndarray,
-    second_low: np.ndarray,
-    from_first: np.ndarray,
-) -> None:
+def _interleave(first: Sketch, second: Sketch, both: Sketch) -> None:
     i = j = 0
-    for place in range(len(from_first)):
-        if i == len(first_group) or j == len(second_group):
-            take_first = j == len(second_group)
-        elif first_group[i] != second_group[j]:
-            take_first = first_group[i] < second_group[j]
+    for place in range(len(both.group)):
+        if i == len(first.group) or j == len(second.group):
+            take_first = j == len(second.group)
+        elif first.group[i] != second.group[j]:
+            take_first = first.group[i] < second.group[j]
         else:
-            take_first = first_low[i] <= second_low[j] or second_low[j] != second_low[j]
-        from_first[place] = take_first
+            take_first = first.low[i] <= second.low[j] or second.low[j] != second.low[j]
+        both.group[place] = first.group[i] if take_first else second.group[j]
+        both.low[place] = first.low[i] if take_first else second.low[j]
+        both.high[place] = first.high[i] if take_first else second.high[j]
+        both.rows[place] = first.rows[i] if take_first else second.rows[j]
         i += take_first
         j += not take_first

@@ -27,6 +27,7 @@ class Schema:
 @dataclass(frozen=True)
 class Survey:
     width: int
+    entries: int  # the values that are stored
     tally: np.ndarray
     labels: Any  # LabelMean or ClassWeights
     features: Any  # what the surveyor's `features` made of them
@@ -54,14 +55,16 @@ class Surveyor:
     def summarise(self, rows: Rows | Flaws) -> Survey | Flaws:
         if isinstance(rows, Flaws):
             return rows
-        width, labels = rows.features.numbers.width, self.label_summary.of(rows)
-        return Survey(width, tally_of(rows.hashes), labels, self.features.summarise(rows))
+        numbers, tally = rows.features.numbers, tally_of(rows.hashes)
+        labels, features = self.label_summary.of(rows), self.features.summarise(rows)
+        return Survey(numbers.width, numbers.values.size, tally, labels, features)
 
     def merge(self, first: Survey | Flaws, second: Survey | Flaws) -> Survey | Flaws:
         if isinstance(first, Flaws) or isinstance(second, Flaws) or first.width != second.width:
             return _as_flaws(first) | _as_flaws(second)
         return Survey(
             first.width,
+            first.entries + second.entries,
             first.tally + second.tally,
             first.labels + second.labels,
             self.features.merge(first.features, second.features),

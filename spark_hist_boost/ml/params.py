@@ -121,6 +121,22 @@ class TreeParams(ColumnParams, ExecutionParams):
         checks.at_least_zero,
         "added to regLambda for the children of a many-against-many split",
     )
+    treeLearner = setting(
+        _DEFAULT.tree_learner,
+        checks.one_of("data", "voting"),
+        "data: all features' histograms are merged; voting: only those that the workers elect, so "
+        "the model depends on the number of workers",
+    )
+    topK = setting(
+        _DEFAULT.top_k,
+        checks.whole(1, 10_000),
+        "features that are elected for a node, under voting",
+    )
+    maxMemoryInMB = setting(
+        _DEFAULT.max_memory_in_mb,
+        checks.whole(0),
+        "most that a process keeps of parents' histograms; it never changes the model",
+    )
 
     def _tree_settings(self) -> TreeSettings:
         names = (field.name for field in fields(TreeSettings))
@@ -128,4 +144,4 @@ class TreeParams(ColumnParams, ExecutionParams):
 
 
 def _camel_case(name: str) -> str:
-    return re.sub("_(.)", lambda match: match[1].upper(), name)
+    return re.sub("_(mb|.)", lambda match: match[1].upper(), name)

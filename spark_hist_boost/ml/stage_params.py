@@ -29,6 +29,8 @@ _PEERS_NAMES = {
     "minInstancesPerCategory": "mindatapergroup",
     "categorySmoothing": "catsmooth",
     "categoryRegLambda": "catl2",
+    "treeLearner": "parallelism",
+    "maxMemoryInMB": "histogrampoolsize",
     "numWorkers": "numtasks njobs",
 }
 

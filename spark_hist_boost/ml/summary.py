@@ -14,7 +14,8 @@ class TrainingSummary:
     numRows: int
     transports: list[str]  # in order of use
     rounds: int
-    bytesMoved: int  # requests and answers
+    bytesMoved: int  # requests, answers and fetches
+    bytesToDriver: int  # the part of those that the driver received
     secondsByPhase: dict[str, float]
 
     @property

@@ -8,7 +8,7 @@ from pyspark.sql import DataFrame
 
 from spark_hist_boost.cluster.failures import short_errors
 from spark_hist_boost.cluster.placement import Placement
-from spark_hist_boost.data.bins import find_bins
+from spark_hist_boost.data.binning import find_bins
 from spark_hist_boost.data.labels import ClassWeights, LabelMean
 from spark_hist_boost.data.profile import Profiler
 from spark_hist_boost.data.rows import read_rows
@@ -51,7 +51,7 @@ class TreeEstimator(TreeParams, Saveable):
                 make_model = self._model_maker(source, survey)
                 target = Target.of(survey.labels)
             with clock.phase("binning"):
-                placement.collect_if_small(survey.rows * survey.width * len(target.initial_scores))
+                placement.collect_if_small(survey.entries * len(target.initial_scores))
                 bins = find_bins(
                     placement,
                     survey,
@@ -60,11 +60,11 @@ class TreeEstimator(TreeParams, Saveable):
                     settings.min_instances_per_node,
                     settings.category_smoothing,
                 )
-                learner = TreeLearner(settings, bins, target)
+                learner = TreeLearner(settings, survey, bins, target)
                 route = placement.route(
                     partial(bins.blocks, classes=target.labels),
-                    learner.program.shard_bytes(survey.rows),
-                    equal_rows_together=settings.subsampling_rate < 1,
+                    learner.program.shard_bytes(),
+                    equal_rows_together=settings.subsampling_rate < 1 or settings.votes,
                 )
             with clock.phase("training"):
                 traffic = train(learner, learner.program, route, survey.tally)
@@ -74,6 +74,7 @@ class TreeEstimator(TreeParams, Saveable):
             traffic.transports,
             traffic.rounds,
             traffic.bytes_moved,
+            traffic.bytes_to_driver,
             clock.seconds,
         )
         space = FeatureSpace(survey.width, list(source.schema.feature_names), source.text_slots)

@@ -8,7 +8,7 @@ import numpy as np
 
 from spark_hist_boost.errors import FitError
 from spark_hist_boost.rounds.message import Message
-from spark_hist_boost.rounds.roles import Learner, Owner, Program, StateLost, Transport
+from spark_hist_boost.rounds.roles import Learner, Program, StateLost, Transport
 from spark_hist_boost.rounds.worker import TALLY
 
 # Gives the first transport (for None), and the next one after each loss. It raises to give up.
@@ -20,12 +20,12 @@ class Traffic:
     transports: list[str] = field(default_factory=list)  # those that carried a round, in order
     rounds: int = 0
     bytes_moved: int = 0
+    bytes_to_driver: int = 0
 
 
 @dataclass
 class _Exchange:
     transport: Transport
-    owner: Owner
     tally: np.ndarray
     traffic: Traffic
 
@@ -33,12 +33,15 @@ class _Exchange:
         self.costs = self.transport.costs
 
     def ask(self, request: Message) -> Message:
-        merged = self.transport.gather(request)
-        _check_rows(merged.pop(TALLY), self.tally)
+        result = self.transport.ask(request)
+        _check_rows(result.pop(TALLY), self.tally)
         self.traffic.rounds += 1
         if self.traffic.transports[-1:] != [self.transport.name]:
             self.traffic.transports.append(self.transport.name)
-        return self.owner.settle(request, merged)
+        return result
+
+    def consult(self, message: Message) -> Message:
+        return self.transport.consult(message)
 
 
 def _check_rows(answered: np.ndarray, expected: np.ndarray) -> None:
@@ -58,9 +61,10 @@ def train(learner: Learner, program: Program, route: Route, tally: np.ndarray) -
         with closing(route(loss)) as transport:
             try:
                 transport.start(program, learner.snapshot)
-                learner.learn(_Exchange(transport, program.owner(), tally, traffic))
+                learner.learn(_Exchange(transport, tally, traffic))
                 return traffic
             except StateLost as error:
                 loss = error
             finally:
                 traffic.bytes_moved += transport.bytes_moved
+                traffic.bytes_to_driver += transport.bytes_to_driver

@@ -1,15 +1,21 @@
 """Who takes part in a round. No role knows of Spark or sockets.
 
-learner --request--> shards --answers, merged--> owner --result--> learner
+learner --request--> shards --answers, cut and merged--> owners --results, combined--> learner
+                        ^---------------fetch--------------'
 """
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
 from spark_hist_boost.rounds.message import Message
+
+# In a request whose shards fetch before they answer: int64 [this round's ticket, the likely next].
+# Equal tickets want equal keys. What was fetched reaches a shard in the request, under FETCHED.
+FETCH = "fetch"
+FETCHED = "fetched"
 
 
 class StateLost(Exception):
@@ -43,7 +49,11 @@ class Block(Protocol):
 
 
 class Shard(Protocol):
-    """Holds some of the rows."""
+    """Holds some of the data."""
+
+    def wants(self, ticket: int) -> Message:
+        """The keys to fetch."""
+        return {}
 
     def answer(self, request: Message) -> Message:
         """A request names the state that it wants, so answering it twice is harmless."""
@@ -53,23 +63,51 @@ class Shard(Protocol):
 
 
 class Owner(Protocol):
-    """Turns the merged answers into what the learner needs to know."""
+    """Holds a share of the keys: of the features, or of the parameters. It starts empty."""
 
-    def settle(self, request: Message, merged: Message) -> Message: ...
+    def serve(self, keys: Message) -> Message:
+        """What a shard has asked to fetch."""
+        return {}
+
+    def settle(self, request: Message, merged: Message) -> Message:
+        """Turn its share of the merged answers into what the learner needs to know."""
+
+    def consult(self, part: Message) -> Message:
+        """Reply to its share of a message from the learner, in which no shard takes part."""
+        return {}
+
+
+class Sharing(NamedTuple):
+    """How many owners a program wants."""
+
+    in_tasks: int = 0  # where tasks can reach each other; 0 keeps the owners on the driver
+    on_driver: int = 1
 
 
 class Program(Protocol):
-    """The picklable recipe for an algorithm's shards and owner."""
+    """The picklable recipe for an algorithm's shards and owners."""
 
     def lay_out(self, blocks: Iterable, store: Store) -> None:
         """Write one shard's rows and first state. There may be no block."""
 
     def shard(self, store: Store) -> Shard: ...
 
-    def owner(self) -> Owner: ...
+    def sharing(self, workers: int) -> Sharing: ...
 
-    def merge(self, total: Message, answer: Message) -> Message:
-        """Associative and commutative. May consume `total`."""
+    def owner(self, share: int, shares: int) -> Owner: ...
+
+    @staticmethod
+    def merge(total: Message, other: Message) -> Message:
+        """Merge answers, keys or what was served. It may consume `total`.
+
+        Workers are merged in a fixed order, so float sums repeat on the same shards and transport.
+        """
+
+    def cut(self, request: Message, message: Message, shares: int) -> list[Message]:
+        """Each owner's part of an answer; with no request, of keys or of a consultation."""
+
+    def combine(self, results: list[Message]) -> Message:
+        """One result from all owners', which come in order."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +123,10 @@ class Exchange(Protocol):
     costs: Costs
 
     def ask(self, request: Message) -> Message:
-        """Run one round, and return the owner's result."""
+        """Run one round, and return the owners' result."""
+
+    def consult(self, message: Message) -> Message:
+        """Talk to the owners alone."""
 
 
 class Learner(Protocol):
@@ -101,16 +142,14 @@ class Learner(Protocol):
 Snapshot = Callable[[], Message]
 
 
-class Transport(Protocol):
-    """Carries requests to the shards, and brings back their merged answers."""
+class Transport(Exchange, Protocol):
+    """Carries rounds. A result also has the tally of the rows that answered."""
 
     name: str
-    costs: Costs
-    bytes_moved: int
+    bytes_moved: int  # between all parties
+    bytes_to_driver: int
 
     def start(self, program: Program, snapshot: Snapshot) -> None: ...
-
-    def gather(self, request: Message) -> Message: ...
 
     def close(self) -> None:
         """Release everything, also after a `start` that failed."""

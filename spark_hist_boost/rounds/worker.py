@@ -7,11 +7,13 @@ from typing import TypeVar
 
 import numpy as np
 
-from spark_hist_boost.rounds.message import Message, add_into
-from spark_hist_boost.rounds.roles import Block, Program, Shard, Store
+from spark_hist_boost.rounds.message import Message, add_into, with_prefix
+from spark_hist_boost.rounds.roles import FETCH, FETCHED, Block, Program, Shard, Store
 
 TALLY = "tally"  # in every answer: which rows it covers
 
+Merge = Callable[[Message, Message], Message]
+Serve = Callable[[Message], Message]
 Result = TypeVar("Result")
 
 
@@ -33,10 +35,10 @@ def lay_out(program: Program, blocks: Iterable[Block], stores: Sequence[Store]) 
     stores[0][TALLY] = tally
 
 
-def merge_answers(program: Program, total: Message, answer: Message) -> Message:
-    """Merge two workers' answers. Both are consumed."""
+def merge_answers(merge: Merge, total: Message, answer: Message) -> Message:
+    """Merge two workers' answers by their program's `merge`. Both are consumed."""
     tally = add_into({TALLY: total.pop(TALLY)}, {TALLY: answer.pop(TALLY)})
-    return program.merge(total, answer) | tally
+    return merge(total, answer) | tally
 
 
 class Worker:
@@ -53,6 +55,15 @@ class Worker:
 
     def restore(self, snapshot: Message) -> None:
         self._on_each(lambda shard: shard.restore(snapshot))
+
+    def wants(self, ticket: int) -> Message:
+        return reduce(self._program.merge, self._on_each(lambda shard: shard.wants(ticket)))
+
+    def fetch(self, request: Message, serve: Serve) -> Message:
+        """The request, with whatever it has the shards fetch."""
+        if FETCH not in request:
+            return request
+        return request | with_prefix(FETCHED, serve(self.wants(int(request[FETCH][0]))))
 
     def answer(self, request: Message) -> Message:
         answers = self._on_each(lambda shard: shard.answer(request))

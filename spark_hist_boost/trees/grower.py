@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from spark_hist_boost.trees.gain import Sums
 from spark_hist_boost.trees.histogram import COUNT
 from spark_hist_boost.trees.settings import TreeSettings
-from spark_hist_boost.trees.splitting import Sums
 
 
 @dataclass(slots=True)
@@ -46,6 +46,10 @@ class Node:
 
 def can_split(settings: TreeSettings, sums: Sums, depth: int) -> bool:
     return depth != settings.max_depth and sums[COUNT] >= 2 * settings.min_instances_per_node
+
+
+def children_can_split(settings: TreeSettings, node: Node) -> bool:
+    return any(can_split(settings, sums, node.depth + 1) for sums in node.child_sums())
 
 
 Queue = list[tuple[float, int, Node]]
@@ -99,4 +103,4 @@ class Grower:
         """Whether taking this split would leave us needing to know its children's."""
         if node.children or splits_left == 1:
             return False
-        return any(can_split(self._settings, sums, node.depth + 1) for sums in node.child_sums())
+        return children_can_split(self._settings, node)

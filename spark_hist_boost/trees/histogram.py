@@ -1,107 +1,129 @@
-"""The hot loop: for each bin, the sums of gradients and hessians and the count of a node's rows."""
+"""For each bin, the sums of gradients and hessians and the count of a node's rows.
+
+Dense columns have a place for every bin. Sparse columns list only the *cells* that have rows, and
+never the default bin, whose sums are the node's total less the others.
+"""
+
+from dataclasses import dataclass
 
 import numpy as np
 from numba import uint64
 
-from spark_hist_boost.compiled import add_lanes, helper, kernel, prefetch
-from spark_hist_boost.trees.packing import Packing
+from spark_hist_boost.compiled import helper, kernel
+from spark_hist_boost.rounds.message import Message
 
-GRADIENT, HESSIAN, COUNT = range(3)  # a histogram is int64 (bins, 3)
+GRADIENT, HESSIAN, COUNT, KEY = range(4)
 
-_LANES = 4  # while building, a cell is padded to 256 bits, so that one add updates it
-_TILE = 32  # groups built together: their cells fit in the L2 cache
-_STRIDE = 258  # cells from one byte-sized group to the next; 256 would crowd a few cache sets
-_AHEAD = 12  # rows to prefetch
+# A cell's key is its column, its bin, and a last bit that is set if it lies above the default bin.
+COLUMN_SHIFT = 17
+BIN_MASK = 0xFFFF
+
+CELLS = "cells"
+NO_CELLS = np.empty((0, 4), np.int64)
+
+_MOST_EMPTIED = 0.25  # the share of cells without rows, past which they are taken out
 
 
-class HistogramBuilder:
-    def __init__(self, by_row: np.ndarray, packing: Packing, starts: np.ndarray) -> None:
-        self._by_row, self._packing, self._starts = by_row, packing, starts
-        self._stride = max(_STRIDE, int(packing.sizes.max()) + 2)
-        words = _TILE * self._stride * _LANES
-        spare = np.zeros(words + 8, np.int64)
-        aligned = -spare.ctypes.data % 64 // 8  # a cell across two cache lines is slower by half
-        self._cells = spare[aligned : aligned + words]
+@dataclass(slots=True)
+class Histogram:
+    total: np.ndarray  # int64 (3,)
+    dense: np.ndarray  # int64 (bins, 3)
+    cells: np.ndarray  # int64 (cells, 4), by ascending key
+    emptied: int = 0  # cells that subtraction has left without rows
 
-    def build(
-        self, rows: np.ndarray, pairs: np.ndarray, columns: np.ndarray, out: np.ndarray
-    ) -> None:
-        """Write the histograms over `rows` of `columns`, and of those that share their groups."""
-        members, bounds, group_of, factors, sizes = self._packing
-        groups = np.bincount(group_of[columns]).nonzero()[0]
-        layout = members, bounds, factors, sizes, self._starts
-        _build(self._by_row, rows, pairs, groups, *layout, self._stride, self._cells, out)
+    @classmethod
+    def received(cls, message: Message, place: int) -> "Histogram":
+        cells = message.get(f"{place}.{CELLS}", NO_CELLS)
+        return cls(message["totals"][place], message[f"{place}.dense"], cells)
+
+    @property
+    def nbytes(self) -> int:
+        return self.dense.nbytes + self.cells.nbytes
+
+    def detached(self) -> "Histogram":
+        """One that keeps no larger buffer alive."""
+        arrays = self.total, self.dense, self.cells
+        total, dense, cells = (array if array.base is None else array.copy() for array in arrays)
+        return Histogram(total, dense, cells, self.emptied)
+
+    def less(self, child: "Histogram") -> "Histogram":
+        """The child's sibling, in time that follows the child's size. Consumes this one."""
+        self.total -= child.total
+        self.dense -= child.dense
+        if len(child.cells):
+            self.emptied += _subtract(self.cells, child.cells)
+            if self.emptied > _MOST_EMPTIED * len(self.cells):
+                self.cells, self.emptied = self.cells.compress(self.cells[:, COUNT], axis=0), 0
+        return self
+
+    def cells_of(self, first_column: int, stop_column: int) -> np.ndarray:
+        if not len(self.cells):
+            return self.cells
+        start, stop = (
+            _place_of(self.cells, c << COLUMN_SHIFT) for c in (first_column, stop_column)
+        )
+        return self.cells[start:stop]
+
+
+def as_message(histograms: list[Histogram], *, sparse: bool) -> Message:
+    """`sparse` is the same in all shards' answers, so that they have the same names."""
+    message = {"totals": np.array([each.total for each in histograms], np.int64).reshape(-1, 3)}
+    message |= {f"{place}.dense": each.dense for place, each in enumerate(histograms)}
+    if sparse:
+        message |= {f"{place}.{CELLS}": each.cells for place, each in enumerate(histograms)}
+    return message
+
+
+def merge_cells(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    if any(cells.dtype != np.int64 or cells.shape[1:] != (4,) for cells in (first, second)):
+        raise ValueError(f"no cells have the shapes {first.shape} and {second.shape}")
+    merged = np.empty((len(first) + len(second), 4), np.int64)
+    merged.resize((_merge(first, second, merged), 4), refcheck=False)
+    return merged
 
 
 @helper
-def _add_rows(
-    by_row: np.ndarray,
-    rows: np.ndarray,
-    pairs: np.ndarray,
-    groups: np.ndarray,
-    stride: int,
-    cells: np.ndarray,
-) -> None:
-    width, count = uint64(by_row.shape[1]), uint64(len(groups))
-    first, last = uint64(groups[0]), uint64(groups[count - uint64(1)])
-    plain = stride == _STRIDE and last - first + uint64(1) == count
-    for i in range(len(rows)):
-        ahead = uint64(rows[uint64(min(i + _AHEAD, len(rows) - 1))])
-        prefetch(by_row, ahead * width + first)
-        prefetch(by_row, ahead * width + last)
-        prefetch(pairs, ahead * uint64(2))
-        row = uint64(rows[i])
-        lanes = (pairs[row, 0], pairs[row, 1], 1, 0)
-        if plain:  # unrolled to four instructions a cell, as every offset is a constant
-            for j in range(uint64(_TILE)):
-                if j == count:
-                    break
-                cell = j * uint64(_STRIDE) + uint64(by_row[row, first + j])
-                add_lanes(cells, cell * uint64(_LANES), lanes)
-        else:
-            for j in range(count):
-                cell = j * uint64(stride) + uint64(by_row[row, uint64(groups[j])])
-                add_lanes(cells, cell * uint64(_LANES), lanes)
-
-
-@helper
-def _write_margin(cells: np.ndarray, factor: int, out: np.ndarray) -> None:
-    """One column's histogram, from that of its group, in which its digit is worth `factor`."""
-    for digit in range(len(out)):
-        gradient = hessian = count = 0
-        higher = digit * factor * _LANES
-        while higher < len(cells):
-            for lower in range(factor):
-                word = uint64(higher + lower * _LANES)
-                gradient += cells[word]
-                hessian += cells[word + uint64(1)]
-                count += cells[word + uint64(2)]
-            higher += factor * len(out) * _LANES
-        out[digit, GRADIENT], out[digit, HESSIAN], out[digit, COUNT] = gradient, hessian, count
+def _search(cells: np.ndarray, key: int, low: int, high: int) -> int:
+    while low < high:
+        middle = (low + high) >> 1
+        low, high = (middle + 1, high) if cells[uint64(middle), KEY] < key else (low, middle)
+    return low
 
 
 @kernel
-def _build(
-    by_row: np.ndarray,
-    rows: np.ndarray,
-    pairs: np.ndarray,
-    groups: np.ndarray,
-    members: np.ndarray,
-    bounds: np.ndarray,
-    factors: np.ndarray,
-    sizes: np.ndarray,
-    starts: np.ndarray,
-    stride: int,
-    cells: np.ndarray,
-    out: np.ndarray,
-) -> None:
-    """`cells` is all zeros before and after."""
-    for first in range(0, len(groups), _TILE):
-        tile = groups[first : first + _TILE]
-        _add_rows(by_row, rows, pairs, tile, stride, cells)
-        for j in range(len(tile)):
-            own = cells[j * stride * _LANES : (j * stride + sizes[tile[j]]) * _LANES]
-            for column in members[bounds[tile[j]] : bounds[tile[j] + 1]]:
-                _write_margin(own, factors[column], out[starts[column] : starts[column + 1]])
-            for word in range(uint64(len(own))):
-                own[word] = 0
+def _place_of(cells: np.ndarray, key: int) -> int:
+    """NumPy's `searchsorted` would copy the column of keys first."""
+    return _search(cells, key, 0, len(cells))
+
+
+@kernel
+def _subtract(whole: np.ndarray, part: np.ndarray) -> int:
+    """Returns how many cells it empties."""
+    place = emptied = 0
+    for cell in range(uint64(len(part))):
+        key, step = part[cell, KEY], 1
+        while place + step < len(whole) and whole[uint64(place + step - 1), KEY] < key:
+            place, step = place + step, 2 * step
+        place = _search(whole, key, place, min(place + step, len(whole)) - 1)
+        if place < len(whole):
+            for lane in range(KEY):
+                whole[uint64(place), lane] -= part[cell, lane]
+            emptied += whole[uint64(place), COUNT] == 0
+            place += 1
+    return emptied
+
+
+@kernel
+def _merge(first: np.ndarray, second: np.ndarray, out: np.ndarray) -> int:
+    i = j = used = uint64(0)
+    while i < len(first) and j < len(second):  # without a branch on the keys, which are random
+        from_first, from_second = first[i, KEY] <= second[j, KEY], second[j, KEY] <= first[i, KEY]
+        for lane in range(KEY):
+            out[used, lane] = first[i, lane] * from_first + second[j, lane] * from_second
+        out[used, KEY] = min(first[i, KEY], second[j, KEY])
+        i, j, used = i + uint64(from_first), j + uint64(from_second), used + uint64(1)
+    rest = first[i:] if i < len(first) else second[j:]
+    for cell in range(uint64(len(rest))):
+        for lane in range(4):
+            out[used + cell, lane] = rest[cell, lane]
+    return int(used) + len(rest)

@@ -1,5 +1,6 @@
 """One boosting iteration: the rounds that grow a tree for each output, all in step."""
 
+from collections.abc import Iterator
 from fractions import Fraction
 
 import numpy as np
@@ -9,15 +10,19 @@ from spark_hist_boost.losses.exact import from_digits
 from spark_hist_boost.losses.fixed_point import scale_bits
 from spark_hist_boost.rounds.message import Message, with_prefix
 from spark_hist_boost.rounds.roles import Exchange
-from spark_hist_boost.trees import sampling
-from spark_hist_boost.trees.grower import Grower, Node, Split, can_split
+from spark_hist_boost.trees.grower import Grower, Node, Split, can_split, children_can_split
 from spark_hist_boost.trees.histogram import COUNT
+from spark_hist_boost.trees.problem import Problem
 from spark_hist_boost.trees.protocol import NO_NODE, Found, Searches, Splits, Step
-from spark_hist_boost.trees.shard import Problem
+from spark_hist_boost.trees.retention import Retention
+from spark_hist_boost.trees.sampling import TreeSample
+from spark_hist_boost.trees.voting import ask_by_vote
 
 # Rough costs, to weigh work that may be wasted against a round. They never change the model.
 _SECONDS_A_CELL = 1.5e-9
-_SECONDS_A_BIN = 1e-7  # to send, merge, subtract and search
+_SECONDS_AN_ENTRY = 1e-8
+_SECONDS_A_BYTE = 4e-9  # of a histogram: to send, merge, subtract and search
+_SECONDS_A_BYTE_SEARCHED = 1e-10
 
 _LARGEST_SUM = 1e150  # gains square it
 
@@ -32,7 +37,10 @@ class Iteration:
         outputs = len(problem.initial_scores)
         self.roots = [Node(output, number * outputs + output) for output in range(outputs)]
         self._expanded: list[Node] = []
-        self._batch = max(exchange.costs.answer_bytes // (24 * int(problem.starts[-1])), 1)
+        settings, columns = problem.settings, len(problem.layout)
+        self._samples = [TreeSample(settings, columns, root.tree) for root in self.roots]
+        self._retention = Retention(settings.max_memory_in_mb << 20)
+        self._root_batches = list(self._batches(self.roots))
 
     def open(self, previous: Step | None, *, growing: bool) -> Fraction:
         """Bring the shards' scores up to date, and return their total loss.
@@ -44,7 +52,8 @@ class Iteration:
         if previous is not None:
             opening |= with_prefix("previous", previous._asdict())
         while True:
-            result = self._search(self.roots[: self._batch] if growing else [], opening)
+            self._retention.clear()
+            result = self._search(self._root_batches[0] if growing else [], opening)
             gradients, hessians, loss = map(from_digits, result["magnitudes"])
             if max(gradients, hessians) > _LARGEST_SUM or loss > _LARGEST_SUM**2:
                 raise InputError(
@@ -56,12 +65,14 @@ class Iteration:
                 return loss
 
     def grow(self) -> None:
-        self._search_all(self.roots[self._batch :])
+        for batch in self._root_batches[1:]:
+            self._search(batch, {})
         growers = [Grower(self._problem.settings, root, self._expand) for root in self.roots]
         while parents := [node for grower in growers for node in self._worth_expanding(grower)]:
             for parent in parents:
                 self._expand(parent)
-            self._search_all(parents)
+            for batch in self._batches(parents):
+                self._search(batch, {})
 
     def splits(self) -> Splits:
         taken = [node.split for node in self._expanded if node.split is not None]
@@ -69,19 +80,26 @@ class Iteration:
         return Splits(
             np.array([node.number for node in self._expanded], np.int64),
             np.array([split.column for split in taken], np.int64),
-            np.array(masks, np.uint8).reshape(len(masks), self._problem.mask_bytes),
+            np.array(masks, np.uint8).reshape(len(masks), self._problem.layout.mask_bytes),
         )
 
     def _worth_expanding(self, grower: Grower) -> list[Node]:
-        costs, problem = self._exchange.costs, self._problem
-        row_seconds = _SECONDS_A_CELL * len(problem.slots) / costs.workers
-        node_seconds = _SECONDS_A_BIN * int(problem.starts[-1])
-        round_seconds = costs.round_seconds / len(self.roots)  # the trees share their rounds
-        return [
-            node
-            for node, risk in grower.advance()
-            if risk * (node.sums[COUNT] / 2 * row_seconds + node_seconds) <= round_seconds
-        ]
+        round_seconds = self._exchange.costs.round_seconds / len(self.roots)  # the trees share it
+        ahead = grower.advance()
+        return [node for node, risk in ahead if risk * self._seconds(node) <= round_seconds]
+
+    def _seconds(self, parent: Node) -> float:
+        problem, rows = self._problem, self._rows_to_build(parent)
+        row = (
+            _SECONDS_A_CELL * len(problem.layout.dense) + _SECONDS_AN_ENTRY * problem.entries_a_row
+        )
+        searching = _SECONDS_A_BYTE_SEARCHED * problem.histogram_bytes(parent.sums[COUNT])
+        return rows * row + searching + _SECONDS_A_BYTE * problem.histogram_bytes(rows)
+
+    def _rows_to_build(self, node: Node) -> float:
+        """On one worker, for a root or for a parent's children."""
+        rows = min(sums[COUNT] for sums in node.child_sums()) if node.split else self._problem.rows
+        return rows / self._exchange.costs.workers
 
     def _expand(self, node: Node) -> None:
         first = len(self.roots) + 2 * len(self._expanded)
@@ -91,41 +109,73 @@ class Iteration:
         )
         self._expanded.append(node)
 
-    def _search_all(self, nodes: list[Node]) -> None:
-        for start in range(0, len(nodes), self._batch):
-            self._search(nodes[start : start + self._batch], {})
+    def _batches(self, nodes: list[Node]) -> Iterator[list[Node]]:
+        """As many at a time as fit in an answer."""
+        batch: list[Node] = []
+        used = 0
+        for node in nodes:
+            size = self._answer_bytes(node)
+            if batch and used + size > self._exchange.costs.answer_bytes:
+                yield batch
+                batch, used = [], 0
+            batch.append(node)
+            used += size
+        yield batch
+
+    def _answer_bytes(self, node: Node) -> int:
+        problem, workers = self._problem, self._exchange.costs.workers
+        if not node.children or self._retention.has(node):
+            return problem.histogram_bytes(self._rows_to_build(node))
+        return sum(problem.histogram_bytes(child.sums[COUNT] / workers) for child in node.children)
 
     def _search(self, nodes: list[Node], extra: Message) -> Message:
         """One round: find the splits of these roots, or of these expanded nodes' children."""
-        settings = self._problem.settings
-        build, searched, sources = [], [], []
-        for place, node in enumerate(nodes):
-            smaller, *larger = sorted(node.children, key=lambda child: child.sums[COUNT]) or [node]
-            build.append(smaller.number)
-            for child in (smaller, *larger):
-                if child is node or can_split(settings, child.sums, child.depth):
-                    searched.append(child)
-                    parent = NO_NODE if child is smaller else node.number
-                    sources.append((child.number, place, parent, child.tree))
-        keys = [sampling.node_key(settings, node.tree, node.path) for node in searched]
-        numbers, built, parents, trees = np.array(sources, np.int64).reshape(-1, 4).T
-        searches = Searches(numbers, built, parents, trees, np.array(keys, np.uint64))
-        result = self._exchange.ask(
-            {
-                "iteration": np.array(self._number),
-                "scale": self.scale,
-                "build": np.array(build, np.int64),
-                **with_prefix("split", self.splits()._asdict()),
-                **with_prefix("search", searches._asdict()),
-                **extra,
-            }
-        )
-        _record(searched, Found(*(result[name] for name in Found._fields)))
+        keep = self._retention.trimmed()
+        built, searched, searches = self._plan(nodes)
+        request = {
+            "iteration": np.array(self._number),
+            "scale": self.scale,
+            "draws": np.array([sample.draw for sample in self._samples]),
+            "build.nodes": np.array([node.number for node in built], np.int64),
+            "build.outputs": np.array([self._output(node) for node in built], np.int64),
+            "keep": keep,
+            **with_prefix("split", self.splits()._asdict()),
+            **with_prefix("search", searches._asdict()),
+            **extra,
+        }
+        if self._problem.settings.votes:
+            result = ask_by_vote(self._exchange, request)
+        else:
+            result = self._exchange.ask(request)
+        self._record(searched, Found(*(result[name] for name in Found._fields)))
         return result
 
+    def _plan(self, nodes: list[Node]) -> tuple[list[Node], list[Node], Searches]:
+        """What to build and to search. The larger child is built only if its parent was dropped."""
+        built, searched, sources = [], [], []
+        for node in nodes:
+            smaller, *larger = sorted(node.children, key=lambda child: child.sums[COUNT]) or [node]
+            subtracting = self._retention.take(node)
+            built += [smaller] * subtracting
+            for child in (smaller, *larger):
+                if child is node or can_split(self._problem.settings, child.sums, child.depth):
+                    built += [child] * (not subtracting)
+                    parent = node.number if subtracting and child is not smaller else NO_NODE
+                    searched.append(child)
+                    sources.append((child.number, len(built) - 1, parent, self._output(child)))
+        numbers, places, parents, outputs = np.array(sources, np.int64).reshape(-1, 4).T
+        draws = [self._samples[self._output(node)].node_draw(node.path) for node in searched]
+        as_array = np.array(draws, np.uint64).reshape(-1, 2)
+        return built, searched, Searches(numbers, places, parents, outputs, as_array)
 
-def _record(nodes: list[Node], found: Found) -> None:
-    plain = (array.tolist() for array in found[:4])
-    for node, gain, column, total, left, mask in zip(nodes, *plain, found.masks, strict=True):
-        node.sums = tuple(total)
-        node.split = Split(gain, column, tuple(left), mask) if column >= 0 else None
+    def _output(self, node: Node) -> int:
+        return node.tree % len(self.roots)
+
+    def _record(self, nodes: list[Node], found: Found) -> None:
+        plain = (array.tolist() for array in (*found[1:5], found.sizes))
+        listed = zip(nodes, *plain, found.masks, strict=True)
+        for node, gain, column, total, left, size, mask in listed:
+            node.sums = tuple(total)
+            node.split = Split(gain, column, tuple(left), mask) if column >= 0 else None
+            if node.split and children_can_split(self._problem.settings, node):
+                self._retention.add(node, size)

@@ -5,35 +5,35 @@ from collections.abc import Iterator
 import numpy as np
 
 from spark_hist_boost.data.bins import Bins
+from spark_hist_boost.data.survey import Survey
 from spark_hist_boost.progress import Progress, report
 from spark_hist_boost.rounds.message import Message
 from spark_hist_boost.rounds.roles import Exchange
+from spark_hist_boost.trees.category_splits import ONE_AGAINST_REST_BINS
 from spark_hist_boost.trees.ensemble import LEAF, Ensemble, TreeNode
+from spark_hist_boost.trees.gain import Rules, newton_step
 from spark_hist_boost.trees.grower import Node, Split
 from spark_hist_boost.trees.histogram import COUNT, HESSIAN
 from spark_hist_boost.trees.iteration import Iteration
-from spark_hist_boost.trees.packing import Packing
+from spark_hist_boost.trees.layout import Layout
+from spark_hist_boost.trees.problem import Problem
 from spark_hist_boost.trees.program import TreeProgram
 from spark_hist_boost.trees.protocol import Step, pack_steps
 from spark_hist_boost.trees.settings import TreeSettings
-from spark_hist_boost.trees.shard import Problem
-from spark_hist_boost.trees.splitting import ONE_AGAINST_REST_BINS, Rules, newton_step
 from spark_hist_boost.trees.targets import Target
 
 
 class TreeLearner:
-    def __init__(self, settings: TreeSettings, bins: Bins, target: Target) -> None:
+    def __init__(self, settings: TreeSettings, survey: Survey, bins: Bins, target: Target) -> None:
         self._settings, self._bins, self._total_weight = settings, bins, target.total_weight
         self._problem = Problem(
             settings,
             target.loss,
             np.array(target.initial_scores),
-            bins.slots,
-            bins.starts,
-            bins.categorical,
-            bins.widest,
-            bins.dtype,
-            Packing.of(bins.starts),
+            Layout.of(bins, len(target.initial_scores)),
+            bins.empty_block(),
+            survey.rows,
+            survey.entries / survey.rows * bool(bins.sparse.any()),
         )
         self.program = TreeProgram(self._problem)
         self.objective_history: list[float] = []  # before any tree, then after each iteration
@@ -82,8 +82,8 @@ class TreeLearner:
             yield node.number, described
 
     def _is_many_against_many(self, column: int) -> bool:
-        bins = self._bins.starts[column + 1] - self._bins.starts[column]
-        return bool(self._problem.categorical[column] and bins > ONE_AGAINST_REST_BINS)
+        categorical = int(self._bins.slots[column]) in self._bins.vocabularies
+        return categorical and int(self._bins.edge_counts[column]) + 2 > ONE_AGAINST_REST_BINS
 
     def _with_split(self, node: TreeNode, split: Split) -> TreeNode:
         """Translate a split from bins to the feature's own values."""
@@ -91,7 +91,6 @@ class TreeLearner:
         places = np.flatnonzero(goes_left[1:])
         slot = int(self._bins.slots[split.column])
         node = node._replace(feature=slot, gain=split.gain, missing_left=bool(goes_left[0]))
-        if self._problem.categorical[split.column]:
+        if slot in self._bins.vocabularies:
             return node._replace(categories=places.tolist())
-        last_left = self._bins.starts[split.column] + 1 + places[-1]
-        return node._replace(threshold=float(self._bins.edges[last_left]))
+        return node._replace(threshold=self._bins.threshold(split.column, 1 + int(places[-1])))

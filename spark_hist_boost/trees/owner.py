@@ -1,81 +1,57 @@
-"""Turns merged histograms into best splits. It keeps parents' histograms, to subtract from."""
-
-from collections.abc import Callable
-from typing import NamedTuple
+"""Turns its share of the merged histograms into best splits, and keeps parents to subtract from."""
 
 import numpy as np
 
 from spark_hist_boost.rounds.message import Message, under_prefix
-from spark_hist_boost.rounds.roles import StateLost
-from spark_hist_boost.trees import sampling
-from spark_hist_boost.trees.protocol import NO_NODE, Found, Searches
-from spark_hist_boost.trees.shard import Problem
-from spark_hist_boost.trees.splitting import Rules, best_categories, best_threshold, sums_of
+from spark_hist_boost.rounds.roles import Owner, StateLost
+from spark_hist_boost.trees.gain import Rules
+from spark_hist_boost.trees.histogram import Histogram
+from spark_hist_boost.trees.layout import Spans
+from spark_hist_boost.trees.problem import Problem
+from spark_hist_boost.trees.protocol import NO_NODE, Found, Searches, passed_on
+from spark_hist_boost.trees.search import best_columns
 
 
-class _Candidates(NamedTuple):
-    """The columns that a node may split on."""
-
-    columns: np.ndarray
-    by_kind: list[tuple[Callable, np.ndarray]]  # each search, with the columns that it is for
-
-
-class TreeOwner:
-    def __init__(self, problem: Problem) -> None:
-        self._problem = problem
-        self._splittable: dict[int, np.ndarray] = {}  # histograms by node
-        self._by_tree: dict[int, _Candidates] = {}
+class TreeOwner(Owner):
+    def __init__(self, problem: Problem, share: int, shares: int) -> None:
+        self._problem, self._share, self._shares = problem, share, shares
+        self._kept: dict[int, Histogram] = {}  # by node
 
     def settle(self, request: Message, merged: Message) -> Message:
-        if "opening" in request:
-            self._splittable.clear()
-            self._by_tree.clear()
-        histograms = merged.pop("histograms")
-        if histograms.shape != (len(request["build"]), self._problem.starts[-1], 3):
-            raise StateLost(f"a worker sent histograms of shape {histograms.shape}")
-        rules = Rules.of(self._problem.settings, request["scale"])
+        self._kept = {node: self._kept[node] for node in request["keep"].tolist()}
         searches = Searches(**under_prefix("search", request))
-        count = len(searches.nodes)
-        found = Found(
-            np.zeros(count),
-            np.full(count, -1),
-            np.zeros((count, 3), np.int64),
-            np.zeros((count, 3), np.int64),
-            np.zeros((count, self._problem.mask_bytes), np.uint8),
-        )
-        listed = zip(*(array.tolist() for array in searches), strict=True)
-        for index, (node, built, parent, tree, key) in enumerate(listed):
-            histogram = histograms[built]
+        spans = [self._spans(request, output) for output in searches.outputs.tolist()]
+        listed = zip(*(array.tolist() for array in searches[:3]), spans, strict=True)
+        for node, built, parent, own in listed:
+            histogram = received(merged, built, own)
             if parent != NO_NODE:
-                whole = self._splittable.pop(parent)
-                histogram = np.subtract(whole, histogram, out=whole)
-            self._search(histogram, self._candidates(tree, key), rules, found, index)
-            if found.columns[index] >= 0:
-                self._splittable[node] = histogram
-        return merged | found._asdict()
+                histogram = self._kept.pop(parent).less(histogram)
+            self._kept[node] = histogram.detached()
+        histograms = [self._kept[node] for node in searches.nodes.tolist()]
+        return passed_on(merged) | find_splits(self._problem, request, histograms, spans)._asdict()
 
-    def _candidates(self, tree: int, key: int) -> _Candidates:
-        settings, slots = self._problem.settings, self._problem.slots
-        if tree not in self._by_tree:
-            self._by_tree[tree] = self._by_kind(sampling.tree_columns(settings, slots, tree))
-        candidates = self._by_tree[tree]
-        columns = sampling.node_columns(settings, slots, candidates.columns, np.uint64(key))
-        return candidates if len(columns) == len(candidates.columns) else self._by_kind(columns)
+    def _spans(self, request: Message, output: int) -> Spans:
+        tree = self._problem.layout.of_tree(request["draws"][output])
+        return tree.shares(self._shares)[self._share].spans
 
-    def _by_kind(self, columns: np.ndarray) -> _Candidates:
-        categorical = self._problem.categorical[columns]
-        kinds = (best_threshold, columns[~categorical]), (best_categories, columns[categorical])
-        # Leaving out a kind that has no column also spares compiling its kernel.
-        return _Candidates(columns, [(search, own) for search, own in kinds if len(own)])
 
-    def _search(
-        self, histogram: np.ndarray, candidates: _Candidates, rules: Rules, found: Found, index: int
-    ) -> None:
-        starts, some = self._problem.starts, candidates.columns[0]
-        found.totals[index] = total = sums_of(histogram[starts[some] : starts[some + 1]])
-        goes_left = np.empty(self._problem.widest, np.bool_)
-        for search, own in candidates.by_kind:
-            gain, column, left = search(histogram, starts, own, total, rules, goes_left)
-            if column >= 0 and (gain, -column) > (found.gains[index], -found.columns[index]):
-                found.gains[index], found.columns[index], found.lefts[index] = gain, column, left
-                found.masks[index] = np.packbits(goes_left)
+def received(merged: Message, place: int, spans: Spans) -> Histogram:
+    histogram = Histogram.received(merged, place)
+    shapes = histogram.total.shape, histogram.dense.shape, histogram.cells.shape[1:]
+    if shapes != ((3,), (spans.bins, 3), (4,)):
+        raise StateLost(f"a worker sent a histogram of shapes {shapes}")
+    return histogram
+
+
+def find_splits(
+    problem: Problem, request: Message, histograms: list[Histogram], spans: list[Spans]
+) -> Found:
+    """For the nodes that a request has to be searched."""
+    layout, rules = problem.layout, Rules.of(problem.settings, request["scale"])
+    found = Found.nothing(len(histograms), layout.mask_bytes)
+    for place, (histogram, own) in enumerate(zip(histograms, spans, strict=True)):
+        found.totals[place], found.sizes[place] = histogram.total, histogram.nbytes
+        for best in best_columns(layout, histogram, own, rules, request["search.draws"][place], 1):
+            found.scores[place], found.gains[place], found.columns[place] = best[:3]
+            found.lefts[place], found.masks[place] = best.left, np.packbits(best.goes_left)
+    return found

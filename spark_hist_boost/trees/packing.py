@@ -23,7 +23,7 @@ class Packing(NamedTuple):
 
     @classmethod
     def of(cls, starts: np.ndarray) -> "Packing":
-        """`starts` as in `Bins`."""
+        """`starts` are of each column's bins."""
         bins = np.diff(starts)
         members = np.argsort(bins, kind="stable")
         groups, factors = np.empty_like(members), np.empty_like(members)
@@ -34,7 +34,7 @@ class Packing(NamedTuple):
             groups[column], factors[column] = len(sizes) - 1, sizes[-1]
             sizes[-1] *= count
         bounds = np.append(0, np.cumsum(np.bincount(groups)))
-        return cls(members, bounds, groups, factors, np.array(sizes))
+        return cls(members, bounds, groups, factors, np.array(sizes, np.int64))
 
     def rows_from(self, by_column: np.ndarray) -> np.ndarray:
         """(rows, groups), from (columns, rows)."""
@@ -42,7 +42,7 @@ class Packing(NamedTuple):
         factors, counts = self.factors.astype(by_column.dtype)[:, None], np.diff(self.bounds)
         for rows in _pieces(*by_column.shape[::-1]):
             packed = by_column[self.members[self.bounds[:-1]], rows]
-            for digit in range(1, counts.max()):
+            for digit in range(1, counts.max(initial=0)):
                 columns = self.members[self.bounds[:-1][counts > digit] + digit]
                 packed[counts > digit] += by_column[columns, rows] * factors[columns]
             by_row[rows] = packed.T
@@ -58,5 +58,5 @@ def columns_from(bins: np.ndarray) -> np.ndarray:
 
 
 def _pieces(rows: int, columns: int) -> list[slice]:
-    step = max(_CELLS_AT_ONCE // columns, 64)
+    step = max(_CELLS_AT_ONCE // max(columns, 1), 64)
     return [slice(start, start + step) for start in range(0, rows, step)]

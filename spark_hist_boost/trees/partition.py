@@ -18,35 +18,32 @@ def root_records(trees: int, bagged: int, rows: int) -> np.ndarray:
 
 
 @kernel
-def apply_splits(
-    by_column: np.ndarray,
+def split_node(
+    bins: np.ndarray,
+    goes_left: np.ndarray,
     order: np.ndarray,
     spare: np.ndarray,
     records: np.ndarray,
-    nodes: np.ndarray,
-    columns: np.ndarray,
-    goes_left: np.ndarray,
+    node: int,
 ) -> None:
-    """Split `nodes` in turn. Their children's records are written to the end of `records`."""
-    for split in range(len(nodes)):
-        parent, left = nodes[split], len(records) - 2 * (len(nodes) - split)
-        tree = records[parent, TREE]
-        records[left, TREE] = records[left + 1, TREE] = tree
-        rows, bins, sides = order[tree], by_column[columns[split]], goes_left[split]
-        for field in (START, UNUSED_START):
-            start, stop = records[parent, field], records[parent, field + 1]
-            middle, rights = uint64(start), uint64(0)
-            for i in range(uint64(start), uint64(stop)):  # writes both sides, to avoid a branch
-                row = rows[i]
-                is_left = uint64(sides[bins[row]])
-                rows[middle] = spare[rights] = row
-                middle += is_left
-                rights += uint64(1) - is_left
-            right_rows = rows[middle:]
-            for i in range(rights):
-                right_rows[i] = spare[i]
-            records[left, field], records[left, field + 1] = start, middle
-            records[left + 1, field], records[left + 1, field + 1] = middle, stop
+    """`bins` is by row, and `goes_left` by bin. The children get the last two records."""
+    tree, left = records[node, TREE], len(records) - 2
+    records[left, TREE] = records[left + 1, TREE] = tree
+    rows = order[tree]
+    for field in (START, UNUSED_START):
+        start, stop = records[node, field], records[node, field + 1]
+        middle, rights = uint64(start), uint64(0)
+        for i in range(uint64(start), uint64(stop)):  # writes both sides, to avoid a branch
+            row = rows[i]
+            is_left = uint64(goes_left[bins[row]])
+            rows[middle] = spare[rights] = row
+            middle += is_left
+            rights += uint64(1) - is_left
+        right_rows = rows[middle:]
+        for i in range(rights):
+            right_rows[i] = spare[i]
+        records[left, field], records[left, field + 1] = start, middle
+        records[left + 1, field], records[left + 1, field + 1] = middle, stop
 
 
 @kernel

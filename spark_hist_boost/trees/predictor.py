@@ -12,6 +12,8 @@ from numba import uint64
 
 from spark_hist_boost.compiled import at_most_mask, helper, kernel, lowest_bit
 from spark_hist_boost.data.features import Features
+from spark_hist_boost.data.matrix import DenseMatrix, Entries
+from spark_hist_boost.data.slots import SlotIndex
 from spark_hist_boost.trees.ensemble import LEAF, Ensemble
 
 _WORD = 64
@@ -54,9 +56,19 @@ class Predictor:
         """float64 (outputs, rows). Trees are added in order, just as in training."""
         scores = np.repeat(self.initial_scores[:, None], len(features), axis=1)
         nodes = self.places, self.rights, self.numbers, self.missing_left, self.side_starts
-        for rows, tile in features.tiles(self.slots, self.vocabularies):
-            _add_trees(tile, self.roots, self.depth, *nodes, self.sides, scores, rows.start)
+        tiled, entries = self._divided(features)
+        for rows, tile in features.tiles(self.slots[tiled], self.vocabularies):
+            values = tile, tiled, entries, len(self.slots)
+            _add_trees(*values, self.roots, self.depth, *nodes, self.sides, scores, rows.start)
         return scores
+
+    def _divided(self, features: Features) -> tuple[np.ndarray, Entries]:
+        """The places of the slots to read as tiles, and the entries of the rest."""
+        if isinstance(features.numbers, DenseMatrix):
+            none = Entries(np.empty(0), np.empty(0, np.int32), np.empty(0, np.int64))
+            return np.arange(len(self.slots)), none
+        categorical = np.flatnonzero(np.isin(self.slots, list(self.vocabularies)))
+        return categorical, features.numbers.restricted(SlotIndex(self.slots)).entries()
 
 
 def _category_sides(ensemble: Ensemble) -> tuple[np.ndarray, np.ndarray]:
@@ -71,20 +83,36 @@ def _category_sides(ensemble: Ensemble) -> tuple[np.ndarray, np.ndarray]:
 
 
 @helper
-def _hold(tile: np.ndarray, first: int, held: np.ndarray, missing: np.ndarray) -> np.uint64:
-    """Transpose up to 64 rows into `held`, note their missing values, and return their word."""
-    rows = uint64(min(_WORD, len(tile) - first))
-    for row in range(rows):
-        for place in range(uint64(len(missing))):
-            held[place * uint64(_WORD) + row] = tile[uint64(first) + row, place]
-    for place in range(uint64(len(missing))):
-        missing[place] = ~at_most_mask(held, place * uint64(_WORD), np.inf)
-    return ~uint64(0) >> (uint64(_WORD) - rows)
+def _hold(tile: np.ndarray, places: np.ndarray, held: np.ndarray, missing: np.ndarray) -> None:
+    """Transpose up to 64 rows into `held`, and note their missing values."""
+    for row in range(uint64(len(tile))):
+        for column in range(uint64(len(places))):
+            held[uint64(places[column]) * uint64(_WORD) + row] = tile[row, column]
+    for place in places:
+        missing[place] = ~at_most_mask(held, uint64(place) * uint64(_WORD), np.inf)
+
+
+@helper
+def _scatter(
+    entries: Entries, first: int, rows: int, held: np.ndarray, missing: np.ndarray, present: bool
+) -> None:
+    """As `_hold`, for sparse rows. Without `present`, it sets their entries back to zero."""
+    values, places, offsets = entries
+    for row in range(rows if len(offsets) else uint64(0)):
+        for entry in range(uint64(offsets[first + row]), uint64(offsets[first + row + uint64(1)])):
+            place, value = uint64(places[entry]), values[entry] if present else 0.0
+            held[place * uint64(_WORD) + row] = value
+            missing[place] = (
+                missing[place] | uint64(value != value) << row if present else uint64(0)
+            )
 
 
 @kernel
 def _add_trees(
     tile: np.ndarray,
+    tiled: np.ndarray,
+    entries: Entries,
+    width: int,
     roots: np.ndarray,
     depth: int,
     places: np.ndarray,
@@ -96,12 +124,14 @@ def _add_trees(
     scores: np.ndarray,
     first_score: int,
 ) -> None:
-    held = np.empty(tile.shape[1] * _WORD, np.float64)
-    missing = np.empty(tile.shape[1], np.uint64)
+    held, missing = np.zeros(width * _WORD, np.float64), np.zeros(width, np.uint64)
     nodes, words = np.empty(depth + 2, np.uint64), np.empty(depth + 2, np.uint64)  # a stack
     one = uint64(1)
     for first in range(0, len(tile), _WORD):
-        everyone, start = _hold(tile, first, held, missing), uint64(first_score + first)
+        start, count = uint64(first_score + first), uint64(min(_WORD, len(tile) - first))
+        everyone = ~uint64(0) >> (uint64(_WORD) - count)
+        _scatter(entries, start, count, held, missing, True)
+        _hold(tile[first : first + _WORD], tiled, held, missing)
         for tree in range(len(roots)):
             output = uint64(tree % len(scores))
             nodes[0], words[0], top = roots[tree], everyone, one
@@ -129,3 +159,4 @@ def _add_trees(
                 top += uint64(words[top] != 0)
                 nodes[top], words[top] = node + one, word & left
                 top += uint64(words[top] != 0)
+        _scatter(entries, start, count, held, missing, False)

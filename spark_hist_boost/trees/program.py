@@ -5,30 +5,70 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from spark_hist_boost.data.blocks import BinnedBlock
+from spark_hist_boost.data.blocks import ArrayBlock
 from spark_hist_boost.rounds.message import Message, add_into
-from spark_hist_boost.rounds.roles import Store
+from spark_hist_boost.rounds.roles import Owner, Sharing, Store
+from spark_hist_boost.trees.histogram import CELLS, Histogram, as_message, merge_cells
 from spark_hist_boost.trees.owner import TreeOwner
-from spark_hist_boost.trees.shard import Problem, TreeShard, lay_out
+from spark_hist_boost.trees.problem import Problem
+from spark_hist_boost.trees.protocol import best_of, passed_on
+from spark_hist_boost.trees.shard import TreeShard, lay_out
+from spark_hist_boost.trees.voting import VOTES, VotingOwner, VotingShard
+
+# The size of all workers' root histograms together, from which they are merged in the tasks. Below
+# it, the driver merges and searches them in less time than a further exchange takes.
+SHARED_FROM_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
 class TreeProgram:
     problem: Problem
 
-    def shard_bytes(self, rows: int) -> int:
-        """Roughly what the shards of this many rows take together."""
-        bins = len(self.problem.slots) * np.dtype(self.problem.bin_type).itemsize
-        return rows * (2 * bins + 28 + 28 * len(self.problem.initial_scores))
+    def shard_bytes(self) -> int:
+        """Roughly what all shards take together."""
+        problem = self.problem
+        bins = problem.empty_block.by_row["bins"]
+        row = 2 * bins.shape[1] * bins.itemsize + 28 + 28 * len(problem.initial_scores)
+        sparse = 8 * problem.rows * problem.entries_a_row + 48 * problem.layout.sparse_cells
+        return problem.rows * row + int(sparse)
 
-    def lay_out(self, blocks: Iterable[BinnedBlock], store: Store) -> None:
+    def lay_out(self, blocks: Iterable[ArrayBlock], store: Store) -> None:
         lay_out(self.problem, blocks, store)
 
     def shard(self, store: Store) -> TreeShard:
-        return TreeShard(self.problem, store)
+        return (VotingShard if self.problem.settings.votes else TreeShard)(self.problem, store)
 
-    def owner(self) -> TreeOwner:
-        return TreeOwner(self.problem)
+    def sharing(self, workers: int) -> Sharing:
+        merged_bytes = workers * self.problem.histogram_bytes(self.problem.rows / workers)
+        shared = merged_bytes >= SHARED_FROM_BYTES and not self.problem.settings.votes
+        return Sharing(in_tasks=workers if shared else 0)
 
-    def merge(self, total: Message, answer: Message) -> Message:
-        return add_into(total, answer)
+    def owner(self, share: int, shares: int) -> Owner:
+        if self.problem.settings.votes:
+            return VotingOwner(self.problem)
+        return TreeOwner(self.problem, share, shares)
+
+    @staticmethod
+    def merge(total: Message, other: Message) -> Message:
+        lists = {}
+        for name in [name for name in total if name.endswith(CELLS)]:
+            lists[name] = merge_cells(total.pop(name), other.pop(name))
+        if VOTES in total:
+            lists[VOTES] = np.concatenate([total.pop(VOTES), other.pop(VOTES)])
+        return add_into(total, other) | lists
+
+    def cut(self, request: Message, message: Message, shares: int) -> list[Message]:
+        if shares == 1:
+            return [message]
+        layout, outputs = self.problem.layout, request["build.outputs"].tolist()
+        histograms = [Histogram.received(message, place) for place in range(len(outputs))]
+        by_node = [layout.of_tree(request["draws"][output]).shares(shares) for output in outputs]
+        parts = [
+            [own[share].of(each) for own, each in zip(by_node, histograms, strict=True)]
+            for share in range(shares)
+        ]
+        first, *others = (as_message(part, sparse=layout.has_sparse) for part in parts)
+        return [first | passed_on(message), *others]
+
+    def combine(self, results: list[Message]) -> Message:
+        return results[0] if len(results) == 1 else passed_on(results[0]) | best_of(results)

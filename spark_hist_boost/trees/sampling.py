@@ -2,11 +2,18 @@
 
 import math
 from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from spark_hist_boost.data.hashing import key_of, mix
+from spark_hist_boost.compiled import helper
+from spark_hist_boost.data.hashing import key_of, mix, mix_word
 from spark_hist_boost.trees.settings import TreeSettings
+
+_COUNTED_COLUMNS = (
+    4096  # a node's draw costs a hash for each of its tree's columns, up to this many
+)
 
 _STRATEGIES: dict[str, Callable[[int], float]] = {
     "all": lambda features: features,
@@ -30,28 +37,57 @@ def subset_size(strategy: str, features: int) -> int:
     return min(max(math.ceil(size), 1), features)
 
 
-def _chosen(slots: np.ndarray, count: int, key: np.uint64) -> np.ndarray:
-    """Ascending places of the `count` slots with the least hashes."""
-    return np.sort(np.argsort(mix(slots.astype(np.uint64) + key))[:count])
+class Draw(NamedTuple):
+    """A sample of the columns: those whose hash under `key` is at most `limit`."""
+
+    key: np.uint64
+    limit: np.uint64
+
+    def takes(self, columns: np.ndarray) -> np.ndarray:
+        return _hashes(columns, self.key) <= self.limit
 
 
-def tree_columns(settings: TreeSettings, slots: np.ndarray, tree: int) -> np.ndarray:
-    count = max(round(settings.feature_fraction * len(slots)), 1)
-    if count == len(slots):
-        return np.arange(count)
-    return _chosen(slots, count, key_of("tree", settings.seed, tree))
+_NO_LIMIT = np.uint64(2**64 - 1)
+EVERY_COLUMN = Draw(np.uint64(0), _NO_LIMIT)
 
 
-def node_key(settings: TreeSettings, tree: int, path: int) -> np.uint64:
-    return key_of("node", settings.seed, tree, hex(path))
+@helper
+def is_drawn(column: int, draw: np.ndarray) -> bool:
+    """`draw` is a `Draw` as an array."""
+    return draw[1] == _NO_LIMIT or mix_word(np.uint64(column) + draw[0]) <= draw[1]
 
 
-def node_columns(
-    settings: TreeSettings, slots: np.ndarray, columns: np.ndarray, key: np.uint64
-) -> np.ndarray:
-    """The part of its tree's `columns` that a node may split on."""
-    count = subset_size(settings.feature_subset_strategy, len(columns))
-    return columns if count == len(columns) else columns[_chosen(slots[columns], count, key)]
+def _hashes(columns: np.ndarray, key: np.uint64) -> np.ndarray:
+    return mix(columns.astype(np.uint64) + key)
+
+
+def _exactly(count: int, columns: np.ndarray, key: np.uint64) -> Draw:
+    return Draw(key, np.partition(_hashes(columns, key), count - 1)[count - 1])
+
+
+class TreeSample:
+    """The columns of one tree, and of each of its nodes."""
+
+    def __init__(self, settings: TreeSettings, columns: int, tree: int) -> None:
+        self._seed, self._tree, self._all = settings.seed, tree, columns
+        self._count = max(round(settings.feature_fraction * columns), 1)
+        self._node_count = subset_size(settings.feature_subset_strategy, self._count)
+        self.draw = EVERY_COLUMN
+        if self._count < columns:
+            self.draw = _exactly(self._count, np.arange(columns), key_of("tree", self._seed, tree))
+
+    def node_draw(self, path: int) -> Draw:
+        """Among very many columns, a node draws the right number only on average."""
+        if self._node_count == self._count:
+            return EVERY_COLUMN
+        key = key_of("node", self._seed, self._tree, hex(path))
+        if self._count > _COUNTED_COLUMNS:
+            return Draw(key, np.uint64((self._node_count << 64) // self._count))
+        return _exactly(self._node_count, self._columns, key)
+
+    @cached_property
+    def _columns(self) -> np.ndarray:
+        return np.flatnonzero(self.draw.takes(np.arange(self._all)))
 
 
 def in_bag(settings: TreeSettings, row_keys: np.ndarray, iteration: int) -> np.ndarray:

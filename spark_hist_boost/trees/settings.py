@@ -23,3 +23,10 @@ class TreeSettings:
     min_instances_per_category: int = 100
     category_smoothing: float = 10.0
     category_reg_lambda: float = 10.0
+    tree_learner: str = "data"
+    top_k: int = 20
+    max_memory_in_mb: int = 512
+
+    @property
+    def votes(self) -> bool:
+        return self.tree_learner == "voting"

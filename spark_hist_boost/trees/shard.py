@@ -2,69 +2,52 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import numpy as np
 
-from spark_hist_boost.data.blocks import BinnedBlock, concatenate
+from spark_hist_boost.data.blocks import HASHES, ArrayBlock, concatenate
 from spark_hist_boost.data.hashing import number_repeats
+from spark_hist_boost.errors import FitError
 from spark_hist_boost.losses.exact import ExactSum
 from spark_hist_boost.losses.fixed_point import quantise
-from spark_hist_boost.losses.pointwise import Loss
 from spark_hist_boost.rounds.message import Message, under_prefix
-from spark_hist_boost.rounds.roles import OutOfStep, Store
+from spark_hist_boost.rounds.roles import OutOfStep, Shard, Store
 from spark_hist_boost.trees import partition, sampling
-from spark_hist_boost.trees.histogram import HistogramBuilder
-from spark_hist_boost.trees.packing import Packing, columns_from
+from spark_hist_boost.trees.columns import Columns, lay_out_columns
+from spark_hist_boost.trees.histogram import Histogram, as_message
+from spark_hist_boost.trees.problem import Problem
 from spark_hist_boost.trees.protocol import Splits, Step, unpack_steps
-from spark_hist_boost.trees.settings import TreeSettings
 
+MOST_ROWS = 2**32 - 1  # in one shard, which numbers them as uint32
 _SCORES_AT_ONCE = 1 << 15  # their derivatives stay in the CPU's cache
 _UNKNOWN = np.iinfo(np.int64).min
 _ITERATION, _SCALE = 0, slice(1, 3)  # the stamp: which state the arrays are in
 
 
-@dataclass(frozen=True)
-class Problem:
-    """What shards and owner know of a fit."""
-
-    settings: TreeSettings
-    loss: Loss
-    initial_scores: np.ndarray  # one for each output
-    slots: np.ndarray  # these as in `Bins`
-    starts: np.ndarray
-    categorical: np.ndarray
-    widest: int
-    bin_type: type
-    packing: Packing
-
-    @property
-    def mask_bytes(self) -> int:
-        return (self.widest + 7) // 8
-
-
-def lay_out(problem: Problem, blocks: Iterable[BinnedBlock], store: Store) -> None:
-    bins, labels, weights, hashes = concatenate(blocks, len(problem.slots), problem.bin_type)
-    shape = (len(problem.initial_scores), len(labels))
+def lay_out(problem: Problem, blocks: Iterable[ArrayBlock], store: Store) -> None:
+    block = concatenate(blocks, problem.empty_block)
+    if block.row_count > MOST_ROWS:
+        raise FitError(f"A worker got over {MOST_ROWS:,} rows. Raise numWorkers.")
+    shape = (len(problem.initial_scores), block.row_count)
+    hashes = block.by_row.pop(HASHES)
     sampled = problem.settings.subsampling_rate < 1
     store["row_keys"] = number_repeats(hashes) if sampled else np.empty(0, np.uint64)
-    by_column = columns_from(bins)
-    del bins, hashes
-    store["by_column"], store["by_row"] = by_column, problem.packing.rows_from(by_column)
-    store["labels"], store["weights"] = labels, weights
+    del hashes
+    lay_out_columns(problem.layout, block, store)
+    store["labels"], store["weights"] = block.by_row["labels"], block.by_row["weights"]
     store["scores"] = np.zeros(shape)
     store["pairs"] = np.zeros((*shape, 2), np.int64)
     store["order"] = np.zeros(shape, np.uint32)
     store["stamp"] = np.full(3, _UNKNOWN)
 
 
-class TreeShard:
+class TreeShard(Shard):
     def __init__(self, problem: Problem, store: Store) -> None:
         self._problem, self._store = problem, store
         self._stamp, self._scores = store["stamp"], store["scores"]
         self._pairs, self._order = store["pairs"], store["order"]
-        self._spare = np.empty(self._order.shape[1], np.uint32)
-        self._builder = HistogramBuilder(store["by_row"], problem.packing, problem.starts)
+        self._columns = Columns(problem.layout, store)
+        self.rows = self._order.shape[1]
 
     def restore(self, snapshot: Message) -> None:
         with self._changing() as stamp:
@@ -88,7 +71,16 @@ class TreeShard:
                 if "opening" in request:
                     answer["magnitudes"] = magnitudes
             self._apply(Splits(**under_prefix("split", request)))
-        return answer | {"histograms": self._histograms(request["build"], iteration)}
+        return answer | self._report(request)
+
+    def _report(self, request: Message) -> Message:
+        histograms = [self._histogram(node, request) for node in request["build.nodes"].tolist()]
+        return as_message(histograms, sparse=self._problem.layout.has_sparse)
+
+    def _histogram(self, node: int, request: Message) -> Histogram:
+        tree, start, stop, *_ = self._store["records"][node].tolist()
+        rows = self._order[tree, start:stop]
+        return self._columns.histogram(rows, self._pairs[tree], request["draws"][tree])
 
     @contextmanager
     def _changing(self) -> Iterator[np.ndarray]:
@@ -142,23 +134,10 @@ class TreeShard:
         applied = (len(records) - len(self._order)) // 2
         nodes, columns, masks = (array[applied:] for array in splits)
         if len(nodes):
+            used = len(records)
             records = np.concatenate([records, np.empty((2 * len(nodes), 5), np.int64)])
-            goes_left = np.unpackbits(masks, axis=1)
-            by_column = self._store["by_column"]
-            partition.apply_splits(
-                by_column, self._order, self._spare, records, nodes, columns, goes_left
-            )
+            listed = nodes.tolist(), columns.tolist(), np.unpackbits(masks, axis=1)
+            for node, column, goes_left in zip(*listed, strict=True):
+                used += 2
+                self._columns.split(column, goes_left, self._order, records[:used], node)
             self._store["records"] = records
-
-    def _histograms(self, nodes: np.ndarray, iteration: int) -> np.ndarray:
-        problem = self._problem
-        allocate = np.zeros if problem.settings.feature_fraction < 1 else np.empty
-        histograms = allocate((len(nodes), problem.starts[-1], 3), np.int64)
-        records = self._store["records"][nodes].tolist()
-        for histogram, (tree, start, stop, *_) in zip(histograms, records, strict=True):
-            number = iteration * len(self._order) + tree
-            columns = sampling.tree_columns(problem.settings, problem.slots, number)
-            self._builder.build(
-                self._order[tree, start:stop], self._pairs[tree], columns, histogram
-            )
-        return histograms

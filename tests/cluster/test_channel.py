@@ -17,7 +17,7 @@ SETTINGS = ClusterSettings("127.0.0.1", "127.0.0.1", range(1), 5, False, False, 
 
 @pytest.fixture
 def gate():
-    with closing(Gate(SETTINGS, workers=2)) as gate:
+    with closing(Gate(SETTINGS, range(2))) as gate:
         yield gate
 
 
@@ -30,7 +30,7 @@ def sockets():
 
 
 def admitted(gate):
-    return [channel for _ in range(8) for channel in gate.admit(0.02)]
+    return [channel for _ in range(8) for _rank, channel in gate.admit(0.02)]
 
 
 def test_small_and_large_messages_cross(gate):
@@ -43,7 +43,7 @@ def test_small_and_large_messages_cross(gate):
 
 
 def test_only_the_token_and_an_awaited_partition_open_the_gate(gate):
-    with closing(Gate(SETTINGS, workers=2)) as earlier:
+    with closing(Gate(SETTINGS, range(2))) as earlier:
         stale = replace(gate.invitation, token=earlier.invitation.token)
     with socket.create_connection(("127.0.0.1", gate.invitation.port)):  # and says nothing
         with closing(gate.invitation.accept(0)), closing(*admitted(gate)):
@@ -62,10 +62,10 @@ def test_the_token_is_not_printed(gate):
 
 def test_a_taken_port_is_passed_over(gate):
     port = gate.invitation.port
-    with closing(Gate(replace(SETTINGS, ports=range(port, min(port + 16, 65536))), 1)) as second:
+    with closing(Gate(replace(SETTINGS, ports=range(port, min(port + 16, 65536))), [0])) as second:
         assert port < second.invitation.port < port + 16
     with pytest.raises(OSError, match="in use"):
-        Gate(replace(SETTINGS, ports=range(port, port + 1)), 1)
+        Gate(replace(SETTINGS, ports=range(port, port + 1)), [0])
 
 
 def test_a_silent_peer_times_out(sockets):

@@ -3,7 +3,7 @@ import pytest
 
 from spark_hist_boost import InputError
 from spark_hist_boost.data import categories
-from spark_hist_boost.data.bins import find_bins
+from spark_hist_boost.data.binning import find_bins
 from spark_hist_boost.data.labels import LabelMean
 from spark_hist_boost.data.profile import Profiler
 from spark_hist_boost.data.survey import Schema, Surveyor
@@ -30,16 +30,16 @@ def binned(x, max_bins=255, min_rows=1, categorical=(), **layout):
     surveyor = Surveyor(schema, LabelMean, Profiler(categorical, max_bins))
     survey = surveyor.conclude(dataset.aggregate(surveyor))
     bins = find_bins(dataset, survey, schema, max_bins, min_rows, 10)
-    return bins, np.vstack([b.bins for rows in dataset for b in bins.blocks(rows, None)])
+    return bins, np.vstack([b.by_row["bins"] for rows in dataset for b in bins.blocks(rows, None)])
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_bins_are_even_and_agree_with_their_edges(shape):
     values = SHAPES[shape]
     bins, codes = binned(values[:, None], parts=3)
-    expected = np.where(np.isnan(values), 0, 1 + np.searchsorted(bins.edges[1:], values))
+    expected = np.where(np.isnan(values), 0, 1 + np.searchsorted(bins.edges, values))
     np.testing.assert_array_equal(codes[:, 0], expected)
-    assert 240 <= len(bins.edges) - 1 <= 255
+    assert 240 <= len(bins.edges) + 1 <= 255
     distinct, counts = np.unique(values, return_counts=True)
     spread = np.isin(values, distinct[counts <= 1000])
     assert np.bincount(expected[spread]).max() <= 3 * spread.sum() / 255

@@ -3,7 +3,7 @@ import pyarrow as pa
 import pytest
 
 from spark_hist_boost import InputError
-from spark_hist_boost.data.blocks import BinnedBlock
+from spark_hist_boost.data.blocks import HASHES, LENGTHS, ArrayBlock
 from spark_hist_boost.data.hashing import hash_strings, number_repeats
 from spark_hist_boost.data.labels import class_list
 from spark_hist_boost.data.rows import read_rows
@@ -57,11 +57,14 @@ def test_a_large_batch_is_cut_without_losing_rows():
 
 def test_dealing_keeps_equal_rows_together_and_numbering_tells_them_apart():
     hashes = np.random.default_rng(0).integers(0, 300, 3000).astype(np.uint64)
-    block = BinnedBlock(hashes[:, None].astype(np.uint16), hashes * 1.0, np.empty(0), hashes)
+    lengths = (hashes % 4).astype(np.uint32)
+    block = ArrayBlock({HASHES: hashes, LENGTHS: lengths}, {"cells": hashes.repeat(lengths)})
     hands = block.deal(3, salt=0)
-    assert sum(len(set(hand.hashes)) for hand in hands) == len(set(hashes))
-    assert all(hand.row_count > 700 and (hand.bins[:, 0] == hand.labels).all() for hand in hands)
-    keys = {key for hand in hands for key in number_repeats(hand.hashes)}
+    assert sum(len(set(hand.by_row[HASHES])) for hand in hands) == len(set(hashes))
+    for hand in hands:
+        assert hand.row_count > 700
+        assert (hand.by_entry["cells"] == hand.by_row[HASHES].repeat(hand.by_row[LENGTHS])).all()
+    keys = {key for hand in hands for key in number_repeats(hand.by_row[HASHES])}
     assert keys == set(number_repeats(hashes))
     assert len(keys) == 3000
 

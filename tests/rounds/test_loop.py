@@ -1,5 +1,4 @@
 import itertools
-from functools import partial
 
 import pytest
 
@@ -56,10 +55,12 @@ def test_answering_each_request_twice_is_harmless(data, undisturbed):
 def test_a_shard_can_be_rebuilt_before_any_round(data, undisturbed):
     class Forgetful(LocalTransport):
         def start(self, program, snapshot):
-            self.restart = partial(super().start, program, snapshot)
+            super().start(program, snapshot)
+            self.snapshot = snapshot
 
         def gather(self, request):
-            self.restart()
+            self._workers = self._deal(self._program, 1)
+            self._workers[0].restore(self.snapshot())
             return super().gather(request)
 
     assert fit(*data, transport=Forgetful, **SETTINGS).same_as(undisturbed)

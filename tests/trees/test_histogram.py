@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spark_hist_boost.trees.histogram import HistogramBuilder
+from spark_hist_boost.trees.dense_builder import DenseBuilder
 from spark_hist_boost.trees.packing import Packing, columns_from
 
 
@@ -15,15 +15,15 @@ def test_histograms_equal_naive_sums(seed, width, widest, all_columns):
     pairs = rng.integers(-(2**50), 2**50, (200, 2))
     columns = np.flatnonzero(rng.random(width) < (1 if all_columns else 0.5))
     packing = Packing.of(starts)
-    builder = HistogramBuilder(packing.rows_from(columns_from(bins)), packing, starts)
+    builder = DenseBuilder(packing.rows_from(columns_from(bins)), packing)
     wanted = np.repeat(np.isin(range(width), columns), sizes)
     for share in (0.6, 0, 0.05):
         rows = np.flatnonzero(rng.random(200) < share).astype(np.uint32)
-        built, expected = np.zeros((2, starts[-1], 3), np.int64)
-        builder.build(rows, pairs, columns, built)
+        expected = np.zeros((starts[-1], 3), np.int64)
+        built = builder.build(rows, pairs, columns, np.append(0, np.cumsum(wanted))[starts])
         for row in rows:
             expected[starts[columns] + bins[row, columns]] += [*pairs[row], 1]
-        np.testing.assert_array_equal(built[wanted], expected[wanted])
+        np.testing.assert_array_equal(built, expected[wanted])
 
 
 def test_narrow_columns_share_bytes():

@@ -1,0 +1,74 @@
+"""Connections between all of an attempt's resident tasks, for owners that live in them."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import replace
+
+import numpy as np
+
+from spark_hist_boost.cluster.channel import POLL_SECONDS, Channel, one_from_each
+from spark_hist_boost.cluster.gate import Gate, Invitation
+from spark_hist_boost.cluster.settings import ClusterSettings
+from spark_hist_boost.rounds.message import Message, size_of
+
+_SMALL_BYTES = 8 << 10  # fits in a socket's buffer, so sending it never waits
+_FOLLOWS = "follows"  # stands in for a large message, which is sent once its reader is listening
+_ADDRESS_BYTES = 128
+
+
+class Mesh(ExitStack):
+    """Every failure is an OSError. Leaving the `with` block closes all connections."""
+
+    def __init__(
+        self, settings: ClusterSettings, invitation: Invitation, rank: int, workers: int
+    ) -> None:
+        super().__init__()
+        self._settings, self._invitation = settings, invitation
+        self._rank, self._workers = rank, workers
+        self._peers: dict[int, Channel] = {}
+        self._sender = self.enter_context(ThreadPoolExecutor(1))
+
+    def listen(self, host: str) -> np.ndarray:
+        """Returns our address, to be sent to all. `host` is the one that reaches the driver."""
+        settings = replace(self._settings, host=host, bind_host=host)
+        self._gate = Gate(settings, range(self._rank + 1, self._workers), self._invitation.token)
+        self.callback(self._gate.close)
+        address = f"{host} {self._gate.invitation.port}".ljust(_ADDRESS_BYTES)
+        return np.frombuffer(address.encode(), np.uint8)
+
+    def link(self, addresses: np.ndarray) -> None:
+        """Each task calls those before it, and admits those after it."""
+        for rank, address in enumerate(addresses[: self._rank]):
+            host, port = address.tobytes().decode().split()
+            self._keep(
+                rank, replace(self._invitation, host=host, port=int(port)).accept(self._rank)
+            )
+        deadline = time.monotonic() + self._settings.timeout / 4
+        with closing(self._gate):
+            while len(self._peers) < self._workers - 1:
+                if time.monotonic() > deadline:
+                    raise TimeoutError("some tasks did not call")
+                for rank, channel in self._gate.admit(POLL_SECONDS):
+                    self._keep(rank, channel)
+
+    def swap(self, messages: list[Message]) -> list[Message]:
+        """A peer may be busy for longer than a send may wait, so small messages go first."""
+        ranks = [(self._rank + step) % self._workers for step in range(1, self._workers)]
+        large = [rank for rank in ranks if size_of(messages[rank]) > _SMALL_BYTES]
+        for rank in ranks:
+            self._peers[rank].send({_FOLLOWS: np.empty(0)} if rank in large else messages[rank])
+        received = {self._rank: messages[self._rank]} | self._from(ranks)
+        sends = [self._sender.submit(self._peers[rank].send, messages[rank]) for rank in large]
+        received |= self._from([rank for rank in ranks if _FOLLOWS in received[rank]])
+        for send in sends:
+            send.result()
+        return [received[rank] for rank in range(self._workers)]
+
+    def _keep(self, rank: int, channel: Channel) -> None:
+        self._peers[rank] = channel
+        self.callback(channel.close)
+
+    def _from(self, ranks: list[int]) -> dict[int, Message]:
+        channels = [self._peers[rank] for rank in ranks]
+        return dict(zip(ranks, one_from_each(channels, self._settings.timeout), strict=True))

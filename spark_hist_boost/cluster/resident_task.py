@@ -1,0 +1,69 @@
+"""The executors' side of the `resident` transport. `resident.py` describes the conversation."""
+
+from collections.abc import Iterable
+from contextlib import closing, suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from spark_hist_boost.cluster.channel import Channel
+from spark_hist_boost.cluster.gate import Invitation
+from spark_hist_boost.cluster.mesh import Mesh
+from spark_hist_boost.cluster.settings import ClusterSettings
+from spark_hist_boost.rounds.message import Message, under_prefix
+from spark_hist_boost.rounds.owners import Host
+from spark_hist_boost.rounds.roles import Block, Program
+from spark_hist_boost.rounds.worker import Worker
+
+ADDRESSES = "addresses"
+CONSULT = "consult"  # the prefix of a message for a hosted owner
+UNLINKED = "unlinked"  # why a task could not listen or reach its peers, as UTF-8
+
+
+@dataclass(frozen=True)
+class Duty:
+    """What travels in the tasks' closure."""
+
+    invitation: Invitation
+    settings: ClusterSettings
+    workers: int
+    hosting: bool  # whether the owners live in the tasks
+
+    def serve(self, program: Program, rank: int, blocks: Iterable[Block], threads: int) -> None:
+        """A task's whole life. It ends quietly when the driver or a peer is gone."""
+        with closing(self.invitation.accept(rank)) as driver:
+            worker = Worker.in_memory(program, blocks, threads)
+            with suppress(ConnectionError, TimeoutError):
+                if not self.hosting:
+                    driver.send({})
+                    _answer_the_driver(driver, worker)
+                with Mesh(self.settings, self.invitation, rank, self.workers) as mesh:
+                    _link(driver, mesh)
+                    worker.restore(driver.receive())
+                    _host(driver, Host(program, worker, rank, self.workers, mesh.swap))
+
+
+def _answer_the_driver(driver: Channel, worker: Worker) -> None:
+    def serve(keys: Message) -> Message:
+        driver.send(keys)
+        return driver.receive()
+
+    worker.restore(driver.receive())
+    while True:
+        driver.send(worker.answer(worker.fetch(driver.receive(), serve)))
+
+
+def _link(driver: Channel, mesh: Mesh) -> None:
+    try:
+        driver.send({ADDRESSES: mesh.listen(driver.local_host)})
+        mesh.link(driver.receive()[ADDRESSES])
+        driver.send({})
+    except OSError as error:  # the driver hangs up on reading this
+        driver.send({UNLINKED: np.frombuffer(str(error).encode(), np.uint8)})
+
+
+def _host(driver: Channel, host: Host) -> None:
+    while True:
+        message = driver.receive()
+        part = under_prefix(CONSULT, message)
+        driver.send(host.consult(part) if part else host.take_part(message))

@@ -1,0 +1,40 @@
+"""Finding slots among millions, in time that does not depend on the declared width."""
+
+import numpy as np
+from numba import uint64
+
+from spark_hist_boost.compiled import kernel
+
+ABSENT = -1
+
+
+class SlotIndex:
+    """Ascending slots, with a table from a slot's leading bits to the few that share them."""
+
+    def __init__(self, slots: np.ndarray) -> None:
+        self.slots = slots.astype(np.int32)
+        last = int(slots[-1]) if len(slots) else 0
+        self._shift = max(last.bit_length() - len(slots).bit_length(), 0)
+        counts = np.bincount(self.slots >> self._shift, minlength=1)
+        self._starts = np.append(0, np.cumsum(counts)).astype(np.int32)
+
+    def find(self, wanted: np.ndarray) -> np.ndarray:
+        """int32: each one's place, or ABSENT."""
+        places = wanted.astype(np.int32)
+        _find(self.slots, self._starts, self._shift, places)
+        return places
+
+
+@kernel
+def _find(slots: np.ndarray, starts: np.ndarray, shift: int, wanted: np.ndarray) -> None:
+    """Replaces each of `wanted` by its place."""
+    for i in range(len(wanted)):
+        slot, place = wanted[i], ABSENT
+        if 0 <= slot >> shift < len(starts) - 1:
+            low, high = starts[uint64(slot >> shift)], starts[uint64((slot >> shift) + 1)]
+            while high - low > 1:
+                middle = low + ((high - low) >> 1)
+                low, high = (middle, high) if slots[uint64(middle)] <= slot else (low, middle)
+            if low < high and slots[uint64(low)] == slot:
+                place = low
+        wanted[i] = place

@@ -1,0 +1,106 @@
+"""What a split is worth, and what rules it out."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numba import uint64
+
+from spark_hist_boost.compiled import helper, kernel
+from spark_hist_boost.trees.histogram import COUNT, GRADIENT, HESSIAN
+from spark_hist_boost.trees.settings import TreeSettings
+
+_NOISE = 2.0**-48  # a gain below this share of the parent's score is rounding error
+
+Sums = tuple[int, int, int]
+NOTHING: Sums = (0, 0, 0)
+
+
+class Rules(NamedTuple):
+    gradient_unit: float  # the value of the integer 1
+    hessian_unit: float
+    min_rows: int
+    min_hessian: float
+    min_gain: float
+    l2: float
+    l1: float
+    max_categories: int
+    min_category_rows: int
+    smoothing: float
+    category_l2: float
+
+    @classmethod
+    def of(cls, settings: TreeSettings, scale: np.ndarray) -> "Rules":
+        return cls(
+            math.ldexp(1.0, -int(scale[0])),
+            math.ldexp(1.0, -int(scale[1])),
+            settings.min_instances_per_node,
+            float(settings.min_sum_hessian),
+            float(settings.min_split_gain),
+            float(settings.reg_lambda),
+            float(settings.reg_alpha),
+            settings.max_categories_per_split,
+            settings.min_instances_per_category,
+            float(settings.category_smoothing),
+            float(settings.category_reg_lambda),
+        )
+
+
+def newton_step(sums: Sums, l2: float, rules: Rules) -> float:
+    """The value that minimises a leaf's penalised loss."""
+    gradient = sums[GRADIENT] * rules.gradient_unit
+    curvature = sums[HESSIAN] * rules.hessian_unit + l2
+    shrunk = math.copysign(max(abs(gradient) - rules.l1, 0.0), gradient)
+    return -shrunk / curvature + 0.0 if curvature > 0 else 0.0
+
+
+@helper
+def _score(gradient: int, hessian: int, l2: float, rules: Rules) -> float:
+    shrunk = max(abs(gradient * rules.gradient_unit) - rules.l1, 0.0)
+    return shrunk * shrunk / (hessian * rules.hessian_unit + l2)
+
+
+@helper
+def children_score(left: Sums, total: Sums, l2: float, rules: Rules) -> float:
+    """Minus infinity if a child is too small."""
+    right_hessian = total[HESSIAN] - left[HESSIAN]
+    least_hessian = min(left[HESSIAN], right_hessian) * rules.hessian_unit
+    least_rows = min(left[COUNT], total[COUNT] - left[COUNT])
+    if least_rows < rules.min_rows or least_hessian < rules.min_hessian or least_hessian + l2 <= 0:
+        return -np.inf
+    right_score = _score(total[GRADIENT] - left[GRADIENT], right_hessian, l2, rules)
+    return _score(left[GRADIENT], left[HESSIAN], l2, rules) + right_score
+
+
+@helper
+def plus(sums: Sums, histogram: np.ndarray, cell: int) -> Sums:
+    place = uint64(cell)
+    return (
+        sums[0] + histogram[place, 0],
+        sums[1] + histogram[place, 1],
+        sums[2] + histogram[place, 2],
+    )
+
+
+@helper
+def is_larger(left: Sums, total: Sums) -> bool:
+    """With no missing rows to learn from, missing values follow the larger child."""
+    return 2 * left[COUNT] >= total[COUNT]
+
+
+@kernel
+def bars(total: Sums, rules: Rules) -> tuple[float, float]:
+    """The parent's score, and the score that its children must exceed."""
+    parent = _score(total[GRADIENT], total[HESSIAN], rules.l2, rules)
+    return parent, parent + max(rules.min_gain, parent * _NOISE)
+
+
+@helper
+def rank(score: float, column: int, scores: np.ndarray, columns: np.ndarray) -> int:
+    """Enter a column that beats the last one so far, after its equals. Returns its place."""
+    place = len(scores) - 1
+    while place > 0 and scores[place - 1] < score:
+        scores[place], columns[place] = scores[place - 1], columns[place - 1]
+        place -= 1
+    scores[place], columns[place] = score, column
+    return place

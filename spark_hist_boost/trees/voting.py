@@ -1,0 +1,126 @@
+"""Voting: a search takes two rounds, and only a few columns' histograms travel.
+
+In the first, each shard searches its own rows and nominates its best columns for each node. Those
+with the greatest gain in sum are elected. The second round merges their histograms, dense whatever
+their kind, and finds the split as usual. So the trees depend on how the rows are shared out.
+"""
+
+import math
+
+import numpy as np
+
+from spark_hist_boost.rounds.message import Message, under_prefix
+from spark_hist_boost.rounds.roles import Exchange, Owner, Store
+from spark_hist_boost.trees.gain import Rules
+from spark_hist_boost.trees.histogram import BIN_MASK, KEY, NO_CELLS, Histogram, as_message
+from spark_hist_boost.trees.layout import Layout, TreeLayout
+from spark_hist_boost.trees.owner import find_splits, received
+from spark_hist_boost.trees.problem import Problem
+from spark_hist_boost.trees.protocol import NO_NODE, Searches, passed_on
+from spark_hist_boost.trees.search import best_columns
+from spark_hist_boost.trees.shard import TreeShard
+
+VOTES = "votes"  # float64 (nominations, 3): the node's place in the search, the column, its gain
+_ELECTED = "elected"  # int64 (searched nodes, top_k): columns, ascending, then -1 for the rest
+
+
+def ask_by_vote(exchange: Exchange, request: Message) -> Message:
+    election = exchange.ask(request)
+    opened = {name: array for name, array in request.items() if name != "opening"}
+    found = exchange.ask(opened | {_ELECTED: election.pop(_ELECTED)})
+    return found | election | {"sizes": election["sizes"] // exchange.costs.workers}
+
+
+class VotingShard(TreeShard):
+    """Keeps its own histograms, as an owner would. One that it lacks is built from the rows."""
+
+    def __init__(self, problem: Problem, store: Store) -> None:
+        super().__init__(problem, store)
+        self._kept: dict[int, Histogram] = {}
+
+    def _report(self, request: Message) -> Message:
+        searches = Searches(**under_prefix("search", request))
+        if _ELECTED not in request:
+            kept = set(request["keep"].tolist())
+            self._kept = {node: each for node, each in self._kept.items() if node in kept}
+        layout = self._problem.layout
+        trees = [layout.of_tree(request["draws"][output]) for output in searches.outputs]
+        listed = zip(*(array.tolist() for array in searches[:3]), strict=True)
+        histograms = [self._local(request, *search) for search in listed]
+        if _ELECTED not in request:
+            return self._nominations(request, histograms, trees)
+        elected = (columns[columns >= 0] for columns in request[_ELECTED])
+        listed = zip(histograms, trees, elected, strict=True)
+        return as_message([_densified(layout, *each) for each in listed], sparse=False)
+
+    def _local(self, request: Message, node: int, built: int, parent: int) -> Histogram:
+        if node not in self._kept:
+            if parent != NO_NODE and parent in self._kept:
+                sibling = self._local(request, int(request["build.nodes"][built]), built, NO_NODE)
+                self._kept[node] = self._kept.pop(parent).less(sibling)
+            else:
+                self._kept[node] = self._histogram(node, request)
+        return self._kept[node]
+
+    def _nominations(
+        self, request: Message, histograms: list[Histogram], trees: list[TreeLayout]
+    ) -> Message:
+        problem, votes = self._problem, []
+        rules = _for_share(Rules.of(problem.settings, request["scale"]), self.rows / problem.rows)
+        for place, (histogram, tree) in enumerate(zip(histograms, trees, strict=True)):
+            search = histogram, tree.shares(1)[0].spans, rules, request["search.draws"][place]
+            best = best_columns(problem.layout, *search, problem.settings.top_k)
+            votes += [(place, candidate.column, candidate.gain) for candidate in best]
+        sizes = np.array([histogram.nbytes for histogram in histograms], np.int64)
+        return {VOTES: np.array(votes, float).reshape(-1, 3), "sizes": sizes}
+
+
+def _for_share(rules: Rules, share: float) -> Rules:
+    """What is asked of all rows, scaled down to one shard's share of them."""
+    return rules._replace(
+        min_rows=max(math.floor(rules.min_rows * share), 1),
+        min_category_rows=math.floor(rules.min_category_rows * share),
+        **{
+            name: getattr(rules, name) * share
+            for name in ("min_hessian", "min_gain", "l2", "l1", "smoothing", "category_l2")
+        },
+    )
+
+
+def _densified(
+    layout: Layout, histogram: Histogram, tree: TreeLayout, columns: np.ndarray
+) -> Histogram:
+    parts = [np.empty((0, 3), np.int64)]
+    for column, size in zip(columns.tolist(), layout.sizes(columns).tolist(), strict=True):
+        if layout.sparse[column]:
+            bins, cells = np.zeros((size, 3), np.int64), histogram.cells_of(column, column + 1)
+            bins[cells[:, KEY] >> 1 & BIN_MASK] = cells[:, :KEY]
+            bins[layout.defaults[column]] = histogram.total - bins.sum(axis=0)
+        else:
+            bins = histogram.dense[tree.starts[layout.dense.searchsorted(column)] :][:size]
+        parts.append(bins)
+    return Histogram(histogram.total, np.concatenate(parts), NO_CELLS)
+
+
+class VotingOwner(Owner):
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+
+    def settle(self, request: Message, merged: Message) -> Message:
+        if _ELECTED not in request:
+            elected = _elect(merged[VOTES], len(merged["sizes"]), self._problem.settings.top_k)
+            return passed_on(merged) | {_ELECTED: elected, "sizes": merged["sizes"]}
+        spans = [self._problem.layout.spans(columns[columns >= 0]) for columns in request[_ELECTED]]
+        histograms = [received(merged, place, own) for place, own in enumerate(spans)]
+        return find_splits(self._problem, request, histograms, spans)._asdict()
+
+
+def _elect(votes: np.ndarray, nodes: int, count: int) -> np.ndarray:
+    votes = votes[np.argsort(votes[:, 2])]  # so that the sums do not depend on who voted first
+    elected = np.full((nodes, count), -1)
+    for place, seats in enumerate(elected):
+        _, columns, gains = votes[votes[:, 0] == place].T
+        nominees, which = np.unique(columns, return_inverse=True)
+        winners = np.sort(nominees[np.argsort(-np.bincount(which, gains), kind="stable")[:count]])
+        seats[: len(winners)] = winners
+    return elected

@@ -1,0 +1,52 @@
+from functools import partial
+
+import numpy as np
+import pytest
+
+from spark_hist_boost.rounds.local import LocalTransport
+from tests.local import fit, wide_sample
+
+FOUR = partial(LocalTransport, threads=4)
+
+
+@pytest.mark.parametrize("params", [{}, {"feature_fraction": 0.5, "subsampling_rate": 0.7}])
+@pytest.mark.parametrize("classes", [0, 3])
+def test_one_voter_elects_the_best_split(classes, params):
+    x, y = wide_sample(classes=classes)
+    train = partial(fit, x, y, classify=classes > 0, categorical=[4], max_iter=3, **params)
+    assert train(tree_learner="voting", top_k=2).same_as(train())
+
+
+def test_several_voters_lose_little_and_send_far_less():
+    x, y = wide_sample(9000, 1500)
+    train = partial(fit, x[:6000], y[:6000], sparse=True, transport=FOUR, max_iter=25, max_bins=31)
+    plain, voted = train(), train(tree_learner="voting", top_k=10)
+    errors = [np.mean((each.scores(x[6000:])[0] - y[6000:]) ** 2) for each in (plain, voted)]
+    assert errors[1] < 1.03 * errors[0]
+    assert voted.traffic.bytes_moved < plain.traffic.bytes_moved / 2
+
+
+def test_a_vote_depends_on_the_workers_alone():
+    class Forgetful(LocalTransport):
+        """As under `jobs`: no histogram outlives a round, and a task may run twice."""
+
+        def gather(self, request):
+            for worker in self._workers:
+                worker._shards[0]._kept.clear()
+            super().gather(request)
+            return super().gather(request)
+
+    x, y = wide_sample()
+    order = np.random.default_rng(0).permutation(len(x))
+    train = partial(fit, max_iter=3, tree_learner="voting", top_k=3)
+    first = train(x, y, transport=FOUR)
+    assert train(x[order], y[order], parts=3, transport=partial(Forgetful, threads=4)).same_as(
+        first
+    )
+    assert train(x, y, transport=FOUR, max_memory_in_mb=0).same_as(first)
+
+
+def test_a_vote_without_any_split():
+    x, y = wide_sample(30)
+    voted = fit(x, y, transport=FOUR, max_iter=2, tree_learner="voting")
+    assert voted.trees.feature.tolist() == [-1, -1]
