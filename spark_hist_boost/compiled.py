@@ -51,9 +51,12 @@ def kernel(function: Function) -> Function:
 
 
 def helper(function: Function) -> Function:
-    """A part of a kernel, callable from kernels only."""
+    """A part of a kernel, callable from kernels only. It cannot allocate or return an array.
+
+    In return it counts no references, which would be two atomic writes for each array it is given.
+    """
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
-    return cast(Function, numba.njit(error_model="numpy", **options)(function))
+    return cast(Function, numba.njit(error_model="numpy", _nrt=False, **options)(function))
 
 
 def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:

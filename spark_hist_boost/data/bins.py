@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 from numba import uint64
 
-from spark_hist_boost.compiled import helper, kernel
+from spark_hist_boost.compiled import helper, kernel, prefetch
 from spark_hist_boost.data.blocks import HASHES, LENGTHS, ArrayBlock
 from spark_hist_boost.data.edges import Edges
 from spark_hist_boost.data.labels import Label, encode_labels
@@ -183,10 +183,18 @@ def _bin_entries(
     lengths: np.ndarray,
     cells: np.ndarray,
 ) -> int:
-    used = 0
+    used, last = 0, uint64(len(columns) - 1)
     for row in range(len(lengths)):
         first = used
         for entry in range(uint64(offsets[row]), uint64(offsets[row + 1])):
+            far, near = (
+                columns[min(entry + uint64(32), last)],
+                columns[min(entry + uint64(12), last)],
+            )
+            prefetch(starts, uint64(far))  # with millions of columns, each of these is a cache miss
+            prefetch(defaults, uint64(far))
+            prefetch(sparse, uint64(far))
+            prefetch(edges, uint64(starts[near]))
             column = uint64(columns[entry])
             own = _bin_of(values[entry], edges, starts[column], starts[column + uint64(1)])
             cells[used] = starts[column] + 2 * columns[entry] + own

@@ -1,6 +1,9 @@
 """Bin edges for numeric features: bins of about equal counts, and one for each frequent value.
 
 A feature's values up to and including an edge lie in the bins before it.
+
+A rare feature would get a bin for nearly every entry, which would make histograms as large as the
+data. So its values are grouped into bins of about half the rows that a leaf needs, or more.
 """
 
 from collections.abc import Sequence
@@ -135,6 +138,8 @@ def _find(
         )
         present = limits.total_rows - missing
         size = _bin_size(own_rows[:buckets], present, limits.max_bins)
+        if stored[run] * _RARE < limits.total_rows:
+            size = max(size, limits.min_rows // 2)
         for i in range(start, stop):
             if rows[i] > 2 * size and low[i] < high[i]:
                 crowded[i], counts[run] = True, _CROWDED

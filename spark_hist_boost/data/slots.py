@@ -3,7 +3,7 @@
 import numpy as np
 from numba import uint64
 
-from spark_hist_boost.compiled import kernel
+from spark_hist_boost.compiled import kernel, prefetch
 
 ABSENT = -1
 
@@ -29,6 +29,9 @@ class SlotIndex:
 def _find(slots: np.ndarray, starts: np.ndarray, shift: int, wanted: np.ndarray) -> None:
     """Replaces each of `wanted` by its place."""
     for i in range(len(wanted)):
+        far, near = wanted[min(i + 32, len(wanted) - 1)], wanted[min(i + 12, len(wanted) - 1)]
+        prefetch(starts, uint64(far >> shift))
+        prefetch(slots, uint64(starts[min(uint64(near >> shift), uint64(len(starts) - 1))]))
         slot, place = wanted[i], ABSENT
         if 0 <= slot >> shift < len(starts) - 1:
             low, high = starts[uint64(slot >> shift)], starts[uint64((slot >> shift) + 1)]

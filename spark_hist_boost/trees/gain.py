@@ -11,6 +11,7 @@ from spark_hist_boost.trees.histogram import COUNT, GRADIENT, HESSIAN
 from spark_hist_boost.trees.settings import TreeSettings
 
 _NOISE = 2.0**-48  # a gain below this share of the parent's score is rounding error
+_SLACK = 1 - 2.0**-40  # far more than rounding can lose
 
 Sums = tuple[int, int, int]
 NOTHING: Sums = (0, 0, 0)
@@ -70,6 +71,22 @@ def children_score(left: Sums, total: Sums, l2: float, rules: Rules) -> float:
         return -np.inf
     right_score = _score(total[GRADIENT] - left[GRADIENT], right_hessian, l2, rules)
     return _score(left[GRADIENT], left[HESSIAN], l2, rules) + right_score
+
+
+@helper
+def may_beat(left: Sums, total: Sums, bar: float, rules: Rules) -> bool:
+    """Never false if `children_score` is above `bar`. It takes no division and no branch.
+
+    Hessians are divided by the node's own, so that no product overflows before a score would.
+    """
+    unit = 1.0 / (total[HESSIAN] * rules.hessian_unit + rules.l2)  # the compiler hoists it
+    left_gradient = left[GRADIENT] * rules.gradient_unit
+    right_gradient = (total[GRADIENT] - left[GRADIENT]) * rules.gradient_unit
+    left_share = (left[HESSIAN] * rules.hessian_unit + rules.l2) * unit
+    right_share = ((total[HESSIAN] - left[HESSIAN]) * rules.hessian_unit + rules.l2) * unit
+    scaled = left_gradient * left_gradient * right_share + right_gradient**2 * left_share
+    enough = min(left[COUNT], total[COUNT] - left[COUNT]) >= rules.min_rows
+    return enough & (scaled >= left_share * right_share * (bar / unit * _SLACK))
 
 
 @helper

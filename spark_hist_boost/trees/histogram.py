@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numba import uint64
 
-from spark_hist_boost.compiled import helper, kernel
+from spark_hist_boost.compiled import kernel, prefetch
 from spark_hist_boost.rounds.message import Message
 
 GRADIENT, HESSIAN, COUNT, KEY = range(4)
@@ -21,6 +21,8 @@ BIN_MASK = 0xFFFF
 CELLS = "cells"
 NO_CELLS = np.empty((0, 4), np.int64)
 
+_WINDOW = 8  # keys compared at once
+_AHEAD = 96  # cells to prefetch
 _MOST_EMPTIED = 0.25  # the share of cells without rows, past which they are taken out
 
 
@@ -47,13 +49,14 @@ class Histogram:
         return Histogram(total, dense, cells, self.emptied)
 
     def less(self, child: "Histogram") -> "Histogram":
-        """The child's sibling, in time that follows the child's size. Consumes this one."""
+        """The child's sibling. Consumes this one, which must be `detached`."""
         self.total -= child.total
         self.dense -= child.dense
         if len(child.cells):
             self.emptied += _subtract(self.cells, child.cells)
             if self.emptied > _MOST_EMPTIED * len(self.cells):
-                self.cells, self.emptied = self.cells.compress(self.cells[:, COUNT], axis=0), 0
+                self.cells.resize((_drop_emptied(self.cells), 4), refcheck=False)
+                self.emptied = 0
         return self
 
     def cells_of(self, first_column: int, stop_column: int) -> np.ndarray:
@@ -82,35 +85,44 @@ def merge_cells(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return merged
 
 
-@helper
-def _search(cells: np.ndarray, key: int, low: int, high: int) -> int:
+@kernel
+def _place_of(cells: np.ndarray, key: int) -> int:
+    """NumPy's `searchsorted` would copy the column of keys first."""
+    low, high = 0, len(cells)
     while low < high:
         middle = (low + high) >> 1
-        low, high = (middle + 1, high) if cells[uint64(middle), KEY] < key else (low, middle)
+        low, high = (middle + 1, high) if cells[middle, KEY] < key else (low, middle)
     return low
 
 
 @kernel
-def _place_of(cells: np.ndarray, key: int) -> int:
-    """NumPy's `searchsorted` would copy the column of keys first."""
-    return _search(cells, key, 0, len(cells))
+def _subtract(whole: np.ndarray, part: np.ndarray) -> int:
+    """Returns how many cells it empties. It finds them without a branch that could be mistaken."""
+    place, emptied, last = uint64(0), 0, uint64(len(whole) - 1)
+    for cell in range(uint64(len(part) if len(whole) else 0)):
+        key = part[cell, KEY]
+        while place < last and whole[min(place + uint64(_WINDOW), last), KEY] < key:
+            prefetch(whole, (place + uint64(_AHEAD)) * uint64(4))
+            place = min(place + uint64(_WINDOW), last)
+        prefetch(whole, (place + uint64(_AHEAD)) * uint64(4))
+        smaller = uint64(0)
+        for step in range(uint64(_WINDOW)):
+            smaller += uint64(whole[min(place + step, last), KEY] < key)
+        place = min(place + smaller, last)
+        for lane in range(KEY):
+            whole[place, lane] -= part[cell, lane]
+        emptied += whole[place, COUNT] == 0
+    return emptied
 
 
 @kernel
-def _subtract(whole: np.ndarray, part: np.ndarray) -> int:
-    """Returns how many cells it empties."""
-    place = emptied = 0
-    for cell in range(uint64(len(part))):
-        key, step = part[cell, KEY], 1
-        while place + step < len(whole) and whole[uint64(place + step - 1), KEY] < key:
-            place, step = place + step, 2 * step
-        place = _search(whole, key, place, min(place + step, len(whole)) - 1)
-        if place < len(whole):
-            for lane in range(KEY):
-                whole[uint64(place), lane] -= part[cell, lane]
-            emptied += whole[uint64(place), COUNT] == 0
-            place += 1
-    return emptied
+def _drop_emptied(cells: np.ndarray) -> int:
+    used = uint64(0)
+    for cell in range(uint64(len(cells))):
+        for lane in range(4):
+            cells[used, lane] = cells[cell, lane]
+        used += uint64(cells[used, COUNT] != 0)
+    return int(used)
 
 
 @kernel

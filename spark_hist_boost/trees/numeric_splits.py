@@ -4,7 +4,16 @@ import numpy as np
 from numba import uint64
 
 from spark_hist_boost.compiled import helper, kernel
-from spark_hist_boost.trees.gain import NOTHING, Rules, Sums, children_score, is_larger, plus, rank
+from spark_hist_boost.trees.gain import (
+    NOTHING,
+    Rules,
+    Sums,
+    children_score,
+    is_larger,
+    may_beat,
+    plus,
+    rank,
+)
 from spark_hist_boost.trees.histogram import BIN_MASK, COLUMN_SHIFT, COUNT, KEY
 from spark_hist_boost.trees.sampling import is_drawn
 
@@ -41,6 +50,8 @@ def _scan(
                 left = (left[0] + default[0], left[1] + default[1], left[2] + default[2])
             else:
                 left = plus(left, cells, cell)
+            if not may_beat(left, total, best, rules):
+                continue
             score = children_score(left, total, rules.l2, rules)
             if score > best and left[COUNT] > before:
                 best, best_left, last = score, left, DEFAULT_BIN if step == middle else cell
@@ -87,7 +98,12 @@ def best_sparse_thresholds(
         while stop < len(cells) and cells[uint64(stop), KEY] >> COLUMN_SHIFT == column:
             stored, above = plus(stored, cells, stop), above + (cells[uint64(stop), KEY] & 1)
             stop += 1
-        if stored[COUNT] < rules.min_rows or not is_drawn(column, draw):
+        if stop == start + 1:  # a flag, say: there is one split, whichever side it is on
+            if not may_beat(stored, total, bar, rules):
+                continue
+        elif stored[COUNT] < rules.min_rows:
+            continue
+        if not is_drawn(column, draw):
             continue
         has_missing = cells[uint64(start), KEY] >> 1 & BIN_MASK == 0
         missing = plus(NOTHING, cells, start) if has_missing else NOTHING

@@ -10,11 +10,12 @@ from spark_hist_boost.compiled import add_lanes, kernel, lowest_bit, prefetch
 from spark_hist_boost.data.runs import offsets_of
 from spark_hist_boost.rounds.roles import Store
 from spark_hist_boost.trees.dense_builder import aligned_zeros
-from spark_hist_boost.trees.histogram import BIN_MASK, COLUMN_SHIFT, KEY
+from spark_hist_boost.trees.histogram import BIN_MASK, COLUMN_SHIFT, COUNT, KEY
 from spark_hist_boost.trees.layout import Layout
 from spark_hist_boost.trees.sampling import is_drawn
 
-_AHEAD = 4  # rows to prefetch
+_AHEAD = 6  # rows to prefetch
+_CACHED_WORDS = 1 << 19  # more sums than these are far enough from the CPU to be worth prefetching
 
 
 def lay_out_sparse(layout: Layout, lengths: np.ndarray, cells: np.ndarray, store: Store) -> None:
@@ -36,12 +37,14 @@ class SparseColumns:
         self._row_offsets, self._row_cells = store["row_offsets"], store["row_cells"]
         self._sums = aligned_zeros(4 * len(self._keys))
         self._touched = np.zeros(len(self._keys) // 64 + 1, np.uint64)  # a bit for each cell
+        self._listed = np.empty(len(self._keys), np.uint32)
 
     def cells(self, rows: np.ndarray, pairs: np.ndarray, draw: np.ndarray) -> np.ndarray:
         """The sparse part of a histogram, for the columns in `draw`."""
         _add_rows(self._row_offsets, self._row_cells, rows, pairs, self._sums, self._touched)
-        out = np.empty((_count_bits(self._touched), 4), np.int64)
-        out.resize((_collect(self._sums, self._touched, self._keys, draw, out), 4), refcheck=False)
+        listed = self._listed[: _list_touched(self._touched, self._listed)]
+        out = np.empty((len(listed), 4), np.int64)
+        out.resize((_collect(self._sums, listed, self._keys, draw, out), 4), refcheck=False)
         return out
 
     def rows_in(self, column: int, bins: np.ndarray) -> np.ndarray:
@@ -91,8 +94,12 @@ def _transpose(
 ) -> None:
     for entry in range(len(cells)):
         cells[entry] = numbers[cells[entry]]
+    last = uint64(len(cells) - 1)
     for row in range(len(row_offsets) - 1):
         for entry in range(uint64(row_offsets[row]), uint64(row_offsets[row + 1])):
+            far, near = (min(entry + uint64(48), last), min(entry + uint64(16), last))
+            prefetch(next_places, uint64(cells[far]))
+            prefetch(cell_rows, uint64(next_places[cells[near]]))
             cell_rows[uint64(next_places[cells[entry]])] = row
             next_places[cells[entry]] += 1
 
@@ -106,44 +113,60 @@ def _add_rows(
     sums: np.ndarray,
     touched: np.ndarray,
 ) -> None:
+    """Sets the bits of the cells that it adds to."""
+    entries = len(rows) * len(cells) // max(len(offsets) - 1, 1)
+    marking, distant = entries < len(sums) // 4, len(sums) > _CACHED_WORDS
     for i in range(len(rows)):
         prefetch(offsets, uint64(rows[min(i + 2 * _AHEAD, len(rows) - 1)]))
-        prefetch(cells, uint64(offsets[rows[min(i + _AHEAD, len(rows) - 1)]]))
-        ahead = uint64(rows[min(i + 1, len(rows) - 1)])
-        for entry in range(uint64(offsets[ahead]), uint64(offsets[ahead + uint64(1)])):
-            prefetch(sums, uint64(cells[entry]) * uint64(4))
+        ahead = uint64(rows[min(i + _AHEAD, len(rows) - 1)])
+        prefetch(pairs, ahead * uint64(2))
+        for line in range(uint64(3)):
+            prefetch(cells, uint64(offsets[ahead]) + uint64(16) * line)
         row = uint64(rows[i])
         lanes = (pairs[row, 0], pairs[row, 1], 1, 0)
-        for entry in range(uint64(offsets[row]), uint64(offsets[row + uint64(1)])):
+        own = range(uint64(offsets[row]), uint64(offsets[row + uint64(1)]))
+        if distant:
+            ahead = uint64(rows[min(i + 1, len(rows) - 1)])
+            for entry in range(uint64(offsets[ahead]), uint64(offsets[ahead + uint64(1)])):
+                prefetch(sums, uint64(cells[entry]) * uint64(4))
+        for entry in own:
             cell = uint64(cells[entry])
             add_lanes(sums, cell * uint64(4), lanes)
-            touched[cell >> uint64(6)] |= uint64(1) << (cell & uint64(63))
+            if marking:
+                touched[cell >> uint64(6)] |= uint64(1) << (cell & uint64(63))
+    for cell in range(uint64(0 if marking else len(sums) // 4)):  # fewer steps than marking
+        has_rows = uint64(sums[cell * uint64(4) + uint64(COUNT)] != 0)
+        touched[cell >> uint64(6)] |= has_rows << (cell & uint64(63))
 
 
 @kernel
-def _count_bits(words: np.ndarray) -> int:
-    bits = 0
-    for word in words:
-        while word:
-            word &= word - uint64(1)
-            bits += 1
-    return bits
-
-
-@kernel
-def _collect(
-    sums: np.ndarray, touched: np.ndarray, keys: np.ndarray, draw: np.ndarray, out: np.ndarray
-) -> int:
-    """Leaves `sums` and `touched` all zeros."""
+def _list_touched(touched: np.ndarray, listed: np.ndarray) -> int:
+    """Leaves `touched` all zeros."""
     used = uint64(0)
     for place in range(uint64(len(touched))):
         word, touched[place] = touched[place], 0
         while word:
-            cell = place * uint64(64) + lowest_bit(word)
-            word &= word - uint64(1)
-            for lane in range(uint64(KEY)):
-                out[used, lane] = sums[cell * uint64(4) + lane]
-                sums[cell * uint64(4) + lane] = 0
-            out[used, KEY] = keys[cell]
-            used += uint64(is_drawn(keys[cell] >> COLUMN_SHIFT, draw))
+            listed[used] = place * uint64(64) + lowest_bit(word)
+            word, used = word & (word - uint64(1)), used + uint64(1)
+    return int(used)
+
+
+@kernel
+def _collect(
+    sums: np.ndarray, listed: np.ndarray, keys: np.ndarray, draw: np.ndarray, out: np.ndarray
+) -> int:
+    """Leaves `sums` all zeros."""
+    used = uint64(0)
+    for place in range(len(listed)):
+        ahead, cell = (
+            uint64(listed[uint64(min(place + 24, len(listed) - 1))]),
+            uint64(listed[place]),
+        )
+        prefetch(sums, ahead * uint64(4))
+        prefetch(keys, ahead)
+        for lane in range(uint64(KEY)):
+            out[used, lane] = sums[cell * uint64(4) + lane]
+            sums[cell * uint64(4) + lane] = 0
+        out[used, KEY] = key = keys[cell]
+        used += uint64(is_drawn(key >> COLUMN_SHIFT, draw))
     return int(used)

@@ -63,9 +63,9 @@ def test_sparse_storage_and_shared_owners_give_the_plain_model(
 def test_sparse_trees_are_lightgbms():
     x, y = wide_sample(3000, 200)
     x = np.round(x[:, 5:] * 4)  # few enough values for a bin each, in both
-    ours = fit(x, y, sparse=True, max_iter=3, max_leaves=12)
+    ours = fit(x, y, sparse=True, max_iter=3, max_leaves=12, min_instances_per_node=3)
     exact = {"min_data_in_bin": 1, "enable_bundle": False, "verbosity": -1, "num_leaves": 12}
-    theirs = lightgbm.train(exact, lightgbm.Dataset(x, y), 3)
+    theirs = lightgbm.train(exact | {"min_data_in_leaf": 3}, lightgbm.Dataset(x, y), 3)
     assert ours.learner.program.problem.layout.has_sparse
     np.testing.assert_allclose(ours.scores(x, sparse=True)[0], theirs.predict(x), atol=1e-5)
 
