@@ -1,4 +1,4 @@
-"""Gradient-boosted trees as Spark ML estimators.
+"""Gradient-boosted trees and logistic regression as Spark ML estimators.
 
 The names below are imported on first use, so that the lower layers load without PySpark.
 """
@@ -14,12 +14,20 @@ if TYPE_CHECKING:
     )
     from spark_hist_boost.ml.classification import HistBoostClassifier as HistBoostClassifier
     from spark_hist_boost.ml.evaluation import HistBoostEvaluator as HistBoostEvaluator
+    from spark_hist_boost.ml.logistic import (
+        FetchPushLogisticRegression as FetchPushLogisticRegression,
+    )
+    from spark_hist_boost.ml.logistic_model import (
+        FetchPushLogisticRegressionModel as FetchPushLogisticRegressionModel,
+    )
     from spark_hist_boost.ml.regression import HistBoostRegressionModel as HistBoostRegressionModel
     from spark_hist_boost.ml.regression import HistBoostRegressor as HistBoostRegressor
 
 __version__ = "0.1.0"
 
 _HOMES = {
+    "FetchPushLogisticRegression": "ml.logistic",
+    "FetchPushLogisticRegressionModel": "ml.logistic_model",
     "FitError": "errors",
     "HistBoostClassificationModel": "ml.classification",
     "HistBoostClassifier": "ml.classification",

@@ -21,6 +21,15 @@ def vector_rows(x, y):
     ]
 
 
+def sparse_rows(x, y, spread=1):
+    """Slot j becomes j * spread."""
+    slots = [np.flatnonzero(row != 0) for row in x]
+    vectors = (
+        Vectors.sparse(len(r) * spread, k * spread, r[k]) for r, k in zip(x, slots, strict=True)
+    )
+    return list(zip(vectors, np.asarray(y).tolist(), strict=True))
+
+
 def halves(rows):
     return [rows[::2], rows[1::2]]
 

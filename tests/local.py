@@ -11,7 +11,7 @@ from spark_hist_boost.data.binning import find_bins
 from spark_hist_boost.data.dataset import LocalDataset
 from spark_hist_boost.data.labels import ClassWeights, LabelMean
 from spark_hist_boost.data.profile import Profiler
-from spark_hist_boost.data.rows import LABEL, WEIGHT, read_rows
+from spark_hist_boost.data.rows import LABEL, OFFSET, WEIGHT, read_rows
 from spark_hist_boost.data.survey import Schema, Surveyor
 from spark_hist_boost.rounds.local import LocalTransport
 from spark_hist_boost.rounds.loop import Traffic, train
@@ -67,13 +67,14 @@ def sparse_vectors(x, spread=1):
     )
 
 
-def chunked(x, y=None, weights=None, parts=1, sparse=False):
+def chunked(x, y=None, weights=None, parts=1, sparse=False, offsets=None):
     """`sparse` may be a number: the `spread` of the vectors."""
     columns = {f"f{j}": column for j, column in enumerate(x.T)}
     if sparse:
         columns = {"x": sparse_vectors(x, int(sparse))}
     columns[LABEL] = np.zeros(len(x)) if y is None else y
-    batch = pa.record_batch(columns | ({} if weights is None else {WEIGHT: weights}))
+    given = {WEIGHT: weights, OFFSET: offsets}
+    batch = pa.record_batch(columns | {name: a for name, a in given.items() if a is not None})
     cuts = np.linspace(0, len(x), parts + 1).astype(int)
     pieces = (batch[start:stop] for start, stop in pairwise(cuts))
     return LocalDataset([chunk for piece in pieces for chunk in read_rows([piece])])

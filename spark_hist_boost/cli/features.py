@@ -30,11 +30,10 @@ class Features:
 def choose_features(table: Table, label: Label, options: TrainOptions) -> Features:
     """Prints what becomes of every column."""
     kinds = table.kinds
-    weights = [options.set["weightCol"]] if options.set.get("weightCol") else []
     reasons = {}
     for subject, names, reason in [
         ("--drop names the column", options.drop, "dropped"),
-        ("weightCol is", weights, "the weight"),
+        *((f"{role}Col is", [name], f"the {role}") for role, name in options.side_columns.items()),
         ("--label reads", label.sources, "read by the label"),
     ]:
         for name in names:

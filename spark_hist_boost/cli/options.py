@@ -11,7 +11,8 @@ from spark_hist_boost.errors import InputError
 
 TASKS = ("classification", "regression")
 FORMATS = ("csv", "libsvm", "parquet")
-_CHOICES = {"task": TASKS, "format": FORMATS}
+ALGORITHMS = ("trees", "logistic")
+_CHOICES = {"task": TASKS, "algorithm": ALGORITHMS, "format": FORMATS}
 _LIST_PARAMS = {"categoricalFeatures", "featuresCols", "thresholds"}
 
 
@@ -24,11 +25,17 @@ class TrainOptions:
     label: str | None = None
     test: str | None = None
     task: str | None = None
+    algorithm: str = "trees"
     format: str | None = None
     drop: list[str] = field(default_factory=list)
     where: str | None = None
     set: dict[str, Any] = field(default_factory=dict)
     overwrite: bool = False
+
+    @property
+    def side_columns(self) -> dict[str, str]:
+        """The columns that the estimator reads besides the features and the label, by role."""
+        return {r: self.set[f"{r}Col"] for r in ("weight", "offset") if self.set.get(f"{r}Col")}
 
 
 @dataclass(frozen=True)
@@ -81,13 +88,14 @@ def parse_predict_options(argv: Sequence[str]) -> PredictOptions:
 
 
 def _train_parser() -> _Parser:
-    parser = _Parser("train.py", "Train gradient-boosted trees, test them, and save the model.")
+    parser = _Parser("train.py", "Train a model, test it, and save it.")
     add = parser.add_argument
     add("--data", metavar="PATH", type=_text, help="a file, a folder or a glob")
     add("--label", metavar="COLUMN", type=_text, help="the column to predict, or a SQL expression")
     add("--output", metavar="FOLDER", type=_text, help="gets model/ and metrics.json")
     add("--test", metavar="PATH", type=_text, help="default: a fifth of the data is held out")
     add("--task", choices=TASKS, help="default: told from the labels")
+    add("--algorithm", choices=ALGORITHMS, help="default: trees")
     add("--format", choices=FORMATS, help="default: told from the data's first lines")
     add("--drop", metavar="COLUMN,...", type=_items, action="extend", help="no features")
     add("--where", metavar="SQL", type=_text, help="use only the rows that meet this condition")
@@ -112,11 +120,13 @@ def _param(assignment: str) -> tuple[str, Any]:
     if not equals:
         raise argparse.ArgumentTypeError(f"{assignment!r} is not of the form PARAM=VALUE")
     if name in _LIST_PARAMS:
-        return name, [_value(item) for item in _items(text.strip("[]"))]
-    return name, text if name.endswith("Col") else _value(text)
+        return name, [_number_or_text(item) for item in _items(text.strip("[]"))]
+    if name.endswith("Col"):
+        return name, text
+    return name, {"true": True, "false": False}.get(text.lower(), _number_or_text(text))
 
 
-def _value(text: str) -> Any:
+def _number_or_text(text: str) -> Any:
     for parse in (int, float):
         try:
             return parse(text)

@@ -17,8 +17,7 @@ from spark_hist_boost.cli.spark_errors import blaming_input
 from spark_hist_boost.cli.storage import HadoopPath, replacing
 from spark_hist_boost.cli.table import Kind, Layout
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.ml.classification import HistBoostClassificationModel
-from spark_hist_boost.ml.regression import HistBoostRegressionModel
+from spark_hist_boost.ml.model import Fitted, FittedClassifier
 
 
 def main(argv: Sequence[str]) -> int:
@@ -52,32 +51,32 @@ def _load_model(spark: SparkSession, path: str) -> Any:
         raise InputError(f"{path} is not a model that train.py saved.{nearby}")
     with blaming_input(f"cannot load the model {path}"):
         stages = PipelineModel.load(path).stages
-    kinds = (HistBoostClassificationModel, HistBoostRegressionModel)
-    if len(stages) != 1 or not isinstance(stages[0], kinds):
+    if len(stages) != 1 or not isinstance(stages[0], Fitted):
         raise InputError(f"{path} is a pipeline that train.py did not save: load it in PySpark")
     return stages[0]
 
 
 def _layout(model: Any) -> Layout:
+    offset = model.getOffsetCol() if model.hasParam("offsetCol") else None
+    kinds = {offset: Kind.NUMBER} if offset else {}
     if not model.isSet("featuresCols"):
-        return Layout({model.getFeaturesCol(): Kind.VECTOR}, model.numFeatures)
+        return Layout({model.getFeaturesCol(): Kind.VECTOR} | kinds, model.numFeatures)
     text = set(model.textFeatures)
-    return Layout(
-        {name: Kind.TEXT if name in text else Kind.NUMBER for name in model.getFeaturesCols()}
-    )
+    names = model.getFeaturesCols()
+    return Layout({name: Kind.TEXT if name in text else Kind.NUMBER for name in names} | kinds)
 
 
 def _with_plain_probabilities(scored: DataFrame, model: Any) -> DataFrame:
     """A column for each class in place of the vectors, which a spreadsheet cannot use."""
-    if not isinstance(model, HistBoostClassificationModel):
+    if not isinstance(model, FittedClassifier):
         return scored
-    name = model.getProbabilityCol()
+    name, raw = (model.getOrDefault(param) for param in ("probabilityCol", "rawPredictionCol"))
     probabilities = vector_to_array(column(name))
     by_class: dict[str, Column] = {}
     for index, label in enumerate(model.classes):
         class_name = unused_name(f"{name}_{_spelt(label)}", [*scored.columns, *by_class])
         by_class[class_name] = probabilities[index]
-    return scored.withColumns(by_class).drop(name, model.getRawPredictionCol())
+    return scored.withColumns(by_class).drop(name, raw)
 
 
 def _spelt(label: float | bool | str) -> str:

@@ -49,7 +49,7 @@ def _marked_rows(
     table: Table, label: Label, features: Features, options: TrainOptions
 ) -> DataFrame:
     """The estimator's columns, and last a column that is true in the test rows."""
-    inputs = [*features.columns, *filter(None, [options.set.get("weightCol")])]
+    inputs = [*features.columns, *options.side_columns.values()]
     where = F.expr(options.where or "true")
     needed = [*inputs, *label.sources, *columns_read(table.rows, where, "--where")]
     mark = unused_name("is_test", [*inputs, label.name])

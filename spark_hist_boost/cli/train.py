@@ -17,6 +17,7 @@ from spark_hist_boost.cli.storage import HadoopPath, replacing
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.classification import HistBoostClassifier
 from spark_hist_boost.ml.evaluation import HistBoostEvaluator
+from spark_hist_boost.ml.logistic import FetchPushLogisticRegression
 from spark_hist_boost.ml.regression import HistBoostRegressor
 
 _OUTPUT_PARAMS = ("predictionCol", "rawPredictionCol", "probabilityCol", "predictedLabelCol")
@@ -34,13 +35,14 @@ def main(argv: Sequence[str]) -> int:
 def train(spark: SparkSession, options: TrainOptions) -> None:
     if "labelCol" in options.set:
         raise InputError("name the label with --label, not with labelCol")
-    _estimator_class(options.task)(**options.set)  # a wrong param fails before any data is read
+    # A wrong param fails before any data is read.
+    _estimator_class(options.algorithm, options.task)(**options.set)
     folder = HadoopPath(spark, options.output)
     with (
         replacing(folder, ["model", "metrics.json"], options.overwrite) as scratch,
         prepared(spark, options) as data,
     ):
-        estimator = make_estimator(data, options.set)
+        estimator = make_estimator(data, options.set, options.algorithm)
         started = time.monotonic()
         with showing_progress():
             model = estimator.fit(data.train)
@@ -51,12 +53,16 @@ def train(spark: SparkSession, options: TrainOptions) -> None:
     say(f"Wrote {folder / 'model'} and {folder / 'metrics.json'}")
 
 
-def _estimator_class(task: str | None) -> Any:
+def _estimator_class(algorithm: str, task: str | None) -> Any:
+    if algorithm == "logistic":
+        if task == "regression":
+            raise InputError("--algorithm logistic predicts classes, but the task is regression")
+        return FetchPushLogisticRegression
     return HistBoostRegressor if task == "regression" else HistBoostClassifier
 
 
-def make_estimator(data: Prepared, params: dict[str, Any]) -> Any:
-    estimator = _estimator_class(data.task.name)(**(data.column_params | params))
+def make_estimator(data: Prepared, params: dict[str, Any], algorithm: str = "trees") -> Any:
+    estimator = _estimator_class(algorithm, data.task.name)(**(data.column_params | params))
     taken = {name.lower() for name in data.train.columns}
     for param, name in _values(estimator, _OUTPUT_PARAMS).items():
         if name.lower() in taken:

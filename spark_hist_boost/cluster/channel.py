@@ -3,12 +3,14 @@
 A frame is its length (8 bytes) and an encoded message. A frame of length 0 is a heartbeat.
 """
 
+import os
 import selectors
 import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from concurrent.futures import Executor, Future
+from contextlib import ExitStack, suppress
 
 import numpy as np
 
@@ -18,7 +20,7 @@ _LENGTH_BYTES = 8
 _LONGEST_FRAME = 1 << 34
 _BEATS_IN_A_TIMEOUT = 5
 POLL_SECONDS = 0.1
-_SMALL_PART = 1 << 16  # smaller parts are copied together, to save system calls
+_PARTS_AT_ONCE = 512  # within every system's limit
 
 
 class Channel:
@@ -41,17 +43,22 @@ class Channel:
         return self._connection.getsockname()[0]
 
     def send(self, message: Message) -> None:
-        parts = encode(message)
-        pending = bytearray(sum(part.nbytes for part in parts).to_bytes(_LENGTH_BYTES, "little"))
-        with self._sending:
-            for part in parts:
-                if part.nbytes < _SMALL_PART:
-                    pending += part
-                else:
-                    self._write(memoryview(pending))
-                    self._write(part)
-                    pending = bytearray()
-            self._write(memoryview(pending))
+        self._send(_frame(message))
+
+    def post(self, message: Message, threads: Executor) -> Future | None:
+        """Send what the socket takes at once. A thread waits with the rest, however long."""
+        parts = _frame(message)
+        with ExitStack() as held:
+            held.enter_context(self._sending)
+            with suppress(BlockingIOError):
+                parts = _after(parts, os.writev(self.fileno(), parts[:_PARTS_AT_ONCE]))
+            return threads.submit(self._finish, parts, held.pop_all()) if parts else None
+
+    def _finish(self, parts: list[memoryview], held: ExitStack) -> None:
+        with held:
+            while parts:
+                with suppress(TimeoutError):  # the peer is busy; `close` ends the wait
+                    parts = self._write(parts)
 
     def read_frame(self) -> Message | None:
         """None for a heartbeat."""
@@ -78,12 +85,16 @@ class Channel:
     def _beat(self, timeout: float) -> None:
         with suppress(OSError):  # whoever uses the channel next will find out
             while not self._closed.wait(timeout / _BEATS_IN_A_TIMEOUT):
-                with self._sending:
-                    self._write(memoryview(bytes(_LENGTH_BYTES)))
+                self._send([memoryview(bytes(_LENGTH_BYTES))])
 
-    def _write(self, data: memoryview) -> None:
-        while data:  # `sendall` would apply the timeout to the whole, however large
-            data = data[self._connection.send(data) :]
+    def _send(self, parts: list[memoryview]) -> None:
+        with self._sending:
+            while parts:
+                parts = self._write(parts)
+
+    def _write(self, parts: list[memoryview]) -> list[memoryview]:
+        """Returns what is left. `sendall` would apply the timeout to the whole, however large."""
+        return _after(parts, self._connection.sendmsg(parts[:_PARTS_AT_ONCE]))
 
     def _read(self, length: int) -> np.ndarray:
         buffer = np.empty(length, np.uint8)
@@ -93,6 +104,20 @@ class Channel:
                 raise ConnectionError("the peer closed the connection")
             rest = rest[count:]
         return buffer
+
+
+def _frame(message: Message) -> list[memoryview]:
+    parts = encode(message)
+    length = sum(part.nbytes for part in parts)
+    return [memoryview(length.to_bytes(_LENGTH_BYTES, "little")), *parts]
+
+
+def _after(parts: list[memoryview], sent: int) -> list[memoryview]:
+    for place, part in enumerate(parts):
+        if sent < part.nbytes:
+            return [part[sent:], *parts[place + 1 :]]
+        sent -= part.nbytes
+    return []
 
 
 def one_from_each(

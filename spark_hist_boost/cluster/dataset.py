@@ -9,7 +9,7 @@ import pickle
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,11 +79,11 @@ def _read_partition(chunks: Iterable, summariser: Summariser, stash: Stash) -> B
 
 
 def _merge_readings(summariser: Summariser, first: Reading, second: Reading) -> Reading:
-    summary = _merge_present(summariser.merge, first.summary, second.summary)
+    summary = merge_present(summariser.merge, first.summary, second.summary)
     return Reading(summary, first.rows | second.rows, first.stashed or second.stashed)
 
 
-def _merge_present(merge: Callable[[Any, Any], Any], first: Any, second: Any) -> Any:
+def merge_present(merge: Callable[[Any, Any], Any], first: Any, second: Any) -> Any:
     if first is None or second is None:
         return second if first is None else first
     return merge(first, second)
@@ -101,15 +101,36 @@ def _map_partitions(frame: DataFrame, convert: Callable[[Batches], Batches]) -> 
 
 
 def merge_cells(frame: DataFrame, merge: Callable[[Any, Any], Any], depth: int) -> Any:
-    """Merge the chunks in a DataFrame's first column by `treeAggregate`. None if there are none."""
+    """Merge a DataFrame's first column, of at most one chunk a partition. None if there is none."""
 
-    combine = partial(_merge_present, merge)
-
-    def fold(total: Any, row: Any) -> Any:
+    def fold(total: _InOrder, row: Any) -> _InOrder:
         shorten_collections()
-        return combine(total, pickle.loads(row[0]))
+        return total.joined(_InOrder(merge, {this_task().partitionId(): pickle.loads(row[0])}))
 
-    return frame.rdd.treeAggregate(None, fold, combine, depth)
+    return frame.rdd.treeAggregate(_InOrder(merge, {}), fold, _InOrder.joined, depth).merged()
+
+
+@dataclass(frozen=True)
+class _InOrder:
+    """`treeAggregate` fixes which chunks meet in a task, but not their order, which float sums
+    depend on. So they are only gathered, and merged in order when they leave the task.
+    """
+
+    merge: Callable[[Any, Any], Any]
+    by_partition: dict[int, Any]
+
+    def joined(self, other: "_InOrder") -> "_InOrder":
+        return _InOrder(self.merge, self.by_partition | other.by_partition)
+
+    def merged(self) -> Any:
+        chunks = (self.by_partition.pop(partition) for partition in sorted(self.by_partition))
+        return reduce(partial(merge_present, self.merge), chunks, None)
+
+    def __reduce__(self) -> tuple:
+        if len(self.by_partition) > 1:
+            first = min(self.by_partition)
+            self.by_partition[first] = self.merged()
+        return _InOrder, (self.merge, self.by_partition)
 
 
 @dataclass(frozen=True)

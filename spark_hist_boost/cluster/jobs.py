@@ -10,6 +10,7 @@ which each names in its reply to the round before.
 
 import uuid
 from dataclasses import replace
+from functools import partial, reduce
 
 from pyspark import Broadcast
 from pyspark.sql import DataFrame
@@ -17,7 +18,7 @@ from pyspark.sql import functions as sql
 
 from spark_hist_boost.cluster.dataset import CELL, ROWS, SparkDataset, merge_cells
 from spark_hist_boost.cluster.failures import SPARK_ERRORS, as_loss
-from spark_hist_boost.cluster.jobs_task import Call, Replies, Reply, answer_call
+from spark_hist_boost.cluster.jobs_task import Call, Reply, answer_call, merge_replies
 from spark_hist_boost.cluster.scratch import sweep
 from spark_hist_boost.cluster.settings import ClusterSettings
 from spark_hist_boost.rounds.message import Message, size_of, with_prefix
@@ -41,7 +42,7 @@ class JobsTransport:
         self._ticket: int | None = None  # whose keys are known
 
     def start(self, program: Program, snapshot: Snapshot) -> None:
-        self._merge, self._snapshot = program.merge, snapshot
+        self._merge, self._snapshot = partial(merge_replies, program.merge), snapshot
         self._owners = DriverOwners(program, self.costs.workers)
         self._shared_program = self._spark.sparkContext.broadcast(program)
 
@@ -74,7 +75,7 @@ class JobsTransport:
             cells = self._blocks.frame.select(CELL).where(sql.spark_partition_id().isin(*missed))
             rebuilding = replace(call, rebuilding=missed, snapshot=self._snapshot())
             replies.append(self._run(rebuilding, cells))
-        reply = Replies(self._merge, dict(enumerate(replies))).merged()
+        reply = reduce(self._merge, replies)
         if reply.keys is not None:
             self._ticket, self._keys = call.ticket, reply.keys
         return [] if reply.answer is None else [reply.answer]
@@ -86,7 +87,7 @@ class JobsTransport:
             replies = frame.mapInPandas(
                 lambda part: answer_call(program.value, shared.value, part), f"{CELL} binary"
             )
-            reply = merge_cells(replies, Replies.joined, self._blocks.depth).merged()
+            reply = merge_cells(replies, self._merge, self._blocks.depth)
         except SPARK_ERRORS as error:
             raise as_loss(error) from None
         finally:

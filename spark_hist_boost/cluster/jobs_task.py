@@ -5,12 +5,12 @@ import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
 
-from spark_hist_boost.cluster.dataset import CELL, pack
+from spark_hist_boost.cluster.dataset import CELL, merge_present, pack
 from spark_hist_boost.cluster.scratch import FileStore, locked_folder
 from spark_hist_boost.cluster.tasks import shorten_collections, task_threads, this_task
 from spark_hist_boost.rounds.message import Message, size_of
@@ -38,36 +38,14 @@ class Reply:
     bytes_sent: int = 0
 
 
-@dataclass(frozen=True)
-class Replies:
-    """`treeAggregate` fixes which replies meet in a task, but not their order, which float sums
-    depend on. So they are only gathered, and merged in order when they leave the task.
-    """
-
-    merge: Merge
-    by_partition: dict[int, Reply]
-
-    def joined(self, other: "Replies") -> "Replies":
-        return Replies(self.merge, self.by_partition | other.by_partition)
-
-    def merged(self) -> Reply:
-        """Consumes the replies."""
-        replies = [self.by_partition[partition] for partition in sorted(self.by_partition)]
-        answers = [reply.answer for reply in replies if reply.answer is not None]
-        keys = [reply.keys for reply in replies if reply.keys is not None]
-        return Reply(
-            reduce(partial(merge_answers, self.merge), answers) if answers else None,
-            reduce(self.merge, keys) if keys else None,
-            frozenset().union(*(reply.missed for reply in replies)),
-            sum(reply.bytes_sent for reply in replies),
-        )
-
-    def __reduce__(self) -> tuple:
-        if len(self.by_partition) > 1:
-            first, merged = min(self.by_partition), self.merged()
-            self.by_partition.clear()
-            self.by_partition[first] = merged
-        return Replies, (self.merge, self.by_partition)
+def merge_replies(merge: Merge, first: Reply, second: Reply) -> Reply:
+    """Consumes both."""
+    return Reply(
+        merge_present(partial(merge_answers, merge), first.answer, second.answer),
+        merge_present(merge, first.keys, second.keys),
+        first.missed | second.missed,
+        first.bytes_sent + second.bytes_sent,
+    )
 
 
 def answer_call(
@@ -84,7 +62,7 @@ def answer_call(
                 worker = _rebuilt(program, folder, frames)
                 worker.restore(call.snapshot)
                 reply = _reply(worker, call)
-        yield pd.DataFrame({CELL: [pack(Replies(program.merge, {partition: reply}))]})
+        yield pd.DataFrame({CELL: [pack(reply)]})
     for _ in frames:  # Spark discards a worker that leaves input unread
         pass
 

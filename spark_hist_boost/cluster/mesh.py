@@ -10,10 +10,8 @@ import numpy as np
 from spark_hist_boost.cluster.channel import POLL_SECONDS, Channel, one_from_each
 from spark_hist_boost.cluster.gate import Gate, Invitation
 from spark_hist_boost.cluster.settings import ClusterSettings
-from spark_hist_boost.rounds.message import Message, size_of
+from spark_hist_boost.rounds.message import Message
 
-_SMALL_BYTES = 8 << 10  # fits in a socket's buffer, so sending it never waits
-_FOLLOWS = "follows"  # stands in for a large message, which is sent once its reader is listening
 _ADDRESS_BYTES = 128
 
 
@@ -27,7 +25,7 @@ class Mesh(ExitStack):
         self._settings, self._invitation = settings, invitation
         self._rank, self._workers = rank, workers
         self._peers: dict[int, Channel] = {}
-        self._sender = self.enter_context(ThreadPoolExecutor(1))
+        self._senders = self.enter_context(ThreadPoolExecutor(workers))
 
     def listen(self, host: str) -> np.ndarray:
         """Returns our address, to be sent to all. `host` is the one that reaches the driver."""
@@ -53,22 +51,14 @@ class Mesh(ExitStack):
                     self._keep(rank, channel)
 
     def swap(self, messages: list[Message]) -> list[Message]:
-        """A peer may be busy for longer than a send may wait, so small messages go first."""
-        ranks = [(self._rank + step) % self._workers for step in range(1, self._workers)]
-        large = [rank for rank in ranks if size_of(messages[rank]) > _SMALL_BYTES]
-        for rank in ranks:
-            self._peers[rank].send({_FOLLOWS: np.empty(0)} if rank in large else messages[rank])
-        received = {self._rank: messages[self._rank]} | self._from(ranks)
-        sends = [self._sender.submit(self._peers[rank].send, messages[rank]) for rank in large]
-        received |= self._from([rank for rank in ranks if _FOLLOWS in received[rank]])
-        for send in sends:
-            send.result()
-        return [received[rank] for rank in range(self._workers)]
+        """All send and receive at once, so no send may wait for its reader."""
+        peers, timeout = self._peers, self._settings.timeout
+        sends = [peer.post(messages[rank], self._senders) for rank, peer in peers.items()]
+        received = dict(zip(peers, one_from_each(list(peers.values()), timeout), strict=True))
+        for send in filter(None, sends):  # by now, every peer is reading
+            send.result(timeout)
+        return [received.get(rank, own) for rank, own in enumerate(messages)]
 
     def _keep(self, rank: int, channel: Channel) -> None:
         self._peers[rank] = channel
         self.callback(channel.close)
-
-    def _from(self, ranks: list[int]) -> dict[int, Message]:
-        channels = [self._peers[rank] for rank in ranks]
-        return dict(zip(ranks, one_from_each(channels, self._settings.timeout), strict=True))

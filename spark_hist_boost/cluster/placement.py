@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -48,6 +48,10 @@ class Wishes:
     execution: str
     workers: int | None
     aggregation_depth: int
+
+
+def as_it_is(chunk: Any) -> list:
+    return [chunk]
 
 
 class Placement(ExitStack):
@@ -106,11 +110,19 @@ class Placement(ExitStack):
         def place(rows: SparkDataset) -> SparkDataset:
             blocks = rows.flat_map(to_blocks) if in_place else rows.deal(to_blocks, shards)
             self._persisted(blocks).fill_cache()
+            rows.frame.unpersist()
             return blocks
 
-        placed = self._pass(place)
-        self._cached.frame.unpersist()
-        return _SparkRoute(placed, placed.partitions, transport, self._settings)
+        route = _SparkRoute(cache(partial(self._pass, place)), shards, transport, self._settings)
+        if not (in_place and transport == "resident"):
+            route.blocks()
+            return route
+        # The tasks can make their own blocks, which saves a trip through Spark's cache. The blocks
+        # are persisted only after a loss.
+        launch = partial(launch_tasks, self._cached.frame, to_blocks)
+        return lambda loss: (
+            route(loss) if loss else ResidentTransport(launch, shards, self._settings)
+        )
 
     def _stashing_partitions(self) -> int:
         """On a cluster, only the first wave of a job's tasks is sure to return to its executors."""
@@ -130,7 +142,7 @@ class Placement(ExitStack):
         return run(self._cached)
 
     def _collect(self, rows: SparkDataset) -> LocalDataset:
-        return (rows.flat_map(lambda chunk: [chunk]) if self._stashed else rows).collect()
+        return (rows.flat_map(as_it_is) if self._stashed else rows).collect()
 
     def _sweep(self) -> None:
         if self._stashed and self._spark.sparkContext._jsc is not None:
@@ -156,9 +168,13 @@ class _SparkRoute:
     """After a loss: `resident` again with the slots that there are, then `jobs`, then give up."""
 
     def __init__(
-        self, blocks: SparkDataset, shards: int, transport: str, settings: ClusterSettings
+        self,
+        blocks: Callable[[], SparkDataset],
+        shards: int,
+        transport: str,
+        settings: ClusterSettings,
     ) -> None:
-        self._blocks, self._shards, self._settings = blocks, shards, settings
+        self.blocks, self._shards, self._settings = blocks, shards, settings
         self._transport, self._workers, self._failures = transport, shards, 0
         self._may_host = True
 
@@ -167,10 +183,10 @@ class _SparkRoute:
             self._step_down(loss)
             logger.warning("Going on with %s from the last snapshot: %s", self._transport, loss)
         if self._transport == "jobs":
-            return JobsTransport(self._blocks, self._shards, self._settings)
-        frame = self._blocks.frame
+            return JobsTransport(self.blocks(), self._shards, self._settings)
+        frame = self.blocks().frame
         merged = frame if self._workers == self._shards else frame.coalesce(self._workers)
-        launch = partial(launch_tasks, merged)
+        launch = partial(launch_tasks, merged, as_it_is)
         return ResidentTransport(launch, self._workers, self._settings, may_host=self._may_host)
 
     def _step_down(self, loss: StateLost) -> None:
@@ -178,7 +194,7 @@ class _SparkRoute:
             self._may_host = False
             return
         self._failures += 1
-        slots = max(task_slots(self._blocks.frame.sparkSession), 1)
+        slots = max(task_slots(self.blocks().frame.sparkSession), 1)
         self._workers = loss.joined if isinstance(loss, Understaffed) else min(self._shards, slots)
         if self._workers and self._failures < _ATTEMPTS[self._transport]:
             return

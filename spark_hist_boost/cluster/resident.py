@@ -8,9 +8,9 @@ then pass between them, and the driver gets only results.
 """
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from pyspark.sql import DataFrame
@@ -56,16 +56,19 @@ class Job(Protocol):
 Launch = Callable[[Duty, Program], Job]
 
 
-def launch_tasks(blocks: DataFrame, duty: Duty, program: Program) -> Job:
-    """`blocks` has a partition for each worker."""
+def launch_tasks(
+    chunks: DataFrame, to_blocks: Callable[[Any], Iterable], duty: Duty, program: Program
+) -> Job:
+    """`chunks` has a partition for each worker."""
 
     def task(batches: Batches) -> Batches:
         shorten_collections()
-        duty.serve(program, this_task().partitionId(), chunks_in(batches), task_threads())
+        blocks = (block for chunk in chunks_in(batches) for block in to_blocks(chunk))
+        duty.serve(program, this_task().partitionId(), blocks, task_threads())
         yield from ()
 
-    tasks = blocks.select(CELL).mapInArrow(task, "unused int")
-    return BackgroundJob(blocks.sparkSession, tasks.collect)
+    tasks = chunks.select(CELL).mapInArrow(task, "unused int")
+    return BackgroundJob(chunks.sparkSession, tasks.collect)
 
 
 class ResidentTransport:

@@ -11,9 +11,10 @@ from spark_hist_boost.data import features as reading
 from spark_hist_boost.data.features import Features
 from spark_hist_boost.data.hashing import hash_strings, mix
 
-# A batch's columns: these two (the weight is optional), and the features under any other names.
+# A batch's columns: these (the last two are optional), and the features under any other names.
 LABEL = "label"  # doubles or strings
 WEIGHT = "weight"
+OFFSET = "offset"
 
 _CHUNK_BYTES = 8 << 20
 
@@ -23,6 +24,7 @@ class Rows:
     features: Features
     labels: pa.Array
     weights: np.ndarray | None
+    offsets: np.ndarray | None  # added to the margins
     hashes: np.ndarray  # of each row's whole content
 
     @property
@@ -34,7 +36,7 @@ class Rows:
 class Flaws:
     """Stands in for rows that cannot be read, so that the driver can report totals."""
 
-    counts: Counter[str] = field(default_factory=Counter)  # "label", "weight", "features" -> rows
+    counts: Counter[str] = field(default_factory=Counter)  # rows, by the column's role
     widths: frozenset[int] = frozenset()
     row_count = 0
 
@@ -47,7 +49,7 @@ class Flaws:
 
 def read_rows(batches: Iterable[pa.RecordBatch]) -> Iterator[Rows | Flaws]:
     """Rows of weight 0 are left out, so they affect neither the bins nor the counts."""
-    for batch in _rechunked(batches):
+    for batch in rechunked(batches):
         if WEIGHT in batch.schema.names:
             kept = reading.to_floats(batch[WEIGHT]) != 0
             batch = batch if kept.all() else batch.filter(kept)
@@ -56,7 +58,7 @@ def read_rows(batches: Iterable[pa.RecordBatch]) -> Iterator[Rows | Flaws]:
             yield flaws or _read(batch, *flaws.widths)
 
 
-def _rechunked(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+def rechunked(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """Join small batches and cut large ones: a chunk is the unit of memory and of overhead."""
     held, held_bytes = [], 0
     for batch in batches:
@@ -72,7 +74,7 @@ def _rechunked(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
 
 
 def _feature_columns(batch: pa.RecordBatch) -> list[pa.Array]:
-    return [batch[name] for name in batch.schema.names if name not in (LABEL, WEIGHT)]
+    return [batch[name] for name in batch.schema.names if name not in (LABEL, WEIGHT, OFFSET)]
 
 
 def _inspect(batch: pa.RecordBatch) -> Flaws:
@@ -82,6 +84,8 @@ def _inspect(batch: pa.RecordBatch) -> Flaws:
     if WEIGHT in batch.schema.names:
         weights = reading.to_floats(batch[WEIGHT])
         counts[WEIGHT] = int((~(np.isfinite(weights) & (weights >= 0))).sum())
+    if OFFSET in batch.schema.names:
+        counts[OFFSET] = int((~np.isfinite(reading.to_floats(batch[OFFSET]))).sum())
     columns = _feature_columns(batch)
     if not reading.is_vector(columns):
         return Flaws(+counts, frozenset([len(columns)]))
@@ -102,8 +106,11 @@ def _read(batch: pa.RecordBatch, width: int) -> Rows:
         numbers = reading.to_floats(labels) + 0.0  # adding 0.0 turns -0.0 into 0.0
         labels, label_words = pa.array(numbers), numbers.view(np.uint64)
     hashes = mix(features.hashes()) + label_words
-    weights = None
-    if WEIGHT in batch.schema.names:
-        weights = reading.to_floats(batch[WEIGHT]).copy()
-        hashes = mix(hashes) + weights.view(np.uint64)
-    return Rows(Features(features.numbers.compacted(), features.text), labels, weights, mix(hashes))
+    weights, offsets = (
+        reading.to_floats(batch[name]).copy() if name in batch.schema.names else None
+        for name in (WEIGHT, OFFSET)
+    )
+    for given in (array for array in (weights, offsets) if array is not None):
+        hashes = mix(hashes) + given.view(np.uint64)
+    compact = Features(features.numbers.compacted(), features.text)
+    return Rows(compact, labels, weights, offsets, mix(hashes))

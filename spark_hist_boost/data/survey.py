@@ -9,7 +9,7 @@ import numpy as np
 from spark_hist_boost.data.dataset import Summariser
 from spark_hist_boost.data.hashing import tally_of
 from spark_hist_boost.data.labels import ClassWeights, LabelMean
-from spark_hist_boost.data.rows import LABEL, WEIGHT, Flaws, Rows
+from spark_hist_boost.data.rows import LABEL, OFFSET, WEIGHT, Flaws, Rows
 from spark_hist_boost.errors import InputError
 
 
@@ -20,6 +20,7 @@ class Schema:
     features_column: str = "features"
     label_column: str = "label"
     weight_column: str = "weight"
+    offset_column: str = "offset"
     feature_names: Sequence[str] = ()  # empty where no slot has a name
     categorical: Sequence[int] = ()  # ascending slots, those of text included
 
@@ -76,6 +77,7 @@ class Surveyor:
         complaints = {
             LABEL: f"Label column '{schema.label_column}' is null, NaN or infinite",
             WEIGHT: f"Weight column '{schema.weight_column}' is null, negative, NaN or infinite",
+            OFFSET: f"Offset column '{schema.offset_column}' is null, NaN or infinite",
             "features": f"{features} is null",
         }
         sentences = [

@@ -8,9 +8,17 @@ from typing import Any
 import numpy as np
 from pyspark.ml.linalg import DenseVector
 
+from spark_hist_boost.errors import InputError
 from spark_hist_boost.trees.sampling import subset_size
 
 Check = Callable[[Any], Any]
+
+
+def checked(subject: str, value: Any, check: Check) -> Any:
+    try:
+        return check(value)
+    except ValueError as accepted:
+        raise InputError(f"{subject} must be {accepted}, not {value!r}.") from None
 
 
 def _is_number(value: Any) -> bool:
@@ -49,6 +57,18 @@ def fraction(value: Any) -> float:
     if _is_number(value) and 0 < value <= 1:
         return float(value)
     raise ValueError("a number above 0 and at most 1")
+
+
+def share(value: Any) -> float:
+    if _is_number(value) and 0 <= value <= 1:
+        return float(value)
+    raise ValueError("a number from 0 to 1")
+
+
+def boolean(value: Any) -> bool:
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
+    raise ValueError("True or False")
 
 
 def text(value: Any) -> str:

@@ -9,7 +9,6 @@ from pyspark.sql import Column, types
 from pyspark.sql import functions as sql
 
 from spark_hist_boost.data.labels import MAX_CLASSES, Label, class_list
-from spark_hist_boost.errors import InputError
 from spark_hist_boost.losses.pointwise import CERTAIN, softmax
 from spark_hist_boost.ml.columns import Found
 from spark_hist_boost.ml.scoring import Outputs
@@ -42,15 +41,9 @@ class Classes:
         label_type = "string" if column.is_text else kind.simpleString()
         return cls(labels, [labels.index(label) for label in seen], label_type, attribute)
 
-    def check_thresholds(self, thresholds: list[float] | None) -> None:
-        if thresholds is not None and len(thresholds) != len(self.labels):
-            raise InputError(
-                f"thresholds has {len(thresholds)} values, for {len(self.labels)} classes."
-            )
-
     def outputs(self, scores: np.ndarray, thresholds: list[float] | None) -> Outputs:
-        """`scores` are (outputs, rows). Two classes share one output: the second's log-odds."""
-        binary = len(self.trained) == 2
+        """`scores` are (outputs, rows). Two classes may share one: the second's log-odds."""
+        binary = len(scores) < len(self.trained)
         margins = np.full((scores.shape[1], len(self.labels)), -CERTAIN)
         margins[:, self.trained] = (np.vstack([-scores, scores]) if binary else scores).T
         probabilities = np.zeros(margins.shape)

@@ -1,11 +1,9 @@
-"""Every param of the tree estimators and their models."""
-
-import re
-from dataclasses import fields
+"""The params that all estimators share, and those of the trees."""
 
 from pyspark.ml.param.shared import HasWeightCol
 
 from spark_hist_boost.cluster.placement import Wishes
+from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml import checks
 from spark_hist_boost.ml.stage_params import StageParams, setting
 from spark_hist_boost.trees.settings import TreeSettings
@@ -47,12 +45,18 @@ class ClassParams(StageParams):
         scoring=True,
     )
 
+    def _thresholds(self, classes: int) -> list[float] | None:
+        thresholds = self._value("thresholds")
+        if thresholds is not None and len(thresholds) != classes:
+            raise InputError(f"thresholds has {len(thresholds)} values, for {classes} classes.")
+        return thresholds
+
 
 class ExecutionParams(StageParams):
     execution = setting(
         "auto",
         checks.one_of("auto", "jobs", "resident", "driver"),
-        "how rounds are carried: auto, jobs, resident or driver; it never changes the model",
+        "how rounds are carried: auto, jobs, resident or driver",
     )
     numWorkers = setting(
         None, checks.whole(1, 100_000), "shards to train on; by default chosen from rows and slots"
@@ -137,11 +141,3 @@ class TreeParams(ColumnParams, ExecutionParams):
         checks.whole(0),
         "most that a process keeps of parents' histograms; it never changes the model",
     )
-
-    def _tree_settings(self) -> TreeSettings:
-        names = (field.name for field in fields(TreeSettings))
-        return TreeSettings(*(self._value(_camel_case(name)) for name in names))
-
-
-def _camel_case(name: str) -> str:
-    return re.sub("_(mb|.)", lambda match: match[1].upper(), name)

@@ -29,13 +29,13 @@ class HistBoostRegressionModel(TreeModel, RegressionModel):
     """The model that `HistBoostRegressor` fits."""
 
     def predict(self, value: Vector | Sequence[Any]) -> float:
-        return float(self._predictor.scores(self._space.read_row(value))[0, 0])
+        return float(self._scores(self._space.read_row(value))[0, 0])
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
-        predictor = self._predictor
         scoring = Scoring(
             self._space,
-            lambda features: {"prediction": predictor.scores(features)[0]},
+            self._scores,
+            lambda scores: {"prediction": scores[0]},
             {"prediction": "double"},
         )
         return scoring.transform(dataset, self, lambda out: {"predictionCol": (out.prediction, {})})

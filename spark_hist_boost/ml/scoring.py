@@ -16,7 +16,7 @@ from spark_hist_boost.data import features as reading
 from spark_hist_boost.data.features import Features
 from spark_hist_boost.data.matrix import DenseMatrix, SparseMatrix
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.ml.columns import FeatureColumns
+from spark_hist_boost.ml.columns import FeatureColumns, find_column
 from spark_hist_boost.ml.params import ColumnParams
 
 Outputs = dict[str, np.ndarray]  # float64: (rows,), or (rows, k) for a vector
@@ -78,10 +78,11 @@ class FeatureSpace:
 
 @dataclass(frozen=True)
 class Scoring:
-    """Scores a DataFrame through one UDF. Only the features leave the JVM."""
+    """Scores a DataFrame through one UDF. Only the features and offsets leave the JVM."""
 
     space: FeatureSpace
-    score: Callable[[Features], Outputs]
+    score: Callable[[Features], np.ndarray]  # (outputs, rows)
+    finish: Callable[[np.ndarray], Outputs]
     types: dict[str, str]  # of the outputs, as Spark SQL writes them
 
     def transform(
@@ -97,22 +98,33 @@ class Scoring:
         # projection in between hands it rows, and the optimiser keeps one that is used twice.
         marker = f"marker_{uuid.uuid4().hex}"
         marked = dataset.withColumn(marker, features.columns[0].isNull().cast("int"))
-        inputs = [*features.columns, sql.col(marker) + sql.col(marker)]
+        offsets = []
+        if offset_name := params._value("offsetCol"):
+            offsets = [find_column(dataset, params, "offsetCol").plain("Offset column", text=False)]
+        inputs = [*features.columns, *offsets, sql.col(marker) + sql.col(marker)]
         struct = sql.struct(*(column.alias(f"f{place}") for place, column in enumerate(inputs)))
-        outputs = describe(self._udf(features.title)(struct))
+        outputs = describe(self._udf(features.title, offset_name)(struct))
         return marked.select("*", *_named(outputs, params, dataset.columns)).drop(marker)
 
-    def _udf(self, title: str) -> Callable[[Column], Column]:
+    def _udf(self, title: str, offset_name: str | None) -> Callable[[Column], Column]:
         def score_batches(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
             shorten_collections()
             for batch in batches:
                 *columns, _marker = batch.flatten()
-                outputs = self.score(self.space.read(columns, title))
+                offsets = _offsets(columns.pop(), offset_name) if offset_name else 0.0
+                outputs = self.finish(self.score(self.space.read(columns, title)) + offsets)
                 arrays = [_to_arrow(outputs[name]) for name in self.types]
                 yield pa.StructArray.from_arrays(arrays, list(self.types))
 
         returned = ", ".join(f"{name} {kind}" for name, kind in self.types.items())
         return sql.arrow_udf(score_batches, returned)  # type: ignore[call-overload]
+
+
+def _offsets(column: pa.Array, name: str) -> np.ndarray:
+    offsets = reading.to_floats(column)
+    if not np.isfinite(offsets).all():
+        raise InputError(f"Offset column '{name}' is null, NaN or infinite in some rows.")
+    return offsets
 
 
 def _named(

@@ -1,13 +1,17 @@
 """Params that are declared once, and get their checks, getters and setters from that."""
 
 import difflib
+import re
 from collections.abc import Callable
-from typing import Any, Self
+from dataclasses import fields
+from typing import Any, Self, TypeVar, cast
 
 from pyspark.ml.param import Param, Params
 
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.ml.checks import Check
+from spark_hist_boost.ml.checks import Check, checked
+
+Settings = TypeVar("Settings")
 
 # What XGBoost, LightGBM, SynapseML and MLlib call our params, in lower case without underscores.
 _PEERS_NAMES = {
@@ -49,10 +53,7 @@ class _Setting(Param):
         self.name = name
 
     def _convert(self, value: Any) -> Any:
-        try:
-            return self._check(value)
-        except ValueError as accepted:
-            raise InputError(f"{self.name} must be {accepted}, not {value!r}.") from None
+        return checked(self.name, value, self._check)
 
 
 def _getter(name: str) -> Callable[[Any], Any]:
@@ -90,7 +91,13 @@ class StageParams(Params):
         return [member for member in members if isinstance(member, _Setting)]
 
     def _value(self, name: str) -> Any:
-        return self.getOrDefault(name) if self.isDefined(name) else None
+        """None also for a param that this stage does not have."""
+        return self.getOrDefault(name) if self.hasParam(name) and self.isDefined(name) else None
+
+    def _as_settings(self, kind: type[Settings]) -> Settings:
+        """`kind` is a dataclass with a field for each param, in snake case."""
+        names = (field.name for field in fields(cast(Any, kind)))
+        return kind(*(self._value(re.sub("_(mb|.)", lambda m: m[1].upper(), n)) for n in names))
 
     def _set(self, **values: Any) -> Self:
         """None clears a param. PySpark would store it, and then fail to load what it saved."""

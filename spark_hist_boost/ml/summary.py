@@ -6,21 +6,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from spark_hist_boost.progress import Progress, report
+from spark_hist_boost.rounds.loop import Traffic
 
 
 @dataclass(frozen=True)
 class TrainingSummary:
-    objectiveHistory: list[float]  # the mean training loss at the start and after each iteration
+    objectiveHistory: list[float]  # the mean training loss, by iteration
     numRows: int
     transports: list[str]  # in order of use
     rounds: int
     bytesMoved: int  # requests, answers and fetches
     bytesToDriver: int  # the part of those that the driver received
     secondsByPhase: dict[str, float]
-
-    @property
-    def totalIterations(self) -> int:
-        return len(self.objectiveHistory) - 1
+    totalIterations: int
 
 
 class PhaseClock:
@@ -33,3 +31,12 @@ class PhaseClock:
         start = time.perf_counter()
         yield
         self.seconds[name] = time.perf_counter() - start
+
+    def summary(
+        self, history: list[float], rows: int, traffic: Traffic, *, from_start: bool = True
+    ) -> TrainingSummary:
+        """`from_start` if the history begins before the first iteration."""
+        moved = traffic.transports, traffic.rounds, traffic.bytes_moved, traffic.bytes_to_driver
+        return TrainingSummary(
+            history, rows, *moved, self.seconds, max(len(history) - from_start, 0)
+        )

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 from pyspark.sql import DataFrame
 
-from spark_hist_boost.data.rows import LABEL, WEIGHT
+from spark_hist_boost.data.rows import LABEL, OFFSET, WEIGHT
 from spark_hist_boost.data.survey import Schema
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.columns import FeatureColumns, Found, find_column
-from spark_hist_boost.ml.params import TreeParams
+from spark_hist_boost.ml.params import ColumnParams
+from spark_hist_boost.ml.scoring import FeatureSpace
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class TrainingInput:
     text_slots: list[int]
 
     @classmethod
-    def of(cls, dataset: DataFrame, params: TreeParams, *, text_labels: bool) -> "TrainingInput":
+    def of(cls, dataset: DataFrame, params: ColumnParams, *, text_labels: bool) -> "TrainingInput":
         if dataset.isStreaming:
             raise InputError("A streaming DataFrame can be scored, but not trained on.")
         features = FeatureColumns.of(dataset, params)
@@ -30,15 +31,20 @@ class TrainingInput:
             raise InputError(f"featuresCols includes the label column '{label.field.name}'.")
         selected = [column.alias(f"f{slot}") for slot, column in enumerate(features.columns)]
         selected.append(label.plain("Label column", text=text_labels).alias(LABEL))
-        if weight_name := params._value("weightCol") or "":
-            weight = find_column(dataset, params, "weightCol")
-            selected.append(weight.plain("Weight column", text=False).alias(WEIGHT))
+        extras = {WEIGHT: params._value("weightCol"), OFFSET: params._value("offsetCol")}
+        for role in (role for role, name in extras.items() if name):
+            found = find_column(dataset, params, f"{role}Col")
+            selected.append(found.plain(f"{role.title()} column", text=False).alias(role))
         listed = [
             _slot_of(item, features.names) for item in params._value("categoricalFeatures") or ()
         ]
         categorical = sorted({*listed, *features.nominal, *features.text})
-        schema = Schema(features.title, label.field.name, weight_name, features.names, categorical)
+        columns = features.title, label.field.name, extras[WEIGHT], extras[OFFSET]
+        schema = Schema(*columns, features.names, categorical)
         return cls(dataset.select(selected), schema, label, features.text)
+
+    def space(self, width: int) -> FeatureSpace:
+        return FeatureSpace(width, list(self.schema.feature_names), self.text_slots)
 
 
 def _slot_of(feature: int | str, names: list[str]) -> int:

@@ -2,36 +2,27 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 from pyspark.sql import DataFrame
 
-from spark_hist_boost.cluster.failures import short_errors
-from spark_hist_boost.cluster.placement import Placement
 from spark_hist_boost.data.binning import find_bins
 from spark_hist_boost.data.labels import ClassWeights, LabelMean
 from spark_hist_boost.data.profile import Profiler
 from spark_hist_boost.data.rows import read_rows
 from spark_hist_boost.data.survey import Survey, Surveyor
+from spark_hist_boost.ml.estimator import Trainer
 from spark_hist_boost.ml.params import TreeParams
-from spark_hist_boost.ml.persistence import Saveable
-from spark_hist_boost.ml.scoring import FeatureSpace
-from spark_hist_boost.ml.summary import PhaseClock, TrainingSummary
+from spark_hist_boost.ml.summary import PhaseClock
 from spark_hist_boost.ml.training_input import TrainingInput
 from spark_hist_boost.rounds.loop import train
 from spark_hist_boost.trees.learner import TreeLearner
+from spark_hist_boost.trees.settings import TreeSettings
 from spark_hist_boost.trees.targets import Target
 
 
-class TreeEstimator(TreeParams, Saveable):
+class TreeEstimator(Trainer, TreeParams):
     _label_summary: type[LabelMean] | type[ClassWeights]
-
-    def __init__(self, **params: Any) -> None:
-        super().__init__()
-        self._set(**params)
-
-    def setParams(self, **params: Any) -> Self:
-        return self._set(**params)
 
     def _model_maker(self, source: TrainingInput, survey: Survey) -> Callable[..., Any]:
         """Check the labels, and return what builds the model from trees, features and summary."""
@@ -39,11 +30,8 @@ class TreeEstimator(TreeParams, Saveable):
 
     def _fit(self, dataset: DataFrame) -> Any:
         source = TrainingInput.of(dataset, self, text_labels=self._label_summary is ClassWeights)
-        settings, clock = self._tree_settings(), PhaseClock()
-        with (
-            short_errors(dataset.sparkSession.sparkContext),
-            Placement(source.frame, self._wishes()) as placement,
-        ):
+        settings, clock = self._as_settings(TreeSettings), PhaseClock()
+        with self._placed(source.frame) as placement:
             with clock.phase("reading"):
                 profiler = Profiler(source.schema.categorical, settings.max_bins)
                 surveyor = Surveyor(source.schema, self._label_summary, profiler)
@@ -68,15 +56,5 @@ class TreeEstimator(TreeParams, Saveable):
                 )
             with clock.phase("training"):
                 traffic = train(learner, learner.program, route, survey.tally)
-        summary = TrainingSummary(
-            learner.objective_history,
-            survey.rows,
-            traffic.transports,
-            traffic.rounds,
-            traffic.bytes_moved,
-            traffic.bytes_to_driver,
-            clock.seconds,
-        )
-        space = FeatureSpace(survey.width, list(source.schema.feature_names), source.text_slots)
-        model = make_model(learner.ensemble(), space, summary)
-        return self._copyValues(model._resetUid(self.uid))
+        summary = clock.summary(learner.objective_history, survey.rows, traffic)
+        return self._adopt(make_model(learner.ensemble(), source.space(survey.width), summary))

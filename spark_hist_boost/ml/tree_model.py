@@ -1,6 +1,5 @@
 """What the classification and regression models share."""
 
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -8,8 +7,8 @@ import pandas as pd
 import pyarrow as pa
 from pyspark.ml.linalg import SparseVector
 
+from spark_hist_boost.ml.model import Fitted
 from spark_hist_boost.ml.params import TreeParams
-from spark_hist_boost.ml.persistence import Saveable
 from spark_hist_boost.ml.scoring import FeatureSpace
 from spark_hist_boost.ml.summary import TrainingSummary
 from spark_hist_boost.trees.describe import debug_lines, trees_table
@@ -17,26 +16,12 @@ from spark_hist_boost.trees.ensemble import NODE_SCHEMA, Ensemble
 from spark_hist_boost.trees.predictor import Predictor
 
 
-class TreeModel(TreeParams, Saveable):
+class TreeModel(Fitted, TreeParams):
     def __init__(
         self, ensemble: Ensemble, space: FeatureSpace, summary: TrainingSummary | None = None
     ) -> None:
-        super().__init__()
-        self._ensemble, self._space, self._summary = ensemble, space, summary
-        self._predictor = Predictor.of(ensemble)
-
-    @property
-    def numFeatures(self) -> int:
-        return self._space.width
-
-    @property
-    def featureNames(self) -> list[str]:
-        return [self._space.name_of(slot) for slot in range(self.numFeatures)]
-
-    @property
-    def textFeatures(self) -> list[str]:
-        """The features that were strings in training."""
-        return [self._space.name_of(slot) for slot in self._space.text_slots]
+        super().__init__(space, summary)
+        self._ensemble, self._scores = ensemble, Predictor.of(ensemble).scores
 
     @property
     def getNumTrees(self) -> int:
@@ -63,17 +48,6 @@ class TreeModel(TreeParams, Saveable):
         """A row for each node, tree after tree, in preorder."""
         return trees_table(self._ensemble, self._space.name_of)
 
-    @property
-    def hasSummary(self) -> bool:
-        """False for a loaded model."""
-        return self._summary is not None
-
-    @property
-    def summary(self) -> TrainingSummary:
-        if self._summary is None:
-            raise RuntimeError("A loaded model has no training summary.")
-        return self._summary
-
     def __repr__(self) -> str:
         name, trees, features = type(self).__name__, self.getNumTrees, self.numFeatures
         return f"{name}: uid={self.uid}, numTrees={trees}, numFeatures={features}"
@@ -81,14 +55,13 @@ class TreeModel(TreeParams, Saveable):
     def _state(self) -> tuple[dict[str, Any], pa.Table]:
         ensemble = self._ensemble
         state = {
-            "features": asdict(self._space),
             "initialScores": ensemble.initial_scores.tolist(),
             "vocabularies": {
                 str(s): words.to_pylist() for s, words in ensemble.vocabularies.items()
             },
             "nodes": len(ensemble.nodes),
         }
-        return state, ensemble.nodes
+        return super()._state()[0] | state, ensemble.nodes
 
     @staticmethod
     def _saved_trees(state: dict[str, Any], table: pa.Table) -> tuple[Ensemble, FeatureSpace]:

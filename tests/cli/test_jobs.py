@@ -70,6 +70,20 @@ def test_the_predictions_have_the_reported_auc(trained, tmp_path):
     assert auc > 0.9
 
 
+def test_logistic_regression_trains_and_scores_with_an_offset(spark, tmp_path, capsys):
+    rows = customers(900, seed=0).assign(prior=lambda table: 6.0 * (table.shop == "10") - 3)
+    rows.to_csv(tmp_path / "train.csv", index=False)
+    rows.to_csv(tmp_path / "test.csv", index=False)
+    flags = [*train_flags(tmp_path), "--algorithm", "logistic", "--set", "offsetCol=prior"]
+    assert run(train, *flags) == 2
+    assert "these hold strings: 'shop'" in capsys.readouterr().err
+    assert run(train, *flags, "--drop", "shop", "--set", "standardization=false") == 0
+    assert metrics_of(tmp_path / "out")["params"]["standardization"] is False
+    assert run(predict, *predict_flags(tmp_path, tmp_path / "scored.csv")) == 0
+    scored = pd.read_csv(tmp_path / "scored.csv")
+    assert roc_auc_score(scored["status"], scored["probability_2"]) > 0.7
+
+
 def test_the_model_scores_raw_columns(spark, trained):
     rows = spark.createDataFrame([(30.0, "10"), (30.0, "20")], ["age.years", "shop"])
     scored = PipelineModel.load(str(trained / "out/model")).transform(rows)

@@ -26,6 +26,14 @@ def test_separate_executors_give_the_one_worker_model_even_if_one_is_killed():
     assert outcomes["resident, executor killed"]["same"]
 
 
+def test_owners_in_the_executors_survive_the_loss_of_one():
+    outcomes = run_scenario("owners_in_executors")
+    assert outcomes["same"]
+    undisturbed, disturbed = outcomes["sgd"]
+    assert disturbed == pytest.approx(undisturbed, rel=0.1)
+    assert len(disturbed) == 4
+
+
 def test_tasks_with_two_cpus_give_the_one_worker_model():
     assert run_scenario("two_cpus_a_task") == {
         execution: {"same": True, "transports": [execution]} for execution in ("jobs", "resident")

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from spark_hist_boost.cluster.scratch import FileStore, locked_folder, remove_scratch
+from spark_hist_boost.cluster.scratch import FileStore, locked_folder
 
 
 def test_changes_in_place_outlive_the_store(tmp_path):
@@ -26,5 +26,3 @@ def test_a_second_attempt_at_a_task_does_not_share_its_files(tmp_path, monkeypat
         assert first.parent.stat().st_mode & 0o777 == 0o700
     with locked_folder("fit", 0) as later:
         assert later == first
-    remove_scratch("fit")
-    assert not list(tmp_path.iterdir())

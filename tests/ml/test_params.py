@@ -7,6 +7,7 @@ from spark_hist_boost import (
     HistBoostRegressor,
     InputError,
 )
+from spark_hist_boost.trees.settings import TreeSettings
 
 DEFAULTS = {
     "maxIter": 100,
@@ -27,6 +28,9 @@ DEFAULTS = {
     "minInstancesPerCategory": 100,
     "categorySmoothing": 10,
     "categoryRegLambda": 10,
+    "treeLearner": "data",
+    "topK": 20,
+    "maxMemoryInMB": 512,
     "execution": "auto",
     "aggregationDepth": 2,
 }
@@ -43,7 +47,7 @@ def test_getters_setters_and_copies():
     assert (estimator.getMaxLeaves(), copy.getMaxLeaves(), copy.getStepSize()) == (7, 9, 0.5)
     assert copy.setWeightCol(None).getWeightCol() is None
     assert estimator.getWeightCol() == "w"
-    assert estimator._tree_settings().max_leaves == 7
+    assert estimator._as_settings(TreeSettings).max_leaves == 7
 
 
 def test_models_can_change_only_what_scoring_uses():

@@ -1,0 +1,128 @@
+"""L-BFGS, and under an L1 penalty its orthant-wise variant, OWL-QN (Andrew and Gao, 2007)."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from spark_hist_boost.compiled import kernel
+
+Smooth = Callable[[np.ndarray], tuple[float, np.ndarray]]  # a point's value and gradient
+
+_PAIRS = 10
+_ENOUGH_DESCENT = 1e-4  # Armijo's share of the descent that the slope promises
+_MOST_TRIALS = 25
+_PATIENCE = 3  # iterations that must together gain less than the tolerance
+_LAST_DIGITS = 2.0**-52
+
+
+class _Point(NamedTuple):
+    place: np.ndarray
+    value: float  # with the L1 penalty
+    gradient: np.ndarray  # without it
+
+
+class _Pair(NamedTuple):
+    """They only shape the search direction, so float32 is enough, and twice as fast."""
+
+    step: np.ndarray
+    change: np.ndarray  # of the gradient
+    curvature: float  # their product
+
+
+class QuasiNewton:
+    """The variables should be scaled to a curvature near 1.
+
+    An iteration changes nothing until it has succeeded, so one that raised can be run again.
+    """
+
+    def __init__(self, start: np.ndarray, l1: np.ndarray | None, tolerance: float) -> None:
+        self.place = start
+        self.values: list[float] = []  # at the start, and after each iteration
+        self.converged = False
+        self._l1, self._tolerance = l1, tolerance
+        self._pairs: deque[_Pair] = deque(maxlen=_PAIRS)
+
+    def advance(self, smooth: Smooth) -> None:
+        """The first call evaluates the start. Each further one tries an iteration."""
+        if not self.values:
+            self._accept(self._evaluate(smooth, self.place))
+        elif (point := self._search(smooth)) is not None:
+            self._remember(point)
+            self._accept(point)
+        else:
+            self.converged = not self._pairs
+            self._pairs.clear()
+
+    def _evaluate(self, smooth: Smooth, place: np.ndarray) -> _Point:
+        value, gradient = smooth(place)
+        return _Point(
+            place, value + (0 if self._l1 is None else self._l1 @ np.abs(place)), gradient
+        )
+
+    def _accept(self, point: _Point) -> None:
+        self._point, self.place, self._slope = point, point.place, self._steepest(point)
+        self.values.append(float(point.value))
+        recent = self.values[-1 - _PATIENCE :]
+        settled = len(recent) > _PATIENCE and recent[0] - recent[-1] <= self._tolerance * recent[-1]
+        self.converged = bool(settled or np.sqrt(self._slope @ self._slope) <= self._tolerance)
+
+    def _steepest(self, point: _Point) -> np.ndarray:
+        """The gradient; where the penalty has a kink, the least of the slopes there."""
+        if self._l1 is None:
+            return point.gradient
+        at_zero = point.gradient - point.gradient.clip(-self._l1, self._l1)
+        return np.where(point.place == 0, at_zero, point.gradient + np.sign(point.place) * self._l1)
+
+    def _search(self, smooth: Smooth) -> _Point | None:
+        """Back off from the full step until the value falls enough."""
+        direction, start, length = self._direction(), self._point, 1.0
+        for _ in range(_MOST_TRIALS):
+            place = self._moved(direction, length)
+            promised = self._slope @ (place - start.place)
+            if self._l1 is None and not promised < -_LAST_DIGITS * start.value:
+                break
+            if promised < 0:
+                point = self._evaluate(smooth, place)
+                if point.value <= start.value + _ENOUGH_DESCENT * promised:
+                    return point
+                lowest = -promised / (2 * (point.value - start.value - promised))  # of a parabola
+            length *= min(lowest, 0.5) if promised < 0 and lowest > 0.1 else 0.1
+        return None
+
+    def _moved(self, direction: np.ndarray, length: float) -> np.ndarray:
+        place = self.place + np.float64(length) * direction
+        if self._l1 is not None:  # a penalised variable stops at 0, and leaves it only downhill
+            sides = np.where(self.place == 0, -self._slope, self.place)
+            place[(place * sides <= 0) & (self._l1 > 0)] = 0
+        return place
+
+    def _direction(self) -> np.ndarray:
+        """The two-loop recursion."""
+        direction, shares = -self._slope.astype(np.float32), []
+        for step, change, curvature in reversed(self._pairs):
+            shares.append(float(step @ direction) / curvature)
+            _add_multiple(direction, -shares[-1], change)
+        for _, change, curvature in list(self._pairs)[-1:]:
+            direction *= curvature / float(change @ change)
+        for step, change, curvature in self._pairs:
+            _add_multiple(direction, shares.pop() - float(change @ direction) / curvature, step)
+        return direction
+
+    def _remember(self, point: _Point) -> None:
+        step, change = np.empty((2, len(self.place)), np.float32)
+        np.subtract(point.place, self.place, out=step)
+        np.subtract(point.gradient, self._point.gradient, out=change)
+        if self._l1 is not None:  # the curvature that counts is among the variables that can move
+            change[step == 0] = 0
+        curvature = float(step @ change)
+        if curvature > 1e-30 and change @ change > 1e-30:
+            self._pairs.append(_Pair(step, change, curvature))
+
+
+@kernel
+def _add_multiple(total: np.ndarray, factor: float, vector: np.ndarray) -> None:
+    narrow = np.float32(factor)
+    for i in range(len(total)):
+        total[i] += narrow * vector[i]

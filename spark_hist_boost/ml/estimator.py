@@ -1,0 +1,32 @@
+"""What every estimator's fit has in common."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+from pyspark.sql import DataFrame
+
+from spark_hist_boost.cluster.failures import short_errors
+from spark_hist_boost.cluster.placement import Placement
+from spark_hist_boost.ml.params import ExecutionParams
+from spark_hist_boost.ml.persistence import Saveable
+
+
+class Trainer(ExecutionParams, Saveable):
+    def __init__(self, **params: Any) -> None:
+        super().__init__()
+        self._set(**params)
+
+    def setParams(self, **params: Any) -> Self:
+        return self._set(**params)
+
+    @contextmanager
+    def _placed(self, rows: DataFrame) -> Iterator[Placement]:
+        with (
+            short_errors(rows.sparkSession.sparkContext),
+            Placement(rows, self._wishes()) as placement,
+        ):
+            yield placement
+
+    def _adopt(self, model: Any) -> Any:
+        return self._copyValues(model._resetUid(self.uid))

@@ -1,0 +1,69 @@
+"""Logistic regression whose workers fetch and push only the weights that their rows use."""
+
+from pyspark.ml.classification import ProbabilisticClassifier
+from pyspark.sql import DataFrame
+
+from spark_hist_boost.data.labels import ClassWeights
+from spark_hist_boost.data.rows import read_rows
+from spark_hist_boost.data.survey import Surveyor
+from spark_hist_boost.errors import InputError
+from spark_hist_boost.linear.fitting import LogisticFit
+from spark_hist_boost.linear.moments import MomentFinder
+from spark_hist_boost.linear.problem import LinearSettings
+from spark_hist_boost.ml.classes import Classes
+from spark_hist_boost.ml.estimator import Trainer
+from spark_hist_boost.ml.linear_params import LogisticParams
+from spark_hist_boost.ml.logistic_model import FetchPushLogisticRegressionModel
+from spark_hist_boost.ml.summary import PhaseClock
+from spark_hist_boost.ml.training_input import TrainingInput
+from spark_hist_boost.rounds.loop import Traffic, train
+
+
+class FetchPushLogisticRegression(Trainer, LogisticParams, ProbabilisticClassifier):
+    """Takes the place of MLlib's `LogisticRegression`. `explainParams()` lists the arguments."""
+
+    def _fit(self, dataset: DataFrame) -> FetchPushLogisticRegressionModel:
+        source, clock = self._source(dataset), PhaseClock()
+        with self._placed(source.frame) as placement:
+            with clock.phase("reading"):
+                surveyor = Surveyor(source.schema, ClassWeights, MomentFinder())
+                survey = surveyor.conclude(placement.read(read_rows, surveyor))
+                classes = Classes.of(sorted(survey.labels.by_label), survey.rows, source.label)
+                self._thresholds(len(classes.labels))
+                multinomial = self._is_multinomial(len(classes.labels))
+                settings = self._as_settings(LinearSettings)
+                fit = LogisticFit(settings, survey, source.schema, multinomial=multinomial)
+            with clock.phase("training"):
+                traffic = Traffic()
+                if not fit.is_constant:
+                    placement.collect_if_small(survey.entries * len(classes.trained) // 2)
+                    route = placement.route(fit.to_blocks, fit.shard_bytes(), fit.shuffles)
+                    traffic = train(fit.learner, fit.learner.program, route, survey.tally)
+        summary = clock.summary(
+            fit.learner.objective_history, survey.rows, traffic, from_start=not fit.shuffles
+        )
+        parts = classes, fit.coefficients(), multinomial, source.space(survey.width), summary
+        return self._adopt(FetchPushLogisticRegressionModel(*parts))
+
+    def _source(self, dataset: DataFrame) -> TrainingInput:
+        source = TrainingInput.of(dataset, self, text_labels=True)
+        if source.text_slots:
+            names = ", ".join(
+                f"'{source.schema.feature_names[slot]}'" for slot in source.text_slots
+            )
+            raise InputError(
+                f"Logistic regression needs numeric features, but these hold strings: {names}. "
+                "Leave them out, or encode them with OneHotEncoder or FeatureHasher."
+            )
+        return source
+
+    def _is_multinomial(self, classes: int) -> bool:
+        family = self._value("family")
+        if family == "binomial" and classes > 2:
+            raise InputError(f"family is 'binomial', but the label has {classes} classes.")
+        multinomial = family == "multinomial" or classes > 2
+        if multinomial and self._value("offsetCol"):
+            raise InputError(
+                "offsetCol needs the binomial family: it would shift all classes alike."
+            )
+        return multinomial

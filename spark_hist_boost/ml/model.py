@@ -1,0 +1,91 @@
+"""What every model has: its features, its summary, and a step from features to scores."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyspark.ml.linalg import DenseVector, Vector
+from pyspark.sql import DataFrame
+
+from spark_hist_boost.data.features import Features
+from spark_hist_boost.data.labels import Label
+from spark_hist_boost.ml.classes import OUTPUT_TYPES, Classes
+from spark_hist_boost.ml.params import ClassParams, ColumnParams
+from spark_hist_boost.ml.persistence import Saveable
+from spark_hist_boost.ml.scoring import FeatureSpace, Outputs, Scoring
+from spark_hist_boost.ml.summary import TrainingSummary
+
+
+class Fitted(ColumnParams, Saveable):
+    _scores: Callable[[Features], np.ndarray]  # refers to nothing but what an executor needs
+
+    def __init__(self, space: FeatureSpace, summary: TrainingSummary | None) -> None:
+        super().__init__()
+        self._space, self._summary = space, summary
+
+    @property
+    def numFeatures(self) -> int:
+        return self._space.width
+
+    @property
+    def featureNames(self) -> list[str]:
+        return [self._space.name_of(slot) for slot in range(self.numFeatures)]
+
+    @property
+    def textFeatures(self) -> list[str]:
+        """The features that were strings in training."""
+        return [self._space.name_of(slot) for slot in self._space.text_slots]
+
+    @property
+    def hasSummary(self) -> bool:
+        """False for a loaded model."""
+        return self._summary is not None
+
+    @property
+    def summary(self) -> TrainingSummary:
+        if self._summary is None:
+            raise RuntimeError("A loaded model has no training summary.")
+        return self._summary
+
+    def _state(self) -> tuple[dict[str, Any], pa.Table | None]:
+        return {"features": asdict(self._space)}, None
+
+
+class FittedClassifier(Fitted, ClassParams):
+    _classes: Classes
+
+    @property
+    def classes(self) -> list[Label]:
+        """The labels, in the order of the probability vector."""
+        return list(self._classes.labels)
+
+    @property
+    def numClasses(self) -> int:
+        return len(self._classes.labels)
+
+    def predict(self, value: Vector | Sequence[Any]) -> float:
+        return float(self._score_row(value, "prediction"))
+
+    def predictRaw(self, value: Vector | Sequence[Any]) -> DenseVector:
+        return DenseVector(self._score_row(value, "margins"))
+
+    def predictProbability(self, value: Vector | Sequence[Any]) -> DenseVector:
+        return DenseVector(self._score_row(value, "probabilities"))
+
+    def _score_row(self, value: Vector | Sequence[Any], output: str) -> Any:
+        return self._outputs()(self._scores(self._space.read_row(value)))[output][0]
+
+    def _outputs(self) -> Callable[[np.ndarray], Outputs]:
+        thresholds = self._thresholds(self.numClasses)
+        return partial(self._classes.outputs, thresholds=thresholds)
+
+    def _transform(self, dataset: DataFrame) -> DataFrame:
+        scoring = Scoring(self._space, self._scores, self._outputs(), OUTPUT_TYPES)
+        return scoring.transform(dataset, self, self._classes.columns)
+
+    def _state(self) -> tuple[dict[str, Any], pa.Table | None]:
+        state, table = super()._state()
+        return state | {"classes": asdict(self._classes)}, table

@@ -1,0 +1,1 @@
+"""A parameter server on the driver loop: tables of rows, fetched and pushed by key."""

@@ -1,0 +1,68 @@
+"""Wide data on Spark: bins found in shares, and owners that live in the tasks."""
+
+import socket
+from dataclasses import replace
+
+import pytest
+
+from spark_hist_boost import HistBoostClassificationModel, HistBoostClassifier
+from spark_hist_boost.cluster.settings import ClusterSettings
+from tests.cluster.faults import after_iteration, resident_workers
+from tests.frames import column, frame, halves, same_trees, sparse_rows
+from tests.local import wide_sample
+
+PARAMS = {"maxIter": 2, "maxLeaves": 4, "minInstancesPerNode": 1, "numWorkers": 2}
+WIDTH = 6005
+SPREAD = (2**31 - 1) // WIDTH
+
+
+@pytest.fixture(scope="module")
+def data(spark):
+    rows = sparse_rows(*wide_sample(3000, WIDTH - 5, classes=2), SPREAD)
+    return frame(spark, halves(rows))
+
+
+@pytest.fixture(scope="module")
+def expected(data):
+    return HistBoostClassifier(**PARAMS | {"numWorkers": 1}, execution="driver").fit(data)
+
+
+@pytest.mark.parametrize(("execution", "to_driver"), [("resident", (0, 0.01)), ("jobs", (0.9, 1))])
+def test_every_way_of_merging_gives_the_same_model(data, expected, execution, to_driver):
+    model = HistBoostClassifier(**PARAMS, execution=execution).fit(data)
+    assert same_trees(model, expected)
+    assert to_driver[0] < model.summary.bytesToDriver / model.summary.bytesMoved < to_driver[1]
+
+
+def test_a_lost_owner_costs_no_tree(data, expected):
+    with after_iteration(1, lambda: resident_workers()[0].kill()):
+        assert same_trees(HistBoostClassifier(**PARAMS, execution="resident").fit(data), expected)
+
+
+def test_tasks_without_a_port_leave_the_merge_to_the_driver(spark, data, expected, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    settings = replace(ClusterSettings.of(spark), ports=range(port, port + 1))  # one for all three
+    monkeypatch.setattr(ClusterSettings, "of", lambda _: settings)
+    model = HistBoostClassifier(**PARAMS, execution="resident").fit(data)
+    assert same_trees(model, expected)
+    assert model.summary.transports == ["resident"]
+    assert model.summary.bytesToDriver > model.summary.bytesMoved / 2
+
+
+def test_voting_gives_one_model_on_every_transport(data):
+    first, *others = (
+        HistBoostClassifier(**PARAMS, treeLearner="voting", topK=3, execution=execution).fit(data)
+        for execution in ("driver", "resident", "jobs")
+    )
+    assert all(same_trees(model, first) for model in others)
+
+
+def test_a_model_of_the_greatest_width_is_small_and_scores(data, expected, tmp_path):
+    expected.save(tmp_path / "model")
+    loaded = HistBoostClassificationModel.load(tmp_path / "model")
+    assert sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file()) < 20_000
+    assert loaded.featureImportances.size == WIDTH * SPREAD
+    some = data.limit(20)
+    one_by_one = [expected.predictRaw(row.features) for row in some.collect()]
+    assert (column(loaded.transform(some), "rawPrediction") == one_by_one).all()

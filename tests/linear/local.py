@@ -1,0 +1,69 @@
+"""Logistic regression without a JVM, and its objective written out plainly."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import logsumexp
+
+from spark_hist_boost.data.labels import ClassWeights
+from spark_hist_boost.data.survey import Schema, Surveyor
+from spark_hist_boost.linear.fitting import LogisticFit
+from spark_hist_boost.linear.moments import MomentFinder
+from spark_hist_boost.linear.problem import LinearSettings
+from spark_hist_boost.rounds.local import LocalTransport
+from spark_hist_boost.rounds.loop import Traffic, train
+from tests.local import chunked
+
+
+def linear_sample(rows=600, width=30, classes=2, seed=0):
+    """Five dense features on very different scales, then sparse ones."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(rows, width))
+    x[:, 5:] = (x[:, 5:] + 1) * (rng.random((rows, width - 5)) < 0.1)
+    margins = x @ np.random.default_rng(0).normal(0, 0.7, (width, classes))
+    y = (margins + rng.gumbel(size=margins.shape)).argmax(axis=1) * 1.0
+    x[:, :3] = x[:, :3] * [100, 0.01, 1] + [0, 0, 5]
+    return x, y
+
+
+@dataclass
+class LinearFit:
+    matrix: np.ndarray  # (outputs, width)
+    intercepts: np.ndarray
+    history: list
+    traffic: Traffic
+
+    def margins(self, x):
+        return x @ self.matrix.T + self.intercepts
+
+
+def fit_linear(x, y, *, transport=LocalTransport, layout=None, multinomial=False, **settings):
+    """`layout` is the arguments of `chunked`."""
+    dataset, surveyor = (
+        chunked(x, y, **layout or {}),
+        Surveyor(Schema(), ClassWeights, MomentFinder()),
+    )
+    survey = surveyor.conclude(dataset.aggregate(surveyor))
+    multinomial = multinomial or y.max() > 1
+    fit = LogisticFit(LinearSettings(**settings), survey, Schema(), multinomial=multinomial)
+    blocks = dataset.flat_map(fit.to_blocks)
+    traffic = train(fit.learner, fit.learner.program, lambda _: transport(blocks), survey.tally)
+    found = fit.coefficients()
+    matrix = np.zeros((len(found.intercepts), x.shape[1]))
+    matrix[:, found.slots // (survey.width // x.shape[1])] = found.values.T
+    return LinearFit(matrix, found.intercepts, fit.learner.objective_history, traffic)
+
+
+def objective(
+    x, y, matrix, intercepts, reg=0.0, l1_share=0.0, standardized=True, weights=None, offsets=0.0
+):
+    margins = x @ matrix.T + intercepts
+    if len(matrix) == 1:
+        margins = np.column_stack([np.zeros(len(x)), margins[:, 0] + offsets])
+    losses = logsumexp(margins, axis=1) - margins[np.arange(len(y)), y.astype(int)]
+    weights = np.ones(len(y)) if weights is None else weights
+    squares = weights @ (x - np.average(x, axis=0, weights=weights)) ** 2
+    spread = np.sqrt(squares / (weights.sum() - weights @ weights / weights.sum()))
+    scaled = matrix * (spread if standardized else 1)
+    penalty = l1_share * np.abs(scaled).sum() + (1 - l1_share) / 2 * (scaled**2).sum()
+    return np.average(losses, weights=weights) + reg * penalty

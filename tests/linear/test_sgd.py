@@ -1,0 +1,56 @@
+from functools import partial
+
+import numpy as np
+import pytest
+from sklearn.metrics import roc_auc_score
+
+from benchmarks.datasets import PUBLIC
+from spark_hist_boost.rounds.local import LocalTransport
+from tests.linear.local import fit_linear, linear_sample, objective
+
+THREE = partial(LocalTransport, threads=3)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize("l1_share", [0, 0.5])
+def test_default_steps_come_near_the_optimum_on_rows_sorted_by_label(classes, l1_share):
+    x, y = linear_sample(4000, classes=classes)
+    x, y = x[np.argsort(y)], np.sort(y)
+    weights = np.random.default_rng(0).uniform(100, 900, len(y))
+    layout = {"weights": weights, "parts": 4, "sparse": True}
+    train = partial(fit_linear, x, y, layout=layout, reg_param=0.01, elastic_net_param=l1_share)
+    found, least = train(solver="sgd", transport=THREE), train().history[-1]
+    reached = objective(x, y, found.matrix, found.intercepts, 0.01, l1_share, weights=weights)
+    assert least - 1e-6 < reached < least * 1.005
+    assert found.history[-1] == pytest.approx(reached, rel=0.01)
+    assert found.history[0] > found.history[-1]
+
+
+def test_a_run_depends_on_the_workers_but_not_on_the_servers():
+    train = partial(fit_linear, *linear_sample(), solver="sgd", max_iter=3, batch_size=20)
+    first, *others = (train(transport=THREE, num_servers=n, local_steps=2) for n in (1, 2, 7))
+    assert first.traffic.rounds == 3 * 5
+    for other in others:
+        np.testing.assert_array_equal(other.matrix, first.matrix)
+
+
+def test_the_weights_bypass_the_driver():
+    x, y = linear_sample(width=300)
+    train = partial(fit_linear, x, y, solver="sgd", batch_size=50, transport=THREE, tol=0)
+    short, long = train(max_iter=1).traffic, train(max_iter=5).traffic
+    assert long.bytes_to_driver - short.bytes_to_driver < 100 * long.rounds
+    assert long.bytes_moved - short.bytes_moved > 10_000 * long.rounds
+
+
+@pytest.mark.parametrize("name", ["heart_scale", "agaricus", "higgs_sample", "sparse_text"])
+def test_held_out_auc_is_that_of_lbfgs(public_data, name):
+    data = PUBLIC[name](public_data / name)
+    x = data.features.toarray() if data.is_sparse else data.features.to_numpy()
+    held = np.random.default_rng(0).random(len(x)) < 0.3
+    layout = {"sparse": data.is_sparse}
+    train = partial(fit_linear, x[~held], data.labels[~held], layout=layout, reg_param=0.01)
+    exact, stepped = (
+        roc_auc_score(data.labels[held], found.margins(x[held]))
+        for found in (train(), train(solver="sgd", transport=THREE))
+    )
+    assert stepped > exact - 0.005
