@@ -8,7 +8,7 @@ export PYSPARK_PYTHON := $(BIN)/python
 export SPARK_LOCAL_IP := 127.0.0.1
 unexport SPARK_HOME
 
-.PHONY: demo test test-slow lint bench accuracy java clean
+.PHONY: demo test test-slow lint bench accuracy scaling java clean
 
 demo: java $(VENV)/.has-demo
 	$(BIN)/python jobs/demo.py
@@ -30,6 +30,9 @@ bench: java $(VENV)/.has-bench
 
 accuracy: java $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.accuracy $(ARGS)
+
+scaling: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.scaling $(ARGS)
 
 java:
 	@"$(if $(JAVA_HOME),$(JAVA_HOME)/bin/)java" -version >/dev/null 2>&1 || \

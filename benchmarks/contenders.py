@@ -15,15 +15,15 @@ from pyspark.sql.functions import col
 
 from benchmarks import CORES
 from benchmarks.frames import cached_vectors
-from benchmarks.settings import BEST_FIRST, DEPTH_SIX, Settings
-from benchmarks.workloads import DENSE_FEATURES
+from benchmarks.settings import Settings
+from benchmarks.workloads import DENSE_FEATURES, WIDTH, held_out_folder
 
-Arrays = tuple[np.ndarray, np.ndarray]
+Arrays = tuple[Any, np.ndarray]  # the first may be a sparse matrix
 
 
 class Contender(ABC):
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, workload: str, settings: Settings) -> None:
+        self.workload, self.settings = workload, settings
 
     @abstractmethod
     def load(self, folder: Path) -> Any:
@@ -46,7 +46,7 @@ class Contender(ABC):
 
 class OnSpark(Contender):
     def load(self, folder: Path) -> DataFrame:
-        return cached_vectors(folder)
+        return cached_vectors(folder, WIDTH[self.workload])
 
     def transform(self, model: Any, data: DataFrame) -> None:
         model.transform(data).write.format("noop").mode("overwrite").save()
@@ -58,22 +58,21 @@ class OnSpark(Contender):
 
 
 class HistBoost(OnSpark):
-    def __init__(self, settings: Settings, execution: str) -> None:
-        super().__init__(settings)
-        self.execution = execution
+    def __init__(self, workload: str, settings: Settings, execution: str, **params: Any) -> None:
+        super().__init__(workload, settings)
+        self.execution, self._params = execution, params
 
     def fit(self, data: DataFrame, settings: Settings) -> Any:
         from spark_hist_boost import HistBoostClassifier
 
-        params = settings.for_hist_boost()
+        params = settings.for_hist_boost() | self._params
         model = HistBoostClassifier(execution=self.execution, numWorkers=CORES, **params).fit(data)
         if list(model.summary.transports) != [self.execution]:
             raise RuntimeError(f"asked for {self.execution}, ran on {model.summary.transports}")
         return model
 
     def summary(self, model: Any) -> dict[str, Any]:
-        names = ("rounds", "bytesMoved", "secondsByPhase")
-        return {name: getattr(model.summary, name) for name in names}
+        return _our_summary(model)
 
 
 class XGBoostSpark(OnSpark):
@@ -121,12 +120,71 @@ class XGBoost(Native):
         return XGBClassifier(n_jobs=CORES, **settings.for_xgboost()).fit(*data)
 
 
-CONTENDERS: dict[str, Contender] = {
-    "resident": HistBoost(BEST_FIRST, "resident"),
-    "xgboost.spark": XGBoostSpark(BEST_FIRST),
-    "lightgbm": LightGBM(BEST_FIRST),
-    "xgboost": XGBoost(BEST_FIRST),
-    "jobs": HistBoost(DEPTH_SIX, "jobs"),
-    "mllib": MLlib(DEPTH_SIX),
-}
-OURS = [name for name, contender in CONTENDERS.items() if isinstance(contender, HistBoost)]
+class SparseNative(Native):
+    def load(self, folder: Path) -> Arrays:
+        from scipy.sparse import csr_matrix
+
+        table = pq.read_table(folder).combine_chunks()
+        indices, values = (table[name].chunk(0) for name in ("indices", "values"))
+        arrays = (
+            part.to_numpy() for part in (values.flatten(), indices.flatten(), indices.offsets)
+        )
+        return csr_matrix(tuple(arrays), (len(table), WIDTH[self.workload])), table[
+            "label"
+        ].to_numpy()
+
+
+class LightGBMByColumn(SparseNative):
+    def fit(self, data: Arrays, settings: Settings) -> Any:
+        from lightgbm import LGBMClassifier
+
+        params = settings.for_lightgbm()
+        return LGBMClassifier(n_jobs=CORES, force_col_wise=True, **params).fit(*data)
+
+
+class XGBoostOnUsableColumns(SparseNative, XGBoost):
+    """It runs out of memory on all columns, so those that cannot split are removed, untimed."""
+
+    def load(self, folder: Path) -> Arrays:
+        features, labels = super().load(folder)
+        if folder != held_out_folder(self.workload):
+            self._usable = np.flatnonzero(features.getnnz(axis=0) >= self.settings.min_rows)
+        return features[:, self._usable], labels
+
+
+class FetchPush(OnSpark):
+    def __init__(self, workload: str, **params: Any) -> None:
+        super().__init__(workload, Settings())
+        self._params: dict[str, Any] = params | {"regParam": 0.01}
+
+    def fit(self, data: DataFrame, settings: Settings) -> Any:
+        from spark_hist_boost import FetchPushLogisticRegression
+
+        return FetchPushLogisticRegression(maxIter=settings.trees, **self._params).fit(data)
+
+    def summary(self, model: Any) -> dict[str, Any]:
+        return _our_summary(model) | {"iterations": model.summary.totalIterations}
+
+
+class Widened(FetchPush):
+    """The same rows, declared a hundred times as wide."""
+
+    def load(self, folder: Path) -> DataFrame:
+        return cached_vectors(folder, 100 * WIDTH[self.workload])
+
+
+class MLlibLogistic(FetchPush):
+    def fit(self, data: DataFrame, settings: Settings) -> Any:
+        from pyspark.ml.classification import LogisticRegression
+
+        return LogisticRegression(maxIter=settings.trees, **self._params).fit(data)
+
+    def summary(self, model: Any) -> dict[str, Any]:
+        history = model.summary.objectiveHistory
+        return {"objective": history[-1], "iterations": len(history) - 1}
+
+
+def _our_summary(model: Any) -> dict[str, Any]:
+    names = ("rounds", "bytesMoved", "bytesToDriver", "secondsByPhase")
+    objective = {"objective": model.summary.objectiveHistory[-1]}
+    return {name: getattr(model.summary, name) for name in names} | objective

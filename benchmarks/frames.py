@@ -1,6 +1,6 @@
 """The workloads as cached DataFrames of `features` and `label`, one partition a core."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -23,14 +23,14 @@ def cached_vectors(folder: Path, width: int = 0) -> DataFrame:
     """`width` is the one that sparse vectors declare. The dense workload needs none."""
     rows = local_spark().read.parquet(str(folder)).repartition(CORES)
     if "indices" in rows.columns:
-        frame = rows.mapInArrow(partial(_sparse_vectors, width), _SCHEMA)
+        frame = rows.mapInArrow(partial(sparse_vectors, width), _SCHEMA)
     else:
         frame = rows.select(array_to_vector(array(*DENSE_FEATURES)).alias("features"), "label")
     frame.cache().count()
     return frame
 
 
-def _sparse_vectors(width: int, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+def sparse_vectors(width: int, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     for batch in batches:
         fields = {
             "type": np.zeros(len(batch), np.int8),

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import psutil
 
 ROLES = WORKERS, DRIVER, JVM = "workers", "driver", "jvm"
+LARGEST = "largest"  # of the single Python processes
+MOST_SECONDS, MOST_BYTES = 1800, 18 << 30  # a trial is ended beyond either
 SAMPLE_SECONDS = 0.1
 # Listing descendants reads the whole process table, so it is done less often than sampling.
 SAMPLES_PER_LISTING = 10
@@ -28,10 +30,14 @@ class Sample:
 def sample_until_exit(driver: psutil.Popen) -> list[Sample]:
     samples: list[Sample] = []
     roles: dict[psutil.Process, str] = {}
+    deadline = time.monotonic() + MOST_SECONDS
     while driver.poll() is None:
         roles = _list_roles(driver) or roles
         for _ in range(SAMPLES_PER_LISTING):
-            samples += _sample(roles)
+            samples += (latest := _sample(roles))
+            if sum(s.resident_bytes for s in latest) > MOST_BYTES or time.monotonic() > deadline:
+                with suppress(psutil.NoSuchProcess):
+                    driver.kill()
             time.sleep(SAMPLE_SECONDS)
     # The JVM outlives its driver by a moment, and must not overlap the next trial.
     psutil.wait_procs(roles, timeout=5)
@@ -46,7 +52,8 @@ def peak_bytes(samples: list[Sample], start: float, end: float) -> dict[str, int
     for sample in during:
         if sample.role != WORKERS or sample.pid in busy:
             totals[sample.role][sample.time] += sample.resident_bytes
-    return {role: max(totals[role].values(), default=0) for role in ROLES}
+    largest = max((sample.resident_bytes for sample in during if sample.role != JVM), default=0)
+    return {role: max(totals[role].values(), default=0) for role in ROLES} | {LARGEST: largest}
 
 
 def _busy_pids(samples: list[Sample]) -> set[int]:

@@ -10,7 +10,7 @@ LARGEST_LOG_LOSS_HESSIAN = 0.25
 class Settings:
     """The defaults are ours and LightGBM's alike."""
 
-    trees: int = 100
+    trees: int = 100  # for logistic regression, the most iterations
     leaves: int = 31
     depth: int | None = None
     learning_rate: float = 0.1
@@ -66,3 +66,4 @@ class Settings:
 
 BEST_FIRST = Settings()
 DEPTH_SIX = Settings(trees=10, leaves=64, depth=6)
+EVERY_COLUMN = Settings(trees=20, min_rows=1)

@@ -1,4 +1,4 @@
-"""Time, memory and held-out AUC on the workload `dense`, beside the peers."""
+"""Time, memory and held-out AUC beside the peers."""
 
 import argparse
 import json
@@ -8,13 +8,15 @@ from statistics import median
 from tempfile import TemporaryDirectory
 
 from benchmarks import BUILD, CORES
-from benchmarks.contenders import CONTENDERS, OURS
+from benchmarks.contenders import FetchPush
 from benchmarks.memory import ROLES
+from benchmarks.races import CONTENDERS, RACES
 from benchmarks.report import describe_machine, print_table
-from benchmarks.targets import Trials, Verdict, judge_memory, judge_speed, median_peak
+from benchmarks.targets import Trials, Verdict, judge_memory, judge_others, judge_speed, median_peak
 from benchmarks.trial import WARM_UP_SCALE, WARM_UP_TREES, Trial, run_trial
 from benchmarks.workloads import training_rows
 
+DENSE_OURS = ["resident", "jobs"]  # whose compiling, and memory a row, are measured too
 # Enough rows to fill each worker's reading buffers, which belong to the constant.
 MEMORY_BASELINE_SCALE = 1 / 3
 # Nearer to the baseline than this, the growth is lost in the noise.
@@ -32,9 +34,9 @@ class Results:
 
 def main() -> None:
     options = parse_options()
-    results = measure(options.only, options.scale, options.repeats)
+    results = measure(options.only or list(RACES[options.race]), options.scale, options.repeats)
     verdicts = judge(results)
-    print(f"\ndense, {training_rows(results.scale):,} rows, {CORES} cores", end=", ")
+    print(f"\nscale {results.scale:g}, {CORES} cores", end=", ")
     print(f"median (range) of {options.repeats}\n{results.machine}")
     print_contenders(results.trials)
     print_phases(results.trials)
@@ -45,9 +47,10 @@ def main() -> None:
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
-    parser.add_argument("--scale", type=float, default=1.0, help="1 is 2,000,000 rows")
+    parser.add_argument("--scale", type=float, default=1.0, help="of the workloads' rows")
+    parser.add_argument("--race", choices=RACES, default="dense")
     parser.add_argument("--repeats", type=int, default=1, help="trials of each contender")
-    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, help="in place of a race")
     options = parser.parse_args()
     if options.scale < WARM_UP_SCALE or options.repeats < 1:
         parser.error(f"--scale must be at least {WARM_UP_SCALE}, and --repeats at least 1")
@@ -56,7 +59,7 @@ def parse_options() -> argparse.Namespace:
 
 def measure(names: list[str], scale: float, repeats: int) -> Results:
     results = Results(scale, describe_machine())
-    ours = [name for name in OURS if name in names]
+    ours = [name for name in DENSE_OURS if name in names]
     if ours:
         results.by_kernel_cache = measure_compiling(ours[0])
     for _ in range(repeats):  # interleaved, so that a machine's drift falls on all alike
@@ -78,7 +81,8 @@ def measure_compiling(name: str) -> dict[str, Trial]:
 
 
 def announced_trial(name: str, scale: float, **environment: str) -> Trial:
-    print(f"{name}, {training_rows(scale):,} rows: ", end="", file=sys.stderr, flush=True)
+    rows = training_rows(scale, CONTENDERS[name].workload)
+    print(f"{name}, {rows:,} rows: ", end="", file=sys.stderr, flush=True)
     trial = run_trial(name, scale, **environment)
     print(", ".join(f"{step} {s:.1f} s" for step, s in trial.seconds.items()), file=sys.stderr)
     return trial
@@ -86,14 +90,18 @@ def announced_trial(name: str, scale: float, **environment: str) -> Trial:
 
 def judge(results: Results) -> list[Verdict]:
     small_rows, rows = training_rows(MEMORY_BASELINE_SCALE), training_rows(results.scale)
-    return judge_speed(results.trials) + [
-        judge_memory(name, baselines, small_rows, results.trials[name], rows)
-        for name, baselines in results.memory_baselines.items()
-    ]
+    return (
+        judge_speed(results.trials)
+        + judge_others(results.trials)
+        + [
+            judge_memory(name, baselines, small_rows, results.trials[name], rows)
+            for name, baselines in results.memory_baselines.items()
+        ]
+    )
 
 
 def print_contenders(trials: Trials) -> None:
-    header = ["contender", "trees", "fit, s", "transform, s", "workers, MB", "driver, MB"]
+    header = ["contender", "model", "fit, s", "transform, s", "workers, MB", "driver, MB"]
     rows = [contender_row(name, repeats) for name, repeats in trials.items()]
     print_table([*header, "JVM, MB", "held-out AUC"], rows)
     print("\nMemory is the peak resident size during the fit, without idle Python workers.")
@@ -102,10 +110,13 @@ def print_contenders(trials: Trials) -> None:
 def contender_row(name: str, trials: list[Trial]) -> list[str]:
     settings = CONTENDERS[name].settings
     size = f"depth {settings.depth}" if settings.depth else f"{settings.leaves} leaves"
+    model = f"{settings.trees} trees of {size}"
+    if isinstance(CONTENDERS[name], FetchPush):
+        model = f"{trials[0].summary['iterations']} iterations"
     peaks = [median_peak(trials, "fit", role) for role in ROLES]
     return [
         name,
-        f"{settings.trees} of {size}",
+        model,
         *(with_range([trial.seconds[step] for trial in trials]) for step in ("fit", "transform")),
         *(f"{peak / 1e6:.0f}" if peak else "-" for peak in peaks),
         f"{median(trial.auc for trial in trials):.4f}",
@@ -113,16 +124,23 @@ def contender_row(name: str, trials: list[Trial]) -> list[str]:
 
 
 def print_phases(trials: Trials) -> None:
-    rows = [phases_row(name, trials[name]) for name in OURS if name in trials]
+    rows = [
+        phases_row(name, trials[name]) for name in trials if "rounds" in trials[name][0].summary
+    ]
     if rows:
-        print_table(["contender", "rounds", "moved, MB", "seconds by phase"], rows)
+        print_table(["contender", "rounds", "moved, MB", "to driver, MB", "seconds by phase"], rows)
 
 
 def phases_row(name: str, trials: list[Trial]) -> list[str]:
     """From the median fit, so that the phases add up to a time that was measured."""
     summary = sorted(trials, key=lambda trial: trial.seconds["fit"])[len(trials) // 2].summary
     phases = ", ".join(f"{phase} {s:.2f}" for phase, s in summary["secondsByPhase"].items())
-    return [name, summary["rounds"], f"{summary['bytesMoved'] / 1e6:.0f}", phases]
+    return [
+        name,
+        summary["rounds"],
+        *(f"{summary[key] / 1e6:.0f}" for key in ("bytesMoved", "bytesToDriver")),
+        phases,
+    ]
 
 
 def print_compile_time(by_kernel_cache: dict[str, Trial]) -> None:

@@ -1,18 +1,43 @@
-"""The speed and memory targets, judged from trials."""
+"""The targets, judged from trials."""
 
 from dataclasses import dataclass
+from functools import reduce
+from operator import getitem
 from statistics import median
+from typing import cast
 
-from benchmarks.memory import WORKERS
+from benchmarks.memory import LARGEST, WORKERS
 from benchmarks.trial import Trial
-from benchmarks.workloads import DENSE_FEATURES
+from benchmarks.workloads import DENSE_FEATURES, WIDTH
 
 # step, our contender, the peer, how many times as fast
 SPEED_TARGETS = [
     ("fit", "resident", "xgboost.spark", 2),
     ("fit", "jobs", "mllib", 3),
     ("transform", "resident", "xgboost.spark", 2),
+    ("fit", "text", "text-lightgbm", 2),
+    ("fit", "clicks", "clicks-xgboost", 2),
+    ("fit", "all-clicks", "all-clicks-xgboost", 5),
+    ("fit", "clicks-lbfgs", "clicks-mllib", 5),
+    ("fit", "text-lbfgs", "text-mllib", 1),
+    ("fit", "dense-lbfgs", "dense-mllib", 1),
 ]
+# our contender, the other, how far below the other's our held-out AUC may lie
+AUC_TARGETS = [
+    ("text", "text-lightgbm", 0.002),
+    ("clicks", "clicks-xgboost", 0.002),
+    ("all-clicks", "all-clicks-xgboost", 0.002),
+    ("text-voting", "text", 0.003),
+    *((f"{name}-sgd", f"{name}-lbfgs", 0.005) for name in WIDTH),
+]
+# a figure of the summary, our contender, the other, the greatest ratio of the two
+RATIO_TARGETS = [
+    ("bytesMoved", "text-voting", "text", 0.2),
+    ("bytesMoved", "clicks-lbfgs-widened", "clicks-lbfgs", 1.2),
+    ("secondsByPhase.training", "clicks-lbfgs-widened", "clicks-lbfgs", 1.2),
+    *(("objective", f"{name}-lbfgs", f"{name}-mllib", 1.001) for name in WIDTH),
+]
+PROCESS_BYTES = {"all-clicks": 1.5e9}
 # Twice the binned data at a byte a cell, and 64 bytes for the one score of a binary task.
 ALLOWED_BYTES_PER_ROW = 2 * len(DENSE_FEATURES) + 64
 
@@ -34,6 +59,29 @@ def judge_speed(trials: Trials) -> list[Verdict]:
             target = f"{step}, {ours}: at least {wanted}x as fast as {peer}"
             verdicts.append(Verdict(target, f"{ratio:.2f}x", ratio >= wanted))
     return verdicts
+
+
+def judge_others(trials: Trials) -> list[Verdict]:
+    verdicts = []
+    for ours, other, slack in AUC_TARGETS:
+        if ours in trials and other in trials:
+            lead = median(t.auc for t in trials[ours]) - median(t.auc for t in trials[other])
+            target = f"AUC, {ours}: at most {slack} below {other}"
+            verdicts.append(Verdict(target, f"{lead:+.4f}", lead >= -slack))
+    for figure, ours, other, most in RATIO_TARGETS:
+        if ours in trials and other in trials:
+            ratio = _median_figure(trials[ours], figure) / _median_figure(trials[other], figure)
+            target = f"{figure}, {ours}: at most {most}x that of {other}"
+            verdicts.append(Verdict(target, f"{ratio:.4f}x", ratio <= most))
+    for name in PROCESS_BYTES.keys() & trials.keys():
+        peak, most = median_peak(trials[name], "fit", LARGEST), PROCESS_BYTES[name]
+        target = f"{name}: under {most / 1e9} GB in each Python process"
+        verdicts.append(Verdict(target, f"{peak / 1e9:.2f} GB", peak < most))
+    return verdicts
+
+
+def _median_figure(trials: list[Trial], path: str) -> float:
+    return median(cast(float, reduce(getitem, path.split("."), t.summary)) for t in trials)
 
 
 def judge_memory(

@@ -14,7 +14,8 @@ from typing import Any
 import psutil
 
 from benchmarks import ROOT, memory, workloads
-from benchmarks.contenders import CONTENDERS, Contender
+from benchmarks.contenders import Contender
+from benchmarks.races import CONTENDERS
 
 WARM_UP_SCALE = 0.01
 WARM_UP_TREES = 3
@@ -32,7 +33,9 @@ class Trial:
 
 def run_trial(name: str, scale: float, **environment: str) -> Trial:
     # Generated here, so that the trial's own memory shows no trace of it.
-    folders = [*map(workloads.training_folder, (WARM_UP_SCALE, scale)), workloads.held_out_folder()]
+    workload = CONTENDERS[name].workload
+    folders = [workloads.training_folder(size, workload) for size in (WARM_UP_SCALE, scale)]
+    folders.append(workloads.held_out_folder(workload))
     with TemporaryDirectory() as scratch:
         result, log = Path(scratch, "result.json"), Path(scratch, "log")
         command = [sys.executable, "-m", __name__, name, result, *folders]

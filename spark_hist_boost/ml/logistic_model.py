@@ -1,5 +1,6 @@
 """The model that `FetchPushLogisticRegression` fits."""
 
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -24,6 +25,37 @@ from spark_hist_boost.ml.summary import TrainingSummary
 _SPARSE_BYTES = 1.5  # of a sparse entry, against a dense one
 
 
+@dataclass(frozen=True)
+class _Shown:
+    """The coefficients in Spark's types, made on first use. Spark reads all of a stage's own
+    cached properties whenever it lists the params.
+    """
+
+    coefficients: Coefficients
+    rows: list[int]  # of the matrix, for each output
+    shape: tuple[int, int]
+
+    @cached_property
+    def vector(self) -> Vector:
+        slots, values = self.coefficients.slots, self.coefficients.values[:, 0]
+        if _SPARSE_BYTES * len(slots) < self.shape[1]:
+            return SparseVector(self.shape[1], slots, values)
+        return DenseVector(self.matrix.toArray()[0])
+
+    @cached_property
+    def matrix(self) -> Matrix:
+        slots, (height, width) = self.coefficients.slots, self.shape
+        values = np.zeros((height, len(slots)))
+        values[self.rows] = self.coefficients.values.T
+        stored = values != 0
+        if _SPARSE_BYTES * stored.sum() < height * width:
+            starts, columns = offsets_of(stored.sum(axis=1)), slots[stored.nonzero()[1]]
+            return SparseMatrix(height, width, starts, columns, values[stored], isTransposed=True)
+        dense = np.zeros(self.shape)
+        dense[:, slots] = values
+        return DenseMatrix(height, width, dense.ravel(), isTransposed=True)
+
+
 class FetchPushLogisticRegressionModel(
     FittedClassifier, LogisticParams, ProbabilisticClassificationModel
 ):
@@ -40,34 +72,24 @@ class FetchPushLogisticRegressionModel(
         super().__init__(space, summary)
         self._classes, self._coefficients, self._multinomial = classes, coefficients, multinomial
         self._scores = partial(_checked_scores, coefficients, space)
+        rows, height = (classes.trained, len(classes.labels)) if multinomial else ([0], 1)
+        self._shown = _Shown(coefficients, rows, (height, space.width))
 
-    @cached_property
+    @property
     def coefficients(self) -> Vector:
         """Sparse where that is smaller."""
         self._require_binomial("coefficientMatrix")
-        slots, values = self._coefficients.slots, self._coefficients.values[:, 0]
-        if _SPARSE_BYTES * len(slots) < self.numFeatures:
-            return SparseVector(self.numFeatures, slots, values)
-        return DenseVector(self.coefficientMatrix.toArray()[0])
+        return self._shown.vector
 
     @property
     def intercept(self) -> float:
         self._require_binomial("interceptVector")
         return float(self.interceptVector[0])
 
-    @cached_property
+    @property
     def coefficientMatrix(self) -> Matrix:
         """A row for each class; one row in all for the binomial family."""
-        slots, rows = self._coefficients.slots, self._classes.trained if self._multinomial else [0]
-        values = np.zeros((self.numClasses if self._multinomial else 1, len(slots)))
-        values[rows] = self._coefficients.values.T
-        shape, stored = (len(values), self.numFeatures), values != 0
-        if _SPARSE_BYTES * stored.sum() < shape[0] * shape[1]:
-            starts, columns = offsets_of(stored.sum(axis=1)), slots[stored.nonzero()[1]]
-            return SparseMatrix(*shape, starts, columns, values[stored], isTransposed=True)
-        dense = np.zeros(shape)
-        dense[:, slots] = values
-        return DenseMatrix(*shape, dense.ravel(), isTransposed=True)
+        return self._shown.matrix
 
     @property
     def interceptVector(self) -> DenseVector:

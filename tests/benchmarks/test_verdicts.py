@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks.accuracy import AUC, RMSE, Comparison
 from benchmarks.memory import DRIVER, JVM, WORKERS, Sample, peak_bytes
-from benchmarks.targets import judge_memory, judge_speed
+from benchmarks.targets import judge_memory, judge_others, judge_speed
 from benchmarks.trial import Trial
 
 
@@ -27,6 +27,15 @@ def test_memory_is_judged_by_growth_whatever_the_constant(bytes_per_row, met):
     assert verdict.measured == f"{bytes_per_row} bytes a row and 1000 MB"
 
 
+@pytest.mark.parametrize(("auc", "moved", "met"), [(0.798, 19, True), (0.796, 21, False)])
+def test_voting_is_judged_by_its_auc_and_its_bytes(auc, moved, met):
+    trials = {
+        "text": [Trial({}, {}, 0.8, {"bytesMoved": 100})],
+        "text-voting": [Trial({}, {}, auc, {"bytesMoved": moved})],
+    }
+    assert [verdict.met for verdict in judge_others(trials)] == [met, met]
+
+
 def test_memory_is_not_judged_without_a_worker():
     with pytest.raises(RuntimeError, match="no Python worker"):
         judge_memory("resident", [trial()], 1000, [trial()], 3000)
@@ -44,7 +53,12 @@ def test_peak_sums_the_busy_workers_at_one_moment_of_the_step():
         for pid, role in [(3, WORKERS), (4, DRIVER)]
         for time in range(3)
     ]
-    assert peak_bytes(busy + idle, start=1, end=2) == {WORKERS: 70, DRIVER: 500, JVM: 0}
+    assert peak_bytes(busy + idle, start=1, end=2) == {
+        WORKERS: 70,
+        DRIVER: 500,
+        JVM: 0,
+        LARGEST: 500,
+    }
 
 
 @pytest.mark.parametrize(
