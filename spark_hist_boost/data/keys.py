@@ -4,6 +4,7 @@ import numpy as np
 from numba import uint64
 
 from spark_hist_boost.compiled import kernel
+from spark_hist_boost.data.runs import run_bounds
 
 _TABLE_A_KEY = 8  # a table of all possible keys beats a sort, up to this many for each one given
 
@@ -12,17 +13,25 @@ def is_set(keys: np.ndarray) -> bool:
     return bool((keys[1:] > keys[:-1]).all())
 
 
+def distinct(keys: np.ndarray) -> np.ndarray:
+    """NumPy's `unique` hashes integers, which is over ten times as slow as its sort."""
+    if is_set(keys):
+        return keys
+    ordered = np.sort(keys)
+    return ordered[run_bounds(ordered)[:-1]]
+
+
 def numbered(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The distinct keys, which are not negative, and each given one's place among them (int32)."""
     stop = int(keys.max(initial=0)) + 1
     if stop > _TABLE_A_KEY * len(keys):
-        distinct, places = np.unique(keys, return_inverse=True)
-        return distinct, places.astype(np.int32)
+        found, places = np.unique(keys, return_inverse=True)
+        return found, places.astype(np.int32)
     table = np.zeros(stop, np.int32)
     table[keys] = 1
-    distinct = np.flatnonzero(table)
-    table[distinct] = np.arange(len(distinct))
-    return distinct.astype(keys.dtype), table.take(keys)
+    found = np.flatnonzero(table)
+    table[found] = np.arange(len(found))
+    return found.astype(keys.dtype), table.take(keys)
 
 
 def union(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

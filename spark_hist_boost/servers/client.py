@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from spark_hist_boost.data.keys import is_set, numbered
+from spark_hist_boost.data.keys import distinct, is_set, numbered
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.rounds.message import Message, under_prefix, with_prefix
 from spark_hist_boost.servers.tables import COUNTS, KEYS, VALUES, Table, add_rows
@@ -100,8 +100,7 @@ class Rehearsal(Client):
         raise KeysNamed
 
     def named(self) -> Message:
-        joined = {name: np.concatenate(parts) for name, parts in self._named.items()}
-        return {f"{name}.{KEYS}": k if is_set(k) else np.unique(k) for name, k in joined.items()}
+        return {f"{n}.{KEYS}": distinct(np.concatenate(parts)) for n, parts in self._named.items()}
 
 
 def _find(held: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -120,7 +119,7 @@ def _summed(
     )
     if is_set(keys):
         return keys, changes
-    distinct, places = numbered(keys)
-    sums = table.zeros(len(distinct))
+    pushed, places = numbered(keys)
+    sums = table.zeros(len(pushed))
     add_rows(sums, places, changes)
-    return distinct, sums
+    return pushed, sums

@@ -23,7 +23,7 @@ class TreeOwner(Owner):
         spans = [self._spans(request, output) for output in searches.outputs.tolist()]
         listed = zip(*(array.tolist() for array in searches[:3]), spans, strict=True)
         for node, built, parent, own in listed:
-            histogram = received(merged, built, own)
+            histogram = _received(merged, built, own)
             if parent != NO_NODE:
                 histogram = self._kept.pop(parent).less(histogram)
             self._kept[node] = histogram.detached()
@@ -35,7 +35,7 @@ class TreeOwner(Owner):
         return tree.shares(self._shares)[self._share].spans
 
 
-def received(merged: Message, place: int, spans: Spans) -> Histogram:
+def _received(merged: Message, place: int, spans: Spans) -> Histogram:
     histogram = Histogram.received(merged, place)
     shapes = histogram.total.shape, histogram.dense.shape, histogram.cells.shape[1:]
     if shapes != ((3,), (spans.bins, 3), (4,)):

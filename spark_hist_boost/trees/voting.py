@@ -1,8 +1,8 @@
 """Voting: a search takes two rounds, and only a few columns' histograms travel.
 
 In the first, each shard searches its own rows and nominates its best columns for each node. Those
-with the greatest gain in sum are elected. The second round merges their histograms, dense whatever
-their kind, and finds the split as usual. So the trees depend on how the rows are shared out.
+with the greatest gain in sum are elected. The second round merges their bins that have rows,
+and finds the split as usual. So the trees depend on how the rows are shared out.
 """
 
 import math
@@ -12,9 +12,9 @@ import numpy as np
 from spark_hist_boost.rounds.message import Message, under_prefix
 from spark_hist_boost.rounds.roles import Exchange, Owner, Store
 from spark_hist_boost.trees.gain import Rules
-from spark_hist_boost.trees.histogram import BIN_MASK, KEY, NO_CELLS, Histogram, as_message
-from spark_hist_boost.trees.layout import Layout, TreeLayout
-from spark_hist_boost.trees.owner import find_splits, received
+from spark_hist_boost.trees.histogram import BIN_MASK, COUNT, KEY, NO_CELLS, Histogram, as_message
+from spark_hist_boost.trees.layout import Layout, Spans, TreeLayout
+from spark_hist_boost.trees.owner import find_splits
 from spark_hist_boost.trees.problem import Problem
 from spark_hist_boost.trees.protocol import NO_NODE, Searches, passed_on
 from spark_hist_boost.trees.search import best_columns
@@ -22,6 +22,7 @@ from spark_hist_boost.trees.shard import TreeShard
 
 VOTES = "votes"  # float64 (nominations, 3): the node's place in the search, the column, its gain
 _ELECTED = "elected"  # int64 (searched nodes, top_k): columns, ascending, then -1 for the rest
+_NO_BINS = np.empty((0, 3), np.int64)
 
 
 def ask_by_vote(exchange: Exchange, request: Message) -> Message:
@@ -51,7 +52,7 @@ class VotingShard(TreeShard):
             return self._nominations(request, histograms, trees)
         elected = (columns[columns >= 0] for columns in request[_ELECTED])
         listed = zip(histograms, trees, elected, strict=True)
-        return as_message([_densified(layout, *each) for each in listed], sparse=False)
+        return as_message([_listed(layout, *each) for each in listed], sparse=True)
 
     def _local(self, request: Message, node: int, built: int, parent: int) -> Histogram:
         if node not in self._kept:
@@ -87,10 +88,11 @@ def _for_share(rules: Rules, share: float) -> Rules:
     )
 
 
-def _densified(
+def _listed(
     layout: Layout, histogram: Histogram, tree: TreeLayout, columns: np.ndarray
 ) -> Histogram:
-    parts = [np.empty((0, 3), np.int64)]
+    """The columns' bins that have rows, as cells whose keys are their places among all of them."""
+    parts = [_NO_BINS]
     for column, size in zip(columns.tolist(), layout.sizes(columns).tolist(), strict=True):
         if layout.sparse[column]:
             bins, cells = np.zeros((size, 3), np.int64), histogram.cells_of(column, column + 1)
@@ -99,7 +101,16 @@ def _densified(
         else:
             bins = histogram.dense[tree.starts[layout.dense.searchsorted(column)] :][:size]
         parts.append(bins)
-    return Histogram(histogram.total, np.concatenate(parts), NO_CELLS)
+    bins = np.concatenate(parts)
+    places = np.flatnonzero(bins[:, COUNT])
+    return Histogram(histogram.total, _NO_BINS, np.column_stack([bins[places], places]))
+
+
+def _spread(merged: Message, place: int, spans: Spans) -> Histogram:
+    """The reverse of `_listed`."""
+    listed, bins = Histogram.received(merged, place), np.zeros((spans.bins, 3), np.int64)
+    bins[listed.cells[:, KEY]] = listed.cells[:, :KEY]
+    return Histogram(listed.total, bins, NO_CELLS)
 
 
 class VotingOwner(Owner):
@@ -111,7 +122,7 @@ class VotingOwner(Owner):
             elected = _elect(merged[VOTES], len(merged["sizes"]), self._problem.settings.top_k)
             return passed_on(merged) | {_ELECTED: elected, "sizes": merged["sizes"]}
         spans = [self._problem.layout.spans(columns[columns >= 0]) for columns in request[_ELECTED]]
-        histograms = [received(merged, place, own) for place, own in enumerate(spans)]
+        histograms = [_spread(merged, place, own) for place, own in enumerate(spans)]
         return find_splits(self._problem, request, histograms, spans)._asdict()
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks.accuracy import AUC, RMSE, Comparison
-from benchmarks.memory import DRIVER, JVM, WORKERS, Sample, peak_bytes
+from benchmarks.memory import DRIVER, JVM, LARGEST, WORKERS, Sample, peak_bytes
 from benchmarks.targets import judge_memory, judge_others, judge_speed
 from benchmarks.trial import Trial
 

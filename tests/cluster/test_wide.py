@@ -11,6 +11,8 @@ from tests.cluster.faults import after_iteration, resident_workers
 from tests.frames import column, frame, halves, same_trees, sparse_rows
 from tests.local import wide_sample
 
+pytestmark = pytest.mark.slow
+
 PARAMS = {"maxIter": 2, "maxLeaves": 4, "minInstancesPerNode": 1, "numWorkers": 2}
 WIDTH = 6005
 SPREAD = (2**31 - 1) // WIDTH

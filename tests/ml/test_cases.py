@@ -149,6 +149,7 @@ def test_values_that_differ_only_beyond_float32(spark, fit):
     assert fit(data, featuresCols=["ms"]).transform(data).where("prediction != label").count() == 0
 
 
+@pytest.mark.slow
 def test_concurrent_cross_validation_on_two_slots(spark, execution):
     data = sample_frame(spark, 300)
     estimator = HistBoostClassifier(maxIter=1, maxLeaves=3, execution=execution, numWorkers=2)

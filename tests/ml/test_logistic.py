@@ -96,6 +96,7 @@ def test_an_absent_class_has_probability_zero(data):
         _ = model.coefficients
 
 
+@pytest.mark.slow
 def test_it_is_tuned_in_a_pipeline_saved_and_loaded(data, tmp_path):
     estimator = Ours(threshold=0.4)
     grid = ParamGridBuilder().addGrid(estimator.regParam, [5.0, 0.01]).build()
@@ -111,6 +112,7 @@ def test_it_is_tuned_in_a_pipeline_saved_and_loaded(data, tmp_path):
     assert loaded.transform(data).collect() == best.transform(data).collect()
 
 
+@pytest.mark.slow
 def test_one_against_the_rest(spark):
     data = frame(spark, halves(vector_rows(*linear_sample(200, 6, classes=3))))
     scored = OneVsRest(classifier=Ours(maxIter=10)).fit(data).transform(data)

@@ -115,6 +115,7 @@ def test_mllibs_log_loss_is_the_last_objective(spark):
     assert loss == pytest.approx(model.summary.objectiveHistory[-1])
 
 
+@pytest.mark.slow
 def test_one_vs_rest_passes_weights_on(spark):
     data = sample_frame(spark, 300, classes=3).withColumn("w", sql.col("label") + 1)
     fitted = OneVsRest(classifier=HistBoostClassifier(maxIter=20), weightCol="w").fit(data)

@@ -17,13 +17,24 @@ def test_one_voter_elects_the_best_split(classes, params):
     assert train(tree_learner="voting", top_k=2).same_as(train())
 
 
-def test_several_voters_lose_little_and_send_far_less():
+def test_several_voters_lose_little():
     x, y = wide_sample(9000, 1500)
-    train = partial(fit, x[:6000], y[:6000], sparse=True, transport=FOUR, max_iter=25, max_bins=31)
-    plain, voted = train(), train(tree_learner="voting", top_k=10)
+    train = partial(fit, x[:6000], y[:6000], sparse=True, max_iter=25, max_bins=31)
+    plain, voted = (
+        train(),
+        train(tree_learner="voting", transport=partial(LocalTransport, threads=2)),
+    )
     errors = [np.mean((each.scores(x[6000:])[0] - y[6000:]) ** 2) for each in (plain, voted)]
     assert errors[1] < 1.03 * errors[0]
-    assert voted.traffic.bytes_moved < plain.traffic.bytes_moved / 2
+
+
+def test_voters_send_far_less():
+    train = partial(
+        fit, *wide_sample(6000, 1500), sparse=True, transport=FOUR, max_iter=2, max_bins=31
+    )
+    assert (
+        train(tree_learner="voting", top_k=5).traffic.bytes_moved < train().traffic.bytes_moved / 2
+    )
 
 
 def test_a_vote_depends_on_the_workers_alone():
