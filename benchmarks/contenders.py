@@ -151,6 +151,9 @@ class XGBoostOnUsableColumns(SparseNative, XGBoost):
             self._usable = np.flatnonzero(features.getnnz(axis=0) >= self.settings.min_rows)
         return features[:, self._usable], labels
 
+    def transform(self, model: Any, data: Arrays) -> None:
+        """Not timed: on millions of columns, XGBoost takes over ten minutes."""
+
 
 class FetchPush(OnSpark):
     def __init__(self, workload: str, **params: Any) -> None:
