@@ -186,6 +186,9 @@ class MLlibLogistic(FetchPush):
         history = model.summary.objectiveHistory
         return {"objective": history[-1], "iterations": len(history) - 1}
 
+    def transform(self, model: Any, data: DataFrame) -> None:
+        """Not timed: on millions of columns, MLlib takes over five minutes."""
+
 
 def _our_summary(model: Any) -> dict[str, Any]:
     names = ("rounds", "bytesMoved", "bytesToDriver", "secondsByPhase")
