@@ -30,7 +30,7 @@ class FetchPushLogisticRegression(Trainer, LogisticParams, ProbabilisticClassifi
                 survey = surveyor.conclude(placement.read(read_rows, surveyor))
                 classes = Classes.of(sorted(survey.labels.by_label), survey.rows, source.label)
                 self._thresholds(len(classes.labels))
-                multinomial = self._is_multinomial(len(classes.labels))
+                multinomial = self._is_multinomial(classes)
                 settings = self._as_settings(LinearSettings)
                 fit = LogisticFit(settings, survey, source.schema, multinomial=multinomial)
             with clock.phase("training"):
@@ -57,11 +57,13 @@ class FetchPushLogisticRegression(Trainer, LogisticParams, ProbabilisticClassifi
             )
         return source
 
-    def _is_multinomial(self, classes: int) -> bool:
-        family = self._value("family")
-        if family == "binomial" and classes > 2:
-            raise InputError(f"family is 'binomial', but the label has {classes} classes.")
-        multinomial = family == "multinomial" or classes > 2
+    def _is_multinomial(self, classes: Classes) -> bool:
+        """Labels such as 1 and 2 make three classes, as in MLlib, but can be fitted as two."""
+        family, trained = self._value("family"), len(classes.trained)
+        if family == "binomial" and trained > 2:
+            raise InputError(f"family is 'binomial', but the label has {trained} classes.")
+        counted = trained if self._value("offsetCol") else len(classes.labels)
+        multinomial = family == "multinomial" or (family == "auto" and counted > 2)
         if multinomial and self._value("offsetCol"):
             raise InputError(
                 "offsetCol needs the binomial family: it would shift all classes alike."
