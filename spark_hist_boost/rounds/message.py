@@ -6,14 +6,18 @@ Every part is padded to 8 bytes, so that decoded arrays are aligned views of the
 """
 
 import json
-import math
 
 import numpy as np
 
 Message = dict[str, np.ndarray]
 
 _WORD = 8
-_DTYPES = {np.dtype(code).str for code in ["?", "u1", "u2", "u4", "u8", "i4", "i8", "f4", "f8"]}
+_COPIED_BYTES = 1 << 14  # below this, a copy is cheaper than a part of its own
+_CODES = {
+    np.dtype(code): np.dtype(code).str
+    for code in ["?", "u1", "u2", "u4", "u8", "i4", "i8", "f4", "f8"]
+}
+_DTYPES = {code: dtype for dtype, code in _CODES.items()}
 
 
 def size_of(message: Message) -> int:
@@ -40,32 +44,35 @@ def under_prefix(prefix: str, message: Message) -> Message:
 
 
 def layout_of(message: Message) -> list[tuple[str, str, tuple[int, ...]]]:
-    return [(name, array.dtype.str, array.shape) for name, array in message.items()]
+    return [(name, _CODES[array.dtype], array.shape) for name, array in message.items()]
 
 
 def encode(message: Message) -> list[memoryview]:
-    """The parts to write one after another. Arrays are not copied."""
+    """The parts to write one after another. Small arrays are joined; large ones are not copied."""
     header = json.dumps(layout_of(message)).encode()
-    contents = [
-        np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in message.values()
-    ]
-    parts = [memoryview(len(header).to_bytes(_WORD, "little"))]
-    for part in (memoryview(header), *(content.data for content in contents)):
-        parts += [part, memoryview(bytes(-part.nbytes % _WORD))]
-    return [part for part in parts if part.nbytes]
+    joined = bytearray(len(header).to_bytes(_WORD, "little") + header + bytes(-len(header) % _WORD))
+    parts = []
+    for array in message.values():
+        if array.nbytes < _COPIED_BYTES:
+            joined += array.tobytes()
+        else:
+            parts += [memoryview(joined), np.ascontiguousarray(array).data.cast("B")]
+            joined = bytearray()
+        joined += bytes(-array.nbytes % _WORD)
+    return [part for part in (*parts, memoryview(joined)) if part]
 
 
 def decode(buffer: np.ndarray) -> Message:
     """Read a message from a uint8 array. Anything malformed is a ValueError."""
     end = _WORD + int.from_bytes(buffer[:_WORD].tobytes(), "little")
-    message = {}
+    message: Message = {}
     try:
-        for name, dtype, shape in json.loads(buffer[_WORD:end].tobytes()):
-            if dtype not in _DTYPES or min(shape, default=0) < 0:
-                raise ValueError(f"no array has type {dtype} and shape {shape}")
+        for name, code, shape in json.loads(buffer[_WORD:end].tobytes()):
+            if code not in _DTYPES or -1 in shape:  # NumPy refuses other negative lengths
+                raise ValueError(f"no array has type {code} and shape {shape}")
             start = end + -end % _WORD
-            end = start + math.prod(shape) * np.dtype(dtype).itemsize
-            message[name] = buffer[start:end].view(dtype).reshape(shape)
+            message[name] = array = np.ndarray(shape, _DTYPES[code], buffer, start)
+            end = start + array.nbytes
     except (TypeError, RecursionError) as error:
         raise ValueError("malformed message header") from error
     if end + -end % _WORD != len(buffer):

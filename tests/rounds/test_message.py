@@ -31,6 +31,12 @@ def test_a_message_survives_encoding(message):
         assert decoded[name].flags.aligned
 
 
+def test_large_arrays_keep_their_places_among_small_ones():
+    large = np.arange(300_009, dtype=np.uint8).reshape(-1, 3)
+    message = {"a": large, "b": np.array(2.5), "c": large[:, 1], "d": large > 9}
+    np.testing.assert_equal(decode(as_buffer(b"".join(encode(message)))), message)
+
+
 @given(messages, st.data())
 def test_a_message_cut_short_is_refused(message, data):
     whole = b"".join(encode(message))
