@@ -5,51 +5,80 @@ from fractions import Fraction
 import numpy as np
 from numba import uint64
 
-from spark_hist_boost.compiled import add_lanes, float_bits, kernel
+from spark_hist_boost.compiled import float_bits, float_from_bits, helper, kernel
 
 _UNIT = Fraction(1, 2**1074)  # every float64 is a whole multiple of this
-_LOW_BITS = 26  # a mantissa is added in two halves, which leaves room for 2**36 terms
-_COPIES = 4  # neighbours often share an exponent; taking turns keeps their adds independent
+_TILE = 1024  # values that are summed together, in the CPU's cache
+_PEELED = 50  # bits of each at a time, so that a tile's sum fits in an int64
+_LOW_BITS = 26  # a tile's sum is added in two parts, which leaves room for 2**36 terms
+_NOT_FINITE = 0x7FF  # as an exponent
+_ROUNDER = 1.5 * 2.0**52  # adding it leaves a whole number in the low bits
+_WITHOUT_SIGN = 2**63 - 1
+_PLACES = 2100  # the last stands for what is not finite
 _DIGITS = 70  # of 32 bits: enough for 2**100 of the largest float
 
 
+@helper
+def _power_of_two(exponent: int) -> float:
+    bits = (exponent + 1023) << 52 if exponent > -1023 else 1 << (exponent + 1074)
+    return float_from_bits(bits)
+
+
+@helper
+def _peel(rest: np.ndarray, exponent: int) -> tuple[int, int]:
+    """Take all whole multiples of 2**exponent. Returns their sum, and the largest rest's bits."""
+    unit, half = _power_of_two(exponent), -exponent // 2
+    first, second = _power_of_two(half), _power_of_two(-exponent - half)  # 1 / unit may overflow
+    total = peak = 0
+    for i in range(uint64(len(rest))):
+        whole = np.trunc(rest[i] * first * second)
+        rest[i] -= whole * unit
+        total += float_bits(whole + _ROUNDER) - float_bits(_ROUNDER)
+        peak = max(peak, float_bits(rest[i]) & _WITHOUT_SIGN)
+    return total, peak
+
+
 @kernel
-def _accumulate(values: np.ndarray, table: np.ndarray) -> None:
-    for i in range(len(values)):
-        bits = float_bits(values[i])
-        head = (bits >> 52) & 0xFFF  # sign and exponent
-        mantissa = (bits & (2**52 - 1)) | (2**52 if head & 0x7FF else 0)
-        halves = (mantissa >> _LOW_BITS, mantissa & (2**_LOW_BITS - 1))
-        add_lanes(table, uint64((head * _COPIES + (i & (_COPIES - 1))) * 2), halves)
+def _accumulate(values: np.ndarray, kept_bits: int, table: np.ndarray) -> None:
+    """Values of like size are used up in two peelings, and every loop runs on vectors."""
+    spare = np.empty(_TILE)
+    for start in range(0, len(values), _TILE):
+        tile = values[start : start + _TILE]
+        rest, peak = spare[: len(tile)], 0
+        for i in range(uint64(len(tile))):
+            rest[i] = float_from_bits(float_bits(tile[i]) & kept_bits)
+            peak = max(peak, float_bits(tile[i]) & _WITHOUT_SIGN)
+        if peak >> 52 == _NOT_FINITE:
+            table[-1], peak = 1, 0
+        while peak:
+            place = (peak >> 52) + 52 - _PEELED if peak >> _PEELED else 0
+            total, peak = _peel(rest, place - 1074)
+            table[place] += total & (2**_LOW_BITS - 1)
+            table[place + _LOW_BITS] += total >> _LOW_BITS
 
 
 class ExactSum:
-    """Keeps one integer sum for each sign and exponent. Infinities and NaN count as over 1e308."""
+    """Keeps an integer sum for each power of two. An infinity or NaN makes it over 1e308."""
 
-    def __init__(self) -> None:
-        self._table = np.zeros(2**12 * _COPIES * 2, np.int64)
+    def __init__(self, *, absolute: bool = False) -> None:
+        self._kept_bits = _WITHOUT_SIGN if absolute else -1
+        self._table = np.zeros(_PLACES, np.int64)
 
     def add(self, values: np.ndarray) -> "ExactSum":
-        _accumulate(values.reshape(-1), self._table)
+        _accumulate(values.reshape(-1), self._kept_bits, self._table)
         return self
 
-    def _units(self) -> tuple[int, int]:
-        """The positive terms' sum, and the negative terms' magnitude."""
-        sums = [0, 0]
-        used = np.flatnonzero(self._table != 0)
-        for index, amount in zip(used.tolist(), self._table[used].tolist(), strict=True):
-            sign, exponent = divmod(index // (2 * _COPIES), 2**11)
-            sums[sign] += amount << (max(exponent - 1, 0) + (0 if index & 1 else _LOW_BITS))
-        return sums[0], sums[1]
+    def _units(self) -> int:
+        used = np.flatnonzero(self._table)
+        listed = zip(used.tolist(), self._table[used].tolist(), strict=True)
+        return sum(amount << place for place, amount in listed)
 
     def total(self) -> Fraction:
-        positive, negative = self._units()
-        return (positive - negative) * _UNIT
+        return self._units() * _UNIT
 
-    def magnitude_digits(self) -> np.ndarray:
-        """The sum of absolute values, as int64 digits that merge by plain addition."""
-        digits = sum(self._units()).to_bytes(4 * _DIGITS, "little")
-        return np.frombuffer(digits, "<u4").astype(np.int64)
+    def digits(self) -> np.ndarray:
+        """An absolute sum, as int64 digits that merge by plain addition."""
+        return np.frombuffer(self._units().to_bytes(4 * _DIGITS, "little"), "<u4").astype(np.int64)
 
 
 def from_digits(digits: np.ndarray) -> Fraction:

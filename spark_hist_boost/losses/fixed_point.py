@@ -25,6 +25,7 @@ def quantise(
 ) -> None:
     """Round to `pairs`, int64 (rows, 2). Clipping only happens under a scale that gets rejected."""
     gradient_factor, hessian_factor = factors[0], factors[1]
+    flat = pairs.reshape(-1)  # the loop runs on vectors only if it knows the stride
     for i in range(len(gradients)):
-        pairs[i, 0] = np.int64(np.rint(min(max(gradients[i] * gradient_factor, -_LIMIT), _LIMIT)))
-        pairs[i, 1] = np.int64(np.rint(min(hessians[i] * hessian_factor, _LIMIT)))
+        flat[2 * i] = np.int64(np.rint(min(max(gradients[i] * gradient_factor, -_LIMIT), _LIMIT)))
+        flat[2 * i + 1] = np.int64(np.rint(min(hessians[i] * hessian_factor, _LIMIT)))

@@ -10,6 +10,7 @@ from spark_hist_boost.data.hashing import number_repeats
 from spark_hist_boost.errors import FitError
 from spark_hist_boost.losses.exact import ExactSum
 from spark_hist_boost.losses.fixed_point import quantise
+from spark_hist_boost.losses.pointwise import Derivatives
 from spark_hist_boost.rounds.message import Message, under_prefix
 from spark_hist_boost.rounds.roles import OutOfStep, Shard, Store
 from spark_hist_boost.trees import partition, sampling
@@ -19,7 +20,7 @@ from spark_hist_boost.trees.problem import Problem
 from spark_hist_boost.trees.protocol import Splits, Step, unpack_steps
 
 MOST_ROWS = 2**32 - 1  # in one shard, which numbers them as uint32
-_SCORES_AT_ONCE = 1 << 15  # their derivatives stay in the CPU's cache
+_SCORES_AT_ONCE = 1 << 13  # their derivatives stay in the CPU's cache, and in the same pages
 _UNKNOWN = np.iinfo(np.int64).min
 _ITERATION, _SCALE = 0, slice(1, 3)  # the stamp: which state the arrays are in
 
@@ -114,7 +115,7 @@ class TreeShard(Shard):
     def _compute_gradients(self, scale: np.ndarray) -> np.ndarray:
         labels, weights = self._store["labels"], self._store["weights"]
         factors = np.ldexp(1.0, scale)
-        sums = ExactSum(), ExactSum(), ExactSum()
+        sums = [ExactSum(absolute=True) for _ in Derivatives._fields]
         step = max(_SCORES_AT_ONCE // len(self._scores), 256)
         for start in range(0, len(labels), step):
             rows = slice(start, start + step)
@@ -126,7 +127,7 @@ class TreeShard(Shard):
                     total.add(values)
             for gradients, hessians, pairs in zip(*derivatives[:2], self._pairs, strict=True):
                 quantise(gradients, hessians, factors, pairs[rows])
-        return np.array([total.magnitude_digits() for total in sums])
+        return np.array([total.digits() for total in sums])
 
     def _apply(self, splits: Splits) -> None:
         """Apply those of the iteration's splits that are new here."""

@@ -12,7 +12,7 @@ floats = st.lists(st.floats(allow_nan=False, allow_infinity=False), max_size=30)
 
 
 def magnitude(values):
-    return ExactSum().add(np.array(values, float)).magnitude_digits()
+    return ExactSum(absolute=True).add(np.array(values, float)).digits()
 
 
 def quantised(values, bits):
@@ -24,6 +24,13 @@ def quantised(values, bits):
 @given(floats)
 def test_the_sum_is_exact(values):
     assert ExactSum().add(np.array(values, float)).total() == sum(map(Fraction, values))
+
+
+def test_the_sum_of_thousands_of_values_of_every_size_is_exact():
+    rng = np.random.default_rng(0)
+    exponents = np.concatenate([rng.integers(-1080, 1020, 1500), rng.integers(-3, 3, 2000)])
+    values = np.ldexp(rng.normal(size=3500), exponents)
+    assert ExactSum().add(values).total() == sum(map(Fraction, values))
 
 
 @given(floats, floats)
