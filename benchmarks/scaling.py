@@ -26,7 +26,7 @@ from spark_hist_boost.trees.targets import Target
 
 WORKERS = (2, 4, 8, 16, 32, 64)
 MODES = {"driver": ("data", False), "reduce-scatter": ("data", True), "voting": ("voting", False)}
-RESIDENT_ROUND_SECONDS = 1e-3  # so that rounds are batched as under `resident`
+RESIDENT_ROUND_SECONDS = 2e-3  # so that rounds are batched as under `resident`
 
 
 @dataclass(frozen=True)

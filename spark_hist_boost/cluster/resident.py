@@ -81,7 +81,7 @@ class ResidentTransport:
         self._job: Job | None = None
         self._joined: dict[int, Channel] = {}
         self._healthy = False  # whether all tasks are waiting for a request
-        self.costs = Costs(round_seconds=1e-3, workers=workers, answer_bytes=64 << 20)
+        self.costs = Costs(round_seconds=2e-3, workers=workers, answer_bytes=64 << 20)
         self.bytes_moved = self.bytes_to_driver = 0
 
     def start(self, program: Program, snapshot: Snapshot) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import uint64
 
-from spark_hist_boost.compiled import helper, kernel
+from spark_hist_boost.compiled import float_bits, float_from_bits, helper, kernel
 from spark_hist_boost.trees.histogram import COUNT, GRADIENT, HESSIAN
 from spark_hist_boost.trees.settings import TreeSettings
 
@@ -113,10 +113,16 @@ def bars(total: Sums, rules: Rules) -> tuple[float, float]:
 
 
 @helper
+def just_below(score: float) -> float:
+    """The next float down from a positive one."""
+    return float_from_bits(float_bits(score) - 1)
+
+
+@helper
 def rank(score: float, column: int, scores: np.ndarray, columns: np.ndarray) -> int:
-    """Enter a column that beats the last one so far, after its equals. Returns its place."""
+    """Enter a column that outranks the last one so far. Returns its place."""
     place = len(scores) - 1
-    while place > 0 and scores[place - 1] < score:
+    while place > 0 and (scores[place - 1], column) < (score, columns[place - 1]):
         scores[place], columns[place] = scores[place - 1], columns[place - 1]
         place -= 1
     scores[place], columns[place] = score, column

@@ -6,6 +6,7 @@ An expanded leaf whose turn never comes stays a leaf.
 """
 
 import heapq
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -14,6 +15,11 @@ import numpy as np
 from spark_hist_boost.trees.gain import Sums
 from spark_hist_boost.trees.histogram import COUNT
 from spark_hist_boost.trees.settings import TreeSettings
+
+# One tree's cutoff is close to the last one's, so it tells well which leaves will be split.
+_EVEN_ODDS = 0.85  # the share of it at which a gain is as likely to be taken as not
+_STEEPNESS = 8
+_HOPELESS = 10.0
 
 
 @dataclass(slots=True)
@@ -62,24 +68,36 @@ def _enqueue(queue: Queue, nodes: tuple[Node, ...]) -> None:
 
 
 class Grower:
-    def __init__(self, settings: TreeSettings, root: Node, expand: Callable[[Node], None]) -> None:
-        """`root` has been searched. `expand` gives a node its children."""
-        self._settings, self._expand = settings, expand
+    def __init__(
+        self, settings: TreeSettings, root: Node, expand: Callable[[Node], None], cutoff: float
+    ) -> None:
+        """`root` has been searched. `expand` gives a node its children.
+
+        `cutoff` is that of a like tree, or 0.
+        """
+        self._settings, self._expand, self._like_cutoff = settings, expand, cutoff
+        self._least_gain = math.inf
         self._splits_left = settings.max_leaves - 1
         self._queue: Queue = []
         if can_split(settings, root.sums, 0):
             _enqueue(self._queue, (root,))
 
+    @property
+    def cutoff(self) -> float:
+        """The gain that a split needed to get into the finished tree."""
+        return 0.0 if self._splits_left else self._least_gain
+
     def advance(self) -> Iterator[tuple[Node, float]]:
         """Take every split whose turn is certain, then list the leaves that could be expanded.
 
-        Each comes with the risk, from 0 to 1, that its turn never comes. The first is needed now.
+        Each comes with the odds that its turn never comes. The first is needed now.
         The tree is finished when there are none.
         """
         while self._queue and self._splits_left:
             if self._awaits_search(self._queue[0][2], self._splits_left):
                 break
-            node = heapq.heappop(self._queue)[2]
+            priority, _, node = heapq.heappop(self._queue)
+            self._least_gain = min(self._least_gain, -priority)
             if not node.children:
                 self._expand(node)
             node.taken = True
@@ -93,9 +111,10 @@ class Grower:
         for turn in range(self._splits_left):
             if not queue:
                 return
-            node = heapq.heappop(queue)[2]
+            priority, _, node = heapq.heappop(queue)
             if self._awaits_search(node, self._splits_left - turn):
-                yield node, turn / self._splits_left
+                shortfall = min(_EVEN_ODDS * self._like_cutoff / -priority, _HOPELESS)
+                yield node, shortfall**_STEEPNESS if turn else 0.0
             else:
                 _enqueue(queue, node.children)
 

@@ -5,18 +5,25 @@ never the default bin, whose sums are the node's total less the others.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numba import uint64
 
-from spark_hist_boost.compiled import kernel, prefetch
+from spark_hist_boost.compiled import helper, kernel, prefetch
 from spark_hist_boost.rounds.message import Message
 
 GRADIENT, HESSIAN, COUNT, KEY = range(4)
 
 # A cell's key is its column, its bin, and a last bit that is set if it lies above the default bin.
 COLUMN_SHIFT = 17
-BIN_MASK = 0xFFFF
+
+
+def bin_of(keys: Any) -> Any:
+    return keys >> 1 & 0xFFFF
+
+
+key_bin = helper(bin_of)
 
 CELLS = "cells"
 NO_CELLS = np.empty((0, 4), np.int64)

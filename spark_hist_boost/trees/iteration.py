@@ -64,15 +64,20 @@ class Iteration:
             if not growing or guess.tolist() == self.scale.tolist():
                 return loss
 
-    def grow(self) -> None:
+    def grow(self, cutoffs: list[float]) -> list[float]:
+        """Takes the cutoffs of the last iteration's trees, and returns this one's."""
         for batch in self._root_batches[1:]:
             self._search(batch, {})
-        growers = [Grower(self._problem.settings, root, self._expand) for root in self.roots]
+        growers = [
+            Grower(self._problem.settings, root, self._expand, cutoff)
+            for root, cutoff in zip(self.roots, cutoffs, strict=True)
+        ]
         while parents := [node for grower in growers for node in self._worth_expanding(grower)]:
             for parent in parents:
                 self._expand(parent)
             for batch in self._batches(parents):
                 self._search(batch, {})
+        return [grower.cutoff for grower in growers]
 
     def splits(self) -> Splits:
         taken = [node.split for node in self._expanded if node.split is not None]
@@ -86,7 +91,7 @@ class Iteration:
     def _worth_expanding(self, grower: Grower) -> list[Node]:
         round_seconds = self._exchange.costs.round_seconds / len(self.roots)  # the trees share it
         ahead = grower.advance()
-        return [node for node, risk in ahead if risk * self._seconds(node) <= round_seconds]
+        return [node for node, odds in ahead if odds * self._seconds(node) <= round_seconds]
 
     def _seconds(self, parent: Node) -> float:
         problem, rows = self._problem, self._rows_to_build(parent)

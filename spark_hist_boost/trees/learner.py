@@ -40,6 +40,7 @@ class TreeLearner:
         self._steps: list[Step] = []
         self._nodes: list[TreeNode] = []
         self._scale = np.zeros(2, np.int64)
+        self._cutoffs = [0.0] * len(target.initial_scores)
 
     def snapshot(self) -> Message:
         return pack_steps(self._steps)
@@ -53,7 +54,7 @@ class TreeLearner:
             report(Progress("training", done, total, self.objective_history[-1]))
             if done == total:
                 return
-            iteration.grow()
+            self._cutoffs = iteration.grow(self._cutoffs)
             self._keep(iteration)
 
     def ensemble(self) -> Ensemble:

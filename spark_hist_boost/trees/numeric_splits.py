@@ -10,11 +10,12 @@ from spark_hist_boost.trees.gain import (
     Sums,
     children_score,
     is_larger,
+    just_below,
     may_beat,
     plus,
     rank,
 )
-from spark_hist_boost.trees.histogram import BIN_MASK, COLUMN_SHIFT, COUNT, KEY
+from spark_hist_boost.trees.histogram import COLUMN_SHIFT, COUNT, KEY, key_bin
 from spark_hist_boost.trees.sampling import is_drawn
 
 # In place of the last bin that goes left.
@@ -22,6 +23,9 @@ DEFAULT_BIN = -1
 EVERY_VALUE = -2  # missing against the rest: values beyond those seen in this node join the rest
 _NONE = -3
 
+_TILE = 128  # cells that are ruled out together
+
+Cell = tuple[int, int, int, int]
 Threshold = tuple[Sums, int, bool]  # the left sums, the last bin on the left, and missing's side
 
 
@@ -92,26 +96,82 @@ def best_sparse_thresholds(
     scores: np.ndarray,
     columns: np.ndarray,
 ) -> Threshold:
-    best, stop, bar = (NOTHING, _NONE, False), 0, scores[-1]
-    while stop < len(cells):
-        start, column, stored, above = stop, cells[uint64(stop), KEY] >> COLUMN_SHIFT, NOTHING, 0
-        while stop < len(cells) and cells[uint64(stop), KEY] >> COLUMN_SHIFT == column:
-            stored, above = plus(stored, cells, stop), above + (cells[uint64(stop), KEY] & 1)
-            stop += 1
-        if stop == start + 1:  # a flag, say: there is one split, whichever side it is on
-            if not may_beat(stored, total, bar, rules):
+    """As `best_dense_thresholds`. Most columns are ruled out by vector instructions.
+
+    It runs backwards, where the running sums of a column's cells above the default bin are those of
+    right children. So a column needs only to equal those ranked already, to win the tie.
+    """
+    best, bar, start = (NOTHING, _NONE, False), scores[-1], len(cells)
+    rights, hopeful = np.empty(4 * _TILE, np.int64), np.empty(_TILE, np.int64)
+    carried = (0, 0, 0, 0)
+    for stop in range(len(cells), 0, -_TILE):
+        first = max(stop - _TILE, 0)
+        carried = _sum_backwards(cells[first:stop], carried, rights)
+        if not _mark_hopeful(rights, stop - first, total, rules, bar, hopeful):
+            continue
+        for place in range(stop - 1, first - 1, -1):
+            if not hopeful[uint64(place - first)] or place >= start:
                 continue
-        elif stored[COUNT] < rules.min_rows:
-            continue
-        if not is_drawn(column, draw):
-            continue
-        has_missing = cells[uint64(start), KEY] >> 1 & BIN_MASK == 0
-        missing = plus(NOTHING, cells, start) if has_missing else NOTHING
-        default = (total[0] - stored[0], total[1] - stored[1], total[2] - stored[2])
-        run = start + has_missing, stop - above, stop
-        score, (left, last, side) = _scan(cells, run, missing, default, total, rules, bar)
-        if last != _NONE:
-            if rank(score, column, scores, columns) == 0:
-                best = left, cells[last, KEY] >> 1 & BIN_MASK if last >= 0 else last, side
-            bar = scores[-1]
+            column, (start, end) = cells[place, KEY] >> COLUMN_SHIFT, _cells_around(cells, place)
+            if is_drawn(column, draw):
+                score, threshold = _scan_sparse(cells, start, end, total, rules, bar)
+                if threshold[1] != _NONE:
+                    best = threshold if rank(score, column, scores, columns) == 0 else best
+                    bar = scores[-1] if columns[-1] < 0 else just_below(scores[-1])
     return best
+
+
+@helper
+def _sum_backwards(cells: np.ndarray, carried: Cell, rights: np.ndarray) -> Cell:
+    """`rights` gets, lane after lane, the sums from each cell to its column's last, and its key."""
+    gradient, hessian, count, key = carried
+    for step in range(uint64(len(cells))):
+        cell = uint64(len(cells)) - uint64(1) - step
+        same, key = ((key ^ cells[cell, KEY]) >> COLUMN_SHIFT) - 1 >> 63, cells[cell, KEY]
+        gradient, hessian, count = plus(
+            (gradient & same, hessian & same, count & same), cells, cell
+        )
+        for lane, value in enumerate((gradient, hessian, count, key)):
+            rights[uint64(lane * _TILE) + cell] = value
+    return gradient, hessian, count, key
+
+
+@helper
+def _mark_hopeful(
+    rights: np.ndarray, used: int, total: Sums, rules: Rules, bar: float, hopeful: np.ndarray
+) -> int:
+    """Also marks the cells below the default bin, whose sums tell nothing. Returns 0 for none."""
+    found, tile = 0, uint64(_TILE)
+    for cell in range(uint64(used)):
+        right = rights[cell], rights[tile + cell], rights[uint64(2) * tile + cell]
+        mark = may_beat(right, total, bar, rules) | ~rights[uint64(3) * tile + cell] & 1
+        hopeful[cell], found = mark, found | mark
+    return found
+
+
+@helper
+def _cells_around(cells: np.ndarray, place: int) -> tuple[int, int]:
+    """Where a cell's column starts and stops."""
+    column, start, stop = cells[uint64(place), KEY] >> COLUMN_SHIFT, place, place + 1
+    while start > 0 and cells[uint64(start - 1), KEY] >> COLUMN_SHIFT == column:
+        start -= 1
+    while stop < len(cells) and cells[uint64(stop), KEY] >> COLUMN_SHIFT == column:
+        stop += 1
+    return start, stop
+
+
+@helper
+def _scan_sparse(
+    cells: np.ndarray, start: int, stop: int, total: Sums, rules: Rules, bar: float
+) -> tuple[float, Threshold]:
+    stored, above = NOTHING, 0
+    for place in range(start, stop):
+        stored, above = plus(stored, cells, place), above + (cells[uint64(place), KEY] & 1)
+    if stored[COUNT] < rules.min_rows:
+        return bar, (NOTHING, _NONE, False)
+    has_missing = key_bin(cells[uint64(start), KEY]) == 0
+    missing = plus(NOTHING, cells, start) if has_missing else NOTHING
+    default = (total[0] - stored[0], total[1] - stored[1], total[2] - stored[2])
+    run = start + has_missing, stop - above, stop
+    score, (left, last, side) = _scan(cells, run, missing, default, total, rules, bar)
+    return score, (left, key_bin(cells[last, KEY]) if last >= 0 else last, side)

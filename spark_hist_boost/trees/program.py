@@ -17,7 +17,7 @@ from spark_hist_boost.trees.voting import VOTES, VotingOwner, VotingShard
 
 # The size of all workers' root histograms together, from which they are merged in the tasks. Below
 # it, the driver merges and searches them in less time than a further exchange takes.
-SHARED_FROM_BYTES = 1 << 20
+SHARED_FROM_BYTES = 1 << 17
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from spark_hist_boost.compiled import add_lanes, kernel, lowest_bit, prefetch
 from spark_hist_boost.data.runs import offsets_of
 from spark_hist_boost.rounds.roles import Store
 from spark_hist_boost.trees.dense_builder import aligned_zeros
-from spark_hist_boost.trees.histogram import BIN_MASK, COLUMN_SHIFT, COUNT, KEY
+from spark_hist_boost.trees.histogram import COLUMN_SHIFT, COUNT, KEY, bin_of
 from spark_hist_boost.trees.layout import Layout
 from spark_hist_boost.trees.sampling import is_drawn
 
@@ -51,7 +51,7 @@ class SparseColumns:
         """The rows that are stored in one of a column's bins. `bins` is a mask."""
         start, stop = np.searchsorted(self._keys, np.array([column, column + 1]) << COLUMN_SHIFT)
         offsets = self._cell_offsets[start : stop + 1]
-        wanted = np.repeat(bins[self._keys[start:stop] >> 1 & BIN_MASK], np.diff(offsets))
+        wanted = np.repeat(bins[bin_of(self._keys[start:stop])], np.diff(offsets))
         return self._cell_rows[offsets[0] : offsets[-1]][wanted]
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from spark_hist_boost.rounds.message import Message, under_prefix
 from spark_hist_boost.rounds.roles import Exchange, Owner, Store
 from spark_hist_boost.trees.gain import Rules
-from spark_hist_boost.trees.histogram import BIN_MASK, COUNT, KEY, NO_CELLS, Histogram, as_message
+from spark_hist_boost.trees.histogram import COUNT, KEY, NO_CELLS, Histogram, as_message, bin_of
 from spark_hist_boost.trees.layout import Layout, Spans, TreeLayout
 from spark_hist_boost.trees.owner import find_splits
 from spark_hist_boost.trees.problem import Problem
@@ -96,7 +96,7 @@ def _listed(
     for column, size in zip(columns.tolist(), layout.sizes(columns).tolist(), strict=True):
         if layout.sparse[column]:
             bins, cells = np.zeros((size, 3), np.int64), histogram.cells_of(column, column + 1)
-            bins[cells[:, KEY] >> 1 & BIN_MASK] = cells[:, :KEY]
+            bins[bin_of(cells[:, KEY])] = cells[:, :KEY]
             bins[layout.defaults[column]] = histogram.total - bins.sum(axis=0)
         else:
             bins = histogram.dense[tree.starts[layout.dense.searchsorted(column)] :][:size]
