@@ -118,9 +118,42 @@ def add_lanes(_typing: Any, array: Any, _index: Any, lanes: Any) -> Any:
 
 
 @intrinsic
+def choose(_typing: Any, _condition: Any, first: Any, _second: Any) -> Any:
+    """`first if condition else second`, which the compiler may not turn into a branch."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        chosen = builder.select(*args)
+        chosen.set_metadata("unpredictable", builder.module.add_metadata([]))
+        return chosen
+
+    first = types.unliteral(first)
+    return first(types.boolean, first, first), emit
+
+
+@intrinsic
 def lowest_bit(_typing: Any, _word: Any) -> Any:
     """The position of the lowest set bit of a uint64 that is not 0."""
     return types.uint64(types.uint64), lambda _c, b, _s, args: b.cttz(args[0], ir.IntType(1)(1))
+
+
+@intrinsic
+def fill_where(_typing: Any, array: Any, _word: Any, _value: Any) -> Any:
+    """Set `array[i]` of a uint32 array to `value`, for each bit i of the uint64 `word`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        vector_type = ir.VectorType(_INT, 64)
+        pointer = _address(context, builder, signature.args[0], args[0], _WORD(0))
+        pointer = builder.bitcast(pointer, vector_type.as_pointer())
+        lanes = builder.bitcast(args[1], ir.VectorType(ir.IntType(1), 64))
+        old, new = builder.load(pointer, align=4), _in_every_lane(builder, args[2])
+        builder.store(builder.select(lanes, new, old), pointer, align=4)
+
+    return types.void(array, types.uint64, types.uint32), emit
+
+
+def _in_every_lane(builder: Any, value: Any) -> Any:
+    first = builder.insert_element(ir.VectorType(value.type, 64)(ir.Undefined), value, _INT(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_INT, 64)([0] * 64))
 
 
 @intrinsic
@@ -131,8 +164,7 @@ def at_most_mask(_typing: Any, array: Any, _index: Any, _limit: Any) -> Any:
         vector_type = ir.VectorType(ir.DoubleType(), 64)
         pointer = _address(context, builder, signature.args[0], args[0], args[1])
         values = builder.load(builder.bitcast(pointer, vector_type.as_pointer()), align=8)
-        first = builder.insert_element(vector_type(ir.Undefined), args[2], _INT(0))
-        limits = builder.shuffle_vector(first, first, ir.VectorType(_INT, 64)([0] * 64))
+        limits = _in_every_lane(builder, args[2])
         return builder.bitcast(builder.fcmp_ordered("<=", values, limits), _WORD)
 
     return types.uint64(array, types.uint64, types.float64), emit

@@ -5,61 +5,84 @@ several times faster than a branch or a chain of loads for each row.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numba import uint64
 
-from spark_hist_boost.compiled import at_most_mask, helper, kernel, lowest_bit
+from spark_hist_boost.compiled import at_most_mask, fill_where, helper, kernel, lowest_bit
 from spark_hist_boost.data.features import Features
 from spark_hist_boost.data.matrix import DenseMatrix, Entries
+from spark_hist_boost.data.runs import offsets_of
 from spark_hist_boost.data.slots import SlotIndex
 from spark_hist_boost.trees.ensemble import LEAF, Ensemble
 
 _WORD = 64
 
 
-@dataclass(frozen=True)
-class Predictor:
-    """An ensemble laid out for the kernel. Arrays by node, except where said."""
+class _Walk(NamedTuple):
+    """The trees' splits alone, in preorder. Arrays by split, except where said."""
 
-    slots: np.ndarray  # the features in use
-    vocabularies: dict[int, pa.Array]
-    initial_scores: np.ndarray
-    roots: np.ndarray  # by tree
-    depth: int  # of the deepest leaf
-    places: np.ndarray  # of the feature, in `slots`
-    rights: np.ndarray  # -1 in a leaf; the left child is the next node
-    numbers: np.ndarray  # a split's threshold, or a leaf's value
+    starts: np.ndarray  # by tree: its first split; then the number of splits
+    first_leaves: np.ndarray  # by tree: its leftmost leaf, as a node
+    values: np.ndarray  # by node
+    places: np.ndarray  # of the feature, among those in use
+    thresholds: np.ndarray
     missing_left: np.ndarray
+    lefts: np.ndarray  # the child, as a split; the number of splits if it is a leaf
+    rights: np.ndarray
+    right_leaves: np.ndarray  # the leftmost leaf on its right, as a node
+    afters: np.ndarray  # the next split that is not below it
     side_starts: np.ndarray  # where a categorical split's run of `sides` starts; else -1
     sides: np.ndarray  # for each category of a vocabulary, whether it goes left
 
     @classmethod
-    def of(cls, ensemble: Ensemble) -> "Predictor":
-        features, (rights, depths) = ensemble.column("feature"), ensemble.links
-        slots = np.unique(features[features != LEAF])
+    def of(cls, ensemble: Ensemble, slots: np.ndarray) -> "_Walk":
+        features, rights = ensemble.column("feature"), ensemble.links[0]
+        splits, leaves = np.flatnonzero(features != LEAF), np.flatnonzero(features == LEAF)
+        splits_before = offsets_of(features != LEAF).astype(np.uint32)
+        as_child = np.where(features == LEAF, len(splits), splits_before[:-1]).astype(np.uint32)
+        leftmost = leaves[leaves.searchsorted(np.arange(len(features)))].astype(np.uint32)
+        rightmost = np.where(features == LEAF, np.arange(len(features)), rights)
+        while (features[rightmost] != LEAF).any():
+            rightmost = rightmost[rightmost]
+        side_starts, sides = _category_sides(ensemble)
         return cls(
-            slots,
-            ensemble.vocabularies,
-            ensemble.initial_scores,
-            ensemble.roots,
-            int(depths.max(initial=0)),
-            np.searchsorted(slots, features),
-            rights,
-            np.where(features == LEAF, ensemble.column("value"), ensemble.column("threshold")),
-            ensemble.column("missing_left").copy(),
-            *_category_sides(ensemble),
+            splits_before[np.append(ensemble.roots, len(features))],
+            leftmost[ensemble.roots],
+            ensemble.column("value").copy(),
+            slots.searchsorted(features[splits]).astype(np.uint32),
+            ensemble.column("threshold")[splits],
+            ensemble.column("missing_left")[splits],
+            as_child[splits + 1],
+            as_child[rights[splits]],
+            leftmost[rights[splits]],
+            splits_before[rightmost[splits]],
+            side_starts[splits],
+            sides,
         )
+
+
+@dataclass(frozen=True)
+class Predictor:
+    slots: np.ndarray  # the features in use
+    vocabularies: dict[int, pa.Array]
+    initial_scores: np.ndarray
+    walk: _Walk
+
+    @classmethod
+    def of(cls, ensemble: Ensemble) -> "Predictor":
+        features = ensemble.column("feature")
+        slots = np.unique(features[features != LEAF])
+        return cls(slots, ensemble.vocabularies, ensemble.initial_scores, _Walk.of(ensemble, slots))
 
     def scores(self, features: Features) -> np.ndarray:
         """float64 (outputs, rows). Trees are added in order, just as in training."""
         scores = np.repeat(self.initial_scores[:, None], len(features), axis=1)
-        nodes = self.places, self.rights, self.numbers, self.missing_left, self.side_starts
         tiled, entries = self._divided(features)
         for rows, tile in features.tiles(self.slots[tiled], self.vocabularies):
-            values = tile, tiled, entries, len(self.slots)
-            _add_trees(*values, self.roots, self.depth, *nodes, self.sides, scores, rows.start)
+            _add_trees(tile, tiled, entries, len(self.slots), self.walk, scores, rows.start)
         return scores
 
     def _divided(self, features: Features) -> tuple[np.ndarray, Entries]:
@@ -107,56 +130,52 @@ def _scatter(
             )
 
 
+@helper
+def _going_left(walk: _Walk, split: int, word: int, held: np.ndarray, missing: np.ndarray) -> int:
+    place = uint64(walk.places[split])
+    left = missing[place] & uint64(0) - uint64(walk.missing_left[split])
+    if walk.side_starts[split] < 0:
+        return left | at_most_mask(held, place * uint64(_WORD), walk.thresholds[split])
+    present = word & ~missing[place]
+    while present:
+        row = lowest_bit(present)
+        code = uint64(walk.side_starts[split] + int(held[place * uint64(_WORD) + row]))
+        left |= uint64(walk.sides[code]) << row
+        present &= present - uint64(1)
+    return left
+
+
 @kernel
 def _add_trees(
     tile: np.ndarray,
     tiled: np.ndarray,
     entries: Entries,
     width: int,
-    roots: np.ndarray,
-    depth: int,
-    places: np.ndarray,
-    rights: np.ndarray,
-    numbers: np.ndarray,
-    missing_left: np.ndarray,
-    side_starts: np.ndarray,
-    sides: np.ndarray,
+    walk: _Walk,
     scores: np.ndarray,
     first_score: int,
 ) -> None:
+    """Rows start in a tree's leftmost leaf, and each split moves those that go right."""
     held, missing = np.zeros(width * _WORD, np.float64), np.zeros(width, np.uint64)
-    nodes, words = np.empty(depth + 2, np.uint64), np.empty(depth + 2, np.uint64)  # a stack
-    one = uint64(1)
+    words, leaves = np.empty(len(walk.places) + 1, np.uint64), np.empty(_WORD, np.uint32)
     for first in range(0, len(tile), _WORD):
         start, count = uint64(first_score + first), uint64(min(_WORD, len(tile) - first))
-        everyone = ~uint64(0) >> (uint64(_WORD) - count)
         _scatter(entries, start, count, held, missing, True)
         _hold(tile[first : first + _WORD], tiled, held, missing)
-        for tree in range(len(roots)):
-            output = uint64(tree % len(scores))
-            nodes[0], words[0], top = roots[tree], everyone, one
-            while top:
-                top -= one
-                node, word = nodes[top], words[top]
-                if rights[node] < 0:
-                    value = numbers[node]
-                    while word:
-                        scores[output, start + lowest_bit(word)] += value
-                        word &= word - one
+        for tree in range(len(walk.first_leaves)):
+            split, stop = uint64(walk.starts[tree]), uint64(walk.starts[tree + 1])
+            words[split] = ~uint64(0) >> (uint64(_WORD) - count)
+            fill_where(leaves, ~uint64(0), walk.first_leaves[tree])
+            while split < stop:
+                word = words[split]
+                if not word:
+                    split = uint64(walk.afters[split])
                     continue
-                place = uint64(places[node])
-                left = missing[place] if missing_left[node] else uint64(0)
-                if side_starts[node] < 0:
-                    left |= at_most_mask(held, place * uint64(_WORD), numbers[node])
-                else:
-                    present = word & ~missing[place]
-                    while present:
-                        row = lowest_bit(present)
-                        code = uint64(side_starts[node] + int(held[place * uint64(_WORD) + row]))
-                        left |= uint64(sides[code]) << row
-                        present &= present - one
-                nodes[top], words[top] = rights[node], word & ~left
-                top += uint64(words[top] != 0)
-                nodes[top], words[top] = node + one, word & left
-                top += uint64(words[top] != 0)
+                left = word & _going_left(walk, split, word, held, missing)
+                words[walk.lefts[split]], words[walk.rights[split]] = left, word ^ left
+                fill_where(leaves, word ^ left, walk.right_leaves[split])
+                split += uint64(1)
+            output = uint64(tree % len(scores))
+            for row in range(count):
+                scores[output, start + row] += walk.values[leaves[row]]
         _scatter(entries, start, count, held, missing, False)
