@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 from numba import uint64
 
-from spark_hist_boost.compiled import helper, kernel, prefetch
+from spark_hist_boost.compiled import choose, helper, kernel, prefetch
 from spark_hist_boost.data.blocks import HASHES, LENGTHS, ArrayBlock
 from spark_hist_boost.data.edges import Edges
 from spark_hist_boost.data.labels import Label, encode_labels
@@ -155,7 +155,8 @@ def _bin_tile(
         while candidates > 1:
             half = candidates >> uint64(1)
             for row in range(rows):
-                places[row] += half * uint64(edges[places[row] + half - uint64(1)] < values[row])
+                low, middle = places[row], places[row] + half
+                places[row] = choose(edges[middle - uint64(1)] < values[row], middle, low)
             candidates -= half
         for row in range(rows):
             out[row, place] = places[row] - first + uint64(1) if values[row] == values[row] else 0
@@ -166,7 +167,7 @@ def _bin_of(value: float, edges: np.ndarray, start: int, stop: int) -> int:
     place, candidates = start, stop - start + 1
     while candidates > 1:
         half = candidates >> 1
-        place += half * (edges[uint64(place + half - 1)] < value)
+        place = choose(edges[uint64(place + half - 1)] < value, place + half, place)
         candidates -= half
     return place - start + 1 if value == value else 0
 

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from spark_hist_boost.data.hashing import hash_strings, mix
 from spark_hist_boost.data.matrix import DenseMatrix, Matrix, SparseMatrix
+from spark_hist_boost.data.runs import offsets_of
 
 _TILE_CELLS = 1 << 17  # a tile of float64 stays in the CPU's cache
 _DENSE_VECTOR = 1  # the `type` field of Spark's VectorUDT
@@ -99,7 +100,7 @@ def read_vectors(vectors: pa.Array, width: int) -> Features:
     if dense_rows.all():
         return read_vectors(values, width)
     lengths = pc.list_value_length(values).to_numpy()
-    offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+    offsets = offsets_of(lengths)
     slots = indices.flatten().to_numpy().astype(np.int32)
     if dense_rows.any():
         sparse_slots = slots

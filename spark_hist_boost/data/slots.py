@@ -1,9 +1,10 @@
 """Finding slots among millions, in time that does not depend on the declared width."""
 
 import numpy as np
-from numba import uint64
+from numba import int64, uint64
 
-from spark_hist_boost.compiled import kernel, prefetch
+from spark_hist_boost.compiled import choose, kernel, prefetch
+from spark_hist_boost.data.runs import offsets_of
 
 ABSENT = -1
 
@@ -16,7 +17,7 @@ class SlotIndex:
         last = int(slots[-1]) if len(slots) else 0
         self._shift = max(last.bit_length() - len(slots).bit_length(), 0)
         counts = np.bincount(self.slots >> self._shift, minlength=1)
-        self._starts = np.append(0, np.cumsum(counts)).astype(np.int32)
+        self._starts = offsets_of(counts).astype(np.int32)
 
     def find(self, wanted: np.ndarray) -> np.ndarray:
         """int32: each one's place, or ABSENT."""
@@ -34,10 +35,11 @@ def _find(slots: np.ndarray, starts: np.ndarray, shift: int, wanted: np.ndarray)
         prefetch(slots, uint64(starts[min(uint64(near >> shift), uint64(len(starts) - 1))]))
         slot, place = wanted[i], ABSENT
         if 0 <= slot >> shift < len(starts) - 1:
-            low, high = starts[uint64(slot >> shift)], starts[uint64((slot >> shift) + 1)]
+            low, high = int64(starts[slot >> shift]), int64(starts[(slot >> shift) + 1])
             while high - low > 1:
-                middle = low + ((high - low) >> 1)
-                low, high = (middle, high) if slots[uint64(middle)] <= slot else (low, middle)
-            if low < high and slots[uint64(low)] == slot:
-                place = low
+                middle = (low + high) >> 1
+                beyond = slots[uint64(middle)] <= slot
+                low, high = choose(beyond, middle, low), choose(beyond, high, middle)
+            if low < high:
+                place = choose(slots[uint64(low)] == slot, low, ABSENT)
         wanted[i] = place

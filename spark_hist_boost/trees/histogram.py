@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numba import uint64
 
-from spark_hist_boost.compiled import helper, kernel, prefetch
+from spark_hist_boost.compiled import choose, helper, kernel, prefetch
 from spark_hist_boost.rounds.message import Message
 
 GRADIENT, HESSIAN, COUNT, KEY = range(4)
@@ -138,8 +138,9 @@ def _merge(first: np.ndarray, second: np.ndarray, out: np.ndarray) -> int:
     while i < len(first) and j < len(second):  # without a branch on the keys, which are random
         from_first, from_second = first[i, KEY] <= second[j, KEY], second[j, KEY] <= first[i, KEY]
         for lane in range(KEY):
-            out[used, lane] = first[i, lane] * from_first + second[j, lane] * from_second
-        out[used, KEY] = min(first[i, KEY], second[j, KEY])
+            both = choose(from_first, first[i, lane], 0), choose(from_second, second[j, lane], 0)
+            out[used, lane] = both[0] + both[1]
+        out[used, KEY] = choose(from_first, first[i, KEY], second[j, KEY])
         i, j, used = i + uint64(from_first), j + uint64(from_second), used + uint64(1)
     rest = first[i:] if i < len(first) else second[j:]
     for cell in range(uint64(len(rest))):

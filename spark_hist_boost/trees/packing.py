@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from spark_hist_boost.data.runs import offsets_of
+
 _VALUES_IN_A_BYTE = 256
 _CELLS_AT_ONCE = 1 << 16  # transposed in pieces that stay in the CPU's cache
 
@@ -33,7 +35,7 @@ class Packing(NamedTuple):
                 sizes.append(1)
             groups[column], factors[column] = len(sizes) - 1, sizes[-1]
             sizes[-1] *= count
-        bounds = np.append(0, np.cumsum(np.bincount(groups)))
+        bounds = offsets_of(np.bincount(groups))
         return cls(members, bounds, groups, factors, np.array(sizes, np.int64))
 
     def rows_from(self, by_column: np.ndarray) -> np.ndarray:
