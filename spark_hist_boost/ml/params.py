@@ -134,7 +134,7 @@ class TreeParams(ColumnParams, ExecutionParams):
     topK = setting(
         _DEFAULT.top_k,
         checks.whole(1, 10_000),
-        "features that are elected for a node, under voting",
+        "most features that are elected for a node, under voting",
     )
     maxMemoryInMB = setting(
         _DEFAULT.max_memory_in_mb,

@@ -22,6 +22,8 @@ from spark_hist_boost.trees.shard import TreeShard
 
 VOTES = "votes"  # float64 (nominations, 3): the node's place in the search, the column, its gain
 _ELECTED = "elected"  # int64 (searched nodes, top_k): columns, ascending, then -1 for the rest
+_NOMINEES_A_SEAT = 5  # a nomination is a few bytes, and a missing one counts as no gain at all
+_RIVAL = 2 / 3  # a column with less than this share of the leader's votes is not worth its bytes
 _NO_BINS = np.empty((0, 3), np.int64)
 
 
@@ -70,7 +72,7 @@ class VotingShard(TreeShard):
         rules = _for_share(Rules.of(problem.settings, request["scale"]), self.rows / problem.rows)
         for place, (histogram, tree) in enumerate(zip(histograms, trees, strict=True)):
             search = histogram, tree.shares(1)[0].spans, rules, request["search.draws"][place]
-            best = best_columns(problem.layout, *search, problem.settings.top_k)
+            best = best_columns(problem.layout, *search, _NOMINEES_A_SEAT * problem.settings.top_k)
             votes += [(place, candidate.column, candidate.gain) for candidate in best]
         sizes = np.array([histogram.nbytes for histogram in histograms], np.int64)
         return {VOTES: np.array(votes, float).reshape(-1, 3), "sizes": sizes}
@@ -132,6 +134,8 @@ def _elect(votes: np.ndarray, nodes: int, count: int) -> np.ndarray:
     for place, seats in enumerate(elected):
         _, columns, gains = votes[votes[:, 0] == place].T
         nominees, which = np.unique(columns, return_inverse=True)
-        winners = np.sort(nominees[np.argsort(-np.bincount(which, gains), kind="stable")[:count]])
+        sums = np.bincount(which, gains)
+        leaders = np.argsort(-sums, kind="stable")[:count]
+        winners = np.sort(nominees[leaders[sums[leaders] >= _RIVAL * sums.max(initial=0)]])
         seats[: len(winners)] = winners
     return elected
