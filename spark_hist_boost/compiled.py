@@ -27,6 +27,7 @@ _SHARED_SOURCES = (
     "trees/gain.py",
     "trees/histogram.py",
     "trees/sampling.py",
+    "trees/sorting.py",
 )
 
 _WORD = ir.IntType(64)

@@ -11,7 +11,7 @@ from pyspark import cloudpickle
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
-from spark_hist_boost.cluster.placement import as_it_is
+from spark_hist_boost.cluster.dataset import as_it_is
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml import checks
 from spark_hist_boost.ml.columns import quoted
@@ -106,7 +106,7 @@ class ParameterServer(Trainer, ServerParams):
                 rows = int(size.tally[0])
             with clock.phase("training"):
                 placement.collect_if_small(size.nbytes // 8)
-                route = placement.route(as_it_is, size.nbytes, equal_rows_together=True)
+                route = placement.route(as_it_is, size.nbytes, needs_dealing=True)
                 learner = PassLearner(self._values, schedule, rows, rows)
                 traffic = train(learner, program, route, size.tally)
         self._values = learner.values

@@ -1,7 +1,6 @@
 """Fits without a JVM: the same passes and loop as on Spark, over in-process chunks."""
 
 from dataclasses import dataclass
-from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -87,10 +86,9 @@ def prepare(dataset, settings, classify=False, categorical=()):
     surveyor = Surveyor(schema, ClassWeights if classify else LabelMean, profiler)
     survey = surveyor.conclude(dataset.aggregate(surveyor))
     limits = settings.max_bins, settings.min_instances_per_node, settings.category_smoothing
-    bins = find_bins(dataset, survey, schema, *limits)
-    target = Target.of(survey.labels)
-    blocks = dataset.flat_map(partial(bins.blocks, classes=target.labels))
-    return TreeLearner(settings, survey, bins, target), blocks, survey.tally
+    bins = find_bins(dataset, survey, schema, *limits, exact=settings.exact)
+    learner = TreeLearner(settings, survey, bins, Target.of(survey.labels))
+    return learner, dataset.flat_map(learner.to_blocks), survey.tally
 
 
 @dataclass

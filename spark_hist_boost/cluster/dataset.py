@@ -43,6 +43,10 @@ def pack(chunk: object) -> bytes:
     return pickle.dumps(chunk, pickle.HIGHEST_PROTOCOL)
 
 
+def as_it_is(chunk: Any) -> list:
+    return [chunk]
+
+
 def chunks_in(batches: Batches) -> Iterator[Any]:
     cells = (cell for batch in batches for cell in batch[CELL] if cell.is_valid)
     return (pickle.loads(cell.as_buffer()) for cell in cells)

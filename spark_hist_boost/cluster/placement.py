@@ -12,31 +12,25 @@ from typing import Any, TypeVar
 import numpy as np
 from pyspark.sql import DataFrame
 
-from spark_hist_boost.cluster.dataset import Batches, SparkDataset
+from spark_hist_boost.cluster.dataset import Batches, SparkDataset, as_it_is
 from spark_hist_boost.cluster.failures import SPARK_ERRORS
-from spark_hist_boost.cluster.jobs import JobsTransport
 from spark_hist_boost.cluster.resident import (
-    ResidentTransport,
-    Understaffed,
-    Unlinked,
     launch_tasks,
 )
+from spark_hist_boost.cluster.route import SparkRoute
 from spark_hist_boost.cluster.scratch import sweep
-from spark_hist_boost.cluster.settings import ClusterSettings, task_slots
+from spark_hist_boost.cluster.settings import ClusterSettings, task_slots, usable_slots
 from spark_hist_boost.cluster.stash import Stash, StashMissed
 from spark_hist_boost.data.dataset import LocalDataset, SharedSummariser, Summariser, Summary
-from spark_hist_boost.errors import FitError
 from spark_hist_boost.progress import logger
 from spark_hist_boost.rounds.local import LocalTransport
 from spark_hist_boost.rounds.loop import Route
-from spark_hist_boost.rounds.roles import StateLost, Transport
 
 _DRIVER_CELLS = 2_000_000  # `auto` trains on the driver up to this many cells
 _ROWS_A_WORKER = 100_000  # with fewer, a worker's histograms cost more to merge than to build
 _RESIDENT_BYTES = 4 << 30  # `auto` holds no more than this in a worker's memory
 _JOBS_BYTES = 1 << 30  # of a shard under `jobs`
 _IMBALANCE = 1.15  # the largest partition against the mean, past which a shuffle pays
-_ATTEMPTS = {"resident": 4, "jobs": 3}
 
 Result = TypeVar("Result")
 
@@ -48,10 +42,6 @@ class Wishes:
     execution: str
     workers: int | None
     aggregation_depth: int
-
-
-def as_it_is(chunk: Any) -> list:
-    return [chunk]
 
 
 class Placement(ExitStack):
@@ -86,7 +76,7 @@ class Placement(ExitStack):
     def in_shares(self, summariser: SharedSummariser) -> list:
         if self._collected is not None:
             return self._collected.in_shares(summariser)
-        shares = max(task_slots(self._spark), 1)
+        shares = usable_slots(self._spark)
         return self._pass(lambda rows: rows.in_shares(summariser, shares))
 
     def collect_if_small(self, cells: int) -> None:
@@ -96,16 +86,19 @@ class Placement(ExitStack):
             self._collected = self._pass(self._collect)
 
     def route(
-        self, to_blocks: Callable[[Any], Iterable], shard_bytes: int, equal_rows_together: bool
+        self, to_blocks: Callable[[Any], Iterable], shard_bytes: int, needs_dealing: bool
     ) -> Route:
-        """Turn the rows into blocks. `shard_bytes` is the memory that all shards need together."""
+        """Turn the rows into blocks. `shard_bytes` is the memory that all shards need together.
+
+        Without `needs_dealing`, a shard may keep the blocks of the partition at hand.
+        """
         if self._collected is not None:
             blocks, self._collected = self._collected.flat_map(to_blocks), None
             return lambda _loss: LocalTransport(blocks, self._wishes.workers or 1)
         sizes = self._partition_rows
         transport, shards = self._choose(int(sizes.sum()), shard_bytes)
         balanced = len(sizes) == shards and sizes.max() <= _IMBALANCE * sizes.mean()
-        in_place = balanced and not (equal_rows_together and shards > 1)
+        in_place = balanced and not (needs_dealing and shards > 1)
 
         def place(rows: SparkDataset) -> SparkDataset:
             blocks = rows.flat_map(to_blocks) if in_place else rows.deal(to_blocks, shards)
@@ -113,16 +106,12 @@ class Placement(ExitStack):
             rows.frame.unpersist()
             return blocks
 
-        route = _SparkRoute(cache(partial(self._pass, place)), shards, transport, self._settings)
-        if not (in_place and transport == "resident"):
-            route.blocks()
-            return route
-        # The tasks can make their own blocks, which saves a trip through Spark's cache. The blocks
-        # are persisted only after a loss.
-        launch = partial(launch_tasks, self._cached.frame, to_blocks)
-        return lambda loss: (
-            route(loss) if loss else ResidentTransport(launch, shards, self._settings)
-        )
+        placed, shortcut = cache(partial(self._pass, place)), None
+        if in_place and transport == "resident":
+            shortcut = partial(launch_tasks, self._cached.frame, to_blocks)
+        else:
+            placed()
+        return SparkRoute(placed, shortcut, shards, transport, self._settings)
 
     def _stashing_partitions(self) -> int:
         """On a cluster, only the first wave of a job's tasks is sure to return to its executors."""
@@ -146,11 +135,11 @@ class Placement(ExitStack):
 
     def _sweep(self) -> None:
         if self._stashed and self._spark.sparkContext._jsc is not None:
-            slots = max(task_slots(self._spark), 1)
+            slots = usable_slots(self._spark)
             sweep(self._stash.fit_id, self._spark.range(0, slots, 1, slots))
 
     def _choose(self, rows: int, shard_bytes: int) -> tuple[str, int]:
-        slots = max(task_slots(self._spark), 1)
+        slots = usable_slots(self._spark)
         workers = self._wishes.workers or min(slots, math.ceil(rows / _ROWS_A_WORKER))
         resident_workers = min(workers, slots)
         fits = shard_bytes <= _RESIDENT_BYTES * resident_workers
@@ -162,42 +151,3 @@ class Placement(ExitStack):
     def _persisted(self, dataset: SparkDataset) -> SparkDataset:
         self.callback(dataset.frame.persist().unpersist)
         return dataset
-
-
-class _SparkRoute:
-    """After a loss: `resident` again with the slots that there are, then `jobs`, then give up."""
-
-    def __init__(
-        self,
-        blocks: Callable[[], SparkDataset],
-        shards: int,
-        transport: str,
-        settings: ClusterSettings,
-    ) -> None:
-        self.blocks, self._shards, self._settings = blocks, shards, settings
-        self._transport, self._workers, self._failures = transport, shards, 0
-        self._may_host = True
-
-    def __call__(self, loss: StateLost | None) -> Transport:
-        if loss is not None:
-            self._step_down(loss)
-            logger.warning("Going on with %s from the last snapshot: %s", self._transport, loss)
-        if self._transport == "jobs":
-            return JobsTransport(self.blocks(), self._shards, self._settings)
-        frame = self.blocks().frame
-        merged = frame if self._workers == self._shards else frame.coalesce(self._workers)
-        launch = partial(launch_tasks, merged, as_it_is)
-        return ResidentTransport(launch, self._workers, self._settings, may_host=self._may_host)
-
-    def _step_down(self, loss: StateLost) -> None:
-        if isinstance(loss, Unlinked):
-            self._may_host = False
-            return
-        self._failures += 1
-        slots = max(task_slots(self.blocks().frame.sparkSession), 1)
-        self._workers = loss.joined if isinstance(loss, Understaffed) else min(self._shards, slots)
-        if self._workers and self._failures < _ATTEMPTS[self._transport]:
-            return
-        if self._transport == "jobs":
-            raise FitError(f"Training failed {self._failures} times on Spark: {loss}")
-        self._transport, self._failures = "jobs", 0

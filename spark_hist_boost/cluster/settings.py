@@ -49,6 +49,11 @@ def task_slots(spark: SparkSession) -> int:
     return context.maxNumConcurrentTasks(context.resourceProfileManager().defaultResourceProfile())
 
 
+def usable_slots(spark: SparkSession) -> int:
+    """At least one: under dynamic allocation, asking for a task is what brings an executor."""
+    return max(task_slots(spark), 1)
+
+
 def _jvm_context(spark: SparkSession) -> Any:
     return spark.sparkContext._jsc.sc()
 

@@ -33,12 +33,27 @@ def find_bins(
     max_bins: int,
     min_rows: int,
     min_category_rows: float,
+    *,
+    exact: bool = False,
 ) -> Bins:
     """`min_rows` is the least that a leaf may hold. May read `dataset` again."""
-    limits, categorical = (
-        Limits(survey.rows, max_bins, min_rows),
-        np.array(schema.categorical, np.int32),
-    )
+    limits = Limits(survey.rows, max_bins, min_rows)
+    find = _usable_features if exact else _edges
+    edges = find(dataset, survey, limits, np.array(schema.categorical, np.int32))
+    return Bins.of(edges, _vocabularies(survey, schema, limits, min_category_rows), exact)
+
+
+def _usable_features(
+    dataset: Dataset, survey: Survey, limits: Limits, categorical: np.ndarray
+) -> list[Edges]:
+    if survey.features.sketch is None:
+        return dataset.in_shares(_Lister(limits, categorical, _COUNTING_CAPACITY))
+    return [Edges.without_values(_numeric(survey.features.sketch, categorical), limits)]
+
+
+def _edges(
+    dataset: Dataset, survey: Survey, limits: Limits, categorical: np.ndarray
+) -> list[Edges]:
     if survey.features.sketch is None:
         edges, outcomes = _in_shares(dataset, survey, limits, categorical)
     else:
@@ -49,10 +64,9 @@ def find_bins(
             *map(np.concatenate, zip(*(o.unfinished for o in outcomes), strict=True))
         )
         if not len(unfinished.rows):
-            break
+            return edges
         crowded = np.concatenate([outcome.crowded for outcome in outcomes])
         outcomes = [find_edges(_refined(dataset, unfinished, crowded), limits)]
-    return Bins.of(edges, _vocabularies(survey, schema, limits, min_category_rows))
 
 
 def _numeric(sketch: Sketch, categorical: np.ndarray) -> Sketch:
@@ -105,6 +119,11 @@ class _Counter(_SharedSketches):
         frequent = np.add.reduceat(sketch.rows, starts) >= self.limits.min_rows
         known = sketch.where(np.repeat(frequent & ~vague, stops - starts))
         return find_edges(known, self.limits).edges, slots[frequent & vague]
+
+
+class _Lister(_SharedSketches):
+    def finish(self, sketch: Sketch) -> Edges:
+        return Edges.without_values(sketch, self.limits)
 
 
 class _Sketcher(_SharedSketches):

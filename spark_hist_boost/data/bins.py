@@ -5,11 +5,12 @@ ever be split on, which are the only ones stored. In every column, bin 0 holds t
 A *cell* is a bin's place among all columns' bins.
 
 A dense column stores every row's bin. A sparse one leaves out the rows in its *default* bin, which
-is zero's, and by far its fullest.
+is zero's, and by far its fullest. For exact splits only the categorical columns are binned, so the
+numeric ones are neither.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 
 import numpy as np
@@ -18,7 +19,7 @@ from numba import uint64
 
 from spark_hist_boost.compiled import choose, helper, kernel, prefetch
 from spark_hist_boost.data.blocks import HASHES, LENGTHS, ArrayBlock
-from spark_hist_boost.data.edges import Edges
+from spark_hist_boost.data.edges import RARE, Edges
 from spark_hist_boost.data.labels import Label, encode_labels
 from spark_hist_boost.data.matrix import Matrix
 from spark_hist_boost.data.rows import Rows
@@ -34,16 +35,17 @@ _MOST_CELLS = 2**32 - 1
 @dataclass(frozen=True)
 class Bins:
     slots: np.ndarray  # of each column, ascending
-    sparse: np.ndarray  # bool, of each column
+    densities: np.ndarray  # of each column, as in `Edges`
     edge_counts: np.ndarray  # of each column, which has two more bins than that
     edges: np.ndarray  # column after column; for a category, its place in the vocabulary
     vocabularies: dict[int, pa.Array]  # by slot, for the categorical columns
+    exact: bool
 
     @classmethod
-    def of(cls, numeric: Sequence[Edges], vocabularies: dict[int, pa.Array]) -> "Bins":
+    def of(cls, numeric: Sequence[Edges], vocabularies: dict[int, pa.Array], exact: bool) -> "Bins":
         parts = [*numeric, *(_whole_numbers(s, len(words)) for s, words in vocabularies.items())]
         # With nothing to split on, one useless column keeps the arrays' shapes ordinary.
-        slots, rare, counts, edges = Edges.joined(
+        slots, densities, counts, edges = Edges.joined(
             [part for part in parts if len(part.slots)] or [_whole_numbers(0, 1)]
         )
         if len(edges) + 2 * len(slots) > _MOST_CELLS:
@@ -51,11 +53,26 @@ class Bins:
                 f"The features have over {_MOST_CELLS:,} bins in all. Lower maxBins, or raise "
                 "minInstancesPerNode."
             )
-        return cls(slots, rare & (len(slots) > _FEW_COLUMNS), counts, edges, vocabularies)
+        return cls(slots, densities, counts, edges, vocabularies, exact)
 
     def __reduce__(self) -> tuple:
         """Without what is cached."""
-        return Bins, (self.slots, self.sparse, self.edge_counts, self.edges, self.vocabularies)
+        return Bins, tuple(getattr(self, field.name) for field in fields(self))
+
+    @cached_property
+    def categorical(self) -> np.ndarray:
+        """Columns."""
+        return np.searchsorted(self.slots, np.array(sorted(self.vocabularies), np.int32))
+
+    @cached_property
+    def sparse(self) -> np.ndarray:
+        """bool, of each column."""
+        return (self.densities < 1 / RARE) & (len(self.slots) > _FEW_COLUMNS and not self.exact)
+
+    @cached_property
+    def dense(self) -> np.ndarray:
+        """Columns."""
+        return self.categorical if self.exact else np.flatnonzero(~self.sparse)
 
     @cached_property
     def edge_starts(self) -> np.ndarray:
@@ -83,7 +100,7 @@ class Bins:
 
     def empty_block(self) -> ArrayBlock:
         by_row = {
-            "bins": np.empty((0, len(self._dense)), self.dtype),
+            "bins": np.empty((0, len(self.dense)), self.dtype),
             "labels": np.empty(0),  # the value, or the class's place among those that occur
             "weights": np.empty(0),
             HASHES: np.empty(0, np.uint64),
@@ -107,24 +124,20 @@ class Bins:
             yield ArrayBlock({"bins": bins} | own, {"cells": entries})
 
     @cached_property
-    def _dense(self) -> np.ndarray:
-        return np.flatnonzero(~self.sparse)
-
-    @cached_property
     def _index(self) -> SlotIndex:
         return SlotIndex(self.slots)
 
     def _dense_bins(self, rows: Rows) -> Iterator[tuple[slice, np.ndarray]]:
         held, first = [], 0
-        for run, tile in rows.features.tiles(self.slots[self._dense], self.vocabularies):
+        for run, tile in rows.features.tiles(self.slots[self.dense], self.vocabularies):
             held.append(np.empty(tile.shape, self.dtype))
-            _bin_tile(tile, self._dense, self.edge_starts, self.edges, held[-1])
+            _bin_tile(tile, self.dense, self.edge_starts, self.edges, held[-1])
             if run.stop == rows.row_count or (run.stop - first) * tile.shape[1] >= _BLOCK_BYTES:
                 yield slice(first, run.stop), np.vstack(held)
                 held, first = [], run.stop
 
     def _sparse_cells(self, numbers: Matrix) -> tuple[np.ndarray, np.ndarray]:
-        if len(self._dense) == len(self.slots):
+        if not self.sparse.any():
             return np.empty(0, np.uint32), np.empty(0, np.uint32)
         values, columns, offsets = numbers.restricted(self._index).entries()
         lengths, cells = np.empty(len(numbers), np.uint32), np.empty(len(values), np.uint32)
@@ -135,7 +148,7 @@ class Bins:
 def _whole_numbers(slot: int, count: int) -> Edges:
     edges = np.arange(count - 1.0)
     counts = np.array([len(edges)], np.uint16)
-    return Edges(np.array([slot], np.int32), np.zeros(1, np.bool_), counts, edges)
+    return Edges(np.array([slot], np.int32), np.ones(1, np.float32), counts, edges)
 
 
 @kernel

@@ -35,10 +35,10 @@ class ArrayBlock:
     def take(self, rows: np.ndarray) -> "ArrayBlock":
         lengths = self.by_row[LENGTHS]
         entries = places_in_runs(offsets_of(lengths)[rows], lengths[rows]) if len(lengths) else rows
-        return ArrayBlock(_taken(self.by_row, rows), _taken(self.by_entry, entries))
+        return ArrayBlock(taken(self.by_row, rows), taken(self.by_entry, entries))
 
 
-def _taken(arrays: Arrays, places: np.ndarray) -> Arrays:
+def taken(arrays: Arrays, places: np.ndarray) -> Arrays:
     return {name: a.take(places, axis=0) if len(a) else a for name, a in arrays.items()}
 
 

@@ -15,7 +15,7 @@ from spark_hist_boost.compiled import helper, kernel
 from spark_hist_boost.data.runs import offsets_of, places_in_runs
 from spark_hist_boost.data.sketch import Sketch
 
-_RARE = 8  # a feature is rare if under one row in this many has an entry
+RARE = 8  # a feature is rare if under one row in this many has an entry
 _DROPPED, _CROWDED = -1, -2  # in place of a count of edges
 
 
@@ -29,16 +29,25 @@ class Edges(NamedTuple):
     """Of some features, by ascending slot."""
 
     slots: np.ndarray  # int32
-    rare: np.ndarray  # bool
+    densities: np.ndarray  # float32: the share of the rows that are not 0
     counts: np.ndarray  # uint16: how many of `values` each has
     values: np.ndarray
 
     @classmethod
+    def without_values(cls, sketch: Sketch, limits: Limits) -> "Edges":
+        """For exact splits: all features that have enough entries to fill a leaf."""
+        slots, starts, _ = sketch.runs()
+        stored = np.add.reduceat(sketch.rows, starts)
+        kept = stored >= limits.min_rows
+        densities = (stored[kept] / limits.total_rows).astype(np.float32)
+        return cls(slots[kept], densities, np.zeros(kept.sum(), np.uint16), np.empty(0))
+
+    @classmethod
     def joined(cls, parts: Sequence["Edges"]) -> "Edges":
-        slots, rare, counts, values = map(np.concatenate, zip(*parts, strict=True))
+        slots, densities, counts, values = map(np.concatenate, zip(*parts, strict=True))
         order = np.argsort(slots, kind="stable")
         places = places_in_runs(offsets_of(counts)[order], counts[order])
-        return cls(slots[order], rare[order], counts[order], values[places])
+        return cls(slots[order], densities[order], counts[order], values[places])
 
 
 class Outcome(NamedTuple):
@@ -56,8 +65,8 @@ def find_edges(sketch: Sketch, limits: Limits) -> Outcome:
     spare = *np.empty((2, longest + 1)), np.empty(longest + 1, np.int64)
     used = _find(starts, stops, *sketch[1:], limits, spare, counts, stored, values, crowded)
     kept, unfinished = counts >= 0, np.repeat(counts == _CROWDED, stops - starts)
-    rare = stored[kept] * _RARE < limits.total_rows
-    edges = Edges(slots[kept], rare, counts[kept].astype(np.uint16), values[:used].copy())
+    densities = (stored[kept] / limits.total_rows).astype(np.float32)
+    edges = Edges(slots[kept], densities, counts[kept].astype(np.uint16), values[:used].copy())
     return Outcome(edges, sketch.where(unfinished), crowded[unfinished])
 
 
@@ -85,11 +94,13 @@ def _bin_size(rows: np.ndarray, present: int, max_bins: int) -> int:
     return low
 
 
-@helper
-def _midpoint(below: float, above: float) -> float:
+def midpoint(below: float, above: float) -> float:
     """Next to an infinity, or between adjacent floats, the middle does not separate them."""
     middle = below / 2 + above / 2
     return middle if below <= middle < above else below
+
+
+_midpoint = helper(midpoint)
 
 
 @helper
@@ -138,7 +149,7 @@ def _find(
         )
         present = limits.total_rows - missing
         size = _bin_size(own_rows[:buckets], present, limits.max_bins)
-        if stored[run] * _RARE < limits.total_rows:
+        if stored[run] * RARE < limits.total_rows:
             size = max(size, limits.min_rows // 2)
         for i in range(start, stop):
             if rows[i] > 2 * size and low[i] < high[i]:

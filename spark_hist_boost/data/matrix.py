@@ -63,6 +63,9 @@ class DenseMatrix:
             return rows.astype(np.float64, order="C")
         return rows.take(slots, axis=1).astype(np.float64, copy=False)
 
+    def rows(self, start: int, stop: int) -> "DenseMatrix":
+        return DenseMatrix(self.values[start:stop])
+
     def restricted(self, index: SlotIndex) -> "DenseMatrix":
         """Only these slots, numbered by their place in the index."""
         if len(index.slots) == self.width:

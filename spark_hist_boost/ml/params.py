@@ -127,9 +127,15 @@ class TreeParams(ColumnParams, ExecutionParams):
     )
     treeLearner = setting(
         _DEFAULT.tree_learner,
-        checks.one_of("data", "voting"),
-        "data: all features' histograms are merged; voting: only those that the workers elect, so "
-        "the model depends on the number of workers",
+        checks.one_of("data", "column", "voting"),
+        "data: workers hold rows, and all features' histograms are merged; column: workers hold "
+        "columns; voting: as data, but only the features that the workers elect are merged, so the "
+        "model depends on the number of workers",
+    )
+    splitMethod = setting(
+        _DEFAULT.split_method,
+        checks.one_of("hist", "exact"),
+        "hist: between bins; exact: between any two values, which implies the column learner",
     )
     topK = setting(
         _DEFAULT.top_k,
@@ -141,3 +147,12 @@ class TreeParams(ColumnParams, ExecutionParams):
         checks.whole(0),
         "most that a process keeps of parents' histograms; it never changes the model",
     )
+
+    def _tree_settings(self) -> TreeSettings:
+        settings = self._as_settings(TreeSettings)
+        if settings.exact and self.isSet("treeLearner") and settings.tree_learner != "column":
+            raise InputError(
+                f"splitMethod='exact' needs treeLearner='column', not '{settings.tree_learner}'. "
+                "Leave treeLearner unset, or use splitMethod='hist'."
+            )
+        return settings

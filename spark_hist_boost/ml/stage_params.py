@@ -34,6 +34,7 @@ _PEERS_NAMES = {
     "categorySmoothing": "catsmooth",
     "categoryRegLambda": "catl2",
     "treeLearner": "parallelism",
+    "splitMethod": "treemethod",
     "maxMemoryInMB": "histogrampoolsize",
     "numWorkers": "numtasks njobs",
 }

@@ -1,7 +1,6 @@
 """A fit from end to end: read and survey the rows, bin them, and boost."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from pyspark.sql import DataFrame
@@ -17,7 +16,6 @@ from spark_hist_boost.ml.summary import PhaseClock
 from spark_hist_boost.ml.training_input import TrainingInput
 from spark_hist_boost.rounds.loop import train
 from spark_hist_boost.trees.learner import TreeLearner
-from spark_hist_boost.trees.settings import TreeSettings
 from spark_hist_boost.trees.targets import Target
 
 
@@ -30,7 +28,7 @@ class TreeEstimator(Trainer, TreeParams):
 
     def _fit(self, dataset: DataFrame) -> Any:
         source = TrainingInput.of(dataset, self, text_labels=self._label_summary is ClassWeights)
-        settings, clock = self._as_settings(TreeSettings), PhaseClock()
+        settings, clock = self._tree_settings(), PhaseClock()
         with self._placed(source.frame) as placement:
             with clock.phase("reading"):
                 profiler = Profiler(source.schema.categorical, settings.max_bins)
@@ -47,12 +45,11 @@ class TreeEstimator(Trainer, TreeParams):
                     settings.max_bins,
                     settings.min_instances_per_node,
                     settings.category_smoothing,
+                    exact=settings.exact,
                 )
                 learner = TreeLearner(settings, survey, bins, target)
                 route = placement.route(
-                    partial(bins.blocks, classes=target.labels),
-                    learner.program.shard_bytes(),
-                    equal_rows_together=settings.subsampling_rate < 1 or settings.votes,
+                    learner.to_blocks, learner.shard_bytes, needs_dealing=settings.needs_dealing
                 )
             with clock.phase("training"):
                 traffic = train(learner, learner.program, route, survey.tally)

@@ -45,7 +45,7 @@ class Block(Protocol):
         """uint64 [rows, sum of the rows' hashes]: adds up to a fingerprint of the whole set."""
 
     def deal(self, hands: int, salt: int) -> list[Self]:
-        """Divide the rows by content, so that equal rows end in the same hand."""
+        """Divide the rows, with equal ones in the same hand; or else divide the columns."""
 
 
 class Shard(Protocol):

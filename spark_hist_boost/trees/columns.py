@@ -1,5 +1,8 @@
 """A shard's bins, dense and sparse: what builds its histograms and parts its rows."""
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
 import numpy as np
 
 from spark_hist_boost.compiled import kernel
@@ -9,8 +12,10 @@ from spark_hist_boost.trees.dense_builder import DenseBuilder
 from spark_hist_boost.trees.histogram import NO_CELLS, Histogram
 from spark_hist_boost.trees.layout import Layout
 from spark_hist_boost.trees.packing import columns_from
-from spark_hist_boost.trees.partition import split_node
 from spark_hist_boost.trees.sparse_columns import SparseColumns, lay_out_sparse
+
+# While it is open: a number for each row, and for each number whether its rows go left.
+Marks = AbstractContextManager[tuple[np.ndarray, np.ndarray]]
 
 
 def lay_out_columns(layout: Layout, block: ArrayBlock, store: Store) -> None:
@@ -27,7 +32,6 @@ class Columns:
         self._dense = DenseBuilder(store["by_row"], layout.packing)
         self._sparse = SparseColumns(store) if layout.has_sparse else None
         rows = self._by_column.shape[1]
-        self._spare = np.empty(rows, np.uint32)
         self._marks = np.zeros(rows * layout.has_sparse, self._by_column.dtype)
 
     def histogram(self, rows: np.ndarray, pairs: np.ndarray, draw: np.ndarray) -> Histogram:
@@ -40,19 +44,16 @@ class Columns:
         cells = NO_CELLS if self._sparse is None else self._sparse.cells(rows, pairs, draw)
         return Histogram(np.array(total), dense, cells)
 
-    def split(
-        self, column: int, goes_left: np.ndarray, order: np.ndarray, records: np.ndarray, node: int
-    ) -> None:
-        """As `split_node`. `goes_left` is by bin."""
+    @contextmanager
+    def marks(self, column: int, goes_left: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """`goes_left` is by bin."""
         if self._sparse is None or not self._layout.sparse[column]:
-            bins = self._by_column[self._layout.dense.searchsorted(column)]
-            split_node(bins, goes_left, order, self._spare, records, node)
+            yield self._by_column[self._layout.dense.searchsorted(column)], goes_left
             return
         default_left = goes_left[self._layout.defaults[column]]
-        others = self._sparse.rows_in(column, goes_left != default_left)
+        others = self._sparse.rows_in(column, goes_left != default_left).astype(np.intp)
         self._marks[others] = 1
-        sides = np.array([default_left, not default_left], np.uint8)
-        split_node(self._marks, sides, order, self._spare, records, node)
+        yield self._marks, np.array([default_left, not default_left], np.uint8)
         self._marks[others] = 0
 
 

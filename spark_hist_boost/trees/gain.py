@@ -100,6 +100,16 @@ def plus(sums: Sums, histogram: np.ndarray, cell: int) -> Sums:
 
 
 @helper
+def added(first: Sums, second: Sums) -> Sums:
+    return first[0] + second[0], first[1] + second[1], first[2] + second[2]
+
+
+@helper
+def less(whole: Sums, part: Sums) -> Sums:
+    return whole[0] - part[0], whole[1] - part[1], whole[2] - part[2]
+
+
+@helper
 def is_larger(left: Sums, total: Sums) -> bool:
     """With no missing rows to learn from, missing values follow the larger child."""
     return 2 * left[COUNT] >= total[COUNT]

@@ -27,7 +27,9 @@ class Split:
     gain: float
     column: int
     left: Sums
-    mask: np.ndarray
+    mask: np.ndarray  # these two as in `Found`
+    threshold: float
+    bitmap: np.ndarray  # as in `Splits`
 
 
 @dataclass(slots=True, eq=False)

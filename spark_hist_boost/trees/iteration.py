@@ -13,7 +13,7 @@ from spark_hist_boost.rounds.roles import Exchange
 from spark_hist_boost.trees.grower import Grower, Node, Split, can_split, children_can_split
 from spark_hist_boost.trees.histogram import COUNT
 from spark_hist_boost.trees.problem import Problem
-from spark_hist_boost.trees.protocol import NO_NODE, Found, Searches, Splits, Step
+from spark_hist_boost.trees.protocol import NO_NODE, SIDES, Found, Searches, Splits, Step
 from spark_hist_boost.trees.retention import Retention
 from spark_hist_boost.trees.sampling import TreeSample
 from spark_hist_boost.trees.voting import ask_by_vote
@@ -37,18 +37,21 @@ class Iteration:
         outputs = len(problem.initial_scores)
         self.roots = [Node(output, number * outputs + output) for output in range(outputs)]
         self._expanded: list[Node] = []
+        self.sent = 0  # how many of their splits the shards have
         settings, columns = problem.settings, len(problem.layout)
         self._samples = [TreeSample(settings, columns, root.tree) for root in self.roots]
         self._retention = Retention(settings.max_memory_in_mb << 20)
         self._root_batches = list(self._batches(self.roots))
 
-    def open(self, previous: Step | None, *, growing: bool) -> Fraction:
-        """Bring the shards' scores up to date, and return their total loss.
+    def open(
+        self, previous: Step | None, *, growing: bool, saving: bool
+    ) -> tuple[Fraction, np.ndarray | None]:
+        """Bring the shards' scores up to date. Returns their total loss and, if `saving`, them.
 
         The right scale follows from the gradients, which this very round computes. It is rare
         that the guess is wrong and the round has to be repeated.
         """
-        opening = {"opening": np.empty(0)}
+        opening = dict.fromkeys(["opening", *["saving"] * saving], np.empty(0))
         if previous is not None:
             opening |= with_prefix("previous", previous._asdict())
         while True:
@@ -62,7 +65,7 @@ class Iteration:
                 )
             guess, self.scale = self.scale, np.array([scale_bits(gradients), scale_bits(hessians)])
             if not growing or guess.tolist() == self.scale.tolist():
-                return loss
+                return loss, result.get("scores_now")
 
     def grow(self, cutoffs: list[float]) -> list[float]:
         """Takes the cutoffs of the last iteration's trees, and returns this one's."""
@@ -79,14 +82,17 @@ class Iteration:
                 self._search(batch, {})
         return [grower.cutoff for grower in growers]
 
-    def splits(self) -> Splits:
-        taken = [node.split for node in self._expanded if node.split is not None]
-        masks = [split.mask for split in taken]
-        return Splits(
-            np.array([node.number for node in self._expanded], np.int64),
-            np.array([split.column for split in taken], np.int64),
-            np.array(masks, np.uint8).reshape(len(masks), self._problem.layout.mask_bytes),
-        )
+    def splits(self, earlier: int = 0) -> Splits:
+        """Without the first few."""
+        nodes = self._expanded[earlier:]
+        splits = [node.split for node in nodes if node.split is not None]
+        table = [
+            (node.number, split.column, len(split.bitmap))
+            for node, split in zip(nodes, splits, strict=True)
+        ]
+        numbers, columns, lengths = np.array(table, np.int64).reshape(-1, 3).T
+        bitmaps = np.concatenate([np.empty(0, np.uint8), *(split.bitmap for split in splits)])
+        return Splits(np.array([earlier]), numbers, columns, lengths, bitmaps)
 
     def _worth_expanding(self, grower: Grower) -> list[Node]:
         round_seconds = self._exchange.costs.round_seconds / len(self.roots)  # the trees share it
@@ -144,7 +150,7 @@ class Iteration:
             "build.nodes": np.array([node.number for node in built], np.int64),
             "build.outputs": np.array([self._output(node) for node in built], np.int64),
             "keep": keep,
-            **with_prefix("split", self.splits()._asdict()),
+            **with_prefix("split", self.splits(self.sent)._asdict()),
             **with_prefix("search", searches._asdict()),
             **extra,
         }
@@ -152,7 +158,8 @@ class Iteration:
             result = ask_by_vote(self._exchange, request)
         else:
             result = self._exchange.ask(request)
-        self._record(searched, Found(*(result[name] for name in Found._fields)))
+        self.sent = len(self._expanded)
+        self._record(searched, result)
         return result
 
     def _plan(self, nodes: list[Node]) -> tuple[list[Node], list[Node], Searches]:
@@ -176,11 +183,14 @@ class Iteration:
     def _output(self, node: Node) -> int:
         return node.tree % len(self.roots)
 
-    def _record(self, nodes: list[Node], found: Found) -> None:
-        plain = (array.tolist() for array in (*found[1:5], found.sizes))
-        listed = zip(nodes, *plain, found.masks, strict=True)
-        for node, gain, column, total, left, size, mask in listed:
-            node.sums = tuple(total)
-            node.split = Split(gain, column, tuple(left), mask) if column >= 0 else None
-            if node.split and children_can_split(self._problem.settings, node):
-                self._retention.add(node, size)
+    def _record(self, nodes: list[Node], result: Message) -> None:
+        found = Found(*(result[name] for name in Found._fields))
+        plain = (array.tolist() for array in (*found[1:5], found.thresholds, found.sizes))
+        listed = enumerate(zip(nodes, *plain, found.masks, strict=True))
+        for place, (node, gain, column, total, left, threshold, size, mask) in listed:
+            node.sums, node.split = tuple(total), None
+            if column >= 0:
+                bitmap = result.get(f"{SIDES}.{place}", mask).copy()  # frees the message
+                node.split = Split(gain, column, tuple(left), mask.copy(), threshold, bitmap)
+                if children_can_split(self._problem.settings, node):
+                    self._retention.add(node, size)

@@ -1,6 +1,6 @@
 """Where each column's bins lie in a histogram, and which owner has them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
@@ -40,39 +40,32 @@ class Layout:
 
     edge_counts: np.ndarray  # these as in `Bins`
     sparse: np.ndarray
+    dense: np.ndarray  # a shard that holds only some columns lists only those
     defaults: np.ndarray
-    categorical: np.ndarray  # columns
+    categorical: np.ndarray
+    widest: int
     trees_at_once: int
-    _by_draw: dict[Draw, "TreeLayout"] = field(default_factory=dict)
+    _by_draw: dict[bytes, "TreeLayout"] = field(default_factory=dict, init=False)
 
     @classmethod
     def of(cls, bins: Bins, trees_at_once: int) -> "Layout":
-        categorical = np.searchsorted(bins.slots, np.array(sorted(bins.vocabularies), np.int32))
-        return cls(bins.edge_counts, bins.sparse, bins.defaults, categorical, trees_at_once)
+        arrays = bins.edge_counts, bins.sparse, bins.dense, bins.defaults, bins.categorical
+        return cls(*arrays, bins.widest, trees_at_once)
 
     def __len__(self) -> int:
         return len(self.sparse)
 
     def __reduce__(self) -> tuple:
         """Without what is cached."""
-        arrays = self.edge_counts, self.sparse, self.defaults, self.categorical
-        return Layout, (*arrays, self.trees_at_once)
+        return Layout, tuple(getattr(self, each.name) for each in fields(self) if each.init)
 
     def sizes(self, columns: np.ndarray) -> np.ndarray:
         """How many bins each has."""
         return self.edge_counts[columns].astype(np.int64) + 2
 
     @cached_property
-    def dense(self) -> np.ndarray:
-        return np.flatnonzero(~self.sparse)
-
-    @property
     def has_sparse(self) -> bool:
-        return len(self.dense) < len(self)
-
-    @cached_property
-    def widest(self) -> int:
-        return int(self.edge_counts.max()) + 2
+        return bool(self.sparse.any())
 
     @property
     def mask_bytes(self) -> int:
@@ -99,10 +92,10 @@ class Layout:
         return Spans(table[~categorical], table[categorical], int(starts[-1]))
 
     def of_tree(self, draw: np.ndarray) -> "TreeLayout":
-        if (found := self._by_draw.get(key := Draw(*draw))) is None:
+        if (found := self._by_draw.get(key := draw.tobytes())) is None:
             if len(self._by_draw) > 2 * self.trees_at_once:
                 self._by_draw.clear()
-            found = self._by_draw[key] = TreeLayout(self, key)
+            found = self._by_draw[key] = TreeLayout(self, Draw(*draw))
         return found
 
 

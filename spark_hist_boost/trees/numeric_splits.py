@@ -8,9 +8,11 @@ from spark_hist_boost.trees.gain import (
     NOTHING,
     Rules,
     Sums,
+    added,
     children_score,
     is_larger,
     just_below,
+    less,
     may_beat,
     plus,
     rank,
@@ -50,10 +52,7 @@ def _scan(
         for step in range(first, stop + 1):
             cell = step - (step > middle)
             before = left[COUNT]
-            if step == middle:
-                left = (left[0] + default[0], left[1] + default[1], left[2] + default[2])
-            else:
-                left = plus(left, cells, cell)
+            left = added(left, default) if step == middle else plus(left, cells, cell)
             if not may_beat(left, total, best, rules):
                 continue
             score = children_score(left, total, rules.l2, rules)
@@ -171,7 +170,7 @@ def _scan_sparse(
         return bar, (NOTHING, _NONE, False)
     has_missing = key_bin(cells[uint64(start), KEY]) == 0
     missing = plus(NOTHING, cells, start) if has_missing else NOTHING
-    default = (total[0] - stored[0], total[1] - stored[1], total[2] - stored[2])
+    default = less(total, stored)
     run = start + has_missing, stop - above, stop
     score, (left, last, side) = _scan(cells, run, missing, default, total, rules, bar)
     return score, (left, key_bin(cells[last, KEY]) if last >= 0 else last, side)

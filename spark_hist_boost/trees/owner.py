@@ -1,7 +1,5 @@
 """Turns its share of the merged histograms into best splits, and keeps parents to subtract from."""
 
-import numpy as np
-
 from spark_hist_boost.rounds.message import Message, under_prefix
 from spark_hist_boost.rounds.roles import Owner, StateLost
 from spark_hist_boost.trees.gain import Rules
@@ -9,7 +7,7 @@ from spark_hist_boost.trees.histogram import Histogram
 from spark_hist_boost.trees.layout import Spans
 from spark_hist_boost.trees.problem import Problem
 from spark_hist_boost.trees.protocol import NO_NODE, Found, Searches, passed_on
-from spark_hist_boost.trees.search import best_columns
+from spark_hist_boost.trees.search import as_found, best_columns
 
 
 class TreeOwner(Owner):
@@ -48,10 +46,6 @@ def find_splits(
 ) -> Found:
     """For the nodes that a request has to be searched."""
     layout, rules = problem.layout, Rules.of(problem.settings, request["scale"])
-    found = Found.nothing(len(histograms), layout.mask_bytes)
-    for place, (histogram, own) in enumerate(zip(histograms, spans, strict=True)):
-        found.totals[place], found.sizes[place] = histogram.total, histogram.nbytes
-        for best in best_columns(layout, histogram, own, rules, request["search.draws"][place], 1):
-            found.scores[place], found.gains[place], found.columns[place] = best[:3]
-            found.lefts[place], found.masks[place] = best.left, np.packbits(best.goes_left)
-    return found
+    listed = zip(histograms, spans, request["search.draws"], strict=True)
+    best = [best_columns(layout, histogram, own, rules, draw, 1) for histogram, own, draw in listed]
+    return as_found(layout, histograms, best)

@@ -5,16 +5,28 @@ split reorders its node's range and nothing else, so the ranges of its ancestors
 """
 
 import numpy as np
-from numba import uint64
+from numba import uint32, uint64
 
 from spark_hist_boost.compiled import kernel
 
-# A node's record, int64: its tree, then the ranges of its rows in the bag and out of the bag.
-TREE, START, STOP, UNUSED_START, UNUSED_STOP = range(5)
+# A node's record, int64: its tree, the ranges of its rows in and out of the bag, and its parent.
+TREE, START, STOP, UNUSED_START, UNUSED_STOP, PARENT = range(6)
+
+MARKED_GO_LEFT = np.array([0, 1], np.uint8)
 
 
 def root_records(trees: int, bagged: int, rows: int) -> np.ndarray:
-    return np.array([[tree, 0, bagged, bagged, rows] for tree in range(trees)], np.int64)
+    return np.array([[tree, 0, bagged, bagged, rows, -1] for tree in range(trees)], np.int64)
+
+
+def with_room(records: np.ndarray, nodes: int) -> np.ndarray:
+    return np.concatenate([records, np.empty((nodes, records.shape[1]), np.int64)])
+
+
+def ranges_of(order: np.ndarray, record: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A node's part of the order: in the bag, and out of it."""
+    tree, start, stop, unused_start, unused_stop, _ = record.tolist()
+    return order[tree, start:stop], order[tree, unused_start:unused_stop]
 
 
 @kernel
@@ -26,16 +38,20 @@ def split_node(
     records: np.ndarray,
     node: int,
 ) -> None:
-    """`bins` is by row, and `goes_left` by bin. The children get the last two records."""
+    """`bins` is by row, and `goes_left` by bin. The children get the last two records.
+
+    Only the low 32 bits of an item of `order` name its row.
+    """
     tree, left = records[node, TREE], len(records) - 2
     records[left, TREE] = records[left + 1, TREE] = tree
+    records[left, PARENT] = records[left + 1, PARENT] = node
     rows = order[tree]
     for field in (START, UNUSED_START):
         start, stop = records[node, field], records[node, field + 1]
         middle, rights = uint64(start), uint64(0)
         for i in range(uint64(start), uint64(stop)):  # writes both sides, to avoid a branch
             row = rows[i]
-            is_left = uint64(goes_left[bins[row]])
+            is_left = uint64(goes_left[bins[uint32(row)]])
             rows[middle] = spare[rights] = row
             middle += is_left
             rights += uint64(1) - is_left

@@ -18,7 +18,14 @@ class Problem:
     layout: Layout
     empty_block: ArrayBlock
     rows: int
-    entries_a_row: float  # in the sparse columns, at most
+    entries_a_row: float  # in the columns that are not dense, at most
+
+    def shard_bytes(self) -> int:
+        """Roughly what all shards take together, with each row's own state counted once."""
+        bins, outputs = self.empty_block.by_row["bins"], len(self.initial_scores)
+        row = 2 * bins.shape[1] * bins.itemsize + 28 + 28 * outputs
+        entry = 28 + 8 * outputs if self.settings.exact else 8
+        return int(self.rows * (row + entry * self.entries_a_row)) + 48 * self.layout.sparse_cells
 
     def histogram_bytes(self, rows: float) -> int:
         """An estimate, for a node of this many rows."""

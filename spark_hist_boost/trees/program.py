@@ -1,4 +1,4 @@
-"""The recipe that transports ship to workers."""
+"""The recipe that transports ship to workers, for the learners that share out rows."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,11 +8,11 @@ import numpy as np
 from spark_hist_boost.data.blocks import ArrayBlock
 from spark_hist_boost.rounds.message import Message, add_into
 from spark_hist_boost.rounds.roles import Owner, Sharing, Store
+from spark_hist_boost.trees.data_shard import DataShard, lay_out
 from spark_hist_boost.trees.histogram import CELLS, Histogram, as_message, merge_cells
 from spark_hist_boost.trees.owner import TreeOwner
 from spark_hist_boost.trees.problem import Problem
 from spark_hist_boost.trees.protocol import best_of, passed_on
-from spark_hist_boost.trees.shard import TreeShard, lay_out
 from spark_hist_boost.trees.voting import VOTES, VotingOwner, VotingShard
 
 # The size of all workers' root histograms together, from which they are merged in the tasks. Below
@@ -24,19 +24,11 @@ SHARED_FROM_BYTES = 1 << 17
 class TreeProgram:
     problem: Problem
 
-    def shard_bytes(self) -> int:
-        """Roughly what all shards take together."""
-        problem = self.problem
-        bins = problem.empty_block.by_row["bins"]
-        row = 2 * bins.shape[1] * bins.itemsize + 28 + 28 * len(problem.initial_scores)
-        sparse = 8 * problem.rows * problem.entries_a_row + 48 * problem.layout.sparse_cells
-        return problem.rows * row + int(sparse)
-
     def lay_out(self, blocks: Iterable[ArrayBlock], store: Store) -> None:
         lay_out(self.problem, blocks, store)
 
-    def shard(self, store: Store) -> TreeShard:
-        return (VotingShard if self.problem.settings.votes else TreeShard)(self.problem, store)
+    def shard(self, store: Store) -> DataShard:
+        return (VotingShard if self.problem.settings.votes else DataShard)(self.problem, store)
 
     def sharing(self, workers: int) -> Sharing:
         merged_bytes = workers * self.problem.histogram_bytes(self.problem.rows / workers)

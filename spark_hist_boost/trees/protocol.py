@@ -6,21 +6,24 @@ roots from 0, then two children for each split, in the order in which splits wer
 A request has:
     iteration    how many iterations are finished
     scale        the shifts that turn gradients and hessians into integers
-    split.*      all of this iteration's splits so far, as `Splits`
+    split.*      this iteration's splits that no earlier round has sent, as `Splits`
     draws        uint64 (outputs, 2): each tree's sample of the columns, as a `Draw`
     build.*      `nodes` whose histograms are wanted (there may be none), and their `outputs`
     search.*     for the owners: the nodes to find splits for, as `Searches`
     keep         for the owners: the nodes whose histograms are still needed
-    previous.*   only when opening an iteration: the one just finished, as a `Step`
+    previous.*   only when opening an iteration: the rest of the one just finished, as a `Step`
     opening      present when opening an iteration
+    saving       present when the learner wants all rows' scores, under the column learner
 
 An answer has:
     ...          the built nodes' histograms, as `histogram.as_message` names them
     magnitudes   only when opening: the sums of |gradient|, hessian and loss, as exact digits
 
-A result has `Found`'s arrays, and the magnitudes. `voting.py` has its own answers.
+A result has `Found`'s arrays, and the magnitudes. `voting.py` and `column_shard.py` have their own
+answers.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -28,26 +31,40 @@ import numpy as np
 from spark_hist_boost.rounds.message import Message
 
 NO_NODE = -1
+SIDES = "sides"  # the prefix of a searched node's bitmap, by its place in the search
 
 
 class Splits(NamedTuple):
+    """A run of an iteration's splits."""
+
+    earlier: np.ndarray  # (1,): how many come before these
     nodes: np.ndarray
     columns: np.ndarray
-    masks: np.ndarray  # uint8 (splits, bytes): a bit for each bin, set if it goes left
+    lengths: np.ndarray  # of each one's part of `bitmaps`
+    bitmaps: np.ndarray  # uint8: a set bit sends a bin left or, under the column learner, a row
+
+    def listed(self) -> Iterator[tuple[int, int, np.ndarray]]:
+        """Each one's node, column and bits."""
+        stop = 0
+        for node, column, length in zip(*(array.tolist() for array in self[1:4]), strict=True):
+            stop += length
+            yield node, column, np.unpackbits(self.bitmaps[stop - length : stop])
 
 
 class Step(NamedTuple):
     """A finished iteration. It may have splits below its leaves: tried, but not kept."""
 
+    earlier: np.ndarray
     nodes: np.ndarray
     columns: np.ndarray
-    masks: np.ndarray
+    lengths: np.ndarray
+    bitmaps: np.ndarray
     leaves: np.ndarray
     values: np.ndarray
 
     @property
     def splits(self) -> Splits:
-        return Splits(self.nodes, self.columns, self.masks)
+        return Splits(*self[: len(Splits._fields)])
 
 
 class Searches(NamedTuple):
@@ -68,7 +85,8 @@ class Found(NamedTuple):
     columns: np.ndarray  # -1 where no split is allowed
     totals: np.ndarray  # int64 (nodes, 3): the node's sums
     lefts: np.ndarray  # its left child's
-    masks: np.ndarray
+    masks: np.ndarray  # uint8 (nodes, bytes): a bit for each bin, set if it goes left
+    thresholds: np.ndarray  # of an exact split, whose mask tells only of missing values; else NaN
     sizes: np.ndarray  # the bytes of its histogram on any one owner
 
     @classmethod
@@ -76,7 +94,8 @@ class Found(NamedTuple):
         scores, gains = np.zeros((2, nodes))
         totals, lefts = np.zeros((2, nodes, 3), np.int64)
         masks, sizes = np.zeros((nodes, mask_bytes), np.uint8), np.zeros(nodes, np.int64)
-        return cls(scores, gains, np.full(nodes, -1), totals, lefts, masks, sizes)
+        columns, thresholds = np.full(nodes, -1), np.full(nodes, np.nan)
+        return cls(scores, gains, columns, totals, lefts, masks, thresholds, sizes)
 
 
 def best_of(results: list[Message]) -> Message:
@@ -89,22 +108,4 @@ def best_of(results: list[Message]) -> Message:
 
 def passed_on(answer: Message) -> Message:
     """What the first owner hands to the learner as it is."""
-    return {name: answer[name] for name in ["magnitudes"] if name in answer}
-
-
-def pack_steps(steps: list[Step]) -> Message:
-    """A snapshot: all finished iterations."""
-    sizes = np.array([(len(step.nodes), len(step.leaves)) for step in steps], np.int64)
-    joined = map(np.concatenate, zip(*steps, strict=True))
-    return {"sizes": sizes.reshape(-1, 2), **dict(zip(Step._fields, joined, strict=False))}
-
-
-def unpack_steps(snapshot: Message) -> list[Step]:
-    if not len(snapshot["sizes"]):
-        return []
-    split_ends, leaf_ends = np.cumsum(snapshot["sizes"], axis=0)[:-1].T
-    fields = (
-        np.split(snapshot[name], split_ends if name in Splits._fields else leaf_ends)
-        for name in Step._fields
-    )
-    return list(map(Step, *fields))
+    return {name: answer[name] for name in ["magnitudes", "scores_now"] if name in answer}

@@ -19,6 +19,7 @@ from spark_hist_boost.trees.numeric_splits import (
     best_dense_thresholds,
     best_sparse_thresholds,
 )
+from spark_hist_boost.trees.protocol import Found
 
 
 class Candidate(NamedTuple):
@@ -27,6 +28,7 @@ class Candidate(NamedTuple):
     column: int
     left: Sums  # these two hold only for the best candidate
     goes_left: np.ndarray  # by bin
+    threshold: float = np.nan  # as in `Found`
 
 
 def best_columns(
@@ -57,7 +59,23 @@ def best_columns(
         for score, column in zip(scores[kind].tolist(), columns[kind].tolist(), strict=True)
         if column >= 0
     ]
-    return sorted(candidates, key=lambda each: (-each.score, each.column))[:count]
+    return ranked(candidates)[:count]
+
+
+def ranked(candidates: list[Candidate]) -> list[Candidate]:
+    return sorted(candidates, key=lambda each: (-each.score, each.column))
+
+
+def as_found(layout: Layout, histograms: list[Histogram], best: list[list[Candidate]]) -> Found:
+    """`best` has each node's candidates, ranked."""
+    found = Found.nothing(len(histograms), layout.mask_bytes)
+    for place, (histogram, candidates) in enumerate(zip(histograms, best, strict=True)):
+        found.totals[place], found.sizes[place] = histogram.total, histogram.nbytes
+        for first in candidates[:1]:
+            found.scores[place], found.gains[place], found.columns[place] = first[:3]
+            found.lefts[place], found.masks[place] = first.left, np.packbits(first.goes_left)
+            found.thresholds[place] = first.threshold
+    return found
 
 
 def _sides(layout: Layout, column: int, threshold: Threshold) -> tuple[Sums, np.ndarray]:

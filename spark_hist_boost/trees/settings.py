@@ -24,9 +24,23 @@ class TreeSettings:
     category_smoothing: float = 10.0
     category_reg_lambda: float = 10.0
     tree_learner: str = "data"
+    split_method: str = "hist"
     top_k: int = 20
     max_memory_in_mb: int = 512
 
     @property
     def votes(self) -> bool:
         return self.tree_learner == "voting"
+
+    @property
+    def exact(self) -> bool:
+        return self.split_method == "exact"
+
+    @property
+    def needs_dealing(self) -> bool:
+        """Whether a shard must get its blocks by `Block.deal`, rather than take those at hand."""
+        return self.subsampling_rate < 1 or self.votes or self.by_column
+
+    @property
+    def by_column(self) -> bool:
+        return self.exact or self.tree_learner == "column"

@@ -1,11 +1,13 @@
 """A worker's rows, with their scores, gradients and places in the growing trees."""
 
-from collections.abc import Iterable, Iterator
+from abc import abstractmethod
+from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 
 import numpy as np
 
-from spark_hist_boost.data.blocks import HASHES, ArrayBlock, concatenate
+from spark_hist_boost.data.blocks import HASHES, Arrays
 from spark_hist_boost.data.hashing import number_repeats
 from spark_hist_boost.errors import FitError
 from spark_hist_boost.losses.exact import ExactSum
@@ -14,10 +16,12 @@ from spark_hist_boost.losses.pointwise import Derivatives
 from spark_hist_boost.rounds.message import Message, under_prefix
 from spark_hist_boost.rounds.roles import OutOfStep, Shard, Store
 from spark_hist_boost.trees import partition, sampling
-from spark_hist_boost.trees.columns import Columns, lay_out_columns
-from spark_hist_boost.trees.histogram import Histogram, as_message
+from spark_hist_boost.trees.columns import Columns, Marks
+from spark_hist_boost.trees.histogram import Histogram
+from spark_hist_boost.trees.history import History
+from spark_hist_boost.trees.layout import Layout
 from spark_hist_boost.trees.problem import Problem
-from spark_hist_boost.trees.protocol import Splits, Step, unpack_steps
+from spark_hist_boost.trees.protocol import Splits, Step
 
 MOST_ROWS = 2**32 - 1  # in one shard, which numbers them as uint32
 _SCORES_AT_ONCE = 1 << 13  # their derivatives stay in the CPU's cache, and in the same pages
@@ -25,17 +29,16 @@ _UNKNOWN = np.iinfo(np.int64).min
 _ITERATION, _SCALE = 0, slice(1, 3)  # the stamp: which state the arrays are in
 
 
-def lay_out(problem: Problem, blocks: Iterable[ArrayBlock], store: Store) -> None:
-    block = concatenate(blocks, problem.empty_block)
-    if block.row_count > MOST_ROWS:
-        raise FitError(f"A worker got over {MOST_ROWS:,} rows. Raise numWorkers.")
-    shape = (len(problem.initial_scores), block.row_count)
-    hashes = block.by_row.pop(HASHES)
+def lay_out_rows(problem: Problem, by_row: Arrays, store: Store) -> None:
+    """Takes the hashes out of `by_row`, so that they are freed."""
+    hashes = by_row.pop(HASHES)
+    if len(hashes) > MOST_ROWS:
+        advice = "Use treeLearner='data'" if problem.settings.by_column else "Raise numWorkers"
+        raise FitError(f"A worker got over {MOST_ROWS:,} rows. {advice}.")
+    shape = (len(problem.initial_scores), len(hashes))
     sampled = problem.settings.subsampling_rate < 1
     store["row_keys"] = number_repeats(hashes) if sampled else np.empty(0, np.uint64)
-    del hashes
-    lay_out_columns(problem.layout, block, store)
-    store["labels"], store["weights"] = block.by_row["labels"], block.by_row["weights"]
+    store["labels"], store["weights"] = by_row["labels"], by_row["weights"]
     store["scores"] = np.zeros(shape)
     store["pairs"] = np.zeros((*shape, 2), np.int64)
     store["order"] = np.zeros(shape, np.uint32)
@@ -43,20 +46,26 @@ def lay_out(problem: Problem, blocks: Iterable[ArrayBlock], store: Store) -> Non
 
 
 class TreeShard(Shard):
-    def __init__(self, problem: Problem, store: Store) -> None:
-        self._problem, self._store = problem, store
+    """What the shards of all tree learners have in common."""
+
+    def __init__(self, problem: Problem, store: Store, layout: Layout) -> None:
+        self._problem, self._store, self._layout = problem, store, layout
         self._stamp, self._scores = store["stamp"], store["scores"]
         self._pairs, self._order = store["pairs"], store["order"]
-        self._columns = Columns(problem.layout, store)
+        self._columns = Columns(layout, store)
         self.rows = self._order.shape[1]
+        self._spare = np.empty(self.rows, np.uint32)
 
     def restore(self, snapshot: Message) -> None:
+        history = History.unpacked(snapshot)
         with self._changing() as stamp:
-            self._scores[:] = self._problem.initial_scores[:, None]
-            stamp[:] = 0, _UNKNOWN, _UNKNOWN
-            self._plant(0)
-            for step in unpack_steps(snapshot):
+            self._scores[:] = history.scores
+            stamp[:] = history.saved_after, _UNKNOWN, _UNKNOWN
+            self._plant(history.saved_after)
+            for step in history.steps:
                 self._finish(step, stamp)
+            if under_way := under_prefix("split", snapshot):
+                self._apply(Splits(**under_way))
 
     def answer(self, request: Message) -> Message:
         iteration, previous = int(request["iteration"]), under_prefix("previous", request)
@@ -74,9 +83,13 @@ class TreeShard(Shard):
             self._apply(Splits(**under_prefix("split", request)))
         return answer | self._report(request)
 
+    @abstractmethod
     def _report(self, request: Message) -> Message:
-        histograms = [self._histogram(node, request) for node in request["build.nodes"].tolist()]
-        return as_message(histograms, sparse=self._problem.layout.has_sparse)
+        """The answer, once the state is the one that the request names."""
+
+    @abstractmethod
+    def _marks(self, node: np.ndarray, column: int, bits: np.ndarray) -> Marks:
+        """How a split parts the rows of the node that has this record."""
 
     def _histogram(self, node: int, request: Message) -> Histogram:
         tree, start, stop, *_ = self._store["records"][node].tolist()
@@ -130,15 +143,18 @@ class TreeShard(Shard):
         return np.array([total.digits() for total in sums])
 
     def _apply(self, splits: Splits) -> None:
-        """Apply those of the iteration's splits that are new here."""
+        """Apply those of the splits that are new here."""
         records = self._store["records"]
-        applied = (len(records) - len(self._order)) // 2
-        nodes, columns, masks = (array[applied:] for array in splits)
-        if len(nodes):
-            used = len(records)
-            records = np.concatenate([records, np.empty((2 * len(nodes), 5), np.int64)])
-            listed = nodes.tolist(), columns.tolist(), np.unpackbits(masks, axis=1)
-            for node, column, goes_left in zip(*listed, strict=True):
+        known = (len(records) - len(self._order)) // 2 - int(splits.earlier[0])
+        if known < 0:
+            raise OutOfStep
+        if known < len(splits.nodes):
+            used, records = (
+                len(records),
+                partition.with_room(records, 2 * (len(splits.nodes) - known)),
+            )
+            for node, column, bits in islice(splits.listed(), known, None):
                 used += 2
-                self._columns.split(column, goes_left, self._order, records[:used], node)
+                with self._marks(records[node], column, bits) as marks:
+                    partition.split_node(*marks, self._order, self._spare, records[:used], node)
             self._store["records"] = records

@@ -9,16 +9,17 @@ import math
 
 import numpy as np
 
-from spark_hist_boost.rounds.message import Message, under_prefix
+from spark_hist_boost.rounds.message import Message
 from spark_hist_boost.rounds.roles import Exchange, Owner, Store
+from spark_hist_boost.trees.data_shard import DataShard
 from spark_hist_boost.trees.gain import Rules
 from spark_hist_boost.trees.histogram import COUNT, KEY, NO_CELLS, Histogram, as_message, bin_of
 from spark_hist_boost.trees.layout import Layout, Spans, TreeLayout
+from spark_hist_boost.trees.own_histograms import OwnHistograms
 from spark_hist_boost.trees.owner import find_splits
 from spark_hist_boost.trees.problem import Problem
-from spark_hist_boost.trees.protocol import NO_NODE, Searches, passed_on
+from spark_hist_boost.trees.protocol import passed_on
 from spark_hist_boost.trees.search import best_columns
-from spark_hist_boost.trees.shard import TreeShard
 
 VOTES = "votes"  # float64 (nominations, 3): the node's place in the search, the column, its gain
 _ELECTED = "elected"  # int64 (searched nodes, top_k): columns, ascending, then -1 for the rest
@@ -34,36 +35,21 @@ def ask_by_vote(exchange: Exchange, request: Message) -> Message:
     return found | election | {"sizes": election["sizes"] // exchange.costs.workers}
 
 
-class VotingShard(TreeShard):
-    """Keeps its own histograms, as an owner would. One that it lacks is built from the rows."""
-
+class VotingShard(DataShard):
     def __init__(self, problem: Problem, store: Store) -> None:
         super().__init__(problem, store)
-        self._kept: dict[int, Histogram] = {}
+        self._own = OwnHistograms()
 
     def _report(self, request: Message) -> Message:
-        searches = Searches(**under_prefix("search", request))
         if _ELECTED not in request:
-            kept = set(request["keep"].tolist())
-            self._kept = {node: each for node, each in self._kept.items() if node in kept}
-        layout = self._problem.layout
-        trees = [layout.of_tree(request["draws"][output]) for output in searches.outputs]
-        listed = zip(*(array.tolist() for array in searches[:3]), strict=True)
-        histograms = [self._local(request, *search) for search in listed]
+            self._own.trim(request)
+        histograms = self._own.searched(request, self._histogram)
+        trees = [self._layout.of_tree(draw) for draw in request["draws"][request["search.outputs"]]]
         if _ELECTED not in request:
             return self._nominations(request, histograms, trees)
         elected = (columns[columns >= 0] for columns in request[_ELECTED])
         listed = zip(histograms, trees, elected, strict=True)
-        return as_message([_listed(layout, *each) for each in listed], sparse=True)
-
-    def _local(self, request: Message, node: int, built: int, parent: int) -> Histogram:
-        if node not in self._kept:
-            if parent != NO_NODE and parent in self._kept:
-                sibling = self._local(request, int(request["build.nodes"][built]), built, NO_NODE)
-                self._kept[node] = self._kept.pop(parent).less(sibling)
-            else:
-                self._kept[node] = self._histogram(node, request)
-        return self._kept[node]
+        return as_message([_listed(self._layout, *each) for each in listed], sparse=True)
 
     def _nominations(
         self, request: Message, histograms: list[Histogram], trees: list[TreeLayout]

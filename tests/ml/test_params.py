@@ -30,6 +30,7 @@ DEFAULTS = {
     "categoryRegLambda": 10,
     "treeLearner": "data",
     "topK": 20,
+    "splitMethod": "hist",
     "maxMemoryInMB": 512,
     "execution": "auto",
     "aggregationDepth": 2,

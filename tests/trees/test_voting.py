@@ -43,7 +43,7 @@ def test_a_vote_depends_on_the_workers_alone():
 
         def gather(self, request):
             for worker in self._workers:
-                worker._shards[0]._kept.clear()
+                worker._shards[0]._own._kept.clear()
             super().gather(request)
             return super().gather(request)
 

@@ -1,0 +1,31 @@
+"""A shard of the data-parallel learner: all columns of some rows."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from spark_hist_boost.data.blocks import ArrayBlock, concatenate
+from spark_hist_boost.rounds.message import Message
+from spark_hist_boost.rounds.roles import Store
+from spark_hist_boost.trees.columns import Marks, lay_out_columns
+from spark_hist_boost.trees.histogram import as_message
+from spark_hist_boost.trees.problem import Problem
+from spark_hist_boost.trees.shard import TreeShard, lay_out_rows
+
+
+def lay_out(problem: Problem, blocks: Iterable[ArrayBlock], store: Store) -> None:
+    block = concatenate(blocks, problem.empty_block)
+    lay_out_rows(problem, block.by_row, store)
+    lay_out_columns(problem.layout, block, store)
+
+
+class DataShard(TreeShard):
+    def __init__(self, problem: Problem, store: Store) -> None:
+        super().__init__(problem, store, problem.layout)
+
+    def _report(self, request: Message) -> Message:
+        histograms = [self._histogram(node, request) for node in request["build.nodes"].tolist()]
+        return as_message(histograms, sparse=self._layout.has_sparse)
+
+    def _marks(self, node: np.ndarray, column: int, bits: np.ndarray) -> Marks:
+        return self._columns.marks(column, bits)

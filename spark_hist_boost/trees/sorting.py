@@ -1,0 +1,72 @@
+"""Sorting a shard's columns, once, for exact splits.
+
+Each distinct value of each column has a *rank*. A column's ranks are consecutive: its negative
+values, its positive ones, then NaN. Zeros are not stored. An *entry* is a uint64: a rank in the
+high half, and a row in the low one.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from spark_hist_boost.data.column_blocks import ColumnBlock
+from spark_hist_boost.data.runs import run_bounds
+from spark_hist_boost.errors import FitError
+from spark_hist_boost.rounds.roles import Store
+
+RANK_SHIFT = np.uint64(32)
+_MOST_RANKS = 2**32 - 1
+
+# A row of `bounds`, int64: a column, and the ranks at which its parts start and at which it stops.
+COLUMN, NEGATIVE, POSITIVE, MISSING, STOP = range(5)
+
+
+def lay_out_sorted(block: ColumnBlock, outputs: int, store: Store) -> None:
+    entries = np.empty(
+        np.count_nonzero(block.values.cells) + np.count_nonzero(block.listing.values), np.uint64
+    )
+    distinct, bounds, used, ranks = [], [], 0, 0
+    for columns, values, rows in _sorted_parts(block):
+        new = _starts_a_rank(columns, values)
+        distinct.append(values[new])
+        bounds.append(_bounds(columns[new], distinct[-1], ranks))
+        own = new.cumsum(dtype=np.uint64) + np.uint64(ranks) - np.uint64(1)
+        entries[used : used + len(rows)] = own << RANK_SHIFT | rows.astype(np.uint64)
+        used, ranks = used + len(rows), ranks + len(distinct[-1])
+    if ranks > _MOST_RANKS:
+        raise FitError(f"A worker got over {_MOST_RANKS:,} distinct values. Raise numWorkers.")
+    table = store["bounds"] = np.concatenate(bounds)
+    lengths = table[:, STOP] - table[:, NEGATIVE]
+    store["rank_columns"] = np.arange(len(table), dtype=np.uint32).repeat(lengths)
+    store["rank_values"] = np.concatenate(distinct, dtype=np.float64)
+    store["entries"], store["entry_order"] = entries, np.zeros((outputs, used), np.uint64)
+
+
+def _sorted_parts(block: ColumnBlock) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Columns, values and rows, by column and then by value."""
+    for column, cells in zip(block.values.columns, block.values.cells.T, strict=True):
+        rows = np.flatnonzero(cells)
+        values = cells[rows]
+        order = values.argsort()
+        yield np.full(len(rows), column, np.uint32), values[order], rows[order]
+    _, rows, columns, values = block.listing
+    order = np.flatnonzero(values)
+    order = order[values[order].argsort()]
+    order = order[columns[order].argsort(kind="stable")]
+    yield columns[order], values[order], rows[order]
+
+
+def _starts_a_rank(columns: np.ndarray, values: np.ndarray) -> np.ndarray:
+    new = np.ones(len(values), np.bool_)
+    other_value = (values[1:] != values[:-1]) & ~np.isnan(values[:-1])
+    new[1:] = other_value | (columns[1:] != columns[:-1])
+    return new
+
+
+def _bounds(columns: np.ndarray, values: np.ndarray, first_rank: int) -> np.ndarray:
+    """From each rank's column and value."""
+    runs = run_bounds(columns)
+    starts, stops = runs[:-1], runs[1:]
+    positive = starts + np.add.reduceat(values < 0, starts, dtype=np.int64)
+    ranks = np.column_stack([starts, positive, stops - np.isnan(values[stops - 1]), stops])
+    return np.column_stack([columns[starts], ranks + first_rank])
