@@ -22,6 +22,8 @@ Arrays = tuple[Any, np.ndarray]  # the first may be a sparse matrix
 
 
 class Contender(ABC):
+    scale = 1.0  # the share of the workload's rows that it trains on
+
     def __init__(self, workload: str, settings: Settings) -> None:
         self.workload, self.settings = workload, settings
 
@@ -75,6 +77,13 @@ class HistBoost(OnSpark):
         return _our_summary(model)
 
 
+class Exact(HistBoost):
+    scale = 0.25
+
+    def __init__(self, workload: str, settings: Settings) -> None:
+        super().__init__(workload, settings, "resident", splitMethod="exact")
+
+
 class XGBoostSpark(OnSpark):
     """Its tracker listens on `spark.driver.host`; its workers' ports have no address setting."""
 
@@ -118,6 +127,16 @@ class XGBoost(Native):
         from xgboost import XGBClassifier
 
         return XGBClassifier(n_jobs=CORES, **settings.for_xgboost()).fit(*data)
+
+
+class XGBoostExact(Native):
+    scale = Exact.scale
+
+    def fit(self, data: Arrays, settings: Settings) -> Any:
+        from xgboost import XGBClassifier
+
+        by_level = {"tree_method": "exact", "grow_policy": "depthwise", "max_leaves": 0}
+        return XGBClassifier(n_jobs=CORES, **settings.for_xgboost() | by_level).fit(*data)
 
 
 class SparseNative(Native):

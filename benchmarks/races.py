@@ -1,7 +1,7 @@
 """Who runs against whom, on which workload."""
 
 from benchmarks import contenders as c
-from benchmarks.settings import BEST_FIRST, DEPTH_SIX, EVERY_COLUMN
+from benchmarks.settings import BEST_FIRST, DEPTH_SIX, EVERY_COLUMN, EXACT
 
 RACES: dict[str, dict[str, c.Contender]] = {
     "dense": {
@@ -21,6 +21,7 @@ RACES: dict[str, dict[str, c.Contender]] = {
         "all-clicks": c.HistBoost("clicks", EVERY_COLUMN, "resident"),
         "all-clicks-xgboost": c.XGBoostOnUsableColumns("clicks", EVERY_COLUMN),
     },
+    "exact": {"exact": c.Exact("dense", EXACT), "exact-xgboost": c.XGBoostExact("dense", EXACT)},
     "logistic": {
         **{f"{name}-lbfgs": c.FetchPush(name) for name in ("dense", "text", "clicks")},
         **{f"{name}-mllib": c.MLlibLogistic(name) for name in ("dense", "text", "clicks")},

@@ -61,7 +61,7 @@ def measure(name: str, settings: TreeSettings) -> list[list[object]]:
     survey = surveyor.conclude(dataset.aggregate(surveyor))
     limits = settings.max_bins, settings.min_instances_per_node, settings.category_smoothing
     bins, target = find_bins(dataset, survey, Schema(), *limits), Target.of(survey.labels)
-    blocks = dataset.flat_map(partial(bins.blocks, classes=target.labels))
+    blocks = dataset.flat_map(TreeLearner(settings, survey, bins, target).to_blocks)
     table = []
     for workers in WORKERS:
         row: list[object] = [name, workers]

@@ -81,7 +81,7 @@ def measure_compiling(name: str) -> dict[str, Trial]:
 
 
 def announced_trial(name: str, scale: float, **environment: str) -> Trial:
-    rows = training_rows(scale, CONTENDERS[name].workload)
+    rows = training_rows(scale * CONTENDERS[name].scale, CONTENDERS[name].workload)
     print(f"{name}, {rows:,} rows: ", end="", file=sys.stderr, flush=True)
     trial = run_trial(name, scale, **environment)
     print(", ".join(f"{step} {s:.1f} s" for step, s in trial.seconds.items()), file=sys.stderr)

@@ -18,6 +18,7 @@ SPEED_TARGETS = [
     ("fit", "text", "text-lightgbm", 2),
     ("fit", "clicks", "clicks-xgboost", 2),
     ("fit", "all-clicks", "all-clicks-xgboost", 5),
+    ("fit", "exact", "exact-xgboost", 2),
     ("fit", "clicks-lbfgs", "clicks-mllib", 5),
     ("fit", "text-lbfgs", "text-mllib", 1),
     ("fit", "dense-lbfgs", "dense-mllib", 1),

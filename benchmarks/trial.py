@@ -33,7 +33,7 @@ class Trial:
 
 def run_trial(name: str, scale: float, **environment: str) -> Trial:
     # Generated here, so that the trial's own memory shows no trace of it.
-    workload = CONTENDERS[name].workload
+    workload, scale = CONTENDERS[name].workload, scale * CONTENDERS[name].scale
     folders = [workloads.training_folder(size, workload) for size in (WARM_UP_SCALE, scale)]
     folders.append(workloads.held_out_folder(workload))
     with TemporaryDirectory() as scratch:

@@ -1,0 +1,74 @@
+"""Grows exact trees on the agaricus mushrooms, with their columns on one worker and on several.
+
+spark-submit --properties-file conf/local.conf jobs/mushrooms.py agaricus.txt.train
+"""
+
+import argparse
+import sys
+from pathlib import PurePosixPath
+
+import pandas as pd
+from pyspark.sql import DataFrame
+
+from spark_hist_boost import FitError, HistBoostClassifier
+from spark_hist_boost.cli.console import say
+from spark_hist_boost.cli.job import exit_code_of, start_spark
+from spark_hist_boost.cli.reading import read_table
+from spark_hist_boost.cli.spark_errors import blaming_input
+from spark_hist_boost.errors import InputError
+
+PARAMS = {
+    "splitMethod": "exact",
+    "maxIter": 2,
+    "maxDepth": 3,
+    "stepSize": 1.0,
+    "regLambda": 1.0,
+    "minInstancesPerNode": 1,
+    "execution": "jobs",  # which can have more workers than there are cores
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("data", help="the libsvm file")
+    parser.add_argument("--names", help="XGBoost's feature map; by default featmap.txt beside it")
+    parser.add_argument("--workers", type=int, default=3)
+    options = parser.parse_args()
+    rows = read_table(start_spark("mushrooms"), options.data, "libsvm").rows
+    rows = named(rows, options.names or f"{PurePosixPath(options.data).parent}/featmap.txt*")
+    tables = []
+    for workers in (1, options.workers):
+        model = HistBoostClassifier(**PARAMS, numWorkers=workers).fit(rows)
+        tables.append(model.treesToPandas())
+        say(f"\n== {workers} worker{'s' * (workers > 1)}")
+        print_trees(tables[-1])
+    if not tables[0].equals(tables[1]):
+        raise FitError("The trees differ.")
+    say("\nThe same trees, bit for bit.")
+
+
+def named(rows: DataFrame, path: str) -> DataFrame:
+    """The map's lines are `NUMBER NAME TYPE`. It counts from 0, as Spark's slots do."""
+    with blaming_input(f"cannot read the feature names (--names) in {path}"):
+        lines = (
+            rows.sparkSession.read.csv(path, "idx int, name string", sep="\t").dropna().collect()
+        )
+    if not lines:
+        raise InputError(f"{path} has no line of the form NUMBER<tab>NAME.")
+    width = rows.schema["features"].metadata["numFeatures"]
+    attributes = {"num_attrs": width, "attrs": {"numeric": [line.asDict() for line in lines]}}
+    return rows.withMetadata("features", {"ml_attr": attributes})
+
+
+def print_trees(trees: pd.DataFrame) -> None:
+    for node in trees.itertuples():
+        if node.node == 0:
+            say(f"tree {node.tree}")
+        what = f"leaf {node.value:+.4f}"
+        if node.feature >= 0:
+            what = f"[{node.featureName} <= {node.threshold:g}]  gain {node.gain:.2f}"
+        say(f"{'  ' * (node.depth + 1)}{what}  cover {node.cover:.2f}")
+
+
+if __name__ == "__main__":
+    sys.exit(exit_code_of(main))
