@@ -120,6 +120,13 @@ def _after(parts: list[memoryview], sent: int) -> list[memoryview]:
     return []
 
 
+def send_to_each(channels: Sequence[Channel], message: Message) -> None:
+    """Encodes it once."""
+    parts = _frame(message)
+    for channel in channels:
+        channel._send(parts)
+
+
 def one_from_each(
     channels: Sequence[Channel], timeout: float, check: Callable[[], None] = lambda: None
 ) -> Iterator[Message]:

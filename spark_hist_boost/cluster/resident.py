@@ -16,7 +16,7 @@ import numpy as np
 from pyspark.sql import DataFrame
 
 from spark_hist_boost.cluster.background import BackgroundJob
-from spark_hist_boost.cluster.channel import POLL_SECONDS, Channel, one_from_each
+from spark_hist_boost.cluster.channel import POLL_SECONDS, Channel, one_from_each, send_to_each
 from spark_hist_boost.cluster.dataset import CELL, Batches, chunks_in
 from spark_hist_boost.cluster.failures import as_loss
 from spark_hist_boost.cluster.gate import Gate
@@ -174,8 +174,8 @@ class ResidentTransport:
         self.bytes_moved += size_of(message)
 
     def _send_to_all(self, message: Message) -> None:
-        for channel in self._channels:
-            self._send(channel, message)
+        send_to_each(self._channels, message)
+        self.bytes_moved += size_of(message) * len(self._channels)
 
     def _one_from_each(self, count: int | None = None) -> Iterator[Message]:
         """From all tasks, or from the first `count`."""
