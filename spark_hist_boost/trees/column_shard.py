@@ -17,14 +17,14 @@ from spark_hist_boost.rounds.message import Message
 from spark_hist_boost.rounds.roles import Store
 from spark_hist_boost.trees.columns import Marks, lay_out_columns
 from spark_hist_boost.trees.gain import Rules
-from spark_hist_boost.trees.histogram import Histogram
+from spark_hist_boost.trees.histogram import GRADIENT, Histogram
 from spark_hist_boost.trees.own_histograms import OwnHistograms
-from spark_hist_boost.trees.partition import MARKED_GO_LEFT, ranges_of
+from spark_hist_boost.trees.partition import MARKED_GO_LEFT, TREE, ranges_of
 from spark_hist_boost.trees.problem import Problem
 from spark_hist_boost.trees.protocol import SIDES
 from spark_hist_boost.trees.search import Candidate, as_found, best_columns, ranked
 from spark_hist_boost.trees.shard import TreeShard, lay_out_rows
-from spark_hist_boost.trees.sorted_columns import SortedColumns
+from spark_hist_boost.trees.sorted_columns import Search, SortedColumns
 from spark_hist_boost.trees.sorting import lay_out_sorted
 
 
@@ -59,6 +59,12 @@ class ColumnShard(TreeShard):
         if self._sorted is not None:
             self._sorted.forget()
 
+    def _compute_gradients(self, scale: np.ndarray) -> np.ndarray:
+        magnitudes = super()._compute_gradients(scale)
+        if self._sorted is not None:
+            self._store["peaks"] = np.abs(self._pairs[:, :, GRADIENT]).max(axis=1)
+        return magnitudes
+
     def _marks(self, node: np.ndarray, column: int, bits: np.ndarray) -> Marks:
         rows = self._rows_of(node)
         self._marked[rows] = np.resize(bits, len(rows))  # of other rows, the tally will tell
@@ -83,6 +89,17 @@ class ColumnShard(TreeShard):
             answer["scores_now"] = self._scores.copy()
         return answer
 
+    def _histogram(self, node: int, request: Message) -> Histogram:
+        """For exact splits, the stretches follow the bins."""
+        histogram = super()._histogram(node, request)
+        if self._sorted is not None:
+            record = self._store["records"][node]
+            stretches = self._sorted.stretches(
+                ranges_of(self._order, record)[0], self._pairs[record[TREE]]
+            )
+            histogram.dense = np.concatenate([histogram.dense, stretches])
+        return histogram
+
     def _search(
         self, request: Message, place: int, histogram: Histogram, rules: Rules
     ) -> list[Candidate]:
@@ -91,8 +108,11 @@ class ColumnShard(TreeShard):
         spans = self._layout.of_tree(draws[0]).shares(1)[0].spans
         candidates = best_columns(self._layout, histogram, spans, rules, draws[1], 1)
         if self._sorted is not None:
-            search = self._pairs[output], tuple(histogram.total.tolist()), rules, draws
-            candidates += self._sorted.best(node, *search, self._layout.widest)
+            sums = histogram.dense[spans.bins :], self._store["peaks"][output]
+            search = Search(
+                self._pairs[output], *sums, tuple(histogram.total.tolist()), rules, *draws
+            )
+            candidates += self._sorted.best(node, search, self._layout.widest)
         return ranked(candidates)
 
     def _sides(self, node: int, split: Candidate) -> np.ndarray:

@@ -2,6 +2,9 @@
 
 Negative values are walked upwards and positive ones downwards. So the zeros between them, which
 are not stored, always lie on the far side. Ties are settled as `numeric_splits.py` settles them.
+
+Fetching each entry's gradient is what takes the time. So a histogram gives each stretch's sums, and
+a stretch is walked only if some order of its rows could give a better split.
 """
 
 from typing import NamedTuple
@@ -19,10 +22,11 @@ from spark_hist_boost.trees.gain import (
     is_larger,
     less,
     may_beat,
+    plus,
 )
-from spark_hist_boost.trees.histogram import COUNT
+from spark_hist_boost.trees.histogram import COUNT, GRADIENT, HESSIAN
 from spark_hist_boost.trees.sampling import is_drawn
-from spark_hist_boost.trees.sorting import COLUMN, MISSING, POSITIVE, RANK_SHIFT, STOP
+from spark_hist_boost.trees.sorting import COLUMN, MISSING, POSITIVE, RANK_SHIFT, STOP, STRETCHES
 
 # In place of a rank.
 ZERO = -1
@@ -31,6 +35,7 @@ ALL_PRESENT = -2  # the split parts the missing values from the rest
 _TILE = 256  # boundaries that are ruled out together
 _AHEAD = 24  # entries to prefetch
 _LATE = 1 << 62
+_MOST_REACH = 2.0**61  # more could overflow
 
 
 class Boundary(NamedTuple):
@@ -60,15 +65,21 @@ def best_boundary(
     rank_columns: np.ndarray,
     bounds: np.ndarray,
     pairs: np.ndarray,
+    stretches: np.ndarray,
+    peak: int,
     total: Sums,
     rules: Rules,
     tree_draw: np.ndarray,
     node_draw: np.ndarray,
     bar: float,
 ) -> Boundary:
-    """Its column is -1 if no split scores above `bar`."""
+    """Its column is -1 if no split scores above `bar`.
+
+    `stretches` is the first columns' histogram, and `peak` the greatest magnitude of a gradient.
+    """
     best, flat = Boundary(bar, -1, 0, 0, 0, NOTHING, False), pairs.reshape(-1)
-    sums, hopeful, stop = np.empty(2 * _TILE, np.int64), np.empty(_TILE, np.int64), 0
+    sums, stop = np.empty(2 * _TILE, np.int64), 0
+    spare = sums, np.empty(_TILE, np.int64)
     while stop < len(entries):
         start, own = stop, rank_columns[entries[uint64(stop)] >> RANK_SHIFT]
         column, stop = bounds[own, COLUMN], _first_from(entries, start, bounds[own, STOP])
@@ -86,9 +97,35 @@ def best_boundary(
             left = less(total, missing)
             score = children_score(left, total, rules.l2, rules)
             best = _better(Boundary(score, column, _LATE - 1, 0, ALL_PRESENT, left, False), best)
+        own_stretches = stretches[int64(own) * STRETCHES :][:STRETCHES]
         for first, step, length in (start, 1, positive - start), (end - 1, -1, end - positive):
             run = _Run(column, first, step, length, zeros, missing)
-            best = _scan(entries, flat, run, total, rules, best, sums, hopeful)
+            best = _walk(entries, flat, run, own_stretches, peak, total, rules, best, spare)
+    return best
+
+
+@helper
+def _walk(
+    entries: np.ndarray,
+    pairs: np.ndarray,
+    run: _Run,
+    stretches: np.ndarray,
+    peak: int,
+    total: Sums,
+    rules: Rules,
+    best: Boundary,
+    spare: tuple[np.ndarray, np.ndarray],
+) -> Boundary:
+    passed, stretch = NOTHING, 1 if run.step > 0 else STRETCHES - 1
+    while passed[COUNT] < run.length:
+        until = run.length
+        if len(stretches):
+            inside, stretch = plus(NOTHING, stretches, stretch), stretch + run.step
+            until = passed[COUNT] + inside[COUNT]
+            if not _may_hold(passed, inside, run.missing, peak, total, rules, best.score):
+                passed = added(passed, inside)
+                continue
+        best, passed = _scan(entries, pairs, run, passed, until, total, rules, best, spare)
     return best
 
 
@@ -106,19 +143,40 @@ def _first_from(entries: np.ndarray, start: int, rank: int) -> int:
 
 
 @helper
+def _may_hold(
+    passed: Sums, inside: Sums, missing: Sums, peak: int, total: Sums, rules: Rules, bar: float
+) -> bool:
+    """Whether a stretch with the sums `inside` could hold a split that reaches `bar`.
+
+    Its running sums stay in a box, and the score is convex, so it is greatest at a corner.
+    """
+    if inside[COUNT] == 0 or float(inside[COUNT]) * peak > _MOST_REACH:
+        return inside[COUNT] > 0
+    reach, found = inside[COUNT] * peak, False
+    for with_missing in range(2 if missing[COUNT] else 1):
+        gradient, hessian, _ = added(passed, missing) if with_missing else passed
+        for rise in (inside[GRADIENT] - reach) // 2, (inside[GRADIENT] + reach) // 2:
+            for weight in hessian, hessian + inside[HESSIAN]:
+                found |= may_beat((gradient + rise, weight, total[COUNT] // 2), total, bar, rules)
+    return found
+
+
+@helper
 def _scan(
     entries: np.ndarray,
     pairs: np.ndarray,
     run: _Run,
+    passed: Sums,
+    until: int,
     total: Sums,
     rules: Rules,
     best: Boundary,
-    sums: np.ndarray,
-    hopeful: np.ndarray,
-) -> Boundary:
-    passed = NOTHING
-    for done in range(0, run.length, _TILE):
-        used = min(_TILE, run.length - done)
+    spare: tuple[np.ndarray, np.ndarray],
+) -> tuple[Boundary, Sums]:
+    """Walk on from the entries that are summed in `passed`, until so many are."""
+    sums, hopeful = spare
+    for done in range(passed[COUNT], until, _TILE):
+        used = min(_TILE, until - done)
         in_tile = _sum_tile(entries, pairs, run.first + run.step * done, run.step, used, sums)
         for with_missing in range(2 if run.missing[COUNT] else 1):
             before = added(passed, run.missing) if with_missing else passed
@@ -128,7 +186,7 @@ def _scan(
                         near = added(before, (sums[i], sums[_TILE + i], i + 1))
                         best = _tried(entries, run, done + i + 1, near, total, rules, best)
         passed = added(passed, in_tile)
-    return best
+    return best, passed
 
 
 @helper

@@ -4,17 +4,33 @@ Parting keeps the order, so a node's entries lie together and stay sorted. Searc
 in proportion to them, whatever the other nodes and the absent entries.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from spark_hist_boost.data.edges import midpoint
 from spark_hist_boost.rounds.roles import Store
 from spark_hist_boost.trees import partition
+from spark_hist_boost.trees.dense_builder import DenseBuilder
 from spark_hist_boost.trees.exact_splits import ALL_PRESENT, ZERO, best_boundary
 from spark_hist_boost.trees.gain import Rules, Sums, bars
+from spark_hist_boost.trees.packing import Packing
 from spark_hist_boost.trees.search import Candidate
-from spark_hist_boost.trees.sorting import COLUMN, MISSING, NEGATIVE, RANK_SHIFT, STOP
+from spark_hist_boost.trees.sorting import COLUMN, MISSING, NEGATIVE, RANK_SHIFT, STOP, STRETCHES
 
 _ROW_BITS = np.uint64(0xFFFFFFFF)
+
+
+class Search(NamedTuple):
+    """As `best_boundary` takes them."""
+
+    pairs: np.ndarray
+    stretches: np.ndarray
+    peak: int
+    total: Sums
+    rules: Rules
+    tree_draw: np.ndarray
+    node_draw: np.ndarray
 
 
 class SortedColumns:
@@ -22,6 +38,8 @@ class SortedColumns:
         self._store, self._entries, self._order = store, store["entries"], store["entry_order"]
         self._bounds, self._values = store["bounds"], store["rank_values"]
         self._rank_columns = store["rank_columns"]
+        self._starts = np.arange(store["stretches"].shape[1] + 1) * STRETCHES
+        self._builder = DenseBuilder(store["stretches"], Packing.of(self._starts))
         self._spare = np.empty(len(self._entries), np.uint64)
         self._marks = np.empty(rows, np.uint8)
 
@@ -42,20 +60,15 @@ class SortedColumns:
             self._split(records[: left + 2], row_records[left, partition.PARENT])
         self._store["entry_records"] = records
 
-    def best(
-        self,
-        node: int,
-        pairs: np.ndarray,
-        total: Sums,
-        rules: Rules,
-        draws: tuple[np.ndarray, np.ndarray],
-        widest: int,
-    ) -> list[Candidate]:
-        """The node's best split, if it has one. `draws` are its tree's and its own."""
+    def stretches(self, rows: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+        """The sums of these rows in each stretch."""
+        return self._builder.build(rows, pairs, np.arange(len(self._starts) - 1), self._starts)
+
+    def best(self, node: int, search: Search, widest: int) -> list[Candidate]:
+        """The node's best split, if it has one."""
         entries, _ = partition.ranges_of(self._order, self._store["entry_records"][node])
-        parent, bar = bars(total, rules)
-        tables = self._rank_columns, self._bounds
-        best = best_boundary(entries, *tables, pairs, total, rules, *draws, bar)
+        parent, bar = bars(search.total, search.rules)
+        best = best_boundary(entries, self._rank_columns, self._bounds, *search, bar)
         if best.column < 0:
             return []
         goes_left = np.zeros(widest, np.bool_)

@@ -3,6 +3,9 @@
 Each distinct value of each column has a *rank*. A column's ranks are consecutive: its negative
 values, its positive ones, then NaN. Zeros are not stored. An *entry* is a uint64: a rank in the
 high half, and a row in the low one.
+
+The entries of a frequent column are also cut into *stretches* of equal length, numbered from 1 by
+ascending value. None has values of both signs. Rows with 0 or NaN get the number 0.
 """
 
 from collections.abc import Iterator
@@ -15,6 +18,7 @@ from spark_hist_boost.errors import FitError
 from spark_hist_boost.rounds.roles import Store
 
 RANK_SHIFT = np.uint64(32)
+STRETCHES = 256
 _MOST_RANKS = 2**32 - 1
 
 # A row of `bounds`, int64: a column, and the ranks at which its parts start and at which it stops.
@@ -26,7 +30,10 @@ def lay_out_sorted(block: ColumnBlock, outputs: int, store: Store) -> None:
         np.count_nonzero(block.values.cells) + np.count_nonzero(block.listing.values), np.uint64
     )
     distinct, bounds, used, ranks = [], [], 0, 0
-    for columns, values, rows in _sorted_parts(block):
+    stretches = np.zeros(block.values.cells.shape[::-1], np.uint8)
+    for part, (columns, values, rows) in enumerate(_sorted_parts(block)):
+        if part < len(stretches):
+            stretches[part, rows] = _stretches(values)
         new = _starts_a_rank(columns, values)
         distinct.append(values[new])
         bounds.append(_bounds(columns[new], distinct[-1], ranks))
@@ -38,12 +45,13 @@ def lay_out_sorted(block: ColumnBlock, outputs: int, store: Store) -> None:
     table = store["bounds"] = np.concatenate(bounds)
     lengths = table[:, STOP] - table[:, NEGATIVE]
     store["rank_columns"] = np.arange(len(table), dtype=np.uint32).repeat(lengths)
+    store["stretches"] = stretches.T.copy()
     store["rank_values"] = np.concatenate(distinct, dtype=np.float64)
     store["entries"], store["entry_order"] = entries, np.zeros((outputs, used), np.uint64)
 
 
 def _sorted_parts(block: ColumnBlock) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """Columns, values and rows, by column and then by value."""
+    """Columns, values and rows, by column and value: a part for each tabled column, then one."""
     for column, cells in zip(block.values.columns, block.values.cells.T, strict=True):
         rows = np.flatnonzero(cells)
         values = cells[rows]
@@ -54,6 +62,11 @@ def _sorted_parts(block: ColumnBlock) -> Iterator[tuple[np.ndarray, np.ndarray, 
     order = order[values[order].argsort()]
     order = order[columns[order].argsort(kind="stable")]
     yield columns[order], values[order], rows[order]
+
+
+def _stretches(values: np.ndarray) -> np.ndarray:
+    numbers = np.arange(len(values)) * (STRETCHES - 2) // max(len(values), 1) + 1 + (values > 0)
+    return np.where(np.isnan(values), 0, numbers)
 
 
 def _starts_a_rank(columns: np.ndarray, values: np.ndarray) -> np.ndarray:

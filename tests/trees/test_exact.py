@@ -106,6 +106,16 @@ def test_rows_are_parted_as_by_bins_of_one_value_each(seed, rows, values, missin
     np.testing.assert_array_equal(ours.scores(x), binned.scores(x))
 
 
+@pytest.mark.parametrize("classes", [0, 2])
+@pytest.mark.parametrize("seed", range(4))
+def test_no_stretch_that_holds_the_best_split_is_passed_over(seed, classes):
+    x, y = sample(6000, seed, classes)
+    weights = np.exp(np.random.default_rng(seed).normal(0, seed / 2, len(y)))
+    params = {"classify": classes > 0, "max_iter": 3, "min_instances_per_node": 1}
+    ours, binned = exact(x, y, weights, **params), fit(x, y, weights, max_bins=6000, **params)
+    assert ours.trees.drop(columns="threshold").equals(binned.trees.drop(columns="threshold"))
+
+
 @pytest.mark.parametrize(
     ("below", "above"),
     [(1.0, np.nextafter(1, 2)), (-5e-324, 0), (0, 5e-324), (1e308, np.inf), (-np.inf, np.inf)],
