@@ -71,8 +71,8 @@ class TreeLearner:
         return Ensemble.of(self._nodes, self._problem.initial_scores, self._bins.vocabularies)
 
     def _open(self, iteration: Iteration, previous: Step | None, *, growing: bool) -> None:
-        done, due = self._history.iterations, self._history.outweighs_scores(self._problem.rows)
-        saving = due and growing and self._settings.by_column
+        done, rows = self._history.iterations, self._problem.rows
+        saving = growing and self._settings.by_column and self._history.outweighs_scores(rows)
         loss, scores = iteration.open(previous, growing=growing, saving=saving)
         self.objective_history[done:] = [float(loss / self._total_weight)]
         if scores is not None:

@@ -27,8 +27,8 @@ def start(master, task_cpus):
     data = sample_frame(spark, 3000, classes=3)
     expected = HistBoostClassifier(**PARAMS, execution="driver").fit(data)
 
-    def outcome(execution):
-        model = HistBoostClassifier(**PARAMS, execution=execution, numWorkers=2).fit(data)
+    def outcome(execution, **params):
+        model = HistBoostClassifier(**PARAMS, **params, execution=execution, numWorkers=2).fit(data)
         return {"same": same_trees(model, expected), "transports": model.summary.transports}
 
     return spark, outcome
@@ -45,6 +45,9 @@ def separate_executors():
         assert eventually(lambda: task_slots(spark) == 2, 120)
         with after_iteration(2, kill_an_executor):
             outcomes[f"{execution}, executor killed"] = outcome(execution)
+    assert eventually(lambda: task_slots(spark) == 2, 120)
+    with after_iteration(2, kill_an_executor):
+        outcomes["column, executor killed"] = outcome("resident", treeLearner="column")
     return outcomes
 
 
@@ -67,7 +70,10 @@ def owners_in_executors():
 
 def two_cpus_a_task():
     _, outcome = start("local[4]", 2)
-    return {execution: outcome(execution) for execution in ("jobs", "resident")}
+    return {
+        execution: [outcome(execution, treeLearner=learner) for learner in ("data", "column")]
+        for execution in ("jobs", "resident")
+    }
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ def test_separate_executors_give_the_one_worker_model_even_if_one_is_killed():
     assert outcomes["resident"] == {"same": True, "transports": ["resident"]}
     assert outcomes["jobs, executor killed"]["same"]
     assert outcomes["resident, executor killed"]["same"]
+    assert outcomes["column, executor killed"]["same"]
 
 
 def test_owners_in_the_executors_survive_the_loss_of_one():
@@ -36,5 +37,5 @@ def test_owners_in_the_executors_survive_the_loss_of_one():
 
 def test_tasks_with_two_cpus_give_the_one_worker_model():
     assert run_scenario("two_cpus_a_task") == {
-        execution: {"same": True, "transports": [execution]} for execution in ("jobs", "resident")
+        execution: [{"same": True, "transports": [execution]}] * 2 for execution in ("jobs", "resident")
     }
