@@ -4,7 +4,8 @@ Negative values are walked upwards and positive ones downwards. So the zeros bet
 are not stored, always lie on the far side. Ties are settled as `numeric_splits.py` settles them.
 
 Fetching each entry's gradient is what takes the time. So a histogram gives each stretch's sums, and
-a stretch is walked only if some order of its rows could give a better split.
+a stretch is walked only if some order of its rows could give a better split. The stretches' ends
+are tried first, which leaves little to be bettered.
 """
 
 from typing import NamedTuple
@@ -78,30 +79,40 @@ def best_boundary(
     `stretches` is the first columns' histogram, and `peak` the greatest magnitude of a gradient.
     """
     best, flat = Boundary(bar, -1, 0, 0, 0, NOTHING, False), pairs.reshape(-1)
-    sums, stop = np.empty(2 * _TILE, np.int64), 0
-    spare = sums, np.empty(_TILE, np.int64)
-    while stop < len(entries):
-        start, own = stop, rank_columns[entries[uint64(stop)] >> RANK_SHIFT]
-        column, stop = bounds[own, COLUMN], _first_from(entries, start, bounds[own, STOP])
-        drawn = is_drawn(column, tree_draw) and is_drawn(column, node_draw)
-        if stop - start < rules.min_rows or not drawn:
-            continue
-        positive = _first_from(entries, start, bounds[own, POSITIVE])
-        end = _first_from(entries, positive, bounds[own, MISSING])
-        missing, zeros = NOTHING, total[COUNT] - (stop - start)
-        for first in range(end, stop, _TILE):
-            missing = added(
-                missing, _sum_tile(entries, flat, first, 1, min(_TILE, stop - first), sums)
-            )
-        if missing[COUNT]:
-            left = less(total, missing)
-            score = children_score(left, total, rules.l2, rules)
-            best = _better(Boundary(score, column, _LATE - 1, 0, ALL_PRESENT, left, False), best)
-        own_stretches = stretches[int64(own) * STRETCHES :][:STRETCHES]
-        for first, step, length in (start, 1, positive - start), (end - 1, -1, end - positive):
-            run = _Run(column, first, step, length, zeros, missing)
-            best = _walk(entries, flat, run, own_stretches, peak, total, rules, best, spare)
+    spare = np.empty(2 * _TILE, np.int64), np.empty(_TILE, np.int64)
+    for skimming in True, False:
+        stop = 0
+        while stop < len(entries):
+            start, own = stop, rank_columns[entries[uint64(stop)] >> RANK_SHIFT]
+            column, stop = bounds[own, COLUMN], _first_from(entries, start, bounds[own, STOP])
+            inner = stretches[int64(own) * STRETCHES :][:STRETCHES]
+            if skimming and not len(inner):
+                break
+            drawn = is_drawn(column, tree_draw) and is_drawn(column, node_draw)
+            if stop - start < rules.min_rows or not drawn:
+                continue
+            positive = _first_from(entries, start, bounds[own, POSITIVE])
+            end = _first_from(entries, positive, bounds[own, MISSING])
+            missing, zeros = _sum_of(entries[end:stop], flat, spare[0]), total[COUNT] - stop + start
+            if missing[COUNT]:
+                left = less(total, missing)
+                score = children_score(left, total, rules.l2, rules)
+                best = _better(
+                    Boundary(score, column, _LATE - 1, 0, ALL_PRESENT, left, False), best
+                )
+            for first, step, length in (start, 1, positive - start), (end - 1, -1, end - positive):
+                run = _Run(column, first, step, length, zeros, missing)
+                best = _walk(entries, flat, run, inner, skimming, peak, total, rules, best, spare)
     return best
+
+
+@helper
+def _sum_of(entries: np.ndarray, pairs: np.ndarray, spare: np.ndarray) -> Sums:
+    sums = NOTHING
+    for first in range(0, len(entries), _TILE):
+        used = min(_TILE, len(entries) - first)
+        sums = added(sums, _sum_tile(entries, pairs, first, 1, used, spare))
+    return sums
 
 
 @helper
@@ -110,6 +121,7 @@ def _walk(
     pairs: np.ndarray,
     run: _Run,
     stretches: np.ndarray,
+    skimming: bool,
     peak: int,
     total: Sums,
     rules: Rules,
@@ -122,8 +134,12 @@ def _walk(
         if len(stretches):
             inside, stretch = plus(NOTHING, stretches, stretch), stretch + run.step
             until = passed[COUNT] + inside[COUNT]
-            if not _may_hold(passed, inside, run.missing, peak, total, rules, best.score):
+            if skimming or not _may_hold(
+                passed, inside, run.missing, peak, total, rules, best.score
+            ):
                 passed = added(passed, inside)
+                if skimming and inside[COUNT] and may_beat(passed, total, best.score, rules):
+                    best = _tried(entries, run, until, passed, total, rules, best)
                 continue
         best, passed = _scan(entries, pairs, run, passed, until, total, rules, best, spare)
     return best
