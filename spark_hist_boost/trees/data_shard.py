@@ -15,8 +15,8 @@ from spark_hist_boost.trees.shard import TreeShard, lay_out_rows
 
 def lay_out(problem: Problem, blocks: Iterable[ArrayBlock], store: Store) -> None:
     block = concatenate(blocks, problem.empty_block)
-    lay_out_rows(problem, block.by_row, store)
     lay_out_columns(problem.layout, block, store)
+    lay_out_rows(problem, block.by_row, store)  # last, to reuse the memory that the bins have left
 
 
 class DataShard(TreeShard):
