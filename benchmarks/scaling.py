@@ -4,28 +4,23 @@ import argparse
 from dataclasses import dataclass, replace
 from functools import partial
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from benchmarks import workloads
-from benchmarks.frames import sparse_vectors
+from benchmarks.in_process import InProcess
 from benchmarks.report import print_table
-from spark_hist_boost.data.binning import find_bins
 from spark_hist_boost.data.dataset import LocalDataset
-from spark_hist_boost.data.labels import ClassWeights
-from spark_hist_boost.data.profile import Profiler
-from spark_hist_boost.data.rows import read_rows
-from spark_hist_boost.data.survey import Schema, Surveyor
 from spark_hist_boost.rounds.local import LocalTransport
 from spark_hist_boost.rounds.loop import train
 from spark_hist_boost.rounds.roles import Sharing
-from spark_hist_boost.trees.learner import TreeLearner
 from spark_hist_boost.trees.program import TreeProgram
 from spark_hist_boost.trees.settings import TreeSettings
-from spark_hist_boost.trees.targets import Target
 
 WORKERS = (2, 4, 8, 16, 32, 64)
-MODES = {"driver": ("data", False), "reduce-scatter": ("data", True), "voting": ("voting", False)}
+MODES = {
+    "driver": ("data", False),
+    "reduce-scatter": ("data", True),
+    "voting": ("voting", False),
+    "column": ("column", False),
+}
 RESIDENT_ROUND_SECONDS = 2e-3  # so that rounds are batched as under `resident`
 
 
@@ -39,41 +34,27 @@ class Forced(TreeProgram):
         return Sharing(workers * self.in_tasks)
 
 
-def read(name: str) -> LocalDataset:
-    batches = pq.read_table(workloads.training_folder(1, name)).to_batches()
-    rows: list[pa.RecordBatch] = (
-        batches if name == "dense" else list(sparse_vectors(workloads.WIDTH[name], batches))
-    )
-    return LocalDataset(list(read_rows(rows)))
-
-
 def transport(blocks: LocalDataset, workers: int, _loss: object) -> LocalTransport:
     local = LocalTransport(blocks, workers)
     local.costs = replace(local.costs, round_seconds=RESIDENT_ROUND_SECONDS)
     return local
 
 
-def measure(name: str, settings: TreeSettings) -> list[list[object]]:
-    dataset, surveyor = (
-        read(name),
-        Surveyor(Schema(), ClassWeights, Profiler((), settings.max_bins)),
-    )
-    survey = surveyor.conclude(dataset.aggregate(surveyor))
-    limits = settings.max_bins, settings.min_instances_per_node, settings.category_smoothing
-    bins, target = find_bins(dataset, survey, Schema(), *limits), Target.of(survey.labels)
-    blocks = dataset.flat_map(TreeLearner(settings, survey, bins, target).to_blocks)
-    table = []
-    for workers in WORKERS:
-        row: list[object] = [name, workers]
-        for tree_learner, in_tasks in MODES.values():
-            learner = TreeLearner(
-                replace(settings, tree_learner=tree_learner), survey, bins, target
-            )
-            program = Forced(learner.program.problem, in_tasks)
-            traffic = train(learner, program, partial(transport, blocks, workers), survey.tally)
+def measure(name: str, trees: int) -> list[list[object]]:
+    data = InProcess(name)
+    table: list[list[object]] = [[name, workers] for workers in WORKERS]
+    for tree_learner, in_tasks in MODES.values():
+        settings = TreeSettings(max_iter=trees, tree_learner=tree_learner)
+        blocks = data.rows.flat_map(data.learner(settings).to_blocks)
+        for workers, row in zip(WORKERS, table, strict=True):
+            learner = data.learner(settings)
+            program = learner.program
+            if not settings.by_column:
+                program = Forced(program.problem, in_tasks)
+            route = partial(transport, blocks, workers)
+            traffic = train(learner, program, route, data.survey.tally)
             totals = traffic.rounds, traffic.bytes_moved / 1e6, traffic.bytes_to_driver / 1e6
-            row.append("{:.0f} / {:.0f} / {:.2f}".format(*(t / settings.max_iter for t in totals)))
-        table.append(row)
+            row.append("{:.0f} / {:.1f} / {:.2f}".format(*(total / trees for total in totals)))
     return table
 
 
@@ -84,7 +65,7 @@ def main() -> None:
     options = parser.parse_args()
     print("A tree's rounds / MB moved / MB that the driver receives")
     for name in options.only:
-        table = measure(name, TreeSettings(max_iter=options.trees))
+        table = measure(name, options.trees)
         print_table(["workload", "workers", *MODES], table)
 
 
