@@ -8,7 +8,7 @@ export PYSPARK_PYTHON := $(BIN)/python
 export SPARK_LOCAL_IP := 127.0.0.1
 unexport SPARK_HOME
 
-.PHONY: demo test test-slow lint bench accuracy scaling java clean
+.PHONY: demo test test-slow lint bench accuracy scaling shap java clean
 
 demo: java $(VENV)/.has-demo
 	$(BIN)/python jobs/demo.py
@@ -33,6 +33,9 @@ accuracy: java $(VENV)/.has-bench
 
 scaling: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.scaling $(ARGS)
+
+shap: java $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.shap
 
 java:
 	@"$(if $(JAVA_HOME),$(JAVA_HOME)/bin/)java" -version >/dev/null 2>&1 || \

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from pyspark.ml.functions import array_to_vector
+from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import Column, types
 from pyspark.sql import functions as sql
 
@@ -13,11 +13,11 @@ from spark_hist_boost.losses.pointwise import CERTAIN, softmax
 from spark_hist_boost.ml.columns import Found
 from spark_hist_boost.ml.scoring import Outputs
 
-OUTPUT_TYPES = {
-    "margins": "array<double>",
-    "probabilities": "array<double>",
-    "place": "double",
-    "prediction": "double",
+OUTPUT_TYPES: dict[str, types.DataType] = {
+    "margins": VectorUDT(),
+    "probabilities": VectorUDT(),
+    "place": types.DoubleType(),
+    "prediction": types.DoubleType(),
 }
 
 
@@ -67,8 +67,8 @@ class Classes:
         nominal = ours | ({"ml_attr": self.label_attribute} if self.label_attribute else {})
         labels = sql.lit(self.labels).cast(f"array<{self.label_type}>")
         return {
-            "rawPredictionCol": (array_to_vector(outputs.margins), vector),
-            "probabilityCol": (array_to_vector(outputs.probabilities), vector),
+            "rawPredictionCol": (outputs.margins, vector),
+            "probabilityCol": (outputs.probabilities, vector),
             "predictionCol": (outputs.prediction, nominal),
             "predictedLabelCol": (labels[outputs.place.cast("int")], {}),
         }

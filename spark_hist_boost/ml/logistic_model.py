@@ -17,9 +17,9 @@ from spark_hist_boost.linear.coefficients import Coefficients
 from spark_hist_boost.linear.space import not_finite
 from spark_hist_boost.losses.pointwise import CERTAIN
 from spark_hist_boost.ml.classes import Classes
+from spark_hist_boost.ml.feature_space import FeatureSpace
 from spark_hist_boost.ml.linear_params import LogisticParams
 from spark_hist_boost.ml.model import FittedClassifier
-from spark_hist_boost.ml.scoring import FeatureSpace
 from spark_hist_boost.ml.summary import TrainingSummary
 
 _SPARSE_BYTES = 1.5  # of a sparse entry, against a dense one

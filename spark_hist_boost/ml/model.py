@@ -6,16 +6,19 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 from pyspark.ml.linalg import DenseVector, Vector
 from pyspark.sql import DataFrame
 
 from spark_hist_boost.data.features import Features
 from spark_hist_boost.data.labels import Label
+from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.classes import OUTPUT_TYPES, Classes
+from spark_hist_boost.ml.feature_space import FeatureSpace
 from spark_hist_boost.ml.params import ClassParams, ColumnParams
 from spark_hist_boost.ml.persistence import Saveable
-from spark_hist_boost.ml.scoring import FeatureSpace, Outputs, Scoring
+from spark_hist_boost.ml.scoring import Outputs, Scoring, Vectors, checked_offsets
 from spark_hist_boost.ml.summary import TrainingSummary
 
 
@@ -50,6 +53,27 @@ class Fitted(ColumnParams, Saveable):
             raise RuntimeError("A loaded model has no training summary.")
         return self._summary
 
+    def scoreLocal(self, data: pd.DataFrame | np.ndarray) -> dict[str, np.ndarray]:
+        """`transform` without Spark: an array for each output column, with a row for each row."""
+        features = self._space.read_local(data)
+        outputs = self._local_outputs(self._scores(features) + self._local_offsets(data))
+        outputs |= {param: own(features).to_numpy() for param, own in self._vectors().items()}
+        return {name: array for param, array in outputs.items() if (name := self._value(param))}
+
+    def _local_offsets(self, data: pd.DataFrame | np.ndarray) -> np.ndarray | float:
+        if not (name := self._value("offsetCol")):
+            return 0.0
+        if not isinstance(data, pd.DataFrame) or name not in data:
+            raise InputError(f"The data has no column '{name}' (offsetCol).")
+        return checked_offsets(pa.array(data[name]), name)
+
+    def _local_outputs(self, scores: np.ndarray) -> dict[str, np.ndarray]:
+        """By their params."""
+        raise NotImplementedError
+
+    def _vectors(self) -> Vectors:
+        return {}
+
     def _state(self) -> tuple[dict[str, Any], pa.Table | None]:
         return {"features": asdict(self._space)}, None
 
@@ -82,8 +106,17 @@ class FittedClassifier(Fitted, ClassParams):
         thresholds = self._thresholds(self.numClasses)
         return partial(self._classes.outputs, thresholds=thresholds)
 
+    def _local_outputs(self, scores: np.ndarray) -> dict[str, np.ndarray]:
+        outputs = self._outputs()(scores)
+        return {
+            "rawPredictionCol": outputs["margins"],
+            "probabilityCol": outputs["probabilities"],
+            "predictionCol": outputs["prediction"],
+            "predictedLabelCol": np.array(self.classes)[outputs["place"].astype(int)],
+        }
+
     def _transform(self, dataset: DataFrame) -> DataFrame:
-        scoring = Scoring(self._space, self._scores, self._outputs(), OUTPUT_TYPES)
+        scoring = Scoring(self._space, self._scores, self._outputs(), OUTPUT_TYPES, self._vectors())
         return scoring.transform(dataset, self, self._classes.columns)
 
     def _state(self) -> tuple[dict[str, Any], pa.Table | None]:

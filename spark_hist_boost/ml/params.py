@@ -74,6 +74,12 @@ class TreeParams(ColumnParams, ExecutionParams):
         "slots or names of numeric features to treat as categories, besides strings and slots "
         "with nominal metadata",
     )
+    leafCol = setting(
+        "", checks.text, "output column of each tree's leaf; empty for none", scoring=True
+    )
+    contributionCol = setting(
+        "", checks.text, "output column of SHAP values, the bias last; empty for none", scoring=True
+    )
     maxIter = setting(_DEFAULT.max_iter, checks.whole(0), "boosting iterations")
     stepSize = setting(_DEFAULT.step_size, checks.positive, "learning rate")
     maxLeaves = setting(_DEFAULT.max_leaves, checks.whole(2), "most leaves in a tree")

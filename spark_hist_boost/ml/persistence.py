@@ -1,10 +1,13 @@
 """Saving and loading, through Spark's own file systems. `docs/models.md` gives the format."""
 
+import json
 import os
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, Self, cast
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 from pyspark.ml.util import (
     DefaultParamsReader,
     DefaultParamsWriter,
@@ -43,6 +46,11 @@ class Saveable(StageParams, MLReadable, MLWritable):
     def read(cls) -> MLReader:
         return _Reader(cls)
 
+    @classmethod
+    def loadLocal(cls, path: str | os.PathLike[str]) -> Self:
+        """`load` from this machine's files, without Spark or Java."""
+        return cast(Self, _LocalReader(cls).load(path))
+
     def _state(self) -> tuple[dict[str, Any], pa.Table | None]:
         return {}, None
 
@@ -75,22 +83,26 @@ class _Reader(MLReader):
 
     def load(self, path: str | os.PathLike[str]) -> Saveable:
         path = os.fspath(path)
-        metadata = DefaultParamsReader.loadMetadata(path, self.sparkSession)
+        metadata = self._metadata(path)
         try:
             ours = self._checked(metadata, path)
-            table = self._table(path) if ours["hasData"] else None
+            table = (
+                self._table(path).sort_by(_ORDER).drop_columns(_ORDER) if ours["hasData"] else None
+            )
             stage = self._class._from_state(ours["state"], table)
         except InputError:
             raise
-        except (KeyError, TypeError, ValueError, ArithmeticError, *SPARK_ERRORS) as error:
+        except (KeyError, TypeError, ValueError, ArithmeticError, OSError, *SPARK_ERRORS) as error:
             raise InputError(f"The model at {path} is damaged: {cause_of(error)}") from None
         stage._resetUid(metadata["uid"])
         DefaultParamsReader.getAndSetParams(stage, metadata)
         return stage
 
+    def _metadata(self, path: str) -> dict[str, Any]:
+        return DefaultParamsReader.loadMetadata(path, self.sparkSession)
+
     def _table(self, path: str) -> pa.Table:
-        saved = self.sparkSession.read.parquet(f"{path}/data").toArrow()
-        return saved.sort_by(_ORDER).drop_columns(_ORDER)
+        return self.sparkSession.read.parquet(f"{path}/data").toArrow()
 
     def _checked(self, metadata: dict[str, Any], path: str) -> dict[str, Any]:
         wanted = f"{self._class.__module__}.{self._class.__name__}"
@@ -102,3 +114,14 @@ class _Reader(MLReader):
                 f"{FORMAT_VERSION}. Upgrade it."
             )
         return metadata[_OURS]
+
+
+class _LocalReader(_Reader):
+    def _metadata(self, path: str) -> dict[str, Any]:
+        try:
+            return json.loads(b"".join(map(Path.read_bytes, Path(path).glob("metadata/part-*"))))
+        except (OSError, ValueError):
+            raise InputError(f"{path} has no readable metadata/ of a saved model.") from None
+
+    def _table(self, path: str) -> pa.Table:
+        return pq.read_table(Path(path, "data"))

@@ -1,79 +1,27 @@
-"""Features in, named outputs out: for a DataFrame, through one Arrow UDF, and for a single row."""
+"""Features in, named outputs out, for a DataFrame."""
 
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pyspark.ml.linalg import SparseVector, Vector
+from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
+from pyspark.sql.types import DataType, StructField, StructType
 
 from spark_hist_boost.cluster.tasks import shorten_collections
 from spark_hist_boost.data import features as reading
 from spark_hist_boost.data.features import Features
-from spark_hist_boost.data.matrix import DenseMatrix, SparseMatrix
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.columns import FeatureColumns, find_column
+from spark_hist_boost.ml.feature_space import FeatureSpace
 from spark_hist_boost.ml.params import ColumnParams
+from spark_hist_boost.ml.vectors import RowVectors
 
 Outputs = dict[str, np.ndarray]  # float64: (rows,), or (rows, k) for a vector
-
-
-@dataclass(frozen=True)
-class FeatureSpace:
-    """The features that a model was trained on."""
-
-    width: int
-    names: list[str]  # empty where no slot had a name
-    text_slots: list[int]
-
-    def name_of(self, slot: int) -> str:
-        return reading.name_of(slot, self.names)
-
-    def check(self, features: FeatureColumns) -> None:
-        """What the schema alone can tell."""
-        if features.width is not None:
-            self._check_widths([features.width], features.title)
-        for slot in sorted(set(features.text) ^ set(self.text_slots))[:1]:
-            kinds = ("a string", "numeric") if slot in self.text_slots else ("numeric", "a string")
-            raise InputError(
-                f"Feature '{self.name_of(slot)}' was {kinds[0]} in training, not {kinds[1]}."
-            )
-
-    def read(self, columns: Sequence[pa.Array], title: str) -> Features:
-        if not reading.is_vector(columns):
-            return reading.read_columns(columns)
-        if columns[0].null_count:
-            raise InputError(f"Features column '{title}' is null in some rows.")
-        self._check_widths(reading.widths_of(columns[0]), title)
-        return reading.read_vectors(columns[0], self.width)
-
-    def read_row(self, row: Vector | Sequence[Any]) -> Features:
-        """A vector, or the features' values in order, with None for a missing one."""
-        self._check_widths([len(row)], "the row")
-        if isinstance(row, SparseVector) and not self.text_slots:
-            offsets = np.array([0, len(row.indices)])
-            return Features(SparseMatrix(row.values, row.indices, offsets, self.width))
-        values = list(row.toArray() if isinstance(row, Vector) else row)
-        try:
-            text = {
-                slot: pa.array([values[slot]], pa.string(), from_pandas=True)
-                for slot in self.text_slots
-            }
-            numbers = np.array([[0 if slot in text else v for slot, v in enumerate(values)]], float)
-        except (TypeError, ValueError) as error:
-            raise InputError(
-                f"The row's values do not have the types of training: {error}"
-            ) from None
-        return Features(DenseMatrix(numbers), text)
-
-    def _check_widths(self, widths: list[int], title: str) -> None:
-        for width in widths:
-            if width != self.width:
-                raise InputError(f"The model has {self.width} features, but '{title}' has {width}.")
+Vectors = dict[str, Callable[[Features], RowVectors]]  # further output columns, by their params
 
 
 @dataclass(frozen=True)
@@ -83,7 +31,8 @@ class Scoring:
     space: FeatureSpace
     score: Callable[[Features], np.ndarray]  # (outputs, rows)
     finish: Callable[[np.ndarray], Outputs]
-    types: dict[str, str]  # of the outputs, as Spark SQL writes them
+    types: dict[str, DataType]  # of the outputs
+    vectors: Vectors
 
     def transform(
         self,
@@ -103,7 +52,9 @@ class Scoring:
             offsets = [find_column(dataset, params, "offsetCol").plain("Offset column", text=False)]
         inputs = [*features.columns, *offsets, sql.col(marker) + sql.col(marker)]
         struct = sql.struct(*(column.alias(f"f{place}") for place, column in enumerate(inputs)))
-        outputs = describe(self._udf(features.title, offset_name)(struct))
+        scored = self._udf(features.title, offset_name)(struct)
+        outputs = describe(scored)
+        outputs.update((param, (scored[param], {})) for param in self.vectors)
         return marked.select("*", *_named(outputs, params, dataset.columns)).drop(marker)
 
     def _udf(self, title: str, offset_name: str | None) -> Callable[[Column], Column]:
@@ -111,16 +62,19 @@ class Scoring:
             shorten_collections()
             for batch in batches:
                 *columns, _marker = batch.flatten()
-                offsets = _offsets(columns.pop(), offset_name) if offset_name else 0.0
-                outputs = self.finish(self.score(self.space.read(columns, title)) + offsets)
+                offsets = checked_offsets(columns.pop(), offset_name) if offset_name else 0.0
+                features = self.space.read(columns, title)
+                outputs = self.finish(self.score(features) + offsets)
                 arrays = [_to_arrow(outputs[name]) for name in self.types]
-                yield pa.StructArray.from_arrays(arrays, list(self.types))
+                arrays += [vectors_of(features).to_arrow() for vectors_of in self.vectors.values()]
+                yield pa.StructArray.from_arrays(arrays, returned.names)
 
-        returned = ", ".join(f"{name} {kind}" for name, kind in self.types.items())
+        kinds = self.types | dict.fromkeys(self.vectors, VectorUDT())
+        returned = StructType([StructField(name, kind) for name, kind in kinds.items()])
         return sql.arrow_udf(score_batches, returned)  # type: ignore[call-overload]
 
 
-def _offsets(column: pa.Array, name: str) -> np.ndarray:
+def checked_offsets(column: pa.Array, name: str) -> np.ndarray:
     offsets = reading.to_floats(column)
     if not np.isfinite(offsets).all():
         raise InputError(f"Offset column '{name}' is null, NaN or infinite in some rows.")
@@ -141,7 +95,4 @@ def _named(
 
 
 def _to_arrow(values: np.ndarray) -> pa.Array:
-    if values.ndim == 1:
-        return pa.array(values)
-    offsets = np.arange(len(values) + 1, dtype=np.int32) * values.shape[1]
-    return pa.ListArray.from_arrays(offsets, values.ravel())
+    return pa.array(values) if values.ndim == 1 else RowVectors.dense(values).to_arrow()

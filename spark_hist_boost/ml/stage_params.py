@@ -34,6 +34,8 @@ _PEERS_NAMES = {
     "categorySmoothing": "catsmooth",
     "categoryRegLambda": "catl2",
     "treeLearner": "parallelism",
+    "leafCol": "leafpredictioncol",
+    "contributionCol": "predcontribcol featuresshapcol",
     "splitMethod": "treemethod",
     "maxMemoryInMB": "histogrampoolsize",
     "numWorkers": "numtasks njobs",

@@ -10,8 +10,8 @@ from spark_hist_boost.data.rows import LABEL, OFFSET, WEIGHT
 from spark_hist_boost.data.survey import Schema
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.columns import FeatureColumns, Found, find_column
+from spark_hist_boost.ml.feature_space import FeatureSpace
 from spark_hist_boost.ml.params import ColumnParams
-from spark_hist_boost.ml.scoring import FeatureSpace
 
 
 @dataclass(frozen=True)

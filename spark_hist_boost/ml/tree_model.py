@@ -1,27 +1,35 @@
 """What the classification and regression models share."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from pyspark.ml.linalg import SparseVector
+from pyspark.ml.linalg import DenseVector, SparseVector, Vector
 
-from spark_hist_boost.ml.model import Fitted
+from spark_hist_boost.errors import InputError
+from spark_hist_boost.ml.exchange import Exchangeable
+from spark_hist_boost.ml.explaining import Contributions, leaf_vectors
+from spark_hist_boost.ml.feature_space import FeatureSpace
 from spark_hist_boost.ml.params import TreeParams
-from spark_hist_boost.ml.scoring import FeatureSpace
+from spark_hist_boost.ml.scoring import Vectors
 from spark_hist_boost.ml.summary import TrainingSummary
-from spark_hist_boost.trees.describe import debug_lines, trees_table
+from spark_hist_boost.trees.describe import debug_lines, importance_table, trees_table
+from spark_hist_boost.trees.drawing import Svg, draw
 from spark_hist_boost.trees.ensemble import NODE_SCHEMA, Ensemble
 from spark_hist_boost.trees.predictor import Predictor
+from spark_hist_boost.trees.shap import Explainer
 
 
-class TreeModel(Fitted, TreeParams):
+class TreeModel(Exchangeable, TreeParams):
     def __init__(
         self, ensemble: Ensemble, space: FeatureSpace, summary: TrainingSummary | None = None
     ) -> None:
         super().__init__(space, summary)
-        self._ensemble, self._scores = ensemble, Predictor.of(ensemble).scores
+        self._ensemble, self._predictor = ensemble, Predictor.of(ensemble)
+        self._scores = self._predictor.scores
 
     @property
     def getNumTrees(self) -> int:
@@ -47,6 +55,38 @@ class TreeModel(Fitted, TreeParams):
     def treesToPandas(self) -> pd.DataFrame:
         """A row for each node, tree after tree, in preorder."""
         return trees_table(self._ensemble, self._space.name_of)
+
+    def importancesToPandas(self) -> pd.DataFrame:
+        """Each used feature's total gain, cover and count of splits, by falling gain."""
+        return importance_table(self.treesToPandas())
+
+    def drawTree(self, tree: int = 0) -> Svg:
+        """SVG text, which a notebook shows as a picture."""
+        if tree not in range(self.getNumTrees):
+            raise InputError(
+                f"There is no tree {tree!r}: the model has {self.getNumTrees}, from 0."
+            )
+        trees = self.treesToPandas()
+        return draw(trees[trees["tree"] == tree])
+
+    def predictLeaf(self, value: Vector | Sequence[Any]) -> DenseVector:
+        """The leaf that the row reaches in each tree, counted in preorder."""
+        return DenseVector(self._predictor.leaves(self._space.read_row(value))[:, 0])
+
+    def _score_blocks(self) -> tuple[int, list[int]]:
+        """As `Contributions` has them."""
+        return 1, [0]
+
+    def _vectors(self) -> Vectors:
+        vectors: Vectors = {}
+        if self._value("leafCol"):
+            vectors["leafCol"] = partial(leaf_vectors, self._predictor)
+        if self._value("contributionCol"):
+            explainer = Explainer.of(self._ensemble, self._predictor)
+            vectors["contributionCol"] = Contributions(
+                explainer, self.numFeatures, *self._score_blocks()
+            )
+        return vectors
 
     def __repr__(self) -> str:
         name, trees, features = type(self).__name__, self.getNumTrees, self.numFeatures

@@ -38,6 +38,13 @@ def trees_table(ensemble: Ensemble, name_of: Callable[[int], str]) -> pd.DataFra
     )
 
 
+def importance_table(trees: pd.DataFrame) -> pd.DataFrame:
+    """From `trees_table`: a row for each feature that is split on, by falling gain."""
+    by_feature = trees[trees["feature"] != LEAF].groupby(["feature", "featureName"], as_index=False)
+    sums = by_feature.agg(gain=("gain", "sum"), cover=("cover", "sum"), count=("gain", "size"))
+    return sums.sort_values("gain", ascending=False, kind="stable", ignore_index=True)
+
+
 def _left_categories(ensemble: Ensemble) -> Iterator[tuple | None]:
     vocabularies = {
         slot: [word if isinstance(word, str) else int(word) for word in words.to_pylist()]
@@ -60,14 +67,15 @@ def debug_lines(table: pd.DataFrame) -> Iterator[str]:
         if row.feature == LEAF:
             yield f"{indent}Predict: {row.value!r}"
         else:
-            left, right = _conditions(row)
+            left, right = conditions(row)
             yield f"{indent}If ({left})"
             otherwise[row.right] = f"{indent}Else ({right})"
 
 
-def _conditions(row: Any) -> tuple[str, str]:
+def conditions(row: Any, written: Callable[[float], str] = repr) -> tuple[str, str]:
+    """For going left, and for going right."""
     if row.categories is None:
-        left, right = f"<= {row.threshold!r}", f"> {row.threshold!r}"
+        left, right = f"<= {written(row.threshold)}", f"> {written(row.threshold)}"
     else:
         listed = "{" + ", ".join(map(repr, row.categories)) + "}"
         left, right = f"in {listed}", f"not in {listed}"

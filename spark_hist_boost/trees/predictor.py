@@ -4,7 +4,8 @@ A split compares all 64 values in a few vector instructions and parts the word i
 several times faster than a branch or a chain of loads for each row.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -70,12 +71,16 @@ class Predictor:
     vocabularies: dict[int, pa.Array]
     initial_scores: np.ndarray
     walk: _Walk
+    leaf_numbers: np.ndarray  # by node
 
     @classmethod
     def of(cls, ensemble: Ensemble) -> "Predictor":
         features = ensemble.column("feature")
         slots = np.unique(features[features != LEAF])
-        return cls(slots, ensemble.vocabularies, ensemble.initial_scores, _Walk.of(ensemble, slots))
+        before = offsets_of(features == LEAF)
+        numbers = (before[:-1] - before[ensemble.roots][ensemble.column("tree")]).astype(float)
+        walk = _Walk.of(ensemble, slots)
+        return cls(slots, ensemble.vocabularies, ensemble.initial_scores, walk, numbers)
 
     def scores(self, features: Features) -> np.ndarray:
         """float64 (outputs, rows). Trees are added in order, just as in training."""
@@ -84,6 +89,20 @@ class Predictor:
         for rows, tile in features.tiles(self.slots[tiled], self.vocabularies):
             _add_trees(tile, tiled, entries, len(self.slots), self.walk, scores, rows.start)
         return scores
+
+    def leaves(self, features: Features) -> np.ndarray:
+        """float64 (trees, rows): the leaf that each row ends in, counted in its tree's preorder."""
+        numbering = self.walk._replace(values=self.leaf_numbers)
+        trees = np.zeros(len(self.walk.first_leaves))
+        return replace(self, initial_scores=trees, walk=numbering).scores(features)
+
+    def turns(self, features: Features) -> Iterator[tuple[slice, np.ndarray]]:
+        """For runs of rows, uint64 (groups of 64 rows, splits): which would go left, if there."""
+        tiled, entries = self._divided(features)
+        for rows, tile in features.tiles(self.slots[tiled], self.vocabularies):
+            words = np.empty((-(-len(tile) // _WORD), len(self.walk.places)), np.uint64)
+            _find_turns(tile, tiled, entries, len(self.slots), self.walk, words, rows.start)
+            yield rows, words
 
     def _divided(self, features: Features) -> tuple[np.ndarray, Entries]:
         """The places of the slots to read as tiles, and the entries of the rest."""
@@ -178,4 +197,26 @@ def _add_trees(
             output = uint64(tree % len(scores))
             for row in range(count):
                 scores[output, start + row] += walk.values[leaves[row]]
+        _scatter(entries, start, count, held, missing, False)
+
+
+@kernel
+def _find_turns(
+    tile: np.ndarray,
+    tiled: np.ndarray,
+    entries: Entries,
+    width: int,
+    walk: _Walk,
+    words: np.ndarray,
+    first_row: int,
+) -> None:
+    held, missing = np.zeros(width * _WORD, np.float64), np.zeros(width, np.uint64)
+    for group in range(len(words)):
+        own = tile[group * _WORD : (group + 1) * _WORD]
+        start, count = uint64(first_row + group * _WORD), uint64(len(own))
+        _scatter(entries, start, count, held, missing, True)
+        _hold(own, tiled, held, missing)
+        everyone = ~uint64(0) >> (uint64(_WORD) - count)
+        for split in range(uint64(len(walk.places))):
+            words[group, split] = _going_left(walk, split, everyone, held, missing)
         _scatter(entries, start, count, held, missing, False)

@@ -9,6 +9,8 @@ import pytest
 def test_the_demo_prints_the_same_named_trees_twice(public_data):
     script = Path(__file__).parents[2] / "jobs" / "mushrooms.py"
     data = public_data / "agaricus" / "agaricus.txt.train.gz"
-    run = subprocess.run([sys.executable, script, data], capture_output=True, text=True, timeout=600)
+    run = subprocess.run(
+        [sys.executable, script, data], capture_output=True, text=True, timeout=600
+    )
     assert run.returncode == 0, run.stderr[-3000:]
     assert run.stdout.count("tree 0\n  [odor=none <= 0.5]  gain 4005.72  cover 1626.17") == 2

@@ -37,5 +37,6 @@ def test_owners_in_the_executors_survive_the_loss_of_one():
 
 def test_tasks_with_two_cpus_give_the_one_worker_model():
     assert run_scenario("two_cpus_a_task") == {
-        execution: [{"same": True, "transports": [execution]}] * 2 for execution in ("jobs", "resident")
+        execution: [{"same": True, "transports": [execution]}] * 2
+        for execution in ("jobs", "resident")
     }

@@ -1,0 +1,63 @@
+"""How a tree model leaves for LightGBM and XGBoost, and how theirs arrive."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+from spark_hist_boost.errors import InputError
+from spark_hist_boost.ml.feature_space import FeatureSpace
+from spark_hist_boost.ml.model import Fitted
+from spark_hist_boost.trees.ensemble import Ensemble
+from spark_hist_boost.trees.formats.from_lightgbm import from_lightgbm
+from spark_hist_boost.trees.formats.from_xgboost import from_xgboost
+from spark_hist_boost.trees.formats.portable import Portable, Task
+from spark_hist_boost.trees.formats.to_lightgbm import to_lightgbm
+from spark_hist_boost.trees.formats.to_xgboost import to_xgboost
+
+
+class Exchangeable(Fitted):
+    _ensemble: Ensemble
+
+    def toLightGBM(self) -> str:
+        """For `lightgbm.Booster(model_str=...)`, or for a file."""
+        return to_lightgbm(self._portable())
+
+    def toXGBoost(self) -> str:
+        """For `xgboost.Booster(model_file=bytearray(..., "utf-8"))`, or for a `.json` file."""
+        return to_xgboost(self._portable())
+
+    @property
+    def exportedCategories(self) -> dict[str, list]:
+        """The features that an exported model takes as places in these lists."""
+        return {self._space.name_of(slot): own for slot, own in self._portable().coded.items()}
+
+    @classmethod
+    def fromLightGBM(cls, text: str) -> Self:
+        """`text` is `booster.model_to_string()`, or a model file's content."""
+        return cls._imported(from_lightgbm, text, "LightGBM's text")
+
+    @classmethod
+    def fromXGBoost(cls, text: str | bytes) -> Self:
+        """`text` is `booster.save_raw("json")`, or a `.json` model file's content."""
+        return cls._imported(from_xgboost, text, "XGBoost's JSON")
+
+    @classmethod
+    def _imported(cls, read: Callable[[Any], Portable], text: Any, form: str) -> Self:
+        try:
+            found = read(text)
+        except InputError:
+            raise
+        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+            raise InputError(f"This is not a whole model in {form} format: {error!r}") from None
+        model = cls._of_portable(found, FeatureSpace(found.width, found.names, found.text_slots))
+        return model._set(featuresCols=model.featureNames) if found.text_slots else model
+
+    @classmethod
+    def _of_portable(cls, found: Portable, space: FeatureSpace) -> Self:
+        raise NotImplementedError
+
+    def _portable(self) -> Portable:
+        space = self._space
+        return Portable(self._ensemble, self._task(), space.width, space.names, space.text_slots)
+
+    def _task(self) -> Task:
+        raise NotImplementedError

@@ -1,0 +1,1 @@
+"""Other libraries' model files, written and read without those libraries."""
