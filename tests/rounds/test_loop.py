@@ -52,7 +52,8 @@ def test_answering_each_request_twice_is_harmless(data, undisturbed):
     assert fit(*data, transport=Stuttering, **SETTINGS).same_as(undisturbed)
 
 
-def test_a_shard_can_be_rebuilt_before_any_round(data, undisturbed):
+@pytest.mark.parametrize("method", [{}, {"tree_learner": "column"}, {"split_method": "exact"}])
+def test_a_shard_can_be_rebuilt_before_any_round(data, method):
     class Forgetful(LocalTransport):
         def start(self, program, snapshot):
             super().start(program, snapshot)
@@ -61,9 +62,11 @@ def test_a_shard_can_be_rebuilt_before_any_round(data, undisturbed):
         def gather(self, request):
             self._workers = self._deal(self._program, 1)
             self._workers[0].restore(self.snapshot())
+            super().gather(request)  # answering twice is harmless
             return super().gather(request)
 
-    assert fit(*data, transport=Forgetful, **SETTINGS).same_as(undisturbed)
+    settings = SETTINGS | method
+    assert fit(*data, transport=Forgetful, **settings).same_as(fit(*data, **settings))
 
 
 @pytest.mark.parametrize(

@@ -134,23 +134,6 @@ def test_fewer_workers_take_over_after_a_loss(method, lost_at):
     assert learner.snapshot()["bitmaps"].nbytes < 9 * len(x)
 
 
-@pytest.mark.parametrize("method", [HIST, EXACT])
-def test_a_new_shard_can_step_in_at_any_round(method):
-    class Forgetful(LocalTransport):
-        def start(self, program, snapshot):
-            super().start(program, snapshot)
-            self.snapshot = snapshot
-
-        def gather(self, request):
-            self._workers = self._deal(self._program, 1)
-            self._workers[0].restore(self.snapshot())
-            super().gather(request)  # answering twice is harmless
-            return super().gather(request)
-
-    grow = partial(fit, *sample(400, classes=3), classify=True, max_iter=3, **SAMPLED, **method)
-    assert grow(transport=Forgetful).same_as(grow())
-
-
 def test_a_block_that_one_worker_lacks_is_an_error():
     learner, blocks, tally = prepare(chunked(*sample(), parts=2), TreeSettings(**EXACT))
 
