@@ -30,4 +30,5 @@ class InProcess:
         self._bins = find_bins(self.rows, self.survey, Schema(), *limits)
 
     def learner(self, settings: TreeSettings) -> TreeLearner:
-        return TreeLearner(settings, self.survey, self._bins, Target.of(self.survey.labels))
+        target = Target.of_classes([0.0, 1.0], (), self.rows, self.survey)
+        return TreeLearner(settings, self.survey, self._bins, target)

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from spark_hist_boost.ml.logistic_model import (
         FetchPushLogisticRegressionModel as FetchPushLogisticRegressionModel,
     )
+    from spark_hist_boost.ml.ranking import HistBoostRanker as HistBoostRanker
+    from spark_hist_boost.ml.ranking import HistBoostRankingModel as HistBoostRankingModel
     from spark_hist_boost.ml.regression import HistBoostRegressionModel as HistBoostRegressionModel
     from spark_hist_boost.ml.regression import HistBoostRegressor as HistBoostRegressor
 
@@ -32,6 +34,8 @@ _HOMES = {
     "HistBoostClassificationModel": "ml.classification",
     "HistBoostClassifier": "ml.classification",
     "HistBoostEvaluator": "ml.evaluation",
+    "HistBoostRanker": "ml.ranking",
+    "HistBoostRankingModel": "ml.ranking",
     "HistBoostRegressionModel": "ml.regression",
     "HistBoostRegressor": "ml.regression",
     "InputError": "errors",

@@ -1,7 +1,7 @@
 """Where a fit has got to. The library only logs it; whoever wants to show it adds a handler."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 logger = logging.getLogger("spark_hist_boost")
 
@@ -14,11 +14,13 @@ class Progress:
     done: int = 0  # iterations finished
     total: int = 0  # 0 in a phase that has no iterations
     objective: float | None = None  # mean training loss after `done` iterations
+    metrics: dict[str, float] = field(default_factory=dict)  # of the validation rows, by then
 
     def __str__(self) -> str:
         if self.objective is None:
             return self.phase
-        return f"{self.phase} {self.done}/{self.total}, loss {self.objective:.6g}"
+        metrics = "".join(f", validation {name} {own:.6g}" for name, own in self.metrics.items())
+        return f"{self.phase} {self.done}/{self.total}, loss {self.objective:.6g}{metrics}"
 
 
 def report(progress: Progress) -> None:

@@ -10,8 +10,9 @@ from spark_hist_boost.data.binning import find_bins
 from spark_hist_boost.data.dataset import LocalDataset
 from spark_hist_boost.data.labels import ClassWeights, LabelMean
 from spark_hist_boost.data.profile import Profiler
-from spark_hist_boost.data.rows import LABEL, OFFSET, WEIGHT, read_rows
+from spark_hist_boost.data.rows import GROUP, LABEL, OFFSET, VALIDATION, WEIGHT, read_rows
 from spark_hist_boost.data.survey import Schema, Surveyor
+from spark_hist_boost.losses.regression import SquaredLoss
 from spark_hist_boost.rounds.local import LocalTransport
 from spark_hist_boost.rounds.loop import Traffic, train
 from spark_hist_boost.trees.describe import trees_table
@@ -19,6 +20,7 @@ from spark_hist_boost.trees.learner import TreeLearner
 from spark_hist_boost.trees.predictor import Predictor
 from spark_hist_boost.trees.settings import TreeSettings
 from spark_hist_boost.trees.targets import Target
+from spark_hist_boost.trees.validation import Validation
 
 
 def sample(rows=2000, seed=0, classes=0):
@@ -66,28 +68,46 @@ def sparse_vectors(x, spread=1):
     )
 
 
-def chunked(x, y=None, weights=None, parts=1, sparse=False, offsets=None):
+def chunked(
+    x, y=None, weights=None, parts=1, sparse=False, offsets=None, groups=None, held_out=None
+):
     """`sparse` may be a number: the `spread` of the vectors."""
     columns = {f"f{j}": column for j, column in enumerate(x.T)}
     if sparse:
         columns = {"x": sparse_vectors(x, int(sparse))}
     columns[LABEL] = np.zeros(len(x)) if y is None else y
-    given = {WEIGHT: weights, OFFSET: offsets}
+    given = {WEIGHT: weights, OFFSET: offsets, GROUP: groups, VALIDATION: held_out}
     batch = pa.record_batch(columns | {name: a for name, a in given.items() if a is not None})
     cuts = np.linspace(0, len(x), parts + 1).astype(int)
     pieces = (batch[start:stop] for start, stop in pairwise(cuts))
     return LocalDataset([chunk for piece in pieces for chunk in read_rows([piece])])
 
 
-def prepare(dataset, settings, classify=False, categorical=()):
-    """The learner, its blocks and their tally."""
+def prepare(
+    dataset,
+    settings,
+    classify=False,
+    categorical=(),
+    loss=None,
+    metrics=(),
+    prior=None,
+    class_weights=(),
+):
+    """The learner, its blocks and their tally. A classifier's `loss` is a function."""
     schema = Schema(categorical=categorical)
     profiler = Profiler(categorical, settings.max_bins)
     surveyor = Surveyor(schema, ClassWeights if classify else LabelMean, profiler)
     survey = surveyor.conclude(dataset.aggregate(surveyor))
     limits = settings.max_bins, settings.min_instances_per_node, settings.category_smoothing
     bins = find_bins(dataset, survey, schema, *limits, exact=settings.exact)
-    learner = TreeLearner(settings, survey, bins, Target.of(survey.labels))
+    if classify:
+        labels = sorted(survey.labels.by_label)
+        target = Target.of_classes(labels, class_weights, dataset, survey, prior)
+        target = target if loss is None else target.by_function(loss)
+    else:
+        target = Target.of_numbers(loss or SquaredLoss(), dataset, survey, prior)
+    validation = Validation.of(list(metrics), survey, schema, target.labels)
+    learner = TreeLearner(settings, survey, bins, target, validation)
     return learner, dataset.flat_map(learner.to_blocks), survey.tally
 
 
@@ -106,7 +126,8 @@ class Fit:
 
     def same_as(self, other):
         same_history = self.learner.objective_history == other.learner.objective_history
-        return self.trees.equals(other.trees) and same_history
+        same_metrics = self.learner.metric_history == other.learner.metric_history
+        return self.trees.equals(other.trees) and same_history and same_metrics
 
 
 def fit(
@@ -121,6 +142,16 @@ def fit(
     transport=LocalTransport,
     **settings,
 ):
-    dataset = chunked(x, y, weights, parts, sparse)
-    learner, blocks, tally = prepare(dataset, TreeSettings(**settings), classify, categorical)
+    """`settings` may also have the further arguments of `chunked` and of `prepare`."""
+    columns, goal = (
+        {name: settings.pop(name) for name in names if name in settings}
+        for names in (
+            ["offsets", "groups", "held_out"],
+            ["loss", "metrics", "prior", "class_weights"],
+        )
+    )
+    dataset = chunked(x, y, weights, parts, sparse, **columns)
+    learner, blocks, tally = prepare(
+        dataset, TreeSettings(**settings), classify, categorical, **goal
+    )
     return Fit(learner, train(learner, learner.program, lambda _: transport(blocks), tally))

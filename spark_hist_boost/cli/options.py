@@ -35,7 +35,8 @@ class TrainOptions:
     @property
     def side_columns(self) -> dict[str, str]:
         """The columns that the estimator reads besides the features and the label, by role."""
-        return {r: self.set[f"{r}Col"] for r in ("weight", "offset") if self.set.get(f"{r}Col")}
+        roles = "weight", "offset", "validationIndicator"
+        return {role: self.set[f"{role}Col"] for role in roles if self.set.get(f"{role}Col")}
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from py4j.protocol import Py4JError
-from pyspark import SparkContext
 from pyspark.errors import PySparkException
+from pyspark.sql import DataFrame
 
 from spark_hist_boost.errors import FitError
 from spark_hist_boost.rounds.roles import StateLost
@@ -39,7 +39,8 @@ def as_loss(error: BaseException) -> FitError | StateLost:
 
 
 @contextmanager
-def short_errors(context: SparkContext) -> Iterator[None]:
+def short_errors(rows: DataFrame) -> Iterator[None]:
+    context = rows.sparkSession.sparkContext
     try:
         yield
     except AttributeError:

@@ -47,8 +47,10 @@ class Wishes:
 class Placement(ExitStack):
     """One fit's use of Spark. Leaving the `with` block releases all that it cached."""
 
-    def __init__(self, source: DataFrame, wishes: Wishes) -> None:
+    def __init__(self, source: DataFrame, wishes: Wishes, *, reused: bool = False) -> None:
+        """If it is `reused` by several fits, the rows and the blocks are kept for all of them."""
         super().__init__()
+        self._reused = reused
         self._source, self._spark, self._wishes = source, source.sparkSession, wishes
         self._settings = ClusterSettings.of(self._spark)
         self._collected: LocalDataset | None = None
@@ -93,7 +95,8 @@ class Placement(ExitStack):
         Without `needs_dealing`, a shard may keep the blocks of the partition at hand.
         """
         if self._collected is not None:
-            blocks, self._collected = self._collected.flat_map(to_blocks), None
+            blocks = self._collected.flat_map(to_blocks)
+            self._collected = self._collected if self._reused else None
             return lambda _loss: LocalTransport(blocks, self._wishes.workers or 1)
         sizes = self._partition_rows
         transport, shards = self._choose(int(sizes.sum()), shard_bytes)
@@ -103,11 +106,12 @@ class Placement(ExitStack):
         def place(rows: SparkDataset) -> SparkDataset:
             blocks = rows.flat_map(to_blocks) if in_place else rows.deal(to_blocks, shards)
             self._persisted(blocks).fill_cache()
-            rows.frame.unpersist()
+            if not self._reused:
+                rows.frame.unpersist()
             return blocks
 
         placed, shortcut = cache(partial(self._pass, place)), None
-        if in_place and transport == "resident":
+        if in_place and transport == "resident" and not self._reused:
             shortcut = partial(launch_tasks, self._cached.frame, to_blocks)
         else:
             placed()

@@ -14,7 +14,8 @@ from spark_hist_boost.data.blocks import dealt_rows
 from spark_hist_boost.data.categories import MAX_DISTINCT, Counts, choose_vocabulary
 from spark_hist_boost.data.dataset import Dataset
 from spark_hist_boost.data.edges import Edges, Limits, Outcome, find_edges
-from spark_hist_boost.data.features import is_text, name_of
+from spark_hist_boost.data.features import is_text
+from spark_hist_boost.data.names import name_of
 from spark_hist_boost.data.profile import sketch_capacity, sketch_of
 from spark_hist_boost.data.rows import Rows
 from spark_hist_boost.data.sketch import Sketch, merge_sketches, sketch_values

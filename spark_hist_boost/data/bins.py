@@ -18,10 +18,10 @@ import pyarrow as pa
 from numba import uint64
 
 from spark_hist_boost.compiled import choose, helper, kernel, prefetch
-from spark_hist_boost.data.blocks import HASHES, LENGTHS, ArrayBlock
+from spark_hist_boost.data.blocks import LENGTHS, ArrayBlock, Arrays
 from spark_hist_boost.data.edges import RARE, Edges
-from spark_hist_boost.data.labels import Label, encode_labels
 from spark_hist_boost.data.matrix import Matrix
+from spark_hist_boost.data.row_coder import RowCoder
 from spark_hist_boost.data.rows import Rows
 from spark_hist_boost.data.runs import offsets_of
 from spark_hist_boost.data.slots import SlotIndex
@@ -98,29 +98,20 @@ class Bins:
             return np.inf
         return float(self.edges[self.edge_starts[column] + last_bin - 1])
 
-    def empty_block(self) -> ArrayBlock:
-        by_row = {
-            "bins": np.empty((0, len(self.dense)), self.dtype),
-            "labels": np.empty(0),  # the value, or the class's place among those that occur
-            "weights": np.empty(0),
-            HASHES: np.empty(0, np.uint64),
-            LENGTHS: np.empty(0, np.uint32),
-        }
-        return ArrayBlock(by_row, {"cells": np.empty(0, np.uint32)})
+    def empty_block(self, coder: RowCoder) -> ArrayBlock:
+        bins, none = np.empty((0, len(self.dense)), self.dtype), np.empty(0, np.uint32)
+        return ArrayBlock({"bins": bins, LENGTHS: none} | coder.empty(), {"cells": none})
 
-    def blocks(self, rows: Rows, classes: list[Label] | None) -> Iterator[ArrayBlock]:
-        """Bin the rows. `classes` are the labels that occur, or None for regression."""
+    def blocks(self, rows: Rows, coder: RowCoder) -> Iterator[ArrayBlock]:
+        for part, by_row in coder.parts(rows):
+            yield from self.binned(part, by_row)
+
+    def binned(self, rows: Rows, by_row: Arrays) -> Iterator[ArrayBlock]:
         lengths, cells = self._sparse_cells(rows.features.numbers)
         offsets = offsets_of(lengths)
-        by_row = {
-            "labels": encode_labels(rows.labels, classes),
-            "weights": np.empty(0) if rows.weights is None else rows.weights,
-            HASHES: rows.hashes,
-            LENGTHS: lengths,
-        }
         for kept, bins in self._dense_bins(rows):
             entries = cells[offsets[kept.start] : offsets[kept.stop]] if len(lengths) else cells
-            own = {name: array[kept] for name, array in by_row.items()}
+            own = {name: array[kept] for name, array in ({LENGTHS: lengths} | by_row).items()}
             yield ArrayBlock({"bins": bins} | own, {"cells": entries})
 
     @cached_property

@@ -11,6 +11,8 @@ from spark_hist_boost.data.runs import offsets_of, places_in_runs
 Arrays = dict[str, np.ndarray]
 
 HASHES = "hashes"  # uint64, of each row's content as it was read
+GROUPS = "groups"  # uint64: each row's query
+HELD_OUT = "held_out"  # bool: whether it is a validation row
 LENGTHS = "lengths"  # uint32: how many entries each row has
 
 
@@ -30,7 +32,8 @@ class ArrayBlock:
         return tally_of(self.by_row[HASHES])
 
     def deal(self, hands: int, salt: int) -> list["ArrayBlock"]:
-        return [self.take(rows) for rows in dealt_rows(self.by_row[HASHES], hands, salt)]
+        keys = self.by_row[GROUPS if len(self.by_row.get(GROUPS, ())) else HASHES]
+        return [self.take(rows) for rows in dealt_rows(keys, hands, salt)]
 
     def take(self, rows: np.ndarray) -> "ArrayBlock":
         lengths = self.by_row[LENGTHS]

@@ -13,10 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from spark_hist_boost.data.bins import Bins
-from spark_hist_boost.data.blocks import HASHES, LENGTHS, Arrays, taken
+from spark_hist_boost.data.blocks import HASHES, LENGTHS, ArrayBlock, Arrays, taken
 from spark_hist_boost.data.hashing import key_of, tally_of
-from spark_hist_boost.data.labels import Label
 from spark_hist_boost.data.matrix import DenseMatrix, Matrix
+from spark_hist_boost.data.row_coder import RowCoder, row_order
 from spark_hist_boost.data.rows import Rows
 from spark_hist_boost.data.runs import offsets_of
 from spark_hist_boost.data.slots import SlotIndex
@@ -88,16 +88,20 @@ class ColumnBlock:
 class ColumnBinning:
     bins: Bins
 
-    def blocks(self, rows: Rows, classes: list[Label] | None) -> Iterator[ColumnBlock]:
-        """As `Bins.blocks`."""
-        first, dense = 0, self.bins.dense
-        for block in self.bins.blocks(rows, classes):
-            numbers = rows.features.numbers.rows(first, first + block.row_count)
-            first += block.row_count
-            bins = Table(dense, self._positions[dense], block.by_row.pop("bins"))
-            binned = self._binned(block.by_row.pop(LENGTHS), block.by_entry["cells"])
-            listing = self._listed(numbers) if self.bins.exact else binned
-            yield ColumnBlock((0, _LINE), block.by_row, bins, self._tabled(numbers), listing)
+    def blocks(self, rows: Rows, coder: RowCoder) -> Iterator[ColumnBlock]:
+        for part, by_row in coder.parts(rows):
+            first = 0
+            for block in self.bins.binned(part, by_row):
+                numbers = part.features.numbers.rows(first, first + block.row_count)
+                first += block.row_count
+                yield self._by_column(block, numbers)
+
+    def _by_column(self, block: ArrayBlock, numbers: Matrix) -> ColumnBlock:
+        dense, cells = self.bins.dense, block.by_entry["cells"]
+        bins = Table(dense, self._positions[dense], block.by_row.pop("bins"))
+        lengths = block.by_row.pop(LENGTHS)
+        listing = self._listed(numbers) if self.bins.exact else self._binned(lengths, cells)
+        return ColumnBlock((0, _LINE), block.by_row, bins, self._tabled(numbers), listing)
 
     @cached_property
     def _positions(self) -> np.ndarray:
@@ -166,7 +170,7 @@ def _stacked(blocks: list[ColumnBlock]) -> ColumnBlock:
     """
     first = blocks[0]
     by_row = {name: np.concatenate([b.by_row[name] for b in blocks]) for name in first.by_row}
-    order = by_row[HASHES].argsort(kind="stable")
+    order = row_order(by_row)
     places = np.empty(len(order), np.uint32)
     places[order] = np.arange(len(order))
     starts = offsets_of(np.array([block.row_count for block in blocks]))

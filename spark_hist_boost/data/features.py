@@ -8,11 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from spark_hist_boost.data.hashing import hash_strings, mix
-from spark_hist_boost.data.matrix import DenseMatrix, Matrix, SparseMatrix
+from spark_hist_boost.data.matrix import DenseMatrix, Matrix, SparseMatrix, side_by_side
 from spark_hist_boost.data.runs import offsets_of
 
 _TILE_CELLS = 1 << 17  # a tile of float64 stays in the CPU's cache
-_DENSE_VECTOR = 1  # the `type` field of Spark's VectorUDT
+SPARSE_VECTOR, DENSE_VECTOR = 0, 1  # the `type` field of Spark's VectorUDT
 
 
 @dataclass(frozen=True)
@@ -55,10 +55,6 @@ class Features:
         return hashes
 
 
-def name_of(slot: int, names: Sequence[str] = ()) -> str:
-    return names[slot] if names else f"f{slot}"
-
-
 def _as_categories(values: np.ndarray) -> pa.Array:
     return pa.array(values + 0.0, mask=np.isnan(values))  # adding 0.0 turns -0.0 into 0.0
 
@@ -68,7 +64,11 @@ def _codes(column: pa.Array, vocabulary: pa.Array) -> np.ndarray:
 
 
 def to_floats(column: pa.Array) -> np.ndarray:
-    """Nulls become NaN. The result may be a read-only view."""
+    """Nulls become NaN, and times seconds (since 1970, in UTC). It may be a read-only view."""
+    if pa.types.is_duration(column.type):
+        return to_floats(column.cast(pa.duration("us"), safe=False).cast(pa.int64())) / 1e6
+    if pa.types.is_date(column.type) or pa.types.is_timestamp(column.type):
+        return to_floats(column.cast(pa.timestamp("us"), safe=False).cast(pa.int64())) / 1e6
     return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
 
 
@@ -77,18 +77,30 @@ def is_text(column: pa.Array) -> bool:
 
 
 def is_vector(columns: Sequence[pa.Array]) -> bool:
-    """Whether the features are one column of vectors or arrays, rather than a column each."""
-    return pa.types.is_nested(columns[0].type)
+    """Whether the features are one column of vectors or arrays."""
+    return len(columns) == 1 and pa.types.is_nested(columns[0].type)
+
+
+def _lengths(vectors: pa.Array) -> pa.Array:
+    if not pa.types.is_struct(vectors.type):
+        return pc.list_value_length(vectors)
+    kinds, sizes, _, values = vectors.flatten()
+    return pc.if_else(pc.equal(kinds, DENSE_VECTOR), pc.list_value_length(values), sizes)
 
 
 def widths_of(vectors: pa.Array) -> list[int]:
     """The distinct lengths in a column of vectors or arrays, without its nulls."""
-    if pa.types.is_struct(vectors.type):
-        kinds, sizes, _, values = vectors.flatten()
-        lengths = pc.if_else(pc.equal(kinds, _DENSE_VECTOR), pc.list_value_length(values), sizes)
-    else:
-        lengths = pc.list_value_length(vectors)
-    return sorted(pc.unique(lengths).drop_null().to_pylist())
+    return sorted(pc.unique(_lengths(vectors)).drop_null().to_pylist())
+
+
+def misfits(columns: Sequence[pa.Array], widths: Sequence[int]) -> dict[int, int]:
+    """By the place of a column of vectors: how many of them are null, or not of its width."""
+    counts = {
+        place: int((to_floats(_lengths(columns[place])) != width).sum())
+        for place, width in enumerate(widths)
+        if width
+    }
+    return {place: count for place, count in counts.items() if count}
 
 
 def read_vectors(vectors: pa.Array, width: int) -> Features:
@@ -96,7 +108,7 @@ def read_vectors(vectors: pa.Array, width: int) -> Features:
     if not pa.types.is_struct(vectors.type):
         return Features(DenseMatrix(to_floats(vectors.flatten()).reshape(len(vectors), width)))
     kinds, _, indices, values = vectors.flatten()
-    dense_rows = kinds.to_numpy() == _DENSE_VECTOR
+    dense_rows = kinds.to_numpy() == DENSE_VECTOR
     if dense_rows.all():
         return read_vectors(values, width)
     lengths = pc.list_value_length(values).to_numpy()
@@ -109,8 +121,26 @@ def read_vectors(vectors: pa.Array, width: int) -> Features:
     return Features(SparseMatrix(to_floats(values.flatten()), slots, offsets, width))
 
 
-def read_columns(columns: Sequence[pa.Array]) -> Features:
-    """Read one feature from each numeric or string column."""
+def read_columns(columns: Sequence[pa.Array], widths: Sequence[int] = ()) -> Features:
+    """`widths` are as in `SlotNames`, and no column has `misfits`."""
+    parts, first = [], 0
+    for place, width in enumerate(widths):
+        if width:
+            parts += [_read_plain(columns[first:place])] if first < place else []
+            parts.append(read_vectors(columns[place], width))
+            first = place + 1
+    parts += [_read_plain(columns[first:])] if first < len(columns) else []
+    starts = offsets_of(np.array([part.numbers.width for part in parts])).tolist()
+    text = {
+        start + slot: column
+        for start, part in zip(starts, parts, strict=False)
+        for slot, column in part.text.items()
+    }
+    return Features(side_by_side([part.numbers for part in parts]), text)
+
+
+def _read_plain(columns: Sequence[pa.Array]) -> Features:
+    """Read one feature from each column."""
     values = np.zeros((len(columns[0]), len(columns)))
     text = {}
     for slot, column in enumerate(columns):

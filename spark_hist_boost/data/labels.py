@@ -1,5 +1,7 @@
 """What the labels of all rows add up to, and the classes that follow from it."""
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -10,7 +12,8 @@ import pyarrow.compute as pc
 from spark_hist_boost.data.features import to_floats
 from spark_hist_boost.data.rows import Rows
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.losses.exact import ExactSum
+from spark_hist_boost.losses.exact import ExactSum, weighted_sum
+from spark_hist_boost.losses.loss import NEGATIVE, NO_CLASS, TOP_GRADE, UNGRADED, ZERO
 
 MAX_CLASSES = 1000
 _FEW_CLASSES = 20  # up to this many are never taken for ids
@@ -20,20 +23,24 @@ Label = float | str | bool
 
 @dataclass(frozen=True)
 class LabelMean:
-    """For regression."""
+    """For regression and ranking."""
 
     weight: Fraction
     weighted_sum: Fraction
+    unusual: Counter[str]  # how many rows have each kind of label that some losses refuse
 
     @classmethod
     def of(cls, rows: Rows) -> "LabelMean":
+        labels = to_floats(rows.labels)
         weights = np.ones(rows.row_count) if rows.weights is None else rows.weights
-        with np.errstate(over="ignore"):
-            weighted = weights * to_floats(rows.labels)
-        return cls(ExactSum().add(weights).total(), ExactSum().add(weighted).total())
+        ungraded = labels != np.rint(labels).clip(0, TOP_GRADE)
+        kinds = {NEGATIVE: labels < 0, ZERO: labels == 0, UNGRADED: ungraded}
+        unusual = Counter({kind: int(np.count_nonzero(own)) for kind, own in kinds.items()})
+        return cls(ExactSum().add(weights).total(), weighted_sum(labels, weights).total(), unusual)
 
     def __add__(self, other: "LabelMean") -> "LabelMean":
-        return LabelMean(self.weight + other.weight, self.weighted_sum + other.weighted_sum)
+        sums = self.weight + other.weight, self.weighted_sum + other.weighted_sum
+        return LabelMean(*sums, self.unusual + other.unusual)
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,10 @@ class ClassWeights:
             totals = [ExactSum().add(rows.weights[codes == c]).total() for c in range(len(labels))]
         return cls(dict(zip(labels, totals, strict=True)))
 
+    @property
+    def weight(self) -> Fraction:
+        return sum(self.by_label.values(), Fraction())
+
     def __add__(self, other: "ClassWeights") -> "ClassWeights":
         if len(self.by_label) > MAX_CLASSES:
             return self
@@ -60,6 +71,16 @@ class ClassWeights:
         for label, weight in other.by_label.items():
             merged[label] = merged.get(label, 0) + weight
         return ClassWeights(merged)
+
+
+def refuse_labels(counts: Counter[str], kinds: Iterable[str], column: str, user: str) -> None:
+    """`user` names the loss or metric that has no use for these kinds."""
+    for kind in kinds:
+        if count := counts[kind]:
+            raise InputError(
+                f"Label column '{column}' is {kind} in {count:,} row{'s' * (count > 1)}, "
+                f"which {user} does not allow."
+            )
 
 
 def class_list(seen: list, rows: int, column: str) -> list[Label]:
@@ -91,5 +112,5 @@ def _not_classes(column: str, evidence: str) -> InputError:
 def encode_labels(labels: pa.Array, seen: list[Label] | None) -> np.ndarray:
     """Each label's place in `seen`; for regression, where that is None, the label itself."""
     if seen is not None:
-        labels = pc.index_in(labels, value_set=pa.array(seen, labels.type))
+        labels = pc.index_in(labels, value_set=pa.array(seen, labels.type)).fill_null(NO_CLASS)
     return to_floats(labels).copy()

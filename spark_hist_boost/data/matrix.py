@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from spark_hist_boost.data.hashing import hash_rows
-from spark_hist_boost.data.runs import offsets_of, run_bounds
+from spark_hist_boost.data.runs import offsets_of, places_in_runs, run_bounds
 from spark_hist_boost.data.slots import ABSENT, SlotIndex
 
 
@@ -142,3 +142,19 @@ class SparseMatrix:
 
 
 Matrix = DenseMatrix | SparseMatrix
+
+
+def side_by_side(parts: list[Matrix]) -> Matrix:
+    if len(parts) == 1:
+        return parts[0]
+    if all(isinstance(part, DenseMatrix) for part in parts):
+        return DenseMatrix(np.hstack([part.values for part in parts]))
+    entries = [part.entries() for part in parts]
+    offsets = np.sum([each.offsets for each in entries], axis=0)
+    values, slots = np.empty(offsets[-1]), np.empty(offsets[-1], np.int32)
+    free, width = offsets[:-1].copy(), 0
+    for part, own in zip(parts, entries, strict=True):
+        places = places_in_runs(free, np.diff(own.offsets))
+        values[places], slots[places] = own.values, own.slots + width
+        free, width = free + np.diff(own.offsets), width + part.width
+    return SparseMatrix(values, slots, offsets, width)

@@ -1,31 +1,40 @@
 """Training rows as they are read from Arrow, before anything is known of the whole set."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from spark_hist_boost.data import features as reading
 from spark_hist_boost.data.features import Features
-from spark_hist_boost.data.hashing import hash_strings, mix
+from spark_hist_boost.data.hashing import hash_strings, key_of, mix
 
-# A batch's columns: these (the last two are optional), and the features under any other names.
+# A batch's columns: these (all but the first are optional), and the features under any other names.
 LABEL = "label"  # doubles or strings
 WEIGHT = "weight"
 OFFSET = "offset"
+GROUP = "group"  # int64: a hash of the query's id
+VALIDATION = "validationIndicator"  # booleans
+ROLES = LABEL, WEIGHT, OFFSET, GROUP, VALIDATION
 
 _CHUNK_BYTES = 8 << 20
+_HELD_OUT = key_of("validation")
 
 
 @dataclass(frozen=True)
 class Rows:
+    """Validation rows are kept apart, so that no pass over the rows learns from them."""
+
     features: Features
     labels: pa.Array
     weights: np.ndarray | None
     offsets: np.ndarray | None  # added to the margins
-    hashes: np.ndarray  # of each row's whole content
+    groups: np.ndarray | None  # uint64
+    hashes: np.ndarray  # of each row's whole content. Its group is xor-ed in last
+    validation: "Rows | None" = None
 
     @property
     def row_count(self) -> int:
@@ -36,7 +45,7 @@ class Rows:
 class Flaws:
     """Stands in for rows that cannot be read, so that the driver can report totals."""
 
-    counts: Counter[str] = field(default_factory=Counter)  # rows, by the column's role
+    counts: Counter[str | int] = field(default_factory=Counter)  # by role, or a feature's place
     widths: frozenset[int] = frozenset()
     row_count = 0
 
@@ -47,15 +56,20 @@ class Flaws:
         return Flaws(self.counts + other.counts, self.widths | other.widths)
 
 
-def read_rows(batches: Iterable[pa.RecordBatch]) -> Iterator[Rows | Flaws]:
-    """Rows of weight 0 are left out, so they affect neither the bins nor the counts."""
+def read_rows(
+    batches: Iterable[pa.RecordBatch], widths: Sequence[int] = ()
+) -> Iterator[Rows | Flaws]:
+    """Rows of weight 0 are left out, so they affect neither the bins nor the counts.
+
+    `widths` are as in `SlotNames`.
+    """
     for batch in rechunked(batches):
         if WEIGHT in batch.schema.names:
             kept = reading.to_floats(batch[WEIGHT]) != 0
             batch = batch if kept.all() else batch.filter(kept)
         if len(batch):
-            flaws = _inspect(batch)
-            yield flaws or _read(batch, *flaws.widths)
+            flaws = _inspect(batch, widths)
+            yield flaws or _divided(batch, widths, *flaws.widths)
 
 
 def rechunked(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -74,43 +88,51 @@ def rechunked(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
 
 
 def _feature_columns(batch: pa.RecordBatch) -> list[pa.Array]:
-    return [batch[name] for name in batch.schema.names if name not in (LABEL, WEIGHT, OFFSET)]
+    return [batch[name] for name in batch.schema.names if name not in ROLES]
 
 
-def _inspect(batch: pa.RecordBatch) -> Flaws:
-    counts = Counter({LABEL: batch[LABEL].null_count})
-    if not reading.is_text(batch[LABEL]):
-        counts[LABEL] = int((~np.isfinite(reading.to_floats(batch[LABEL]))).sum())
-    if WEIGHT in batch.schema.names:
-        weights = reading.to_floats(batch[WEIGHT])
-        counts[WEIGHT] = int((~(np.isfinite(weights) & (weights >= 0))).sum())
-    if OFFSET in batch.schema.names:
-        counts[OFFSET] = int((~np.isfinite(reading.to_floats(batch[OFFSET]))).sum())
+def _inspect(batch: pa.RecordBatch, widths: Sequence[int]) -> Flaws:
+    counts: Counter[str | int] = Counter()
+    for role in (role for role in ROLES if role in batch.schema.names):
+        counts[role] = batch[role].null_count
+        if role in (LABEL, WEIGHT, OFFSET) and not reading.is_text(batch[role]):
+            values = reading.to_floats(batch[role])
+            sound = np.isfinite(values) & (values >= 0) if role == WEIGHT else np.isfinite(values)
+            counts[role] = int((~sound).sum())
     columns = _feature_columns(batch)
-    if not reading.is_vector(columns):
-        return Flaws(+counts, frozenset([len(columns)]))
+    if widths or not reading.is_vector(columns):
+        counts.update(reading.misfits(columns, widths))
+        return Flaws(+counts, frozenset([sum(max(width, 1) for width in widths) or len(columns)]))
     counts["features"] = columns[0].null_count
     return Flaws(+counts, frozenset(reading.widths_of(columns[0])))
 
 
-def _read(batch: pa.RecordBatch, width: int) -> Rows:
-    columns = _feature_columns(batch)
-    if reading.is_vector(columns):
-        features = reading.read_vectors(columns[0], width)
-    else:
-        features = reading.read_columns(columns)
-    labels = batch[LABEL]
+def _divided(batch: pa.RecordBatch, widths: Sequence[int], width: int) -> Rows:
+    widths = [width] if reading.is_vector(_feature_columns(batch)) else widths
+    if VALIDATION not in batch.schema.names:
+        return _read(batch, widths, np.uint64(0))
+    validation = _read(batch.filter(batch[VALIDATION]), widths, _HELD_OUT)
+    training = _read(batch.filter(pc.invert(batch[VALIDATION])), widths, np.uint64(0))
+    return replace(training, validation=validation)
+
+
+def _read(batch: pa.RecordBatch, widths: Sequence[int], salt: np.uint64) -> Rows:
+    features, labels = reading.read_columns(_feature_columns(batch), widths), batch[LABEL]
     if reading.is_text(labels):
         label_words = hash_strings(labels)
     else:
         numbers = reading.to_floats(labels) + 0.0  # adding 0.0 turns -0.0 into 0.0
         labels, label_words = pa.array(numbers), numbers.view(np.uint64)
-    hashes = mix(features.hashes()) + label_words
+    hashes = mix(features.hashes() + salt) + label_words
     weights, offsets = (
         reading.to_floats(batch[name]).copy() if name in batch.schema.names else None
         for name in (WEIGHT, OFFSET)
     )
     for given in (array for array in (weights, offsets) if array is not None):
         hashes = mix(hashes) + given.view(np.uint64)
+    hashes, groups = mix(hashes), None
+    if GROUP in batch.schema.names:
+        groups = batch[GROUP].to_numpy().astype(np.uint64)
+        hashes ^= groups
     compact = Features(features.numbers.compacted(), features.text)
-    return Rows(compact, labels, weights, offsets, mix(hashes))
+    return Rows(compact, labels, weights, offsets, groups, hashes)

@@ -4,9 +4,11 @@ Values that agree in their leading bits share a bucket, which knows its count an
 greatest value. Each group (a feature, say) keeps as many leading bits as fit in `capacity`
 buckets. More values can only lower that number, so the order of merging makes no difference.
 
-Zeros are left out, since sparse rows do not store them. NaN has a bucket of its own, the last.
+Zeros are left out, since sparse rows do not store them, unless the values have weights. NaN has a
+bucket of its own, the last.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +26,7 @@ class Sketch(NamedTuple):
     group: np.ndarray  # int32
     low: np.ndarray
     high: np.ndarray
-    rows: np.ndarray
+    rows: np.ndarray  # or their whole weights
 
     @classmethod
     def empty(cls, buckets: int) -> "Sketch":
@@ -47,6 +49,20 @@ def sketch_values(
     """Sketch `values[starts[i] : stops[i]]`, which are sorted, as `groups[i]`."""
     each_once = np.empty(0, np.int64)
     return _coarsened(groups, starts, stops, values, values, each_once, capacity)
+
+
+def sketch_weighted(parts: Iterable[tuple[np.ndarray, np.ndarray]], capacity: int) -> Sketch:
+    """Each part is a group's values, in any order, and their int64 weights."""
+    sketches = [Sketch.empty(0)]
+    for group, (values, weights) in enumerate(parts):
+        if len(values) and weights.min() < weights.max():
+            order = values.argsort()
+            values, weights = values[order] + 0.0, weights[order]
+        else:
+            values, weights = np.sort(values) + 0.0, np.array(weights)  # + 0.0 makes -0.0 plain
+        run = np.array([group]), np.array([0]), np.array([len(values)])
+        sketches.append(_coarsened(*run, values, values, weights, capacity))
+    return Sketch(*map(np.concatenate, zip(*sketches, strict=True)))
 
 
 def merge_sketches(first: Sketch, second: Sketch, capacity: int) -> Sketch:
@@ -78,13 +94,15 @@ def _distance(first: float, second: float) -> int:
 
 
 @helper
-def _bits_to_drop(low: np.ndarray, dropped: int, capacity: int, gaps: np.ndarray) -> int:
+def _bits_to_drop(
+    low: np.ndarray, zeros: bool, dropped: int, capacity: int, gaps: np.ndarray
+) -> int:
     """The fewest, from `dropped` up, that leave at most `capacity` buckets."""
     for distance in range(_APART + 1):
         gaps[distance] = 0
     previous, buckets = 0.0, 0
     for value in low:
-        if value != 0.0:
+        if zeros or value != 0.0:
             gaps[_distance(previous, value) if buckets else _APART] += 1
             previous = value
             buckets += 1
@@ -111,17 +129,17 @@ def _coarsen(
 ) -> int:
     """Join neighbouring buckets, and return how many are left. An empty `count` means all 1."""
     gaps = np.empty(_APART + 1, np.int64)  # how many neighbours lie at each distance
-    used = 0
+    used, zeros = 0, len(count) > 0
     for run in range(len(groups)):
         items = range(uint64(starts[run]), uint64(stops[run]))
         dropped = 0
         for i in items if len(count) else range(uint64(0), uint64(0)):
             dropped = max(dropped, _distance(low[i], high[i]))  # by an earlier step
         if stops[run] - starts[run] > capacity:
-            dropped = _bits_to_drop(low[starts[run] : stops[run]], dropped, capacity, gaps)
+            dropped = _bits_to_drop(low[starts[run] : stops[run]], zeros, dropped, capacity, gaps)
         first = used
         for i in items:
-            if low[i] != 0.0:
+            if zeros or low[i] != 0.0:
                 if used == first or _distance(out_low[used - 1], low[i]) > dropped:
                     out_group[used], out_count[used] = groups[run], 0
                     out_low[used], out_high[used] = low[i], high[i]

@@ -11,7 +11,7 @@ from spark_hist_boost.linear.lbfgs import LbfgsLearner
 from spark_hist_boost.linear.problem import LinearSettings, Problem
 from spark_hist_boost.linear.sgd import SgdLearner
 from spark_hist_boost.linear.space import find_space
-from spark_hist_boost.losses.pointwise import CERTAIN, LogisticLoss, SoftmaxLoss
+from spark_hist_boost.losses.classification import CERTAIN, LogisticLoss, SoftmaxLoss
 
 _WEIGHT_RANGE = 1e150  # the total weight is squared
 

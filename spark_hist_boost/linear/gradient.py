@@ -10,7 +10,7 @@ from spark_hist_boost.compiled import kernel, prefetch
 from spark_hist_boost.data.blocks import ArrayBlock
 from spark_hist_boost.linear.examples import ExampleBatches, Examples, lay_out_examples
 from spark_hist_boost.linear.problem import Problem
-from spark_hist_boost.losses.pointwise import LogisticLoss, SoftmaxLoss
+from spark_hist_boost.losses.classification import LogisticLoss, SoftmaxLoss
 from spark_hist_boost.rounds.roles import Store
 from spark_hist_boost.servers.client import Client
 

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from spark_hist_boost.data.blocks import HASHES, LENGTHS, ArrayBlock
-from spark_hist_boost.data.features import name_of
 from spark_hist_boost.data.labels import Label, encode_labels
 from spark_hist_boost.data.matrix import DenseMatrix
+from spark_hist_boost.data.names import name_of
 from spark_hist_boost.data.rows import Rows
 from spark_hist_boost.data.slots import SlotIndex
 from spark_hist_boost.data.survey import Schema

@@ -1,4 +1,4 @@
-"""`exp` and `log` from a fixed sequence of IEEE operations, for use inside kernels.
+"""`exp` and `log` from a fixed sequence of IEEE operations.
 
 Library versions differ in the last bit between CPUs, and between a vector loop's body and its
 tail, which would make a row's gradient depend on where the row lies. These have no branches, so
@@ -6,14 +6,19 @@ loops over them vectorise.
 """
 
 import math
+from decimal import Context, Decimal
+from fractions import Fraction
 
-from spark_hist_boost.compiled import float_bits, float_from_bits, helper
+import numpy as np
+
+from spark_hist_boost.compiled import float_bits, float_from_bits, helper, kernel
 
 # ln 2 in two parts. The first has 32 significant bits, so its product with an exponent is exact.
 _LN2_HIGH = 0.6931471803691238
 _LN2_LOW = 1.9082149292705877e-10
 _LOG2_E = 1.4426950408889634
-_ROUNDER = 1.5 * 2.0**52  # adding it rounds to a whole number, and leaves that in the low bits
+ROUNDER = 1.5 * 2.0**52  # adding it rounds to a whole number, and leaves that in the low bits
+_LEAST_NORMAL = 2.0**-1022
 _ROOT_HALF_BITS = 0x3FE6A09E667F3BCD
 _EXP_SERIES = tuple(1 / math.factorial(power) for power in range(14))
 _ATANH_SERIES = tuple(1 / power for power in range(1, 23, 2))
@@ -34,8 +39,8 @@ def _eight_terms(series: tuple[float, ...], first: int, x: float) -> float:
 @helper
 def exp(x: float) -> float:
     """For x <= 709. Results too small for a normal float64 are 0."""
-    shifted = x * _LOG2_E + _ROUNDER
-    twos = shifted - _ROUNDER
+    shifted = x * _LOG2_E + ROUNDER
+    twos = shifted - ROUNDER
     rest = x - twos * _LN2_HIGH - twos * _LN2_LOW
     tail = _eight_terms(_EXP_SERIES, 6, rest) * (rest * rest) * (rest * rest)
     series = 1.0 + rest * (1.0 + rest * (_four_terms(_EXP_SERIES, 2, rest) + tail))
@@ -48,10 +53,40 @@ def log(x: float) -> float:
     """For positive, normal x."""
     exponent = (float_bits(x) - _ROOT_HALF_BITS) >> 52
     fraction = float_from_bits(float_bits(x) - (exponent << 52))  # in [sqrt(1/2), sqrt(2))
-    twos = float_from_bits(float_bits(_ROUNDER) + exponent) - _ROUNDER
+    twos = float_from_bits(float_bits(ROUNDER) + exponent) - ROUNDER
     ratio = (fraction - 1.0) / (fraction + 1.0)
     square = ratio * ratio
     series = _ATANH_SERIES[1] + square * (
         _ATANH_SERIES[2] + square * _eight_terms(_ATANH_SERIES, 3, square)
     )
     return twos * _LN2_HIGH + (2.0 * ratio * (1.0 + square * series) + twos * _LN2_LOW)
+
+
+def exp_of(values: np.ndarray) -> np.ndarray:
+    out = np.array(values, np.float64, order="C")
+    _exp_in_place(out.reshape(-1))
+    return out
+
+
+def log_of(values: np.ndarray) -> np.ndarray:
+    """0 counts as the least normal float, so that `x * log_of(x)` is 0 there."""
+    out = np.array(values, np.float64, order="C")
+    _log_in_place(out.reshape(-1))
+    return out
+
+
+def log_of_fraction(value: Fraction) -> float:
+    context = Context(prec=40)
+    return float(context.ln(context.divide(Decimal(value.numerator), Decimal(value.denominator))))
+
+
+@kernel
+def _exp_in_place(values: np.ndarray) -> None:
+    for i in range(len(values)):
+        values[i] = np.inf if values[i] > 709.0 else exp(values[i])
+
+
+@kernel
+def _log_in_place(values: np.ndarray) -> None:
+    for i in range(len(values)):
+        values[i] = log(max(values[i], _LEAST_NORMAL))

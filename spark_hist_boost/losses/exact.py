@@ -6,13 +6,13 @@ import numpy as np
 from numba import uint64
 
 from spark_hist_boost.compiled import float_bits, float_from_bits, helper, kernel
+from spark_hist_boost.losses.elementary import ROUNDER
 
 _UNIT = Fraction(1, 2**1074)  # every float64 is a whole multiple of this
 _TILE = 1024  # values that are summed together, in the CPU's cache
 _PEELED = 50  # bits of each at a time, so that a tile's sum fits in an int64
 _LOW_BITS = 26  # a tile's sum is added in two parts, which leaves room for 2**36 terms
 _NOT_FINITE = 0x7FF  # as an exponent
-_ROUNDER = 1.5 * 2.0**52  # adding it leaves a whole number in the low bits
 _WITHOUT_SIGN = 2**63 - 1
 _PLACES = 2100  # the last stands for what is not finite
 _DIGITS = 70  # of 32 bits: enough for 2**100 of the largest float
@@ -33,7 +33,7 @@ def _peel(rest: np.ndarray, exponent: int) -> tuple[int, int]:
     for i in range(uint64(len(rest))):
         whole = np.trunc(rest[i] * first * second)
         rest[i] -= whole * unit
-        total += float_bits(whole + _ROUNDER) - float_bits(_ROUNDER)
+        total += float_bits(whole + ROUNDER) - float_bits(ROUNDER)
         peak = max(peak, float_bits(rest[i]) & _WITHOUT_SIGN)
     return total, peak
 
@@ -77,8 +77,16 @@ class ExactSum:
         return self._units() * _UNIT
 
     def digits(self) -> np.ndarray:
-        """An absolute sum, as int64 digits that merge by plain addition."""
-        return np.frombuffer(self._units().to_bytes(4 * _DIGITS, "little"), "<u4").astype(np.int64)
+        """The sum, as int64 digits that merge by plain addition."""
+        units = self._units()
+        digits = np.frombuffer(abs(units).to_bytes(4 * _DIGITS, "little"), "<u4").astype(np.int64)
+        return -digits if units < 0 else digits
+
+
+def weighted_sum(values: np.ndarray, weights: np.ndarray) -> ExactSum:
+    """Empty weights are all 1."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        return ExactSum().add(values * weights if len(weights) else np.array(values, np.float64))
 
 
 def from_digits(digits: np.ndarray) -> Fraction:

@@ -19,6 +19,11 @@ def scale_bits(magnitude: Fraction) -> int:
     return min((_SUM_BITS - exponent) // _STEP * _STEP, _MAX_BITS)
 
 
+def whole_weights(weights: np.ndarray, total: Fraction) -> np.ndarray:
+    """int64, in proportion to these weights, which are some of those that add up to `total`."""
+    return np.rint(np.ldexp(weights, scale_bits(total))).astype(np.int64)
+
+
 @kernel
 def quantise(
     gradients: np.ndarray, hessians: np.ndarray, factors: np.ndarray, pairs: np.ndarray

@@ -1,5 +1,6 @@
 """Converters for param values. Each raises ValueError with the words for what it accepts."""
 
+import json
 import math
 from collections.abc import Callable
 from numbers import Integral, Real
@@ -12,6 +13,8 @@ from spark_hist_boost.errors import InputError
 from spark_hist_boost.trees.sampling import subset_size
 
 Check = Callable[[Any], Any]
+
+CUSTOM = "custom"  # in a model's params, in place of a Python function
 
 
 def checked(subject: str, value: Any, check: Check) -> Any:
@@ -65,6 +68,15 @@ def share(value: Any) -> float:
     raise ValueError("a number from 0 to 1")
 
 
+def between(low: float, high: float) -> Check:
+    def check(value: Any) -> float:
+        if _is_number(value) and low < value < high:
+            return float(value)
+        raise ValueError(f"a number above {low} and below {high}")
+
+    return check
+
+
 def boolean(value: Any) -> bool:
     if isinstance(value, bool | np.bool_):
         return bool(value)
@@ -84,6 +96,57 @@ def one_of(*choices: str) -> Check:
         raise ValueError("one of " + ", ".join(map(repr, choices)))
 
     return check
+
+
+def name_or_function(*names: str) -> Check:
+    def check(value: Any) -> Any:
+        if callable(value) or (isinstance(value, str) and value in (*names, CUSTOM)):
+            return value
+        raise ValueError(f"{', '.join(map(repr, names))}, or a function")
+
+    return check
+
+
+def metrics(is_known: Callable[[str], bool], accepted: str) -> Check:
+    def is_metric(item: Any) -> bool:
+        return callable(item) or (isinstance(item, str) and (item == CUSTOM or is_known(item)))
+
+    def check(value: Any) -> Any:
+        if is_metric(value):
+            return value
+        if (items := _as_list(value)) and all(map(is_metric, items)):
+            return items
+        raise ValueError(f"{accepted}, a function, or a list of these")
+
+    return check
+
+
+def _numbers(value: Any, check: Check, accepted: str) -> list | dict:
+    """A list, or a dict. Its keys become the strings that saving would make of them."""
+    try:
+        if not isinstance(value, dict):
+            return list(map(check, _as_list(value)))
+        keys = (key.item() if isinstance(key, np.generic) else key for key in value)
+        return json.loads(json.dumps(dict(zip(keys, map(check, value.values()), strict=True))))
+    except (TypeError, ValueError):
+        raise ValueError(accepted) from None
+
+
+def directions(value: Any) -> list | dict:
+    return _numbers(value, whole(-1, 1), "a list of -1, 0 and 1, or a dict of them by name")
+
+
+def class_weights(value: Any) -> str | list | dict:
+    if isinstance(value, str) and value == "balanced":
+        return value
+    return _numbers(value, positive, "'balanced', or numbers above 0 in a list or a dict by label")
+
+
+def feature_groups(value: Any) -> list[list[int | str]]:
+    try:
+        return list(map(slots_or_names, _as_list(value)))
+    except ValueError:
+        raise ValueError("a list of lists of slot indices or feature names") from None
 
 
 def column_names(value: Any) -> list[str]:

@@ -9,7 +9,7 @@ from pyspark.sql import Column, types
 from pyspark.sql import functions as sql
 
 from spark_hist_boost.data.labels import MAX_CLASSES, Label, class_list
-from spark_hist_boost.losses.pointwise import CERTAIN, softmax
+from spark_hist_boost.losses.classification import CERTAIN, softmax
 from spark_hist_boost.ml.columns import Found
 from spark_hist_boost.ml.scoring import Outputs
 
@@ -41,9 +41,13 @@ class Classes:
         label_type = "string" if column.is_text else kind.simpleString()
         return cls(labels, [labels.index(label) for label in seen], label_type, attribute)
 
+    def share(self, outputs: int) -> bool:
+        """Whether two classes share one score: the second's log-odds."""
+        return outputs < len(self.trained)
+
     def outputs(self, scores: np.ndarray, thresholds: list[float] | None) -> Outputs:
-        """`scores` are (outputs, rows). Two classes may share one: the second's log-odds."""
-        binary = len(scores) < len(self.trained)
+        """`scores` are (outputs, rows)."""
+        binary = self.share(len(scores))
         margins = np.full((scores.shape[1], len(self.labels)), -CERTAIN)
         margins[:, self.trained] = (np.vstack([-scores, scores]) if binary else scores).T
         probabilities = np.zeros(margins.shape)

@@ -1,39 +1,32 @@
-"""Boosted trees for two or more classes, under log loss."""
+"""Boosted trees for two or more classes."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
 
-import pyarrow as pa
 from pyspark.ml.classification import ProbabilisticClassificationModel, ProbabilisticClassifier
 
-from spark_hist_boost.data.labels import ClassWeights
+from spark_hist_boost.data.dataset import Dataset
+from spark_hist_boost.data.labels import ClassWeights, Label
 from spark_hist_boost.data.survey import Survey
 from spark_hist_boost.errors import InputError
+from spark_hist_boost.ml.class_weights import class_weights
 from spark_hist_boost.ml.classes import Classes
 from spark_hist_boost.ml.feature_space import FeatureSpace
+from spark_hist_boost.ml.loss_params import ClassLossParams
 from spark_hist_boost.ml.model import FittedClassifier
 from spark_hist_boost.ml.params import ClassParams
 from spark_hist_boost.ml.summary import TrainingSummary
 from spark_hist_boost.ml.training_input import TrainingInput
-from spark_hist_boost.ml.tree_estimator import TreeEstimator
+from spark_hist_boost.ml.tree_estimator import Goal, TreeEstimator
 from spark_hist_boost.ml.tree_model import TreeModel
 from spark_hist_boost.trees.ensemble import Ensemble
 from spark_hist_boost.trees.formats.portable import Portable, Task
+from spark_hist_boost.trees.targets import Target
 
 
-class HistBoostClassifier(TreeEstimator, ClassParams, ProbabilisticClassifier):
-    """Gradient-boosted trees for classification. `explainParams()` lists the keyword arguments."""
-
-    _label_summary = ClassWeights
-
-    def _model_maker(self, source: TrainingInput, survey: Survey) -> Callable[..., Any]:
-        classes = Classes.of(sorted(survey.labels.by_label), survey.rows, source.label)
-        self._thresholds(len(classes.labels))
-        return partial(HistBoostClassificationModel, classes)
-
-
-class HistBoostClassificationModel(TreeModel, FittedClassifier, ProbabilisticClassificationModel):
+class HistBoostClassificationModel(
+    TreeModel, FittedClassifier, ClassLossParams, ProbabilisticClassificationModel
+):
     """The model that `HistBoostClassifier` fits."""
 
     def __init__(
@@ -47,26 +40,52 @@ class HistBoostClassificationModel(TreeModel, FittedClassifier, ProbabilisticCla
         self._classes = classes
 
     def _score_blocks(self) -> tuple[int, list[int]]:
-        trained = self._classes.trained
-        return (
-            (1, [0])
-            if len(self._ensemble.initial_scores) < len(trained)
-            else (self.numClasses, trained)
-        )
+        binary = self._classes.share(len(self._ensemble.initial_scores))
+        return (1, [0]) if binary else (self.numClasses, self._classes.trained)
 
     def _task(self) -> Task:
-        classes = len(self._classes.trained)
-        if classes == 1:
+        if len(self._classes.trained) == 1:
             raise InputError("The model was trained on one class, and other libraries need two.")
-        return "binary" if len(self._ensemble.initial_scores) == 1 else "multiclass"
+        return "binary" if self._classes.share(len(self._ensemble.initial_scores)) else "multiclass"
 
     @classmethod
     def _of_portable(cls, found: Portable, space: FeatureSpace) -> Self:
-        if found.task == "regression":
-            raise InputError("This is a regression model. Use HistBoostRegressionModel.")
         places = list(range(max(len(found.ensemble.initial_scores), 2)))
         return cls(Classes([float(p) for p in places], places, "double", {}), found.ensemble, space)
 
     @classmethod
-    def _from_state(cls, state: dict[str, Any], table: pa.Table) -> Self:
-        return cls(Classes(**state["classes"]), *cls._saved_trees(state, table))
+    def _of_saved(cls, state: dict[str, Any], ensemble: Ensemble, space: FeatureSpace) -> Self:
+        return cls(Classes(**state["classes"]), ensemble, space)
+
+
+class HistBoostClassifier(TreeEstimator, ClassParams, ClassLossParams, ProbabilisticClassifier):
+    """Gradient-boosted trees for classification. `explainParams()` lists the keyword arguments."""
+
+    _label_summary = ClassWeights
+    _model_class = HistBoostClassificationModel
+
+    def _goal(self, source: TrainingInput, dataset: Dataset, survey: Survey) -> Goal:
+        classes, labels = self._classes_of(source, survey)
+        self._thresholds(len(classes.labels))
+        factors = class_weights(self._value("classWeights"), classes, survey.labels.by_label)
+        target = Target.of_classes(labels, factors, dataset, survey, self._prior())
+        if survey.has_offsets and len(target.initial_scores) > 1:
+            raise InputError("offsetCol needs two classes: it would shift all of more alike.")
+        if function := self._loss_function():
+            target = target.by_function(function)
+        return Goal(target, partial(HistBoostClassificationModel, classes))
+
+    def _classes_of(self, source: TrainingInput, survey: Survey) -> tuple[Classes, list[Label]]:
+        """With the labels of those that have outputs, as they are read."""
+        seen = sorted(survey.labels.by_label)
+        if self._initial_model is None:
+            return Classes.of(seen, survey.rows, source.label), seen
+        classes = self._initial_model._classes
+        known = [classes.labels[place] for place in classes.trained]
+        labels: list[Label] = [own if isinstance(own, str) else float(own) for own in known]
+        for label in (label for label in seen if label not in labels):
+            raise InputError(
+                f"Label column '{source.label.field.name}' has {label!r}, which is not among the "
+                f"classes that the initial model was trained on: {known[:20]}."
+            )
+        return classes, labels

@@ -1,20 +1,18 @@
 """The user's columns: found, checked, and selected in the form that `data/` reads."""
 
-import difflib
 from dataclasses import dataclass
 
 from pyspark.errors import AnalysisException
-from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import Column, DataFrame, types
 from pyspark.sql import functions as sql
 
-from spark_hist_boost.data.features import name_of
+from spark_hist_boost.data.names import nearest
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.ml.params import ColumnParams
 from spark_hist_boost.ml.stage_params import StageParams
 
 NUMBERS = (types.NumericType, types.BooleanType)
 TEXT = (types.StringType, types.CharType, types.VarcharType)
+TIMES = (types.DateType, types.TimestampType, types.TimestampNTZType, types.DayTimeIntervalType)
 
 
 @dataclass(frozen=True)
@@ -38,6 +36,21 @@ class Found:
         if text and self.is_text:
             return self.column.cast("string")
         raise self.wrong_type(role, "numeric, boolean or string" if text else "numeric or boolean")
+
+    def flags(self, role: str) -> Column:
+        if not isinstance(self.field.dataType, types.BooleanType):
+            raise self.wrong_type(role, "boolean")
+        return self.column
+
+    def hashed(self) -> Column:
+        """A long for a value of any type; null for null."""
+        value = self.column
+        if not isinstance(self.field.dataType, (*NUMBERS, *TEXT, *TIMES, types.BinaryType)):
+            # Spark hashes no maps, and skips the nulls within a struct or an array.
+            precise = "yyyy-MM-dd HH:mm:ss.SSSSSS"
+            options = {"timestampFormat": f"{precise}XXX", "timestampNTZFormat": precise}
+            value = sql.to_json(sql.struct(value), options)
+        return sql.when(self.column.isNotNull(), sql.xxhash64(value))
 
     def wrong_type(self, role: str, wanted: str) -> InputError:
         kind = self.field.dataType.simpleString()
@@ -64,59 +77,10 @@ def find_columns(frame: DataFrame, names: list[str], param: str) -> list[Found]:
         try:
             found.append(Found(sql.col(name), frame.select(name).schema[0]))
         except AnalysisException:
-            close = difflib.get_close_matches(name, fields, n=1)
-            hint = f"Did you mean '{close[0]}'?" if close else f"It has: {', '.join(fields)[:300]}."
-            raise InputError(f"The DataFrame has no column '{name}' ({param}). {hint}") from None
+            hint = nearest(name, fields) or f" It has: {', '.join(fields)[:300]}."
+            raise InputError(f"The DataFrame has no column '{name}' ({param}).{hint}") from None
     return found
 
 
 def find_column(frame: DataFrame, params: StageParams, param: str) -> Found:
     return find_columns(frame, [params._value(param)], param)[0]
-
-
-@dataclass(frozen=True)
-class FeatureColumns:
-    columns: list[Column]
-    title: str  # for messages
-    width: int | None  # where the schema tells it
-    names: list[str]  # empty where no slot has a name
-    nominal: list[int]  # slots
-    text: list[int]
-
-    @classmethod
-    def of(cls, frame: DataFrame, params: ColumnParams) -> "FeatureColumns":
-        names = params._value("featuresCols")
-        if names is None:
-            return cls._of_vectors(find_column(frame, params, "featuresCol"))
-        if params.isSet("featuresCol"):
-            raise InputError("featuresCol and featuresCols are both set. Set only one of them.")
-        found = find_columns(frame, names, "featuresCols")
-        return cls(
-            [one.plain("Feature column", text=True) for one in found],
-            "featuresCols",
-            len(names),
-            list(names),
-            [slot for slot, one in enumerate(found) if one.attribute.get("type") == "nominal"],
-            [slot for slot, one in enumerate(found) if one.is_text],
-        )
-
-    @classmethod
-    def _of_vectors(cls, found: Found) -> "FeatureColumns":
-        kind = found.field.dataType
-        if isinstance(kind, VectorUDT):
-            # A dense vector's indices are null, and Spark writes a run of null lists to Arrow in
-            # quadratic time: ten times slower than all the rest.
-            vector = sql.unwrap_udt(found.column)
-            no_indices = sql.array().cast("array<int>")
-            column = vector.withField("indices", sql.coalesce(vector["indices"], no_indices))
-        elif isinstance(kind, types.ArrayType) and isinstance(kind.elementType, NUMBERS):
-            floats = isinstance(kind.elementType, types.FloatType)
-            column = found.column if floats else found.column.cast("array<double>")
-        else:
-            wanted = "a vector or a numeric array; featuresCols takes plain columns"
-            raise found.wrong_type("Features column", wanted)
-        width, groups = found.attribute.get("num_attrs"), found.attribute.get("attrs", {})
-        named = {s["idx"]: s["name"] for group in groups.values() for s in group if "name" in s}
-        names = [named.get(slot, name_of(slot)) for slot in range(width or 0)] if named else []
-        nominal = [slot["idx"] for slot in groups.get("nominal", [])]
-        return cls([column], found.field.name, width, names, nominal, [])

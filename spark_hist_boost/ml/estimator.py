@@ -8,6 +8,7 @@ from pyspark.sql import DataFrame
 
 from spark_hist_boost.cluster.failures import short_errors
 from spark_hist_boost.cluster.placement import Placement
+from spark_hist_boost.ml.checks import CUSTOM
 from spark_hist_boost.ml.params import ExecutionParams
 from spark_hist_boost.ml.persistence import Saveable
 
@@ -22,11 +23,9 @@ class Trainer(ExecutionParams, Saveable):
 
     @contextmanager
     def _placed(self, rows: DataFrame) -> Iterator[Placement]:
-        with (
-            short_errors(rows.sparkSession.sparkContext),
-            Placement(rows, self._wishes()) as placement,
-        ):
+        with short_errors(rows), Placement(rows, self._wishes()) as placement:
             yield placement
 
     def _adopt(self, model: Any) -> Any:
-        return self._copyValues(model._resetUid(self.uid))
+        self._copyValues(model._resetUid(self.uid))
+        return model._set(**{param.name: CUSTOM for param in self._functions()})

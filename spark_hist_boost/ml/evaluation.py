@@ -1,126 +1,40 @@
 """An evaluator for every kind of label that the estimators take."""
 
-import sys
+from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 from pyspark.ml.evaluation import Evaluator
 from pyspark.ml.functions import vector_to_array
 from pyspark.ml.linalg import VectorUDT
-from pyspark.sql import Column, DataFrame, Window
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
+from spark_hist_boost.data.labels import refuse_labels
 from spark_hist_boost.errors import InputError
+from spark_hist_boost.losses.loss import UNGRADED
+from spark_hist_boost.losses.metrics import ndcg_positions
 from spark_hist_boost.ml import checks
 from spark_hist_boost.ml.columns import Found, find_column
+from spark_hist_boost.ml.frame_metrics import PLAIN_METRICS, is_refused, mean_loss, ndcg
+from spark_hist_boost.ml.loss_params import NDCG, NUMBER_METRICS, LossShapes, is_among
 from spark_hist_boost.ml.persistence import Saveable
 from spark_hist_boost.ml.stage_params import setting
 
-# The metrics below read `label`, `weight`, and either `prediction` or `probabilities`.
-# Where they read `probabilities`, `label` is an index into it, or -1 if the model lacks the class.
-
-_SCORE_RANGES = 4096
-
-
-def _mean(rows: DataFrame, value: Column) -> float:
-    return rows.agg(F.sum(value * F.col("weight")) / F.sum("weight")).collect()[0][0]
-
-
-def _accuracy(rows: DataFrame) -> float:
-    return _mean(rows, (rows.label == rows.prediction).cast("double"))
-
-
-def _logloss(rows: DataFrame) -> float:
-    probability = F.get(rows.probabilities, rows.label.cast("int"))
-    # The floor keeps one class that the model never saw from making the loss infinite.
-    return _mean(rows, -F.log(F.greatest(probability, F.lit(sys.float_info.epsilon))))
-
-
-def _squared_error(rows: DataFrame) -> float:
-    return _mean(rows, F.pow(rows.label - rows.prediction, 2))
-
-
-def _r2(rows: DataFrame) -> float:
-    error = _squared_error(rows)
-    if rows.select("label").distinct().limit(2).count() == 1:
-        return float(error == 0)  # there is no variance to explain
-    return 1 - error / _mean(rows, F.pow(rows.label - _mean(rows, rows.label), 2))
-
-
-def _positive_class(rows: DataFrame) -> int:
-    present = [int(row.label) for row in rows.select("label").distinct().limit(3).collect()]
-    if min(present) < 0:
-        raise InputError("auc and aucpr cannot rank rows whose label is no class of the model.")
-    if len(present) != 2:
-        found = "only one" if len(present) == 1 else "more than two"
-        raise InputError(
-            f"auc and aucpr need two distinct labels, and the rows have {found}. "
-            "Use logloss or accuracy."
-        )
-    return max(present)
-
-
-def _curve(rows: DataFrame) -> DataFrame:
-    """A row for each distinct score, with the weight of the `hits` and `misses` that have this
-    score, and of those that have it or a higher one (`all_hits`, `all_misses`).
-
-    The running sums are taken within ranges of scores, so that no task sorts all the rows.
-    """
-    positive = _positive_class(rows)
-    score = rows.probabilities[positive]
-    points = rows.groupBy(F.floor(score * _SCORE_RANGES).alias("range"), score.alias("score")).agg(
-        F.sum(F.when(rows.label == positive, rows.weight).otherwise(0.0)).alias("hits"),
-        F.sum(F.when(rows.label != positive, rows.weight).otherwise(0.0)).alias("misses"),
-    )
-    # One partition for the few ranges. Naming it spares the user Spark's warning on such windows.
-    higher_ranges = (
-        Window.partitionBy(F.col("range") >= 0)
-        .orderBy(F.desc("range"))
-        .rowsBetween(Window.unboundedPreceding, -1)
-    )
-    offsets = points.groupBy("range").agg(
-        *(
-            F.coalesce(F.sum(F.sum(kind)).over(higher_ranges), F.lit(0.0)).alias(f"{kind}_above")
-            for kind in ("hits", "misses")
-        )
-    )
-    within_range = Window.partitionBy("range").orderBy(F.desc("score"))
-    return points.join(F.broadcast(offsets), "range").withColumns(
-        {
-            f"all_{kind}": F.col(f"{kind}_above") + F.sum(kind).over(within_range)
-            for kind in ("hits", "misses")
-        }
-    )
-
-
-def _auc(rows: DataFrame) -> float:
-    curve = _curve(rows)
-    ordered_pairs = F.sum(curve.misses * (curve.all_hits - curve.hits / 2))  # a tie counts half
-    return curve.agg(ordered_pairs / (F.sum("hits") * F.sum("misses"))).collect()[0][0]
-
-
-def _average_precision(rows: DataFrame) -> float:
-    curve = _curve(rows)
-    precision = curve.all_hits / (curve.all_hits + curve.all_misses)
-    return curve.agg(F.sum(curve.hits * precision) / F.sum("hits")).collect()[0][0]
-
-
-_METRICS: dict[str, Callable[[DataFrame], float]] = {
-    "auc": _auc,
-    "aucpr": _average_precision,
-    "logloss": _logloss,
-    "error": lambda rows: 1 - _accuracy(rows),
-    "accuracy": _accuracy,
-    "rmse": lambda rows: _squared_error(rows) ** 0.5,
-    "mae": lambda rows: _mean(rows, F.abs(rows.label - rows.prediction)),
-    "r2": _r2,
-}
 _OF_PROBABILITIES = {"auc", "aucpr", "logloss"}
-_OF_NUMBERS = {"rmse", "mae", "r2"}
+_OF_CLASSES = {*_OF_PROBABILITIES, "accuracy", "error"}
 _LARGER_IS_BETTER = {"auc", "aucpr", "accuracy", "r2"}
+_NAMES = list(dict.fromkeys([*PLAIN_METRICS, *NUMBER_METRICS, NDCG]))
 
 
-class HistBoostEvaluator(Saveable, Evaluator):
+def _metric_name(value: Any) -> str:
+    if isinstance(value, str) and is_among(value, _NAMES):
+        return value
+    raise ValueError("one of " + ", ".join(map(repr, _NAMES)))
+
+
+class HistBoostEvaluator(LossShapes, Saveable, Evaluator):
     """Scores a model's output against labels that are numbers, booleans or strings.
 
     ==================  ==============  ======================================================
@@ -131,6 +45,10 @@ class HistBoostEvaluator(Saveable, Evaluator):
     logloss             probabilityCol  mean negative log of the label's probability
     accuracy, error     predictionCol   share of rows predicted right, or wrong
     rmse, mae, r2       predictionCol   for labels that are numbers
+    quantile, huber     predictionCol   the mean loss, with `alpha` or `huberDelta`
+    poisson, gamma,     predictionCol   the mean deviance; the last with `variancePower`
+    tweedie
+    ndcg@K              predictionCol   the mean over the queries in `groupCol`
     ==================  ==============  ======================================================
 
     `auc` and `aucpr` need exactly two distinct labels; the later of the model's `classes` is the
@@ -138,10 +56,11 @@ class HistBoostEvaluator(Saveable, Evaluator):
     output. Without it, as with MLlib's models, labels are class indices.
     """
 
-    metricName = setting("auc", checks.one_of(*_METRICS), ", ".join(_METRICS))
+    metricName = setting("auc", _metric_name, ", ".join(_NAMES))
     labelCol = setting("label", checks.text, "column of labels")
     predictionCol = setting("prediction", checks.text, "the model's column of predictions")
     probabilityCol = setting("probability", checks.text, "the model's column of probabilities")
+    groupCol = setting("group", checks.text, "column of query ids, for ndcg")
     weightCol = setting(None, checks.text, "column of row weights; rows of weight 0 are left out")
 
     def __init__(self, **params: Any) -> None:
@@ -152,14 +71,33 @@ class HistBoostEvaluator(Saveable, Evaluator):
         return self._set(**params)
 
     def isLargerBetter(self) -> bool:
-        return self._value("metricName") in _LARGER_IS_BETTER
+        return self._value("metricName") in _LARGER_IS_BETTER or self._positions() is not None
+
+    def _positions(self) -> int | None:
+        return ndcg_positions(self._value("metricName"))
+
+    def _metric(self) -> tuple[Callable[[DataFrame], float], tuple[str, ...]]:
+        """With the kinds of label that it refuses."""
+        name = self._value("metricName")
+        if name in PLAIN_METRICS:
+            return PLAIN_METRICS[name], ()
+        if positions := self._positions():
+            return partial(ndcg, positions), (UNGRADED,)
+        loss = self._regression_losses()[name]
+        return partial(mean_loss, loss), loss.refused_labels
 
     def _evaluate(self, dataset: DataFrame) -> float:
         # Metrics take several passes, and the model should score the rows only once.
         rows = self._project(dataset).persist()
         try:
             self._check_values(rows)
-            return _METRICS[self._value("metricName")](rows.where(rows.weight > 0))
+            (measure, refused), weighted = self._metric(), rows.where(rows.weight > 0)
+            counts = Counter(
+                {k: weighted.where(is_refused(k, rows.label)).count() for k in refused}
+            )
+            user = f"metricName='{self._value('metricName')}'"
+            refuse_labels(counts, refused, self._value("labelCol"), user)
+            return measure(weighted)
         finally:
             rows.unpersist()
 
@@ -175,7 +113,10 @@ class HistBoostEvaluator(Saveable, Evaluator):
         if self._value("weightCol"):
             weight = find_column(dataset, self, "weightCol").plain("Weight column", text=False)
         label = _comparable_label(find_column(dataset, self, "labelCol"), output, metric)
-        return dataset.select(label.alias("label"), answer, weight.alias("weight"))
+        selected = [label.alias("label"), answer, weight.alias("weight")]
+        if self._positions():
+            selected.append(find_column(dataset, self, "groupCol").hashed().alias("group"))
+        return dataset.select(selected)
 
     def _check_values(self, rows: DataFrame) -> None:
         is_sound = {"labelCol": _is_finite(rows.label)}
@@ -183,6 +124,8 @@ class HistBoostEvaluator(Saveable, Evaluator):
             is_sound["probabilityCol"] = F.forall("probabilities", _is_finite)
         else:
             is_sound["predictionCol"] = _is_finite(rows.prediction)
+        if "group" in rows.columns:
+            is_sound["groupCol"] = rows.group.isNotNull()
         is_sound["weightCol"] = _is_finite(rows.weight) & (rows.weight >= 0)
         total, weighted, *sound = rows.agg(
             F.count("*"), F.count_if(rows.weight > 0), *map(F.count_if, is_sound.values())
@@ -206,7 +149,7 @@ def _probabilities(output: Found) -> Column:
 
 def _comparable_label(label: Found, output: Found, metric: str) -> Column:
     """The label in the terms of the model's output: a number, or the index of its class."""
-    value = label.plain("Label column", text=metric not in _OF_NUMBERS)
+    value = label.plain("Label column", text=metric in _OF_CLASSES)
     if classes := output.field.metadata.get("spark_hist_boost", {}).get("classes"):
         if label.is_text != isinstance(classes[0], str):
             raise label.wrong_type("Label column", f"like the model's class {classes[0]!r}")

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Self
 
+import spark_hist_boost
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.feature_space import FeatureSpace
 from spark_hist_boost.ml.model import Fitted
@@ -12,6 +13,12 @@ from spark_hist_boost.trees.formats.from_xgboost import from_xgboost
 from spark_hist_boost.trees.formats.portable import Portable, Task
 from spark_hist_boost.trees.formats.to_lightgbm import to_lightgbm
 from spark_hist_boost.trees.formats.to_xgboost import to_xgboost
+
+_MODELS = {
+    "binary": "HistBoostClassificationModel",
+    "multiclass": "HistBoostClassificationModel",
+    "ranking": "HistBoostRankingModel",
+}
 
 
 class Exchangeable(Fitted):
@@ -48,6 +55,9 @@ class Exchangeable(Fitted):
             raise
         except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
             raise InputError(f"This is not a whole model in {form} format: {error!r}") from None
+        wanted = _MODELS.get(found.task, "HistBoostRegressionModel")
+        if not issubclass(cls, getattr(spark_hist_boost, wanted)):
+            raise InputError(f"This model's task is {found.task}. Use {wanted}.")
         model = cls._of_portable(found, FeatureSpace(found.width, found.names, found.text_slots))
         return model._set(featuresCols=model.featureNames) if found.text_slots else model
 
@@ -57,7 +67,8 @@ class Exchangeable(Fitted):
 
     def _portable(self) -> Portable:
         space = self._space
-        return Portable(self._ensemble, self._task(), space.width, space.names, space.text_slots)
+        names = list(map(space.name_of, range(space.width))) if space.names else []
+        return Portable(self._ensemble, self._task(), space.width, names, space.text_slots)
 
     def _task(self) -> Task:
         raise NotImplementedError

@@ -6,7 +6,7 @@ import numpy as np
 
 from spark_hist_boost.data.features import Features
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.losses.pointwise import CERTAIN
+from spark_hist_boost.losses.classification import CERTAIN
 from spark_hist_boost.ml.vectors import RowVectors
 from spark_hist_boost.trees.predictor import Predictor
 from spark_hist_boost.trees.shap import Explainer

@@ -28,9 +28,6 @@ class ServerParams(ExecutionParams):
 
 
 class LogisticParams(ColumnParams, ClassParams, ServerParams):
-    offsetCol = setting(
-        None, checks.text, "column that is added to the margin of two classes", scoring=True
-    )
     solver = setting(_DEFAULT.solver, checks.one_of("l-bfgs", "sgd"), "l-bfgs or sgd")
     family = setting(
         "auto",

@@ -4,7 +4,6 @@ from pyspark.ml.classification import ProbabilisticClassifier
 from pyspark.sql import DataFrame
 
 from spark_hist_boost.data.labels import ClassWeights
-from spark_hist_boost.data.rows import read_rows
 from spark_hist_boost.data.survey import Surveyor
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.linear.fitting import LogisticFit
@@ -27,7 +26,7 @@ class FetchPushLogisticRegression(Trainer, LogisticParams, ProbabilisticClassifi
         with self._placed(source.frame) as placement:
             with clock.phase("reading"):
                 surveyor = Surveyor(source.schema, ClassWeights, MomentFinder())
-                survey = surveyor.conclude(placement.read(read_rows, surveyor))
+                survey = surveyor.conclude(placement.read(source.read, surveyor))
                 classes = Classes.of(sorted(survey.labels.by_label), survey.rows, source.label)
                 self._thresholds(len(classes.labels))
                 multinomial = self._is_multinomial(classes)

@@ -15,7 +15,7 @@ from spark_hist_boost.data.runs import offsets_of
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.linear.coefficients import Coefficients
 from spark_hist_boost.linear.space import not_finite
-from spark_hist_boost.losses.pointwise import CERTAIN
+from spark_hist_boost.losses.classification import CERTAIN
 from spark_hist_boost.ml.classes import Classes
 from spark_hist_boost.ml.feature_space import FeatureSpace
 from spark_hist_boost.ml.linear_params import LogisticParams

@@ -65,6 +65,11 @@ class _Writer(MLWriter):
         self._stage = stage
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        for param in self._stage._functions():
+            raise InputError(
+                f"{param.name} has a Python function, and nothing saved holds code. Clear it "
+                "before saving. The fitted model can be saved."
+            )
         super().save(os.fspath(path))
 
     def saveImpl(self, path: str) -> None:

@@ -1,63 +1,56 @@
-"""Boosted trees for a numeric label, under squared loss."""
+"""Boosted trees for a numeric label."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+import warnings
+from functools import partial
 
-import numpy as np
-import pyarrow as pa
-from pyspark.ml.linalg import Vector
 from pyspark.ml.regression import RegressionModel, Regressor
-from pyspark.sql import DataFrame
-from pyspark.sql.types import DoubleType
 
-from spark_hist_boost.data.labels import LabelMean
+from spark_hist_boost.data.dataset import Dataset
+from spark_hist_boost.data.labels import LabelMean, refuse_labels
 from spark_hist_boost.data.survey import Survey
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.ml.feature_space import FeatureSpace
-from spark_hist_boost.ml.scoring import Scoring
+from spark_hist_boost.losses.custom import PythonLoss
+from spark_hist_boost.losses.loss import Loss
+from spark_hist_boost.ml.loss_params import RegressionLossParams
 from spark_hist_boost.ml.training_input import TrainingInput
-from spark_hist_boost.ml.tree_estimator import TreeEstimator
-from spark_hist_boost.ml.tree_model import TreeModel
-from spark_hist_boost.trees.formats.portable import Portable, Task
+from spark_hist_boost.ml.tree_estimator import Goal, TreeEstimator
+from spark_hist_boost.ml.value_model import ValueModel
+from spark_hist_boost.trees.formats.portable import LOGARITHMIC, Task
+from spark_hist_boost.trees.targets import Target
 
 
-class HistBoostRegressor(TreeEstimator, Regressor):
+class HistBoostRegressionModel(ValueModel, RegressionLossParams, RegressionModel):
+    """The model that `HistBoostRegressor` fits."""
+
+
+class HistBoostRegressor(TreeEstimator, RegressionLossParams, Regressor):
     """Gradient-boosted trees for regression. `explainParams()` lists the keyword arguments."""
 
     _label_summary = LabelMean
+    _model_class = HistBoostRegressionModel
 
-    def _model_maker(self, source: TrainingInput, survey: Survey) -> Callable[..., Any]:
-        return HistBoostRegressionModel
+    def _goal(self, source: TrainingInput, dataset: Dataset, survey: Survey) -> Goal:
+        loss: Loss = self._loss()
+        user = f"lossType='{loss.name}'"
+        refuse_labels(survey.labels.unusual, loss.refused_labels, source.schema.label_column, user)
+        task: Task = next((task for task in LOGARITHMIC if task == loss.name), "regression")
+        self._check_link(task)
+        if self.isSet("alpha") and "quantile" not in [
+            loss.name,
+            *(m.name for m in self._metrics()),
+        ]:
+            message = "alpha is the quantile, and is not used here. The L1 penalty is regAlpha."
+            warnings.warn(message, stacklevel=2)
+        if function := self._loss_function():
+            loss = PythonLoss(function, loss)
+        target = Target.of_numbers(loss, dataset, survey, self._prior())
+        return Goal(target, partial(HistBoostRegressionModel, task=task))
 
-
-class HistBoostRegressionModel(TreeModel, RegressionModel):
-    """The model that `HistBoostRegressor` fits."""
-
-    def predict(self, value: Vector | Sequence[Any]) -> float:
-        return float(self._scores(self._space.read_row(value))[0, 0])
-
-    def _task(self) -> Task:
-        return "regression"
-
-    @classmethod
-    def _of_portable(cls, found: Portable, space: FeatureSpace) -> Self:
-        if found.task != "regression":
-            raise InputError("This model classifies. Use HistBoostClassificationModel.")
-        return cls(found.ensemble, space)
-
-    def _local_outputs(self, scores: np.ndarray) -> dict[str, np.ndarray]:
-        return {"predictionCol": scores[0]}
-
-    def _transform(self, dataset: DataFrame) -> DataFrame:
-        scoring = Scoring(
-            self._space,
-            self._scores,
-            lambda scores: {"prediction": scores[0]},
-            {"prediction": DoubleType()},
-            self._vectors(),
-        )
-        return scoring.transform(dataset, self, lambda out: {"predictionCol": (out.prediction, {})})
-
-    @classmethod
-    def _from_state(cls, state: dict[str, Any], table: pa.Table) -> Self:
-        return cls(*cls._saved_trees(state, table))
+    def _check_link(self, task: Task) -> None:
+        if self._initial_model is not None:
+            was_log = self._initial_model._task() in LOGARITHMIC
+            if was_log != (task in LOGARITHMIC):
+                raise InputError(
+                    f"The initial model's scores are {'' if was_log else 'not '}logarithms, so "
+                    f"lossType must {'' if was_log else 'not '}be {', '.join(LOGARITHMIC)}."
+                )

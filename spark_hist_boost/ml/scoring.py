@@ -14,8 +14,9 @@ from pyspark.sql.types import DataType, StructField, StructType
 from spark_hist_boost.cluster.tasks import shorten_collections
 from spark_hist_boost.data import features as reading
 from spark_hist_boost.data.features import Features
+from spark_hist_boost.data.names import SlotNames
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.ml.columns import FeatureColumns, find_column
+from spark_hist_boost.ml.columns import find_column
 from spark_hist_boost.ml.feature_space import FeatureSpace
 from spark_hist_boost.ml.params import ColumnParams
 from spark_hist_boost.ml.vectors import RowVectors
@@ -41,8 +42,7 @@ class Scoring:
         describe: Callable[[Column], dict[str, tuple[Column, dict]]],
     ) -> DataFrame:
         """`describe` gives each output param's column and metadata, from the struct of outputs."""
-        features = FeatureColumns.of(dataset, params)
-        self.space.check(features)
+        features = self.space.columns_in(dataset, params)
         # Given a columnar scan, Spark 4.3 fails to carry vector columns past an Arrow UDF. A
         # projection in between hands it rows, and the optimiser keeps one that is used twice.
         marker = f"marker_{uuid.uuid4().hex}"
@@ -52,18 +52,20 @@ class Scoring:
             offsets = [find_column(dataset, params, "offsetCol").plain("Offset column", text=False)]
         inputs = [*features.columns, *offsets, sql.col(marker) + sql.col(marker)]
         struct = sql.struct(*(column.alias(f"f{place}") for place, column in enumerate(inputs)))
-        scored = self._udf(features.title, offset_name)(struct)
+        scored = self._udf(features.title, features.names, offset_name)(struct)
         outputs = describe(scored)
         outputs.update((param, (scored[param], {})) for param in self.vectors)
         return marked.select("*", *_named(outputs, params, dataset.columns)).drop(marker)
 
-    def _udf(self, title: str, offset_name: str | None) -> Callable[[Column], Column]:
+    def _udf(
+        self, title: str, names: SlotNames, offset_name: str | None
+    ) -> Callable[[Column], Column]:
         def score_batches(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
             shorten_collections()
             for batch in batches:
                 *columns, _marker = batch.flatten()
                 offsets = checked_offsets(columns.pop(), offset_name) if offset_name else 0.0
-                features = self.space.read(columns, title)
+                features = self.space.read(columns, title, names)
                 outputs = self.finish(self.score(features) + offsets)
                 arrays = [_to_arrow(outputs[name]) for name in self.types]
                 arrays += [vectors_of(features).to_arrow() for vectors_of in self.vectors.values()]

@@ -39,6 +39,18 @@ _PEERS_NAMES = {
     "splitMethod": "treemethod",
     "maxMemoryInMB": "histogrampoolsize",
     "numWorkers": "numtasks njobs",
+    "lossType": "objective loss obj",
+    "metricName": "metric evalmetric feval",
+    "alpha": "quantilealpha quantile",
+    "huberDelta": "huberslope",
+    "variancePower": "tweedievariancepower",
+    "classWeights": "scaleposweight isunbalance",
+    "maxLeafStep": "maxdeltastep",
+    "boostingType": "boosting booster datasamplestrategy samplingmethod",
+    "offsetCol": "basemargincol initscorecol",
+    "groupCol": "qidcol",
+    "maxPosition": "lambdaranktruncationlevel lambdaranknumpairpersample",
+    "validationTol": "improvementtolerance earlystoppingmindelta",
 }
 
 
@@ -96,6 +108,11 @@ class StageParams(Params):
     def _value(self, name: str) -> Any:
         """None also for a param that this stage does not have."""
         return self.getOrDefault(name) if self.hasParam(name) and self.isDefined(name) else None
+
+    def _functions(self) -> list[Param]:
+        """The params that hold Python functions."""
+        listed = {p: own if isinstance(own, list) else [own] for p, own in self._paramMap.items()}
+        return [param for param, own in listed.items() if any(map(callable, own))]
 
     def _as_settings(self, kind: type[Settings]) -> Settings:
         """`kind` is a dataclass with a field for each param, in snake case."""

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from spark_hist_boost.progress import Progress, report
 from spark_hist_boost.rounds.loop import Traffic
@@ -19,6 +19,8 @@ class TrainingSummary:
     bytesToDriver: int  # the part of those that the driver received
     secondsByPhase: dict[str, float]
     totalIterations: int
+    metricHistory: dict[str, list[float]] = field(default_factory=dict)  # as the model's
+    bestIteration: int | None = None
 
 
 class PhaseClock:

@@ -1,17 +1,30 @@
 """What a fit reads from the user's DataFrame."""
 
-import difflib
-import re
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 
-from pyspark.sql import DataFrame
+from pyspark.sql import Column, DataFrame
 
-from spark_hist_boost.data.rows import LABEL, OFFSET, WEIGHT
+from spark_hist_boost.data.names import nearest
+from spark_hist_boost.data.rows import GROUP, LABEL, OFFSET, VALIDATION, WEIGHT, read_rows
 from spark_hist_boost.data.survey import Schema
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.ml.columns import FeatureColumns, Found, find_column
+from spark_hist_boost.ml.columns import Found, find_column
+from spark_hist_boost.ml.feature_columns import FeatureColumns
 from spark_hist_boost.ml.feature_space import FeatureSpace
 from spark_hist_boost.ml.params import ColumnParams
+
+_SIDE_COLUMNS: dict[str, Callable[[Found], Column]] = {
+    WEIGHT: lambda found: found.plain("Weight column", text=False),
+    OFFSET: lambda found: found.plain("Offset column", text=False),
+    GROUP: Found.hashed,
+    VALIDATION: lambda found: found.flags("Validation column"),
+}
+INPUT_PARAMS = [
+    *("featuresCol", "featuresCols", "categoricalFeatures"),
+    *(f"{role}Col" for role in (LABEL, *_SIDE_COLUMNS)),
+]
 
 
 @dataclass(frozen=True)
@@ -31,29 +44,35 @@ class TrainingInput:
             raise InputError(f"featuresCols includes the label column '{label.field.name}'.")
         selected = [column.alias(f"f{slot}") for slot, column in enumerate(features.columns)]
         selected.append(label.plain("Label column", text=text_labels).alias(LABEL))
-        extras = {WEIGHT: params._value("weightCol"), OFFSET: params._value("offsetCol")}
-        for role in (role for role, name in extras.items() if name):
+        sides = {role: params._value(f"{role}Col") for role in _SIDE_COLUMNS}
+        for role in (role for role, name in sides.items() if name):
             found = find_column(dataset, params, f"{role}Col")
-            selected.append(found.plain(f"{role.title()} column", text=False).alias(role))
-        listed = [
-            _slot_of(item, features.names) for item in params._value("categoricalFeatures") or ()
-        ]
-        categorical = sorted({*listed, *features.nominal, *features.text})
-        columns = features.title, label.field.name, extras[WEIGHT], extras[OFFSET]
-        schema = Schema(*columns, features.names, categorical)
+            selected.append(_SIDE_COLUMNS[role](found).alias(role))
+        schema = Schema(features.title, label.field.name, *sides.values())
+        schema = replace(schema, feature_names=features.names)
+        listed = slots_of(params._value("categoricalFeatures") or [], schema, "categoricalFeatures")
+        schema = replace(schema, categorical=sorted({*listed, *features.nominal, *features.text}))
         return cls(dataset.select(selected), schema, label, features.text)
 
+    @property
+    def read(self) -> Callable:
+        return partial(read_rows, widths=self.schema.feature_names.widths)
+
     def space(self, width: int) -> FeatureSpace:
-        return FeatureSpace(width, list(self.schema.feature_names), self.text_slots)
+        names = self.schema.feature_names
+        return FeatureSpace(width, list(names.columns), self.text_slots, list(names.widths))
 
 
-def _slot_of(feature: int | str, names: list[str]) -> int:
-    if isinstance(feature, int):
-        return feature
-    if feature in names:
-        return names.index(feature)
-    if not names and re.fullmatch(r"f\d+", feature):  # as `featureNames` calls them
-        return int(feature[1:])
-    close = difflib.get_close_matches(feature, names, n=1)
-    hint = f" Did you mean '{close[0]}'?" if close else "" if names else " The slots have no names."
-    raise InputError(f"categoricalFeatures has '{feature}', which is not a feature.{hint}")
+def slots_of(features: list[int | str], schema: Schema, param: str) -> Iterator[int]:
+    """A number that has become a string, as a dict's key does, is still a slot."""
+    names = schema.feature_names
+    for feature in features:
+        if isinstance(feature, str) and (slot := names.find(feature)) is not None:
+            yield slot
+        elif isinstance(feature, int) or feature.isdecimal():
+            yield int(feature)
+        else:
+            hint = nearest(feature, names.columns) if names else " The slots have no names."
+            if feature in names.columns:
+                hint = f" It is a vector, whose slots are '{feature}_0', '{feature}_1', ..."
+            raise InputError(f"{param} has '{feature}', which is not a feature.{hint}")

@@ -1,57 +1,83 @@
 """A fit from end to end: read and survey the rows, bin them, and boost."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from pyspark.sql import DataFrame
 
-from spark_hist_boost.data.binning import find_bins
+from spark_hist_boost.cluster.failures import short_errors
+from spark_hist_boost.data.dataset import Dataset
 from spark_hist_boost.data.labels import ClassWeights, LabelMean
-from spark_hist_boost.data.profile import Profiler
-from spark_hist_boost.data.rows import read_rows
-from spark_hist_boost.data.survey import Survey, Surveyor
-from spark_hist_boost.ml.estimator import Trainer
-from spark_hist_boost.ml.params import TreeParams
+from spark_hist_boost.data.survey import Survey
+from spark_hist_boost.losses.metrics import Metric
+from spark_hist_boost.ml.constraints import constrained_settings
+from spark_hist_boost.ml.initial_model import Continuing
+from spark_hist_boost.ml.preparation import Preparation
+from spark_hist_boost.ml.shared_fits import SharedFits
 from spark_hist_boost.ml.summary import PhaseClock
-from spark_hist_boost.ml.training_input import TrainingInput
+from spark_hist_boost.ml.training_input import INPUT_PARAMS, TrainingInput
+from spark_hist_boost.ml.tree_params import TreeParams
 from spark_hist_boost.rounds.loop import train
 from spark_hist_boost.trees.learner import TreeLearner
 from spark_hist_boost.trees.targets import Target
+from spark_hist_boost.trees.validation import Validation
 
 
-class TreeEstimator(Trainer, TreeParams):
+class Goal(NamedTuple):
+    target: Target
+    make_model: Callable[..., Any]  # from the trees, the features and the summary
+
+
+class TreeEstimator(Continuing, TreeParams):
     _label_summary: type[LabelMean] | type[ClassWeights]
+    _metrics: Callable[[], list[Metric]]
 
-    def _model_maker(self, source: TrainingInput, survey: Survey) -> Callable[..., Any]:
-        """Check the labels, and return what builds the model from trees, features and summary."""
+    def fitMultiple(self, dataset: DataFrame, paramMaps: Sequence[dict]) -> Iterator[Any]:
+        """Maps that read the same columns read them once, and bin once for each distinct bins."""
+        estimators = [self.copy(each) for each in paramMaps]
+        keys = [repr([own._wishes(), *map(own._value, INPUT_PARAMS)]) for own in estimators]
+
+        def fit(index: int, preparation: Callable[[], Preparation]) -> Any:
+            with short_errors(dataset):
+                return estimators[index]._fit_on(preparation())
+
+        def prepare(index: int) -> Preparation:
+            return estimators[index]._prepared(dataset, shared=keys.count(keys[index]) > 1)
+
+        return SharedFits(keys, prepare, fit)
+
+    def _goal(self, source: TrainingInput, dataset: Dataset, survey: Survey) -> Goal:
+        """Checks the labels."""
         raise NotImplementedError
 
     def _fit(self, dataset: DataFrame) -> Any:
+        with short_errors(dataset), self._prepared(dataset, shared=False) as preparation:
+            return self._fit_on(preparation)
+
+    def _prepared(self, dataset: DataFrame, *, shared: bool) -> Preparation:
         source = TrainingInput.of(dataset, self, text_labels=self._label_summary is ClassWeights)
-        settings, clock = self._tree_settings(), PhaseClock()
-        with self._placed(source.frame) as placement:
+        return Preparation(source, self._wishes(), shared=shared)
+
+    def _fit_on(self, preparation: Preparation) -> Any:
+        source, clock = preparation.source, PhaseClock()
+        settings, metrics = self._tree_settings(), self._metrics()
+        with preparation.lock:
             with clock.phase("reading"):
-                profiler = Profiler(source.schema.categorical, settings.max_bins)
-                surveyor = Surveyor(source.schema, self._label_summary, profiler)
-                survey = surveyor.conclude(placement.read(read_rows, surveyor))
-                make_model = self._model_maker(source, survey)
-                target = Target.of(survey.labels)
+                survey = preparation.survey(self._label_summary, settings.max_bins)
+                settings = constrained_settings(self, source.schema, survey.width)
+                self._check_initial_model(source, survey.width)
+                target, make_model = self._goal(source, preparation.rows, survey)
+                validation = Validation.of(metrics, survey, source.schema, target.labels)
             with clock.phase("binning"):
-                placement.collect_if_small(survey.entries * len(target.initial_scores))
-                bins = find_bins(
-                    placement,
-                    survey,
-                    source.schema,
-                    settings.max_bins,
-                    settings.min_instances_per_node,
-                    settings.category_smoothing,
-                    exact=settings.exact,
-                )
-                learner = TreeLearner(settings, survey, bins, target)
-                route = placement.route(
-                    learner.to_blocks, learner.shard_bytes, needs_dealing=settings.needs_dealing
-                )
-            with clock.phase("training"):
-                traffic = train(learner, learner.program, route, survey.tally)
-        summary = clock.summary(learner.objective_history, survey.rows, traffic)
+                bins = preparation.bins(survey, settings, len(target.initial_scores))
+                learner = TreeLearner(settings, survey, bins, target, validation)
+                route = preparation.route(learner, bins, by_column=settings.by_column)
+        with clock.phase("training"):
+            traffic = train(learner, learner.program, route, survey.tally)
+        summary = replace(
+            clock.summary(learner.objective_history, survey.rows, traffic),
+            metricHistory=learner.metric_history.values,
+            bestIteration=learner.metric_history.best_iteration,
+        )
         return self._adopt(make_model(learner.ensemble(), source.space(survey.width), summary))

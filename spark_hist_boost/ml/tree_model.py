@@ -1,8 +1,9 @@
-"""What the classification and regression models share."""
+"""What the models of trees share."""
 
 from collections.abc import Sequence
-from functools import partial
-from typing import Any
+from dataclasses import asdict
+from functools import cached_property, partial
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -13,14 +14,15 @@ from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.exchange import Exchangeable
 from spark_hist_boost.ml.explaining import Contributions, leaf_vectors
 from spark_hist_boost.ml.feature_space import FeatureSpace
-from spark_hist_boost.ml.params import TreeParams
 from spark_hist_boost.ml.scoring import Vectors
 from spark_hist_boost.ml.summary import TrainingSummary
+from spark_hist_boost.ml.tree_params import TreeParams
 from spark_hist_boost.trees.describe import debug_lines, importance_table, trees_table
 from spark_hist_boost.trees.drawing import Svg, draw
 from spark_hist_boost.trees.ensemble import NODE_SCHEMA, Ensemble
 from spark_hist_boost.trees.predictor import Predictor
 from spark_hist_boost.trees.shap import Explainer
+from spark_hist_boost.trees.validation import MetricHistory
 
 
 class TreeModel(Exchangeable, TreeParams):
@@ -30,6 +32,19 @@ class TreeModel(Exchangeable, TreeParams):
         super().__init__(space, summary)
         self._ensemble, self._predictor = ensemble, Predictor.of(ensemble)
         self._scores = self._predictor.scores
+        self._validation = MetricHistory()
+        if summary is not None:
+            self._validation = MetricHistory(summary.metricHistory, summary.bestIteration)
+
+    @property
+    def metricHistory(self) -> dict[str, list[float]]:
+        """By name: each validation metric before any tree, and then after each iteration."""
+        return {name: list(values) for name, values in self._validation.values.items()}
+
+    @property
+    def bestIteration(self) -> int | None:
+        """After how many iterations the first metric was best. None without validation rows."""
+        return self._validation.best_iteration
 
     @property
     def getNumTrees(self) -> int:
@@ -77,14 +92,17 @@ class TreeModel(Exchangeable, TreeParams):
         """As `Contributions` has them."""
         return 1, [0]
 
+    @cached_property
+    def _explainer(self) -> Explainer:
+        return Explainer.of(self._ensemble, self._predictor)
+
     def _vectors(self) -> Vectors:
         vectors: Vectors = {}
         if self._value("leafCol"):
             vectors["leafCol"] = partial(leaf_vectors, self._predictor)
         if self._value("contributionCol"):
-            explainer = Explainer.of(self._ensemble, self._predictor)
             vectors["contributionCol"] = Contributions(
-                explainer, self.numFeatures, *self._score_blocks()
+                self._explainer, self.numFeatures, *self._score_blocks()
             )
         return vectors
 
@@ -100,14 +118,21 @@ class TreeModel(Exchangeable, TreeParams):
                 str(s): words.to_pylist() for s, words in ensemble.vocabularies.items()
             },
             "nodes": len(ensemble.nodes),
+            "validation": asdict(self._validation),
         }
         return super()._state()[0] | state, ensemble.nodes
 
-    @staticmethod
-    def _saved_trees(state: dict[str, Any], table: pa.Table) -> tuple[Ensemble, FeatureSpace]:
+    @classmethod
+    def _from_state(cls, state: dict[str, Any], table: pa.Table) -> Self:
         space = FeatureSpace(**state["features"])
         vocabularies = {int(slot): pa.array(words) for slot, words in state["vocabularies"].items()}
         ensemble = Ensemble(table.cast(NODE_SCHEMA), np.array(state["initialScores"]), vocabularies)
         if len(table) != state["nodes"] or not ensemble.is_sound(space.width):
             raise ValueError("its nodes do not form the trees that were saved")
-        return ensemble, space
+        model = cls._of_saved(state, ensemble, space)
+        model._validation = MetricHistory(**state.get("validation", {}))
+        return model
+
+    @classmethod
+    def _of_saved(cls, state: dict[str, Any], ensemble: Ensemble, space: FeatureSpace) -> Self:
+        raise NotImplementedError

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from spark_hist_boost.data.features import DENSE_VECTOR, SPARSE_VECTOR
 from spark_hist_boost.data.runs import offsets_of
 
-_SPARSE, _DENSE = 0, 1  # the `type` field of Spark's VectorUDT
 _DENSE_UP_TO = 4096  # longer vectors list only the values that are not 0
 
 
@@ -31,12 +31,16 @@ class RowVectors(NamedTuple):
         """As VectorUDT's own struct, which the JVM then need not convert."""
         rows = len(self.values)
         if self.size <= max(_DENSE_UP_TO, len(self.slots)):
-            kind, values = _DENSE, self.to_numpy().ravel()
+            kind, values = DENSE_VECTOR, self.to_numpy().ravel()
             offsets = pa.array(np.arange(rows + 1) * self.size, pa.int32())
             sizes, indices = pa.nulls(rows, pa.int32()), pa.nulls(rows, pa.list_(pa.int32()))
         else:
             stored = self.values != 0
-            kind, values, sizes = _SPARSE, self.values[stored], np.full(rows, self.size, np.int32)
+            kind, values, sizes = (
+                SPARSE_VECTOR,
+                self.values[stored],
+                np.full(rows, self.size, np.int32),
+            )
             offsets = pa.array(offsets_of(stored.sum(axis=1)), pa.int32())
             indices = pa.ListArray.from_arrays(
                 offsets, self.slots[stored.nonzero()[1]].astype(np.int32)

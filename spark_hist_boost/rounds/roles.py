@@ -45,7 +45,7 @@ class Block(Protocol):
         """uint64 [rows, sum of the rows' hashes]: adds up to a fingerprint of the whole set."""
 
     def deal(self, hands: int, salt: int) -> list[Self]:
-        """Divide the rows, with equal ones in the same hand; or else divide the columns."""
+        """Divide the rows, with equal ones or a query's in one hand; or else divide the columns."""
 
 
 class Shard(Protocol):

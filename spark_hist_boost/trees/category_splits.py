@@ -63,7 +63,7 @@ def best_categories(
                 left = plus(left, own, ranked[place])
                 if min(left[COUNT] - tried_rows, total[COUNT] - left[COUNT]) < min_group:
                     continue
-                score = children_score(left, total, l2, rules)
+                score = children_score(left, total, l2, 0, rules)
                 if score > -np.inf:
                     tried_rows = left[COUNT]
                 if score > best:

@@ -7,8 +7,10 @@ from spark_hist_boost.data.column_blocks import ColumnBlock
 from spark_hist_boost.rounds.message import Message
 from spark_hist_boost.rounds.roles import Owner, Sharing, Store
 from spark_hist_boost.trees.column_shard import ColumnShard, lay_out
+from spark_hist_boost.trees.exact_shard import ExactShard
 from spark_hist_boost.trees.problem import Problem
-from spark_hist_boost.trees.protocol import SIDES, best_of, passed_on
+from spark_hist_boost.trees.protocol import SIDES, best_of
+from spark_hist_boost.trees.reports import merge_reports
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,7 @@ class ColumnProgram:
         lay_out(self.problem, blocks, store)
 
     def shard(self, store: Store) -> ColumnShard:
-        return ColumnShard(self.problem, store)
+        return (ExactShard if self.problem.settings.exact else ColumnShard)(self.problem, store)
 
     def sharing(self, workers: int) -> Sharing:
         return Sharing()
@@ -29,8 +31,8 @@ class ColumnProgram:
 
     @staticmethod
     def merge(total: Message, other: Message) -> Message:
-        """Elects each node's better split. All shards have the same rows, so nothing is added."""
-        merged = passed_on(total | other) | best_of([total, other])
+        """Elects each node's better split."""
+        merged = merge_reports(total, other) | best_of([total, other])
         for place, column in enumerate(merged["columns"].tolist()):
             if column >= 0:
                 holder = total if total["columns"][place] == column else other

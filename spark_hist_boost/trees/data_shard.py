@@ -5,18 +5,21 @@ from collections.abc import Iterable
 import numpy as np
 
 from spark_hist_boost.data.blocks import ArrayBlock, concatenate
+from spark_hist_boost.data.row_coder import needs_ordering, row_order
 from spark_hist_boost.rounds.message import Message
 from spark_hist_boost.rounds.roles import Store
 from spark_hist_boost.trees.columns import Marks, lay_out_columns
 from spark_hist_boost.trees.histogram import as_message
 from spark_hist_boost.trees.problem import Problem
-from spark_hist_boost.trees.shard import TreeShard, lay_out_rows
+from spark_hist_boost.trees.shard import TreeShard, lay_out_state
 
 
 def lay_out(problem: Problem, blocks: Iterable[ArrayBlock], store: Store) -> None:
     block = concatenate(blocks, problem.empty_block)
+    if needs_ordering(block.by_row):
+        block = block.take(row_order(block.by_row))
     lay_out_columns(problem.layout, block, store)
-    lay_out_rows(problem, block.by_row, store)  # last, to reuse the memory that the bins have left
+    lay_out_state(problem, block.by_row, store)  # last, to reuse the memory that the bins had
 
 
 class DataShard(TreeShard):

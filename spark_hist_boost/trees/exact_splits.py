@@ -20,6 +20,7 @@ from spark_hist_boost.trees.gain import (
     Sums,
     added,
     children_score,
+    direction_of,
     is_larger,
     less,
     may_beat,
@@ -96,7 +97,7 @@ def best_boundary(
             missing, zeros = _sum_of(entries[end:stop], flat, spare[0]), total[COUNT] - stop + start
             if missing[COUNT]:
                 left = less(total, missing)
-                score = children_score(left, total, rules.l2, rules)
+                score = children_score(left, total, rules.l2, direction_of(column, rules), rules)
                 best = _better(
                     Boundary(score, column, _LATE - 1, 0, ALL_PRESENT, left, False), best
                 )
@@ -259,8 +260,9 @@ def _tried(
         following = int64(entries[place + run.step] >> RANK_SHIFT)
     if following == last:
         return best
-    score, upwards = children_score(near, total, rules.l2, rules), run.step > 0
+    upwards = run.step > 0
     left = near if upwards else less(total, near)
+    score = children_score(left, total, rules.l2, direction_of(run.column, rules), rules)
     missing_left = run.missing[COUNT] > 0 and (near[COUNT] > walked) == upwards
     turn = place + _LATE * missing_left
     missing_left = missing_left if run.missing[COUNT] else is_larger(left, total)

@@ -29,9 +29,12 @@ class Rules(NamedTuple):
     min_category_rows: int
     smoothing: float
     category_l2: float
+    directions: np.ndarray  # as in `Constraints`
+    low: float = -math.inf  # the bounds of the steps, in the node at hand
+    high: float = math.inf
 
     @classmethod
-    def of(cls, settings: TreeSettings, scale: np.ndarray) -> "Rules":
+    def of(cls, settings: TreeSettings, scale: np.ndarray, directions: np.ndarray) -> "Rules":
         return cls(
             math.ldexp(1.0, -int(scale[0])),
             math.ldexp(1.0, -int(scale[1])),
@@ -44,7 +47,12 @@ class Rules(NamedTuple):
             settings.min_instances_per_category,
             float(settings.category_smoothing),
             float(settings.category_reg_lambda),
+            directions,
         )
+
+    def within(self, low: float, high: float) -> "Rules":
+        same = low == self.low and high == self.high
+        return self if same else self._replace(low=low, high=high)
 
 
 def newton_step(sums: Sums, l2: float, rules: Rules) -> float:
@@ -56,21 +64,36 @@ def newton_step(sums: Sums, l2: float, rules: Rules) -> float:
 
 
 @helper
-def _score(gradient: int, hessian: int, l2: float, rules: Rules) -> float:
-    shrunk = max(abs(gradient * rules.gradient_unit) - rules.l1, 0.0)
-    return shrunk * shrunk / (hessian * rules.hessian_unit + l2)
+def _leaf(sums: Sums, l2: float, rules: Rules) -> tuple[float, float]:
+    """Its step within the bounds, and its score: twice what that step takes off the loss."""
+    gradient = sums[GRADIENT] * rules.gradient_unit
+    shrunk = math.copysign(max(abs(gradient) - rules.l1, 0.0), gradient)
+    curvature = sums[HESSIAN] * rules.hessian_unit + l2
+    best = -shrunk / curvature
+    if best < rules.low or best > rules.high:
+        step = min(max(best, rules.low), rules.high)
+        return step, -2.0 * (gradient * step + rules.l1 * abs(step)) - curvature * step * step
+    return best, shrunk * shrunk / curvature
 
 
 @helper
-def children_score(left: Sums, total: Sums, l2: float, rules: Rules) -> float:
-    """Minus infinity if a child is too small."""
-    right_hessian = total[HESSIAN] - left[HESSIAN]
-    least_hessian = min(left[HESSIAN], right_hessian) * rules.hessian_unit
-    least_rows = min(left[COUNT], total[COUNT] - left[COUNT])
+def direction_of(column: int, rules: Rules) -> int:
+    return rules.directions[column] if len(rules.directions) else 0
+
+
+@helper
+def children_score(left: Sums, total: Sums, l2: float, direction: int, rules: Rules) -> float:
+    """Minus infinity if a child is too small, or if their steps do not go in the direction."""
+    right = less(total, left)
+    least_hessian = min(left[HESSIAN], right[HESSIAN]) * rules.hessian_unit
+    least_rows = min(left[COUNT], right[COUNT])
     if least_rows < rules.min_rows or least_hessian < rules.min_hessian or least_hessian + l2 <= 0:
         return -np.inf
-    right_score = _score(total[GRADIENT] - left[GRADIENT], right_hessian, l2, rules)
-    return _score(left[GRADIENT], left[HESSIAN], l2, rules) + right_score
+    left_step, left_score = _leaf(left, l2, rules)
+    right_step, right_score = _leaf(right, l2, rules)
+    if left_step == right_step or direction * (right_step - left_step) < 0:
+        return -np.inf
+    return left_score + right_score
 
 
 @helper
@@ -118,14 +141,14 @@ def is_larger(left: Sums, total: Sums) -> bool:
 @kernel
 def bars(total: Sums, rules: Rules) -> tuple[float, float]:
     """The parent's score, and the score that its children must exceed."""
-    parent = _score(total[GRADIENT], total[HESSIAN], rules.l2, rules)
-    return parent, parent + max(rules.min_gain, parent * _NOISE)
+    parent = _leaf(total, rules.l2, rules)[1]
+    return parent, parent + max(rules.min_gain, abs(parent) * _NOISE)
 
 
 @helper
 def just_below(score: float) -> float:
-    """The next float down from a positive one."""
-    return float_from_bits(float_bits(score) - 1)
+    """The next float down."""
+    return float_from_bits(float_bits(score) + (1 if score < 0 else -1)) if score else -5e-324
 
 
 @helper

@@ -38,6 +38,8 @@ class Node:
     tree: int
     path: int = 1  # a leading 1, then a bit for each turn from the root; it depends on nothing else
     sums: Sums = (0, 0, 0)
+    bounds: tuple[float, float] = (-math.inf, math.inf)  # of the steps of it and all below it
+    used: frozenset[int] = frozenset()  # the columns that the path splits on
     split: Split | None = None  # the best one, whether or not it is taken
     children: tuple["Node", ...] = ()  # once expanded
     taken: bool = False
@@ -45,6 +47,13 @@ class Node:
     @property
     def depth(self) -> int:
         return self.path.bit_length() - 1
+
+    def in_preorder(self) -> Iterator["Node"]:
+        """It and the nodes below it, in the finished tree."""
+        stack = [self]
+        while stack:
+            yield (node := stack.pop())
+            stack += reversed(node.children) if node.taken else ()
 
     def child_sums(self) -> tuple[Sums, Sums]:
         assert self.split is not None

@@ -12,7 +12,7 @@ from spark_hist_boost.trees.protocol import Step
 class History:
     """Under the column learner a step has bits for every row, so saved scores replace old steps."""
 
-    scores: np.ndarray  # (outputs, rows), or (outputs, 1) where all rows have the same
+    scores: np.ndarray  # (outputs, rows); with no rows until some are saved
     saved_after: int = 0  # the iterations that `scores` include
     steps: list[Step] = field(default_factory=list)  # the later ones
 

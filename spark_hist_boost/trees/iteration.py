@@ -8,21 +8,22 @@ import numpy as np
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.losses.exact import from_digits
 from spark_hist_boost.losses.fixed_point import scale_bits
+from spark_hist_boost.losses.regression import RobustLoss
 from spark_hist_boost.rounds.message import Message, with_prefix
 from spark_hist_boost.rounds.roles import Exchange
+from spark_hist_boost.trees import bagging
+from spark_hist_boost.trees.constraints import widest_bounds
+from spark_hist_boost.trees.gain import newton_step
 from spark_hist_boost.trees.grower import Grower, Node, Split, can_split, children_can_split
 from spark_hist_boost.trees.histogram import COUNT
+from spark_hist_boost.trees.pacing import Pacing
 from spark_hist_boost.trees.problem import Problem
-from spark_hist_boost.trees.protocol import NO_NODE, SIDES, Found, Searches, Splits, Step
+from spark_hist_boost.trees.protocol import ASK, NO_NODE, SIDES, Found, Searches, Splits, Step
+from spark_hist_boost.trees.reports import raise_fault
 from spark_hist_boost.trees.retention import Retention
-from spark_hist_boost.trees.sampling import TreeSample
+from spark_hist_boost.trees.sampling import TreeSample, as_draws
+from spark_hist_boost.trees.scored_rows import MAGNITUDES
 from spark_hist_boost.trees.voting import ask_by_vote
-
-# Rough costs, to weigh work that may be wasted against a round. They never change the model.
-_SECONDS_A_CELL = 1.5e-9
-_SECONDS_AN_ENTRY = 1e-8
-_SECONDS_A_BYTE = 4e-9  # of a histogram: to send, merge, subtract and search
-_SECONDS_A_BYTE_SEARCHED = 1e-10
 
 _LARGEST_SUM = 1e150  # gains square it
 
@@ -33,39 +34,53 @@ class Iteration:
     ) -> None:
         """`scale` is a guess, such as the previous iteration's."""
         self._problem, self._exchange, self._number = problem, exchange, number
-        self.scale = scale
+        self._pacing, self.scale, self._top = Pacing(problem, exchange.costs), scale, 0.0
+        settings, overall = problem.settings, problem.earlier_iterations + number
         outputs = len(problem.initial_scores)
-        self.roots = [Node(output, number * outputs + output) for output in range(outputs)]
+        self.roots = [Node(output, overall * outputs + output) for output in range(outputs)]
+        if not isinstance(problem.loss, RobustLoss):  # whose steps are known only afterwards
+            for root in self.roots:
+                root.bounds = widest_bounds(settings)
+        self._by_gradient = bagging.samples_by_gradient(settings, overall)
         self._expanded: list[Node] = []
         self.sent = 0  # how many of their splits the shards have
-        settings, columns = problem.settings, len(problem.layout)
-        self._samples = [TreeSample(settings, columns, root.tree) for root in self.roots]
+        self._samples = [TreeSample(settings, len(problem.layout), r.tree) for r in self.roots]
         self._retention = Retention(settings.max_memory_in_mb << 20)
         self._root_batches = list(self._batches(self.roots))
+        if self._by_gradient:  # the opening round only tells which rows to sample
+            self._root_batches.insert(0, [])
 
     def open(
         self, previous: Step | None, *, growing: bool, saving: bool
-    ) -> tuple[Fraction, np.ndarray | None]:
-        """Bring the shards' scores up to date. Returns their total loss and, if `saving`, them.
+    ) -> tuple[Fraction, Message]:
+        """Bring the shards' scores up to date. Returns their total loss, and their reports.
 
         The right scale follows from the gradients, which this very round computes. It is rare
         that the guess is wrong and the round has to be repeated.
         """
-        opening = dict.fromkeys(["opening", *["saving"] * saving], np.empty(0))
-        if previous is not None:
-            opening |= with_prefix("previous", previous._asdict())
+        asked = dict.fromkeys(["opening", *["saving"] * saving], np.empty(0))
+        opening = with_prefix(ASK, asked) | with_prefix(
+            "previous", previous._asdict() if previous else {}
+        )
+        roots = self._root_batches[0] if growing else []
         while True:
             self._retention.clear()
-            result = self._search(self._root_batches[0] if growing else [], opening)
-            gradients, hessians, loss = map(from_digits, result["magnitudes"])
+            result = self._search(roots, opening)
+            gradients, hessians, loss = map(from_digits, result[MAGNITUDES])
+            if self._by_gradient:
+                share = Fraction(bagging.other_share(self._problem.settings))
+                gradients, hessians = gradients / share, hessians / share
             if max(gradients, hessians) > _LARGEST_SUM or loss > _LARGEST_SUM**2:
                 raise InputError(
                     f"The gradients overflowed after {self._number} iterations. Scale down the "
-                    "label or weight column, or lower stepSize."
+                    "label, weight or offset column, lower stepSize, or set maxLeafStep."
                 )
             guess, self.scale = self.scale, np.array([scale_bits(gradients), scale_bits(hessians)])
-            if not growing or guess.tolist() == self.scale.tolist():
-                return loss, result.get("scores_now")
+            if self._by_gradient:
+                self._top = bagging.least_top_importance(self._problem.settings, result)
+            if not roots or guess.tolist() == self.scale.tolist():
+                self.rules = self._problem.rules(self.scale)
+                return loss, result
 
     def grow(self, cutoffs: list[float]) -> list[float]:
         """Takes the cutoffs of the last iteration's trees, and returns this one's."""
@@ -82,6 +97,11 @@ class Iteration:
                 self._search(batch, {})
         return [grower.cutoff for grower in growers]
 
+    def ask(self, questions: Message) -> Message:
+        """A round for reports alone, once the trees are grown."""
+        self._retention.clear()
+        return self._search([], with_prefix(ASK, questions))
+
     def splits(self, earlier: int = 0) -> Splits:
         """Without the first few."""
         nodes = self._expanded[earlier:]
@@ -92,31 +112,23 @@ class Iteration:
         ]
         numbers, columns, lengths = np.array(table, np.int64).reshape(-1, 3).T
         bitmaps = np.concatenate([np.empty(0, np.uint8), *(split.bitmap for split in splits)])
-        return Splits(np.array([earlier]), numbers, columns, lengths, bitmaps)
+        return Splits(
+            np.array([earlier]), np.array([self._top]), numbers, columns, lengths, bitmaps
+        )
 
     def _worth_expanding(self, grower: Grower) -> list[Node]:
-        round_seconds = self._exchange.costs.round_seconds / len(self.roots)  # the trees share it
         ahead = grower.advance()
-        return [node for node, odds in ahead if odds * self._seconds(node) <= round_seconds]
-
-    def _seconds(self, parent: Node) -> float:
-        problem, rows = self._problem, self._rows_to_build(parent)
-        row = (
-            _SECONDS_A_CELL * len(problem.layout.dense) + _SECONDS_AN_ENTRY * problem.entries_a_row
-        )
-        searching = _SECONDS_A_BYTE_SEARCHED * problem.histogram_bytes(parent.sums[COUNT])
-        return rows * row + searching + _SECONDS_A_BYTE * problem.histogram_bytes(rows)
-
-    def _rows_to_build(self, node: Node) -> float:
-        """On one worker, for a root or for a parent's children."""
-        rows = min(sums[COUNT] for sums in node.child_sums()) if node.split else self._problem.rows
-        return rows / self._exchange.costs.workers
+        return [node for node, odds in ahead if self._pacing.is_worth_expanding(node, odds)]
 
     def _expand(self, node: Node) -> None:
-        first = len(self.roots) + 2 * len(self._expanded)
+        assert node.split is not None
+        first, column = len(self.roots) + 2 * len(self._expanded), node.split.column
+        sums, used = node.child_sums(), node.used | {column}
+        steps = (newton_step(own, self.rules.l2, self.rules) for own in sums)
+        bounds = self._problem.constraints.divided(node.bounds, column, steps)
         node.children = tuple(
-            Node(first + side, node.tree, 2 * node.path + side, sums)
-            for side, sums in enumerate(node.child_sums())
+            Node(first + side, node.tree, 2 * node.path + side, sums[side], bounds[side], used)
+            for side in (0, 1)
         )
         self._expanded.append(node)
 
@@ -125,19 +137,13 @@ class Iteration:
         batch: list[Node] = []
         used = 0
         for node in nodes:
-            size = self._answer_bytes(node)
+            size = self._pacing.answer_bytes(node, subtracting=self._retention.has(node))
             if batch and used + size > self._exchange.costs.answer_bytes:
                 yield batch
                 batch, used = [], 0
             batch.append(node)
             used += size
         yield batch
-
-    def _answer_bytes(self, node: Node) -> int:
-        problem, workers = self._problem, self._exchange.costs.workers
-        if not node.children or self._retention.has(node):
-            return problem.histogram_bytes(self._rows_to_build(node))
-        return sum(problem.histogram_bytes(child.sums[COUNT] / workers) for child in node.children)
 
     def _search(self, nodes: list[Node], extra: Message) -> Message:
         """One round: find the splits of these roots, or of these expanded nodes' children."""
@@ -158,8 +164,10 @@ class Iteration:
             result = ask_by_vote(self._exchange, request)
         else:
             result = self._exchange.ask(request)
+        raise_fault(result)
         self.sent = len(self._expanded)
-        self._record(searched, result)
+        if searched:
+            self._record(searched, result)
         return result
 
     def _plan(self, nodes: list[Node]) -> tuple[list[Node], list[Node], Searches]:
@@ -176,9 +184,17 @@ class Iteration:
                     searched.append(child)
                     sources.append((child.number, len(built) - 1, parent, self._output(child)))
         numbers, places, parents, outputs = np.array(sources, np.int64).reshape(-1, 4).T
-        draws = [self._samples[self._output(node)].node_draw(node.path) for node in searched]
-        as_array = np.array(draws, np.uint64).reshape(-1, 2)
-        return built, searched, Searches(numbers, places, parents, outputs, as_array)
+        bounds = np.array([node.bounds for node in searched]).reshape(-1, 2)
+        searches = Searches(numbers, places, parents, outputs, self._draws(searched), bounds)
+        return built, searched, searches
+
+    def _draws(self, nodes: list[Node]) -> np.ndarray:
+        allowed = [self._problem.constraints.allowed(node.used) for node in nodes]
+        listed = zip(nodes, allowed, strict=True)
+        draws = [
+            self._samples[self._output(node)].node_draw(node.path, own) for node, own in listed
+        ]
+        return as_draws(draws, allowed)
 
     def _output(self, node: Node) -> int:
         return node.tree % len(self.roots)
@@ -190,7 +206,8 @@ class Iteration:
         for place, (node, gain, column, total, left, threshold, size, mask) in listed:
             node.sums, node.split = tuple(total), None
             if column >= 0:
-                bitmap = result.get(f"{SIDES}.{place}", mask).copy()  # frees the message
-                node.split = Split(gain, column, tuple(left), mask.copy(), threshold, bitmap)
+                mask, sides = mask.copy(), result.get(f"{SIDES}.{place}")  # copies free the message
+                bitmap = mask if sides is None else sides.copy()
+                node.split = Split(gain, column, tuple(left), mask, threshold, bitmap)
                 if children_can_split(self._problem.settings, node):
                     self._retention.add(node, size)

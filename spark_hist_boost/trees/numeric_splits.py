@@ -10,6 +10,7 @@ from spark_hist_boost.trees.gain import (
     Sums,
     added,
     children_score,
+    direction_of,
     is_larger,
     just_below,
     less,
@@ -38,6 +39,7 @@ def _scan(
     missing: Sums,
     default: Sums,
     total: Sums,
+    column: int,
     rules: Rules,
     best: float,
 ) -> tuple[float, Threshold]:
@@ -55,7 +57,7 @@ def _scan(
             left = added(left, default) if step == middle else plus(left, cells, cell)
             if not may_beat(left, total, best, rules):
                 continue
-            score = children_score(left, total, rules.l2, rules)
+            score = children_score(left, total, rules.l2, direction_of(column, rules), rules)
             if score > best and left[COUNT] > before:
                 best, best_left, last = score, left, DEFAULT_BIN if step == middle else cell
                 missing_left = with_missing == 1 if missing[COUNT] else is_larger(left, total)
@@ -80,7 +82,8 @@ def best_dense_thresholds(
         column, start, stop = spans[span, 0], spans[span, 1], spans[span, 2]
         if is_drawn(column, draw):
             run, missing = (start + 1, stop, stop), plus(NOTHING, bins, start)
-            score, (left, last, side) = _scan(bins, run, missing, NOTHING, total, rules, scores[-1])
+            score, split = _scan(bins, run, missing, NOTHING, total, column, rules, scores[-1])
+            left, last, side = split
             if last != _NONE and rank(score, column, scores, columns) == 0:
                 best = left, last - start if last >= 0 else last, side
     return best
@@ -170,7 +173,7 @@ def _scan_sparse(
         return bar, (NOTHING, _NONE, False)
     has_missing = key_bin(cells[uint64(start), KEY]) == 0
     missing = plus(NOTHING, cells, start) if has_missing else NOTHING
-    default = less(total, stored)
+    default, column = less(total, stored), cells[uint64(start), KEY] >> COLUMN_SHIFT
     run = start + has_missing, stop - above, stop
-    score, (left, last, side) = _scan(cells, run, missing, default, total, rules, bar)
+    score, (left, last, side) = _scan(cells, run, missing, default, total, column, rules, bar)
     return score, (left, key_bin(cells[last, KEY]) if last >= 0 else last, side)

@@ -2,11 +2,11 @@
 
 from spark_hist_boost.rounds.message import Message, under_prefix
 from spark_hist_boost.rounds.roles import Owner, StateLost
-from spark_hist_boost.trees.gain import Rules
 from spark_hist_boost.trees.histogram import Histogram
 from spark_hist_boost.trees.layout import Spans
 from spark_hist_boost.trees.problem import Problem
-from spark_hist_boost.trees.protocol import NO_NODE, Found, Searches, passed_on
+from spark_hist_boost.trees.protocol import NO_NODE, Found, Searches
+from spark_hist_boost.trees.reports import passed_on
 from spark_hist_boost.trees.search import as_found, best_columns
 
 
@@ -45,7 +45,7 @@ def find_splits(
     problem: Problem, request: Message, histograms: list[Histogram], spans: list[Spans]
 ) -> Found:
     """For the nodes that a request has to be searched."""
-    layout, rules = problem.layout, Rules.of(problem.settings, request["scale"])
-    listed = zip(histograms, spans, request["search.draws"], strict=True)
-    best = [best_columns(layout, histogram, own, rules, draw, 1) for histogram, own, draw in listed]
-    return as_found(layout, histograms, best)
+    rules, draws = problem.rules_by_search(request), request["search.draws"]
+    listed = zip(histograms, spans, rules, draws, strict=True)
+    best = [best_columns(problem.layout, *search, 1) for search in listed]
+    return as_found(problem.layout, histograms, best)

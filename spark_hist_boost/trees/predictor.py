@@ -82,9 +82,11 @@ class Predictor:
         walk = _Walk.of(ensemble, slots)
         return cls(slots, ensemble.vocabularies, ensemble.initial_scores, walk, numbers)
 
-    def scores(self, features: Features) -> np.ndarray:
-        """float64 (outputs, rows). Trees are added in order, just as in training."""
+    def scores(self, features: Features, offsets: np.ndarray | None = None) -> np.ndarray:
+        """float64 (outputs, rows). Offsets and then trees are added in order, as in training."""
         scores = np.repeat(self.initial_scores[:, None], len(features), axis=1)
+        if offsets is not None:
+            scores += offsets
         tiled, entries = self._divided(features)
         for rows, tile in features.tiles(self.slots[tiled], self.vocabularies):
             _add_trees(tile, tiled, entries, len(self.slots), self.walk, scores, rows.start)

@@ -5,9 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from spark_hist_boost.data.blocks import ArrayBlock
-from spark_hist_boost.losses.pointwise import Loss
+from spark_hist_boost.losses.loss import Loss
+from spark_hist_boost.rounds.message import Message
+from spark_hist_boost.trees.constraints import Constraints
+from spark_hist_boost.trees.gain import Rules
 from spark_hist_boost.trees.layout import Layout
 from spark_hist_boost.trees.settings import TreeSettings
+from spark_hist_boost.trees.validation import Validation
 
 
 @dataclass(frozen=True)
@@ -15,17 +19,30 @@ class Problem:
     settings: TreeSettings
     loss: Loss
     initial_scores: np.ndarray  # one for each output
+    class_weights: np.ndarray  # by the class's place; empty where all are 1
+    earlier_iterations: int  # those of the model that is being continued
+    validation: Validation | None
+    constraints: Constraints
     layout: Layout
     empty_block: ArrayBlock
-    rows: int
+    rows: int  # for training
+    all_rows: int
     entries_a_row: float  # in the columns that are not dense, at most
+
+    def rules(self, scale: np.ndarray) -> Rules:
+        return Rules.of(self.settings, scale, self.constraints.directions)
+
+    def rules_by_search(self, request: Message) -> list[Rules]:
+        rules = self.rules(request["scale"])
+        return [rules.within(*bounds) for bounds in request["search.bounds"].tolist()]
 
     def shard_bytes(self) -> int:
         """Roughly what all shards take together, with each row's own state counted once."""
         bins, outputs = self.empty_block.by_row["bins"], len(self.initial_scores)
         row = 2 * bins.shape[1] * bins.itemsize + 28 + 28 * outputs
         entry = 28 + 8 * outputs if self.settings.exact else 8
-        return int(self.rows * (row + entry * self.entries_a_row)) + 48 * self.layout.sparse_cells
+        rows = self.all_rows * (row + entry * self.entries_a_row)
+        return int(rows) + 48 * self.layout.sparse_cells
 
     def histogram_bytes(self, rows: float) -> int:
         """An estimate, for a node of this many rows."""

@@ -12,7 +12,8 @@ from spark_hist_boost.trees.data_shard import DataShard, lay_out
 from spark_hist_boost.trees.histogram import CELLS, Histogram, as_message, merge_cells
 from spark_hist_boost.trees.owner import TreeOwner
 from spark_hist_boost.trees.problem import Problem
-from spark_hist_boost.trees.protocol import best_of, passed_on
+from spark_hist_boost.trees.protocol import best_of
+from spark_hist_boost.trees.reports import merge_reports, passed_on
 from spark_hist_boost.trees.voting import VOTES, VotingOwner, VotingShard
 
 # The size of all workers' root histograms together, from which they are merged in the tasks. Below
@@ -42,7 +43,7 @@ class TreeProgram:
 
     @staticmethod
     def merge(total: Message, other: Message) -> Message:
-        lists = {}
+        lists = merge_reports(total, other)
         for name in [name for name in total if name.endswith(CELLS)]:
             lists[name] = merge_cells(total.pop(name), other.pop(name))
         if VOTES in total:

@@ -12,15 +12,14 @@ A request has:
     search.*     for the owners: the nodes to find splits for, as `Searches`
     keep         for the owners: the nodes whose histograms are still needed
     previous.*   only when opening an iteration: the rest of the one just finished, as a `Step`
-    opening      present when opening an iteration
-    saving       present when the learner wants all rows' scores, under the column learner
+    ask.*        questions that are answered by reports:
+        opening      the sums of |gradient|, hessian and loss, the metrics, and GOSS's sketch
+        saving       all rows' scores, under the column learner
+        leaves       their residuals: a sketch within `ranges`, or the sums about `centres`
 
-An answer has:
-    ...          the built nodes' histograms, as `histogram.as_message` names them
-    magnitudes   only when opening: the sums of |gradient|, hessian and loss, as exact digits
-
-A result has `Found`'s arrays, and the magnitudes. `voting.py` and `column_shard.py` have their own
-answers.
+An answer has the built nodes' histograms, as `histogram.as_message` names them, and a result has
+`Found`'s arrays. Both have the reports (`reports.py`). `voting.py` and `column_shard.py` have their
+own answers.
 """
 
 from collections.abc import Iterator
@@ -31,6 +30,7 @@ import numpy as np
 from spark_hist_boost.rounds.message import Message
 
 NO_NODE = -1
+ASK = "ask"
 SIDES = "sides"  # the prefix of a searched node's bitmap, by its place in the search
 
 
@@ -38,6 +38,7 @@ class Splits(NamedTuple):
     """A run of an iteration's splits."""
 
     earlier: np.ndarray  # (1,): how many come before these
+    top: np.ndarray  # (1,): under GOSS, the importance from which a row is kept; 0 keeps them all
     nodes: np.ndarray
     columns: np.ndarray
     lengths: np.ndarray  # of each one's part of `bitmaps`
@@ -46,7 +47,7 @@ class Splits(NamedTuple):
     def listed(self) -> Iterator[tuple[int, int, np.ndarray]]:
         """Each one's node, column and bits."""
         stop = 0
-        for node, column, length in zip(*(array.tolist() for array in self[1:4]), strict=True):
+        for node, column, length in zip(*(array.tolist() for array in self[2:5]), strict=True):
             stop += length
             yield node, column, np.unpackbits(self.bitmaps[stop - length : stop])
 
@@ -55,6 +56,7 @@ class Step(NamedTuple):
     """A finished iteration. It may have splits below its leaves: tried, but not kept."""
 
     earlier: np.ndarray
+    top: np.ndarray
     nodes: np.ndarray
     columns: np.ndarray
     lengths: np.ndarray
@@ -74,7 +76,8 @@ class Searches(NamedTuple):
     built: np.ndarray
     parents: np.ndarray  # NO_NODE for a node that is built itself
     outputs: np.ndarray
-    draws: np.ndarray  # uint64 (nodes, 2)
+    draws: np.ndarray  # uint64 (nodes, 2 or more), as `is_drawn` takes them
+    bounds: np.ndarray  # (nodes, 2): the least and the greatest step that a child may take
 
 
 class Found(NamedTuple):
@@ -104,8 +107,3 @@ def best_of(results: list[Message]) -> Message:
     winners = np.lexsort((found.columns, -found.scores, found.columns < 0), axis=0)[0]
     best = Found(*(array[winners, np.arange(len(winners))] for array in found))
     return best._replace(sizes=found.sizes.max(axis=0))._asdict()
-
-
-def passed_on(answer: Message) -> Message:
-    """What the first owner hands to the learner as it is."""
-    return {name: answer[name] for name in ["magnitudes", "scores_now"] if name in answer}

@@ -1,5 +1,6 @@
 """The params that shape the trees, under Python names. `ml/params.py` documents them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -23,10 +24,26 @@ class TreeSettings:
     min_instances_per_category: int = 100
     category_smoothing: float = 10.0
     category_reg_lambda: float = 10.0
+    max_leaf_step: float = 0.0
+    boosting_type: str = "gbdt"
+    top_rate: float = 0.2
+    other_rate: float = 0.1
+    early_stopping_rounds: int = 0
+    validation_tol: float = 0.0
+    monotone_constraints: Sequence[tuple[int, int]] = ()  # slots, with their directions
+    interaction_constraints: Sequence[Sequence[int]] = ()  # groups of slots
     tree_learner: str = "data"
     split_method: str = "hist"
     top_k: int = 20
     max_memory_in_mb: int = 512
+
+    @property
+    def is_forest(self) -> bool:
+        return self.boosting_type == "rf"
+
+    @property
+    def samples_rows(self) -> bool:
+        return self.subsampling_rate < 1 or self.boosting_type == "goss"
 
     @property
     def votes(self) -> bool:
@@ -39,7 +56,7 @@ class TreeSettings:
     @property
     def needs_dealing(self) -> bool:
         """Whether a shard must get its blocks by `Block.deal`, rather than take those at hand."""
-        return self.subsampling_rate < 1 or self.votes or self.by_column
+        return self.samples_rows or self.votes or self.by_column
 
     @property
     def by_column(self) -> bool:

@@ -1,4 +1,4 @@
-"""A worker's rows, with their scores, gradients and places in the growing trees."""
+"""A worker's rows, with their places in the growing trees, kept in step with the learner."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -7,140 +7,144 @@ from itertools import islice
 
 import numpy as np
 
-from spark_hist_boost.data.blocks import HASHES, Arrays
-from spark_hist_boost.data.hashing import number_repeats
-from spark_hist_boost.errors import FitError
-from spark_hist_boost.losses.exact import ExactSum
-from spark_hist_boost.losses.fixed_point import quantise
-from spark_hist_boost.losses.pointwise import Derivatives
+from spark_hist_boost.data.blocks import Arrays
+from spark_hist_boost.errors import InputError
 from spark_hist_boost.rounds.message import Message, under_prefix
 from spark_hist_boost.rounds.roles import OutOfStep, Shard, Store
-from spark_hist_boost.trees import partition, sampling
+from spark_hist_boost.trees import partition
 from spark_hist_boost.trees.columns import Columns, Marks
 from spark_hist_boost.trees.histogram import Histogram
 from spark_hist_boost.trees.history import History
 from spark_hist_boost.trees.layout import Layout
 from spark_hist_boost.trees.problem import Problem
-from spark_hist_boost.trees.protocol import Splits, Step
+from spark_hist_boost.trees.protocol import ASK, Splits, Step
+from spark_hist_boost.trees.refit import residual_report
+from spark_hist_boost.trees.reports import SCORES, fault_report
+from spark_hist_boost.trees.scored_rows import ScoredRows, lay_out_rows
 
-MOST_ROWS = 2**32 - 1  # in one shard, which numbers them as uint32
-_SCORES_AT_ONCE = 1 << 13  # their derivatives stay in the CPU's cache, and in the same pages
-_UNKNOWN = np.iinfo(np.int64).min
-_ITERATION, _SCALE = 0, slice(1, 3)  # the stamp: which state the arrays are in
+# The stamp says which state the arrays are in. NaN matches no request.
+_ITERATION, _TOP, _SCALE = 0, 1, slice(2, 4)
+_ANY_SCALE = np.zeros(2, np.int64)
 
 
-def lay_out_rows(problem: Problem, by_row: Arrays, store: Store) -> None:
-    """Takes the hashes out of `by_row`, so that they are freed."""
-    hashes = by_row.pop(HASHES)
-    if len(hashes) > MOST_ROWS:
-        advice = "Use treeLearner='data'" if problem.settings.by_column else "Raise numWorkers"
-        raise FitError(f"A worker got over {MOST_ROWS:,} rows. {advice}.")
-    shape = (len(problem.initial_scores), len(hashes))
-    sampled = problem.settings.subsampling_rate < 1
-    store["row_keys"] = number_repeats(hashes) if sampled else np.empty(0, np.uint64)
-    store["labels"], store["weights"] = by_row["labels"], by_row["weights"]
-    store["scores"] = np.zeros(shape)
-    store["pairs"] = np.zeros((*shape, 2), np.int64)
-    store["order"] = np.zeros(shape, np.uint32)
-    store["stamp"] = np.full(3, _UNKNOWN)
+def lay_out_state(problem: Problem, by_row: Arrays, store: Store) -> None:
+    lay_out_rows(problem, by_row, store)
+    store["order"] = np.zeros(store["scores"].shape, np.uint32)
+    store["stamp"] = np.full(4, np.nan)
 
 
 class TreeShard(Shard):
     """What the shards of all tree learners have in common."""
 
+    _reports = True  # where shards have the same rows, only one of them does
+
     def __init__(self, problem: Problem, store: Store, layout: Layout) -> None:
         self._problem, self._store, self._layout = problem, store, layout
-        self._stamp, self._scores = store["stamp"], store["scores"]
-        self._pairs, self._order = store["pairs"], store["order"]
-        self._columns = Columns(layout, store)
+        self._stamp, self._order = store["stamp"], store["order"]
+        self._rows, self._columns = ScoredRows(problem, store), Columns(layout, store)
         self.rows = self._order.shape[1]
         self._spare = np.empty(self.rows, np.uint32)
 
     def restore(self, snapshot: Message) -> None:
         history = History.unpacked(snapshot)
         with self._changing() as stamp:
-            self._scores[:] = history.scores
-            stamp[:] = history.saved_after, _UNKNOWN, _UNKNOWN
-            self._plant(history.saved_after)
+            self._rows.reset(history.scores)
+            self._begin(history.saved_after, stamp)
             for step in history.steps:
                 self._finish(step, stamp)
             if under_way := under_prefix("split", snapshot):
-                self._apply(Splits(**under_way))
+                self._replay(Splits(**under_way), stamp)
 
     def answer(self, request: Message) -> Message:
-        iteration, previous = int(request["iteration"]), under_prefix("previous", request)
-        if self._stamp[_ITERATION] not in (iteration, iteration - bool(previous)):
-            raise OutOfStep
-        answer = {}
-        with self._changing() as stamp:
-            if stamp[_ITERATION] < iteration:
-                self._finish(Step(**previous), stamp)
-            if "opening" in request or stamp[_SCALE].tolist() != request["scale"].tolist():
-                magnitudes = self._compute_gradients(request["scale"])
-                stamp[_SCALE] = request["scale"]
-                if "opening" in request:
-                    answer["magnitudes"] = magnitudes
-            self._apply(Splits(**under_prefix("split", request)))
-        return answer | self._report(request)
+        asked = under_prefix(ASK, request)
+        try:
+            reports = self._advance(request, opening="opening" in asked)
+            if self._reports:
+                reports |= self._answers(asked, int(request["iteration"]))
+        except InputError as error:
+            return fault_report(error) | self._report(request)
+        return (reports if self._reports else {}) | self._report(request)
 
     @abstractmethod
     def _report(self, request: Message) -> Message:
-        """The answer, once the state is the one that the request names."""
+        """The answer to the searches, once the state is the one that the request names."""
 
     @abstractmethod
     def _marks(self, node: np.ndarray, column: int, bits: np.ndarray) -> Marks:
         """How a split parts the rows of the node that has this record."""
 
-    def _histogram(self, node: int, request: Message) -> Histogram:
+    def _advance(self, request: Message, *, opening: bool) -> Message:
+        iteration, previous = int(request["iteration"]), under_prefix("previous", request)
+        if self._stamp[_ITERATION] not in (iteration, iteration - bool(previous)):
+            raise OutOfStep
+        reports, splits = {}, Splits(**under_prefix("split", request))
+        with self._changing() as stamp:
+            if stamp[_ITERATION] < iteration:
+                self._finish(Step(**previous), stamp)
+            if opening or stamp[_TOP:].tolist() != [splits.top[0], *request["scale"].tolist()]:
+                reports = self._derive(request["scale"], splits.top[0], stamp)
+            self._apply(splits)
+        return reports if opening else {}
+
+    def _answers(self, asked: Message, iteration: int) -> Message:
+        reports = self._rows.validate(iteration) if "opening" in asked else {}
+        if "saving" in asked:
+            reports[SCORES] = self._rows.scores.copy()
+        if "leaves" in asked:
+            parts = (self._rows.residuals(self._bagged(leaf)[1]) for leaf in asked["leaves"])
+            reports |= residual_report(parts, asked)
+        return reports
+
+    def _bagged(self, node: int) -> tuple[int, np.ndarray]:
+        """Its tree, and its rows that are in the bag."""
         tree, start, stop, *_ = self._store["records"][node].tolist()
-        rows = self._order[tree, start:stop]
-        return self._columns.histogram(rows, self._pairs[tree], request["draws"][tree])
+        return tree, self._order[tree, start:stop]
+
+    def _histogram(self, node: int, request: Message) -> Histogram:
+        tree, rows = self._bagged(node)
+        return self._columns.histogram(rows, self._rows.pairs[tree], request["draws"][tree])
 
     @contextmanager
     def _changing(self) -> Iterator[np.ndarray]:
         """A process that dies in here leaves a stamp that matches no request."""
         stamp = self._stamp.copy()
-        self._stamp[_ITERATION] = _UNKNOWN
+        self._stamp[_ITERATION] = np.nan
         yield stamp
-        self._stamp[_SCALE] = stamp[_SCALE]
+        self._stamp[_TOP:] = stamp[_TOP:]
         self._stamp[_ITERATION] = stamp[_ITERATION]
 
     def _finish(self, step: Step, stamp: np.ndarray) -> None:
-        self._apply(step.splits)
-        records = self._store["records"]
-        partition.add_leaf_values(self._scores, self._order, records, step.leaves, step.values)
-        stamp[:] = stamp[_ITERATION] + 1, _UNKNOWN, _UNKNOWN
-        self._plant(int(stamp[_ITERATION]))
+        self._replay(step.splits, stamp)
+        scores, records = self._rows.scores, self._store["records"]
+        partition.add_leaf_values(scores, self._order, records, step.leaves, step.values)
+        self._begin(int(stamp[_ITERATION]) + 1, stamp)
 
-    def _plant(self, iteration: int) -> None:
-        """Put every row into the roots, with the sampled ones first."""
-        trees, rows = self._order.shape
-        if self._problem.settings.subsampling_rate < 1:
-            bag = sampling.in_bag(self._problem.settings, self._store["row_keys"], iteration)
-            bagged = int(bag.sum())
+    def _replay(self, splits: Splits, stamp: np.ndarray) -> None:
+        """Under GOSS, only the gradients tell which rows were in the bag."""
+        if stamp[_TOP] != splits.top[0]:
+            self._derive(_ANY_SCALE, splits.top[0], stamp)
+        self._apply(splits)
+
+    def _begin(self, iteration: int, stamp: np.ndarray) -> None:
+        stamp[:] = iteration, 0, np.nan, np.nan
+        self._plant(self._rows.bag(iteration))
+
+    def _derive(self, scale: np.ndarray, top: float, stamp: np.ndarray) -> Message:
+        reports, bag = self._rows.derive(int(stamp[_ITERATION]), scale, top)
+        if stamp[_TOP] != top:
+            self._plant(bag)
+        stamp[_TOP], stamp[_SCALE] = top, scale
+        return reports
+
+    def _plant(self, bag: np.ndarray | None) -> None:
+        """Put every row into the roots, with those in the bag first."""
+        (trees, rows), bagged = self._order.shape, self._rows.training
+        self._order[:] = np.arange(rows, dtype=np.uint32)
+        if bag is not None:
+            bagged = int(np.count_nonzero(bag))
             self._order[:, :bagged] = np.flatnonzero(bag)
-            self._order[:, bagged:] = np.flatnonzero(~bag)
-        else:
-            bagged = rows
-            self._order[:] = np.arange(rows, dtype=np.uint32)
+            self._order[:, bagged : len(bag)] = np.flatnonzero(~bag)
         self._store["records"] = partition.root_records(trees, bagged, rows)
-
-    def _compute_gradients(self, scale: np.ndarray) -> np.ndarray:
-        labels, weights = self._store["labels"], self._store["weights"]
-        factors = np.ldexp(1.0, scale)
-        sums = [ExactSum(absolute=True) for _ in Derivatives._fields]
-        step = max(_SCORES_AT_ONCE // len(self._scores), 256)
-        for start in range(0, len(labels), step):
-            rows = slice(start, start + step)
-            with np.errstate(over="ignore", invalid="ignore"):  # the learner sees it in the sums
-                derivatives = self._problem.loss.derivatives(self._scores[:, rows], labels[rows])
-                for total, values in zip(sums, derivatives, strict=True):
-                    if len(weights):
-                        values *= weights[rows]
-                    total.add(values)
-            for gradients, hessians, pairs in zip(*derivatives[:2], self._pairs, strict=True):
-                quantise(gradients, hessians, factors, pairs[rows])
-        return np.array([total.digits() for total in sums])
 
     def _apply(self, splits: Splits) -> None:
         """Apply those of the splits that are new here."""
@@ -149,10 +153,8 @@ class TreeShard(Shard):
         if known < 0:
             raise OutOfStep
         if known < len(splits.nodes):
-            used, records = (
-                len(records),
-                partition.with_room(records, 2 * (len(splits.nodes) - known)),
-            )
+            used = len(records)
+            records = partition.with_room(records, 2 * (len(splits.nodes) - known))
             for node, column, bits in islice(splits.listed(), known, None):
                 used += 2
                 with self._marks(records[node], column, bits) as marks:

@@ -45,6 +45,7 @@ def lay_out_sorted(block: ColumnBlock, outputs: int, store: Store) -> None:
     table = store["bounds"] = np.concatenate(bounds)
     lengths = table[:, STOP] - table[:, NEGATIVE]
     store["rank_columns"] = np.arange(len(table), dtype=np.uint32).repeat(lengths)
+    store["peaks"] = np.zeros(outputs, np.int64)
     store["stretches"] = stretches.T.copy()
     store["rank_values"] = np.concatenate(distinct, dtype=np.float64)
     store["entries"], store["entry_order"] = entries, np.zeros((outputs, used), np.uint64)

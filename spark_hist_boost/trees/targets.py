@@ -1,29 +1,63 @@
-"""What is to be predicted: the loss and the initial scores that follow from all the labels."""
+"""What is to be predicted: the loss, and the scores that boosting starts from."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
-from spark_hist_boost.data.labels import ClassWeights, Label, LabelMean
-from spark_hist_boost.errors import InputError
-from spark_hist_boost.losses.pointwise import LogisticLoss, Loss, SoftmaxLoss, SquaredLoss
+from spark_hist_boost.data.dataset import Dataset
+from spark_hist_boost.data.labels import Label
+from spark_hist_boost.data.row_coder import RowCoder
+from spark_hist_boost.data.survey import Survey
+from spark_hist_boost.losses.classification import LogisticLoss, SoftmaxLoss
+from spark_hist_boost.losses.custom import Function, PythonLoss
+from spark_hist_boost.losses.loss import Loss
+from spark_hist_boost.trees.ensemble import Ensemble
+from spark_hist_boost.trees.intercepts import intercept, log_odds_beside_offsets
+from spark_hist_boost.trees.predictor import Predictor
 
 
 @dataclass(frozen=True)
 class Target:
     loss: Loss
-    initial_scores: list[float]
+    initial_scores: list[float]  # with a prior, 0: each row starts from its own scores
     total_weight: Fraction
-    labels: list[Label] | None = None  # the classes that have rows, in order
+    prior: Ensemble | None = None
+    labels: list[Label] | None = None  # the classes that have outputs, in order
+    class_weights: Sequence[float] = ()  # of those; empty where all are 1
 
     @classmethod
-    def of(cls, labels: LabelMean | ClassWeights) -> "Target":
-        if isinstance(labels, LabelMean):
-            if abs(labels.weighted_sum) >= 2**1000:
-                raise InputError(
-                    "The labels' sum overflows. Scale down the label or weight column."
-                )
-            return cls(SquaredLoss(), [float(labels.weighted_sum / labels.weight)], labels.weight)
-        seen = sorted(labels.by_label)
-        weights = [labels.by_label[label] for label in seen]
-        loss = LogisticLoss() if len(seen) == 2 else SoftmaxLoss()
-        return cls(loss, loss.initial_scores(weights), sum(weights, Fraction()), seen)
+    def of_numbers(
+        cls, loss: Loss, dataset: Dataset, survey: Survey, prior: Ensemble | None = None
+    ) -> "Target":
+        """May read `dataset` again, as may `of_classes`."""
+        start = 0.0 if prior else intercept(loss, dataset, survey)
+        return cls(loss, [start], survey.labels.weight, prior)
+
+    @classmethod
+    def of_classes(
+        cls,
+        labels: list[Label],
+        class_weights: Sequence[float],
+        dataset: Dataset,
+        survey: Survey,
+        prior: Ensemble | None = None,
+    ) -> "Target":
+        factors = list(class_weights) or [1.0] * len(labels)
+        listed = zip(labels, factors, strict=True)
+        weights = [survey.labels.by_label.get(label, 0) * Fraction(own) for label, own in listed]
+        outputs = len(prior.initial_scores) if prior else 1 if len(labels) == 2 else len(labels)
+        loss = LogisticLoss() if outputs < len(labels) else SoftmaxLoss()
+        if prior:
+            starts = [0.0] * outputs
+        elif survey.has_offsets and len(labels) == 2:
+            starts = [log_odds_beside_offsets(dataset, labels, factors, weights)]
+        else:
+            starts = loss.initial_scores(weights)
+        return cls(loss, starts, sum(weights, Fraction()), prior, labels, class_weights)
+
+    def by_function(self, function: Function) -> "Target":
+        return replace(self, loss=PythonLoss(function, self.loss))
+
+    def coder(self) -> RowCoder:
+        prior = Predictor.of(self.prior).scores if self.prior else None
+        return RowCoder(self.labels, len(self.initial_scores), prior)

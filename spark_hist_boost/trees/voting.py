@@ -18,7 +18,8 @@ from spark_hist_boost.trees.layout import Layout, Spans, TreeLayout
 from spark_hist_boost.trees.own_histograms import OwnHistograms
 from spark_hist_boost.trees.owner import find_splits
 from spark_hist_boost.trees.problem import Problem
-from spark_hist_boost.trees.protocol import passed_on
+from spark_hist_boost.trees.protocol import ASK
+from spark_hist_boost.trees.reports import passed_on
 from spark_hist_boost.trees.search import best_columns
 
 VOTES = "votes"  # float64 (nominations, 3): the node's place in the search, the column, its gain
@@ -30,7 +31,9 @@ _NO_BINS = np.empty((0, 3), np.int64)
 
 def ask_by_vote(exchange: Exchange, request: Message) -> Message:
     election = exchange.ask(request)
-    opened = {name: array for name, array in request.items() if name != "opening"}
+    if not len(request["search.nodes"]):
+        return election
+    opened = {name: array for name, array in request.items() if not name.startswith(ASK)}
     found = exchange.ask(opened | {_ELECTED: election.pop(_ELECTED)})
     return found | election | {"sizes": election["sizes"] // exchange.costs.workers}
 
@@ -55,8 +58,9 @@ class VotingShard(DataShard):
         self, request: Message, histograms: list[Histogram], trees: list[TreeLayout]
     ) -> Message:
         problem, votes = self._problem, []
-        rules = _for_share(Rules.of(problem.settings, request["scale"]), self.rows / problem.rows)
-        for place, (histogram, tree) in enumerate(zip(histograms, trees, strict=True)):
+        listed = zip(histograms, trees, problem.rules_by_search(request), strict=True)
+        for place, (histogram, tree, whole) in enumerate(listed):
+            rules = _for_share(whole, self._rows.training / problem.rows)
             search = histogram, tree.shares(1)[0].spans, rules, request["search.draws"][place]
             best = best_columns(problem.layout, *search, _NOMINEES_A_SEAT * problem.settings.top_k)
             votes += [(place, candidate.column, candidate.gain) for candidate in best]

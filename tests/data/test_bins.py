@@ -6,6 +6,7 @@ from spark_hist_boost.data import categories
 from spark_hist_boost.data.binning import find_bins
 from spark_hist_boost.data.labels import LabelMean
 from spark_hist_boost.data.profile import Profiler
+from spark_hist_boost.data.row_coder import RowCoder
 from spark_hist_boost.data.survey import Schema, Surveyor
 from tests.local import chunked
 
@@ -30,7 +31,9 @@ def binned(x, max_bins=255, min_rows=1, categorical=(), **layout):
     surveyor = Surveyor(schema, LabelMean, Profiler(categorical, max_bins))
     survey = surveyor.conclude(dataset.aggregate(surveyor))
     bins = find_bins(dataset, survey, schema, max_bins, min_rows, 10)
-    return bins, np.vstack([b.by_row["bins"] for rows in dataset for b in bins.blocks(rows, None)])
+    return bins, np.vstack(
+        [b.by_row["bins"] for rows in dataset for b in bins.blocks(rows, RowCoder())]
+    )
 
 
 @pytest.mark.parametrize("shape", SHAPES)

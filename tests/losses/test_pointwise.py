@@ -5,8 +5,9 @@ import numba
 import numpy as np
 import pytest
 
+from spark_hist_boost.losses.classification import LogisticLoss, SoftmaxLoss
 from spark_hist_boost.losses.elementary import exp, log
-from spark_hist_boost.losses.pointwise import LogisticLoss, SoftmaxLoss, SquaredLoss
+from spark_hist_boost.losses.regression import SquaredLoss
 
 LOSSES = [(SquaredLoss(), 1, 1.0), (LogisticLoss(), 1, 1.0), (SoftmaxLoss(), 4, 4 / 3)]
 

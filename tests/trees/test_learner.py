@@ -3,7 +3,7 @@ import pytest
 from sklearn.metrics import log_loss
 
 from spark_hist_boost import InputError
-from spark_hist_boost.losses.pointwise import softmax
+from spark_hist_boost.losses.classification import softmax
 from spark_hist_boost.trees.sampling import subset_size
 from tests.local import fit, sample
 

@@ -8,7 +8,13 @@ import numpy as np
 
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.trees.ensemble import TreeNode
-from spark_hist_boost.trees.formats.portable import Portable, Task, assembled, in_preorder
+from spark_hist_boost.trees.formats.portable import (
+    LOGARITHMIC,
+    Portable,
+    Task,
+    assembled,
+    in_preorder,
+)
 from spark_hist_boost.trees.formats.to_lightgbm import (
     CATEGORICAL,
     DEFAULT_LEFT,
@@ -16,7 +22,14 @@ from spark_hist_boost.trees.formats.to_lightgbm import (
     ZERO_IS_MISSING,
 )
 
-_PLAIN = {"regression", "regression_l1", "huber", "fair", "quantile", "mape"}
+_PLAIN = "regression", "regression_l1", "huber", "fair", "quantile", "mape"
+_TASKS: dict[str, Task] = {
+    "multiclass": "multiclass",
+    "lambdarank": "ranking",
+    "rank_xendcg": "ranking",
+    **{name: name for name in LOGARITHMIC},
+    **dict.fromkeys(_PLAIN, "regression"),
+}
 
 Fields = dict[str, list[str]]
 
@@ -52,13 +65,11 @@ def _task(objective: list[str]) -> tuple[Task, float]:
     """With the factor that turns its scores into ours."""
     if objective[0] == "binary":
         return "binary", float(objective[1].removeprefix("sigmoid:"))
-    if objective[0] == "multiclass":
-        return "multiclass", 1.0
-    if objective[0] in _PLAIN and "sqrt" not in objective:
-        return "regression", 1.0
+    if objective[0] in _TASKS and "sqrt" not in objective:
+        return _TASKS[objective[0]], 1.0
     raise InputError(
         f"LightGBM's objective '{' '.join(objective)}' cannot be read. These can: binary, "
-        f"multiclass, {', '.join(sorted(_PLAIN))}."
+        f"{', '.join(_TASKS)}."
     )
 
 

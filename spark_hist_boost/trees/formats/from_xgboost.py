@@ -9,13 +9,23 @@ import numpy as np
 
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.trees.ensemble import TreeNode
-from spark_hist_boost.trees.formats.portable import Portable, Task, assembled, in_preorder
+from spark_hist_boost.trees.formats.portable import (
+    LOGARITHMIC,
+    Portable,
+    Task,
+    assembled,
+    in_preorder,
+)
 
 _PLAIN = ["squarederror", "absoluteerror", "pseudohubererror", "quantileerror", "squaredlogerror"]
 _TASKS: dict[str, Task] = {
     "binary:logistic": "binary",
     "multi:softprob": "multiclass",
     "multi:softmax": "multiclass",
+    "count:poisson": "poisson",
+    "reg:gamma": "gamma",
+    "reg:tweedie": "tweedie",
+    **{f"rank:{name}": "ranking" for name in ("ndcg", "pairwise", "map")},
     **{f"reg:{name}": "regression" for name in _PLAIN},
 }
 # XGBoost parts unknown codes from missing values, and we do not. So this many are made known.
@@ -35,6 +45,8 @@ def from_xgboost(text: str | bytes) -> Portable:
     scores = np.broadcast_to(np.float32(json.loads(sizes["base_score"])), outputs).astype(float)
     if task == "binary":
         scores = np.log(scores / (1 - scores))
+    elif task in LOGARITHMIC:
+        scores = np.log(scores)
     words, names = _words(nodes, booster), learner.get("feature_names", [])
     return assembled(nodes, scores, words, task, names, int(sizes["num_feature"]))
 

@@ -13,7 +13,9 @@ from spark_hist_boost.trees.ensemble import Ensemble, TreeNode
 
 _LARGEST_CATEGORY = 1 << 16  # a split has a bit for each number up to its largest
 
-Task = Literal["regression", "binary", "multiclass"]
+Task = Literal["regression", "poisson", "gamma", "tweedie", "binary", "multiclass", "ranking"]
+LOGARITHMIC: tuple[Task, ...] = "poisson", "gamma", "tweedie"  # their scores are logs of means
+
 Tree = tuple[list[TreeNode], list[int]]  # its nodes in preorder, and their right children
 
 

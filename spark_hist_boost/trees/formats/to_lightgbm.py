@@ -7,13 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from spark_hist_boost.data.features import name_of
+from spark_hist_boost.data.names import name_of
 from spark_hist_boost.trees.ensemble import LEAF, TreeNode
 from spark_hist_boost.trees.formats.portable import Portable
 
 CATEGORICAL, DEFAULT_LEFT, ZERO_IS_MISSING, NAN_IS_MISSING = 1, 2, 4, 8  # in a `decision_type`
 _OBJECTIVES = {
     "regression": "regression",
+    "poisson": "poisson",
+    "gamma": "gamma",
+    "tweedie": "tweedie",
+    "ranking": "lambdarank",
     "binary": "binary sigmoid:1",
     "multiclass": "multiclass num_class:{}",
 }

@@ -6,16 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from spark_hist_boost.data.features import name_of
+from spark_hist_boost.data.names import name_of
 from spark_hist_boost.data.runs import offsets_of
 from spark_hist_boost.trees.ensemble import LEAF, TreeNode
-from spark_hist_boost.trees.formats.portable import Portable
+from spark_hist_boost.trees.formats.portable import LOGARITHMIC, Portable
 
 _OBJECTIVES = {
     "regression": "reg:squarederror",
+    "poisson": "count:poisson",
+    "gamma": "reg:gamma",
+    "tweedie": "reg:tweedie",
+    "ranking": "rank:ndcg",
     "binary": "binary:logistic",
     "multiclass": "multi:softprob",
 }
+_AT_NO_SCORE = {"binary": "0.5", **dict.fromkeys(LOGARITHMIC, "1")}
 _NO_PARENT = 2**31 - 1
 _INT64_ARRAY = 15  # among the kinds of XGBoost's JSON values
 
@@ -42,12 +47,13 @@ def to_xgboost(model: Portable) -> str:
             for slot in range(model.width * bool(categorical))
         ],
         "gradient_booster": {"name": "gbtree", "model": booster | _encoding(model)},
-        "learner_model_param": {"base_score": "0.5" if model.task == "binary" else "0"}
-        | classes
-        | sizes,
+        "learner_model_param": {"base_score": _AT_NO_SCORE.get(model.task, "0")} | classes | sizes,
         "objective": {
             "name": _OBJECTIVES[model.task],
             "reg_loss_param": {"scale_pos_weight": "1"},
+            "poisson_regression_param": {},
+            "tweedie_regression_param": {},
+            "lambdarank_param": {},
             "softmax_multiclass_param": classes,
         },
     }

@@ -1,64 +1,47 @@
-"""Losses that depend on one row at a time. Scores are float64 (outputs, rows)."""
+"""Log loss, for two classes and for more."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from decimal import Context, Decimal
 from fractions import Fraction
-from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from spark_hist_boost.compiled import kernel
-from spark_hist_boost.losses.elementary import exp, log
+from spark_hist_boost.losses.elementary import exp, exp_of, log, log_of_fraction
+from spark_hist_boost.losses.loss import Derivatives, Loss
 
 CERTAIN = 1000.0  # a margin whose rival has probability exactly 0
 
 
-class Derivatives(NamedTuple):
-    gradients: np.ndarray  # (outputs, rows)
-    hessians: np.ndarray  # (outputs, rows)
-    losses: np.ndarray  # (rows,), never negative
-
-    @classmethod
-    def like(cls, scores: np.ndarray) -> "Derivatives":
-        return cls(np.empty(scores.shape), np.empty(scores.shape), np.empty(scores.shape[1]))
-
-
-class Loss(Protocol):
-    def derivatives(self, scores: np.ndarray, labels: np.ndarray) -> Derivatives: ...
-
-
 @dataclass(frozen=True)
-class SquaredLoss:
-    """Half the squared error, so that the hessian is 1."""
-
-    def derivatives(self, scores: np.ndarray, labels: np.ndarray) -> Derivatives:
-        errors = scores - labels
-        return Derivatives(errors, np.ones(scores.shape), 0.5 * errors[0] * errors[0])
-
-
-@dataclass(frozen=True)
-class LogisticLoss:
+class LogisticLoss(Loss):
     """Two classes, labelled 0 and 1. The one output is the log-odds."""
 
+    name = "logloss"
+
     def initial_scores(self, class_weights: Sequence[Fraction]) -> list[float]:
-        return [_portable_log(class_weights[1] / class_weights[0])]
+        return [log_of_fraction(class_weights[1] / class_weights[0])]
 
     def derivatives(self, scores: np.ndarray, labels: np.ndarray) -> Derivatives:
         out = Derivatives.like(scores)
         _logistic(scores[0], labels, out.gradients[0], out.hessians[0], out.losses)
         return out
 
+    def predictions(self, scores: np.ndarray) -> np.ndarray:
+        return 1.0 / (1.0 + exp_of(-scores[0]))
+
 
 @dataclass(frozen=True)
-class SoftmaxLoss:
+class SoftmaxLoss(Loss):
     """Classes labelled from 0, with one output for each."""
+
+    name = "logloss"
 
     def initial_scores(self, class_weights: Sequence[Fraction]) -> list[float]:
         if len(class_weights) == 1:
             return [CERTAIN]
         total = sum(class_weights)
-        return [_portable_log(weight / total) for weight in class_weights]
+        return [log_of_fraction(weight / total) for weight in class_weights]
 
     def derivatives(self, scores: np.ndarray, labels: np.ndarray) -> Derivatives:
         gradients, log_totals = softmax(scores)
@@ -69,18 +52,15 @@ class SoftmaxLoss:
         gradients[labelled] -= 1.0
         return Derivatives(gradients, hessians, log_totals - scores[labelled])
 
+    def predictions(self, scores: np.ndarray) -> np.ndarray:
+        return softmax(scores)[0].T
+
 
 def softmax(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each row's probabilities (outputs, rows), and the log of its sum of exponentials."""
     probabilities, log_totals = np.empty(scores.shape), np.zeros(scores.shape[1])
     _softmax(np.ascontiguousarray(scores), scores.max(axis=0), probabilities, log_totals)
     return probabilities, log_totals
-
-
-def _portable_log(value: Fraction) -> float:
-    """Decimal arithmetic gives the same digits on every machine; `math.log` does not."""
-    context = Context(prec=40)
-    return float(context.ln(context.divide(Decimal(value.numerator), Decimal(value.denominator))))
 
 
 @kernel

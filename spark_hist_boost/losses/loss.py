@@ -1,0 +1,58 @@
+"""What every loss offers. Scores are float64 (outputs, rows)."""
+
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+
+class Truth(NamedTuple):
+    """What is known of some rows besides their features."""
+
+    labels: np.ndarray
+    weights: np.ndarray  # empty where all are 1
+    queries: np.ndarray  # where each one starts, and where the last one stops; empty for none
+
+    def rows(self, start: int, stop: int) -> "Truth":
+        """They must be whole queries."""
+        first, last = self.queries.searchsorted([start, stop])
+        queries = self.queries[first : last + 1] - start
+        return Truth(self.labels[start:stop], self.weights[start:stop], queries)
+
+
+class Derivatives(NamedTuple):
+    gradients: np.ndarray  # (outputs, rows)
+    hessians: np.ndarray  # (outputs, rows)
+    losses: np.ndarray  # (rows,), never negative
+
+    @classmethod
+    def like(cls, scores: np.ndarray) -> "Derivatives":
+        return cls(np.empty(scores.shape), np.empty(scores.shape), np.empty(scores.shape[1]))
+
+
+NO_CLASS = -1  # as the label of a validation row whose class had no rows in training
+
+# The labels that a loss or a metric can have no use for, in words that follow "is".
+NEGATIVE = "negative"
+ZERO = "0"
+TOP_GRADE = 31
+UNGRADED = f"not a whole number from 0 to {TOP_GRADE}"
+
+
+class Loss:
+    name: ClassVar[str]
+
+    @property
+    def refused_labels(self) -> tuple[str, ...]:
+        return ()
+
+    def derivatives(self, scores: np.ndarray, labels: np.ndarray) -> Derivatives:
+        """Of a loss that depends on one row at a time."""
+        raise NotImplementedError
+
+    def against(self, scores: np.ndarray, truth: Truth) -> Derivatives:
+        """New arrays, without the weights."""
+        return self.derivatives(scores, truth.labels)
+
+    def predictions(self, scores: np.ndarray) -> np.ndarray:
+        """(rows,): values, or the second class's probabilities. (rows, classes) for more."""
+        return scores[0]

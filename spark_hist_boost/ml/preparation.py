@@ -1,0 +1,69 @@
+"""A DataFrame's rows on their way to blocks. Several fits may share the steps."""
+
+import copy
+import hashlib
+import pickle
+import threading
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+from spark_hist_boost.cluster.placement import Placement, Wishes
+from spark_hist_boost.data.binning import find_bins
+from spark_hist_boost.data.bins import Bins
+from spark_hist_boost.data.labels import ClassWeights, LabelMean
+from spark_hist_boost.data.profile import Profiler
+from spark_hist_boost.data.survey import Survey, Surveyor
+from spark_hist_boost.ml.training_input import TrainingInput
+from spark_hist_boost.rounds.loop import Route
+from spark_hist_boost.trees.learner import TreeLearner
+from spark_hist_boost.trees.settings import TreeSettings
+
+Step = TypeVar("Step")
+
+
+class Preparation(ExitStack):
+    """Each step is taken once for each distinct set of the things that it depends on."""
+
+    def __init__(self, source: TrainingInput, wishes: Wishes, *, shared: bool) -> None:
+        super().__init__()
+        self.source, self._shared = source, shared
+        self.rows = self.enter_context(Placement(source.frame, wishes, reused=shared))
+        self.lock = threading.Lock()  # for whoever takes steps, or passes over the rows
+        self._done: dict[Hashable, Any] = {}
+
+    def survey(self, labels: type[LabelMean] | type[ClassWeights], max_bins: int) -> Survey:
+        schema = self.source.schema
+        surveyor = Surveyor(schema, labels, Profiler(schema.categorical, max_bins))
+
+        def survey() -> Any:
+            if self._done:
+                return self.rows.aggregate(surveyor)
+            return self.rows.read(self.source.read, surveyor)
+
+        return surveyor.conclude(self._once(("survey", max_bins), survey))
+
+    def bins(self, survey: Survey, settings: TreeSettings, outputs: int) -> Bins:
+        cells = survey.entries * survey.all_rows // survey.rows * outputs
+        self._once("collected", lambda: self.rows.collect_if_small(cells))
+        limits = settings.max_bins, settings.min_instances_per_node, settings.category_smoothing
+        schema, exact = self.source.schema, settings.exact
+        return self._once(
+            ("bins", *limits, exact),
+            lambda: find_bins(self.rows, survey, schema, *limits, exact=exact),
+        )
+
+    def route(self, learner: TreeLearner, bins: Bins, *, by_column: bool) -> Route:
+        """Other limits often give the same bins, and so the same blocks."""
+        dealing = self._shared or learner.needs_dealing
+        content = hashlib.blake2b(pickle.dumps(bins)).digest() if self._shared else b""
+        pristine = self._once(
+            ("blocks", content, by_column),
+            lambda: self.rows.route(learner.to_blocks, learner.shard_bytes, dealing),
+        )
+        return copy.copy(pristine)  # a route remembers its fit's losses
+
+    def _once(self, key: Hashable, take: Callable[[], Step]) -> Step:
+        if key not in self._done:
+            self._done[key] = take()
+        return self._done[key]

@@ -1,0 +1,89 @@
+"""From a grown tree to a model's nodes: their steps, and splits in the features' own values."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from spark_hist_boost.data.bins import Bins
+from spark_hist_boost.losses.regression import RobustLoss
+from spark_hist_boost.trees.category_splits import ONE_AGAINST_REST_BINS
+from spark_hist_boost.trees.constraints import clipped, widest_bounds
+from spark_hist_boost.trees.ensemble import TreeNode
+from spark_hist_boost.trees.gain import Rules, newton_step
+from spark_hist_boost.trees.grower import Node, Split
+from spark_hist_boost.trees.histogram import COUNT, HESSIAN
+from spark_hist_boost.trees.iteration import Iteration
+from spark_hist_boost.trees.problem import Problem
+from spark_hist_boost.trees.refit import refitted
+
+Steps = dict[Node, float]  # before any bound or shrinking
+
+
+@dataclass(frozen=True)
+class Finisher:
+    problem: Problem
+    bins: Bins
+
+    def nodes(self, iteration: Iteration) -> Iterator[tuple[int, TreeNode]]:
+        """Each one with its number, tree after tree, in preorder. It may take rounds."""
+        for root in iteration.roots:
+            if isinstance(loss := self.problem.loss, RobustLoss):
+                leaves = [node for node in root.in_preorder() if not node.taken]
+                steps = dict(
+                    zip(leaves, refitted(loss, leaves, iteration.ask).tolist(), strict=True)
+                )
+                _average_upwards(root, steps)
+            else:
+                steps = self._newton_steps(root, iteration.rules)
+            yield from self._in_preorder(root, steps, iteration.rules)
+
+    def _newton_steps(self, root: Node, rules: Rules) -> Steps:
+        steps = {root: newton_step(root.sums, rules.l2, rules)}
+        for node in root.in_preorder():
+            if node.taken and node.split is not None:
+                l2 = rules.l2 + rules.category_l2 * self._is_many_against_many(node.split.column)
+                steps |= {child: newton_step(child.sums, l2, rules) for child in node.children}
+        return steps
+
+    def _in_preorder(
+        self, root: Node, steps: Steps, rules: Rules
+    ) -> Iterator[tuple[int, TreeNode]]:
+        """For Newton steps, the bounds come out as they were in the search."""
+        settings = self.problem.settings
+        shrinkage = 1.0 if settings.is_forest else settings.step_size
+        bounds = {root: widest_bounds(settings)}
+        for node in root.in_preorder():
+            value = clipped(steps[node], bounds[node]) * shrinkage
+            cover = node.sums[HESSIAN] * rules.hessian_unit
+            described = TreeNode(node.tree, value, cover, node.sums[COUNT])
+            if node.taken and node.split is not None:
+                described = self._with_split(described, node.split)
+                below = map(steps.__getitem__, node.children)
+                divided = self.problem.constraints.divided(bounds[node], node.split.column, below)
+                bounds.update(zip(node.children, divided, strict=True))
+            yield node.number, described
+
+    def _is_many_against_many(self, column: int) -> bool:
+        categorical = int(self.bins.slots[column]) in self.bins.vocabularies
+        return categorical and int(self.bins.edge_counts[column]) + 2 > ONE_AGAINST_REST_BINS
+
+    def _with_split(self, node: TreeNode, split: Split) -> TreeNode:
+        goes_left = np.unpackbits(split.mask)
+        places = np.flatnonzero(goes_left[1:])
+        slot = int(self.bins.slots[split.column])
+        node = node._replace(feature=slot, gain=split.gain, missing_left=bool(goes_left[0]))
+        if slot in self.bins.vocabularies:
+            return node._replace(categories=places.tolist())
+        if self.problem.settings.exact:
+            return node._replace(threshold=split.threshold)
+        return node._replace(threshold=self.bins.threshold(split.column, 1 + int(places[-1])))
+
+
+def _average_upwards(root: Node, steps: Steps) -> None:
+    """Give each split the mean of its leaves' steps, by their weights."""
+    for node in reversed(list(root.in_preorder())):
+        if node.taken:
+            left, right = node.children
+            share = left.sums[HESSIAN] / max(node.sums[HESSIAN], 1)
+            steps[node] = steps[left] * share + steps[right] * (1 - share)

@@ -1,0 +1,74 @@
+"""Each loss and mode gives the same trees on any workers, by any learner, and after any loss."""
+
+from functools import cache, partial
+
+import pytest
+
+from spark_hist_boost.rounds.local import LocalTransport
+from spark_hist_boost.rounds.roles import StateLost
+from tests.trees.variants import NAMES, fit_variant
+
+pytestmark = pytest.mark.parametrize("name", NAMES)
+THREE = partial(LocalTransport, threads=3)
+
+
+@cache
+def reference(name, wide=False, **settings):
+    fitted = fit_variant(name, wide, **settings)
+    assert (fitted.trees.feature >= 0).sum() > 10
+    return fitted
+
+
+def failing(*rounds):
+    """Transports that are lost in these rounds, counted over all of them."""
+    asked = []
+
+    class Failing(LocalTransport):
+        def ask(self, request):
+            asked.append(1)
+            if len(asked) in rounds:
+                raise StateLost("injected")
+            return super().ask(request)
+
+    return partial(Failing, threads=2)
+
+
+class Forgetful(LocalTransport):
+    """Rebuilds its shards before every round, as `jobs` may have to."""
+
+    def start(self, program, snapshot):
+        super().start(program, snapshot)
+        self._snapshot = snapshot
+
+    def ask(self, request):
+        for worker in self._workers:
+            worker.restore(self._snapshot())
+        return super().ask(request)
+
+
+@pytest.mark.parametrize("learner", ["data", "column"])
+@pytest.mark.parametrize("wide", [False, True])
+def test_workers_order_and_learner_make_no_difference(name, learner, wide):
+    fitted = fit_variant(
+        name, wide, shuffled=True, parts=4, sparse=wide, transport=THREE, tree_learner=learner
+    )
+    assert fitted.same_as(reference(name, wide))
+
+
+def test_exact_splits_are_the_same_on_any_workers(name):
+    fitted = fit_variant(name, shuffled=True, parts=4, transport=THREE, split_method="exact")
+    assert fitted.same_as(reference(name, split_method="exact"))
+
+
+@pytest.mark.parametrize("settings", [{}, {"split_method": "exact"}])
+@pytest.mark.parametrize("transport", [lambda: failing(3, 11, 12, 24, 33), lambda: Forgetful])
+def test_rebuilt_shards_go_on_to_the_same_trees(name, settings, transport):
+    fitted = fit_variant(name, transport=transport(), **settings)
+    assert fitted.same_as(reference(name, **settings))
+
+
+def test_voting_learns_nearly_as_much(name):
+    start, *_, end = reference(name).learner.objective_history
+    voted = fit_variant(name, transport=THREE, tree_learner="voting").learner.objective_history
+    assert voted[0] == start
+    assert start - voted[-1] > 0.8 * (start - end) > 0
