@@ -3,35 +3,22 @@
 import argparse
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from sklearn import metrics
-from sklearn.model_selection import train_test_split
+from sklearn.model_selection import GroupShuffleSplit, train_test_split
 
 from benchmarks import datasets
 from benchmarks.datasets import Dataset
+from benchmarks.objectives import OBJECTIVES, Metric, Objective
 from benchmarks.predictions import predict_with_lightgbm, predict_with_ours
 from benchmarks.report import describe_machine, print_table
 
 DATA_VARIABLE = "SPARK_HIST_BOOST_DATA"
 SPLITS = 5
 HELD_OUT_SHARE = 0.2
-
-
-@dataclass(frozen=True)
-class Metric:
-    name: str
-    score: Callable[[np.ndarray, np.ndarray], float]
-    higher_is_better: bool = False
-
-
-AUC = Metric("AUC", lambda labels, p: metrics.roc_auc_score(labels, p[:, 1]), True)
-LOG_LOSS = Metric("log loss", metrics.log_loss)
-ERROR = Metric("error", lambda labels, p: metrics.zero_one_loss(labels, p.argmax(axis=1)))
-RMSE = Metric("RMSE", metrics.root_mean_squared_error)
 
 
 @dataclass(frozen=True)
@@ -60,10 +47,11 @@ class Comparison:
 def main() -> None:
     options = parse_options()
     comparisons = []
-    for name, data in load(options.only, options.scale):
-        for comparison in compare(name, data):
-            print(*table_row(comparison), sep=", ", file=sys.stderr)  # a whole run takes minutes
-            comparisons.append(comparison)
+    for objective in (each for each in OBJECTIVES if each.name in options.objectives):
+        for name, data in load([n for n in objective.datasets if n in options.only], options.scale):
+            for comparison in compare(objective, name, data):
+                print(*table_row(comparison), sep=", ", file=sys.stderr)  # a run takes minutes
+                comparisons.append(comparison)
     if not comparisons:
         sys.exit("No data set was compared.")
     print(f"\n{describe_machine()}")
@@ -73,42 +61,44 @@ def main() -> None:
 
 
 def parse_options() -> argparse.Namespace:
-    names = ["dense", *datasets.PUBLIC]
+    sets = list(dict.fromkeys(name for objective in OBJECTIVES for name in objective.datasets))
+    objectives = [objective.name for objective in OBJECTIVES]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
     parser.add_argument("--scale", type=float, default=1.0, help="of dense: 1 is 2,000,000 rows")
-    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument("--only", nargs="+", choices=sets, default=sets)
+    parser.add_argument("--objectives", nargs="+", choices=objectives, default=objectives)
     return parser.parse_args()
 
 
 def load(names: list[str], scale: float) -> Iterator[tuple[str, Dataset]]:
-    folder = os.environ.get(DATA_VARIABLE)
-    public = [name for name in names if name in datasets.PUBLIC]
-    if folder:
-        yield from ((name, datasets.PUBLIC[name](Path(folder, name))) for name in public)
-    elif public:
-        print(f"Skipping the public data sets: {DATA_VARIABLE} is not set.", file=sys.stderr)
-    if "dense" in names:
-        yield "dense", datasets.dense(scale)
+    for name in names:
+        if name == "dense":
+            yield name, datasets.dense(scale)
+        elif folder := os.environ.get(DATA_VARIABLE):
+            yield name, datasets.public(Path(folder), name)
+        else:
+            print(f"Skipping {name}: {DATA_VARIABLE} is not set.", file=sys.stderr)
 
 
-def compare(name: str, data: Dataset) -> list[Comparison]:
-    chosen = {0: [RMSE], 2: [AUC]}.get(data.classes, [LOG_LOSS, ERROR])
+def compare(objective: Objective, name: str, data: Dataset) -> list[Comparison]:
+    chosen = objective.metrics(data)
     scores = np.empty((len(chosen), 2, SPLITS))
     for seed in range(SPLITS):
         train, test = split(data, seed)
         for library, predict in enumerate((predict_with_ours, predict_with_lightgbm)):
-            labels, predictions = predict(train, test)
-            scores[:, library, seed] = [metric.score(labels, predictions) for metric in chosen]
-    return [Comparison(name, metric, *pair) for metric, pair in zip(chosen, scores, strict=True)]
+            predictions = predict(objective, train, test)
+            scores[:, library, seed] = [metric.score(test, predictions) for metric in chosen]
+    title = name if objective.name == "plain" else f"{objective.name}: {name}"
+    return [Comparison(title, metric, *pair) for metric, pair in zip(chosen, scores, strict=True)]
 
 
 def split(data: Dataset, seed: int) -> tuple[Dataset, Dataset]:
-    train, test = train_test_split(
-        np.arange(len(data.labels)),
-        test_size=HELD_OUT_SHARE,
-        stratify=data.labels if data.classes else None,
-        random_state=seed,
-    )
+    sizes = {"test_size": HELD_OUT_SHARE, "random_state": seed}
+    if data.groups is not None:
+        train, test = next(GroupShuffleSplit(1, **sizes).split(data.labels, groups=data.groups))
+    else:
+        strata = data.labels if data.classes else None
+        train, test = train_test_split(np.arange(len(data.labels)), stratify=strata, **sizes)
     return data.take(train), data.take(test)
 
 

@@ -18,6 +18,7 @@ class Dataset:
     labels: np.ndarray  # class indices, or the values to regress on
     classes: int = 0  # none for regression
     coded_categories: tuple[str, ...] = ()  # columns of integers that stand for categories
+    groups: np.ndarray | None = None  # for ranking: each row's query, in ascending order
 
     @property
     def is_sparse(self) -> bool:
@@ -25,7 +26,8 @@ class Dataset:
 
     def take(self, rows: np.ndarray) -> "Dataset":
         features = self.features[rows] if self.is_sparse else self.features.iloc[rows]
-        return replace(self, features=features, labels=self.labels[rows])
+        groups = None if self.groups is None else self.groups[rows]
+        return replace(self, features=features, labels=self.labels[rows], groups=groups)
 
 
 def dense(scale: float) -> Dataset:
@@ -70,12 +72,20 @@ def flights(folder: Path) -> Dataset:
     return _classification(table.drop(columns=[*leaks, "time_hour"]), table["arr_delay"] > 15)
 
 
-def bike_sharing(folder: Path) -> Dataset:
+def bike_sharing(folder: Path, label: str = "cnt") -> Dataset:
     table = pd.read_csv(folder / "hour.csv.gz")
     # casual and registered add up to the count; instant and dteday identify the row and its day.
     features = table.drop(columns=["cnt", "casual", "registered", "instant", "dteday"])
     categories = ("season", "mnth", "hr", "weekday", "weathersit")
-    return Dataset(features, table["cnt"].to_numpy(float), coded_categories=categories)
+    return Dataset(features, table[label].to_numpy(float), coded_categories=categories)
+
+
+def lgbm_lambdarank(folder: Path) -> Dataset:
+    names = ["rank.train", "rank.test"]
+    parts = load_svmlight_files([folder / f"{name}.gz" for name in names], zero_based=False)
+    sizes = np.concatenate([np.loadtxt(folder / f"{name}.query.gz", int) for name in names])
+    features, groups = sparse.vstack(parts[::2], "csr"), np.repeat(np.arange(len(sizes)), sizes)
+    return Dataset(features, np.concatenate(parts[1::2]), groups=groups)
 
 
 def letter(folder: Path) -> Dataset:
@@ -105,10 +115,17 @@ PUBLIC: dict[str, Callable[[Path], Dataset]] = {
         flights,
         bike_sharing,
         letter,
+        lgbm_lambdarank,
         sparse_text,
         titanic,
     )
 }
+
+
+def public(root: Path, name: str) -> Dataset:
+    if name == "casual_riders":  # often none
+        return bike_sharing(root / "bike_sharing", "casual")
+    return PUBLIC[name](root / name)
 
 
 def _libsvm(*paths: Path) -> Dataset:

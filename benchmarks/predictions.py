@@ -1,6 +1,6 @@
 """Fit on one part of a data set and predict the other, with our estimators and with LightGBM.
 
-Both return the held-out labels and their predictions: a row of class probabilities, or a value.
+Both return, for each held-out row, a row of class probabilities, or a value.
 """
 
 from dataclasses import replace
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from lightgbm import LGBMClassifier, LGBMRegressor
+from lightgbm import LGBMClassifier, LGBMRanker, LGBMRegressor
 from pyspark.ml.functions import vector_to_array
 from pyspark.ml.linalg import SparseVector
 from pyspark.sql import DataFrame
@@ -20,27 +20,30 @@ from pyspark.sql.functions import col
 import spark_hist_boost
 from benchmarks import CORES
 from benchmarks.datasets import Dataset
+from benchmarks.objectives import Objective
 from benchmarks.session import local_spark
 from benchmarks.settings import BEST_FIRST
 
-Predictions = tuple[np.ndarray, np.ndarray]
 
-
-def predict_with_ours(train: Dataset, test: Dataset) -> Predictions:
+def predict_with_ours(objective: Objective, train: Dataset, test: Dataset) -> np.ndarray:
     with TemporaryDirectory() as scratch:
-        model = _our_estimator(train).fit(_to_spark(train, Path(scratch, "train")))
+        estimator = _our_estimator(train).setParams(**objective.ours)
+        model = estimator.fit(_to_spark(train, Path(scratch, "train")))
         scored = model.transform(_to_spark(test, Path(scratch, "test")))
         output = vector_to_array(col("probability")) if train.classes else col("prediction")
-        table = scored.select("label", output.alias("output")).toArrow()
-    return table["label"].to_numpy(), np.array(table["output"].to_pylist())
+        table = scored.select("row", output.alias("output")).toArrow().sort_by("row")
+    return np.array(table["output"].to_pylist())
 
 
-def predict_with_lightgbm(train: Dataset, test: Dataset) -> Predictions:
-    estimator = LGBMClassifier if train.classes else LGBMRegressor
-    model = estimator(n_jobs=CORES, **BEST_FIRST.for_lightgbm())
-    model.fit(_with_pandas_categories(train).features, train.labels)
+def predict_with_lightgbm(objective: Objective, train: Dataset, test: Dataset) -> np.ndarray:
+    estimator: Any = LGBMClassifier if train.classes else LGBMRegressor
+    queries = {}
+    if train.groups is not None:
+        estimator, queries = LGBMRanker, {"group": np.unique(train.groups, return_counts=True)[1]}
+    model = estimator(n_jobs=CORES, **BEST_FIRST.for_lightgbm(), **objective.lightgbm)
+    model.fit(_with_pandas_categories(train).features, train.labels, **queries)
     predict = model.predict_proba if train.classes else model.predict
-    return test.labels, predict(_with_pandas_categories(test).features)
+    return predict(_with_pandas_categories(test).features)
 
 
 def _our_estimator(data: Dataset) -> Any:
@@ -48,6 +51,8 @@ def _our_estimator(data: Dataset) -> Any:
     if not data.is_sparse:
         params["featuresCols"] = list(data.features)
         params["categoricalFeatures"] = list(data.coded_categories)
+    if data.groups is not None:
+        return spark_hist_boost.HistBoostRanker(**params)
     if data.classes:
         return spark_hist_boost.HistBoostClassifier(**params)
     return spark_hist_boost.HistBoostRegressor(**params)
@@ -55,12 +60,14 @@ def _our_estimator(data: Dataset) -> Any:
 
 def _to_spark(data: Dataset, path: Path) -> DataFrame:
     spark = local_spark()
+    columns = {"label": data.labels, "row": np.arange(len(data.labels))}
+    columns |= {} if data.groups is None else {"group": data.groups}
     if data.is_sparse:
         vectors = [SparseVector(row.shape[1], row.indices, row.data) for row in data.features]
-        rows = list(zip(vectors, data.labels.tolist(), strict=True))
-        return spark.createDataFrame(rows, ["features", "label"])
+        rows = list(zip(vectors, *(column.tolist() for column in columns.values()), strict=True))
+        return spark.createDataFrame(rows, ["features", *columns])
     # Through a file: a large table would otherwise travel inside every task.
-    table = pa.Table.from_pandas(data.features.assign(label=data.labels), preserve_index=False)
+    table = pa.Table.from_pandas(data.features.assign(**columns), preserve_index=False)
     pq.write_table(table, path, row_group_size=100_000)
     return spark.read.parquet(str(path))
 

@@ -20,7 +20,10 @@ def merge_counts(first: Counts, second: Counts) -> Counts:
         return None
     grouped = pa.concat_tables([first, second]).group_by("values", use_threads=False)
     merged = grouped.aggregate([("counts", "sum")]).rename_columns({"counts_sum": "counts"})
-    return merged.select(["values", "counts"]) if len(merged) <= MAX_DISTINCT else None
+    if len(merged) > MAX_DISTINCT:
+        return None
+    # The chunks are slices of one buffer, which a pickle would repeat whole for each.
+    return merged.select(["values", "counts"]).combine_chunks()
 
 
 def choose_vocabulary(counts: pa.Table, max_bins: int, min_rows: float) -> pa.Array:

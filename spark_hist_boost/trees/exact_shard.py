@@ -22,9 +22,10 @@ class ExactShard(ColumnShard):
         self._sorted.forget()
 
     def _derive(self, scale: np.ndarray, top: float, stamp: np.ndarray) -> Message:
-        reports = super()._derive(scale, top, stamp)
-        self._store["peaks"] = np.abs(self._rows.pairs[:, :, GRADIENT]).max(axis=1)
-        return reports
+        try:
+            return super()._derive(scale, top, stamp)
+        finally:  # the report of a user's faulty loss comes with a search
+            self._store["peaks"] = np.abs(self._rows.pairs[:, :, GRADIENT]).max(axis=1)
 
     def _report(self, request: Message) -> Message:
         if len(request["search.nodes"]):

@@ -6,7 +6,12 @@ import pandas as pd
 import pytest
 import xgboost
 
-from spark_hist_boost import HistBoostClassificationModel, HistBoostRegressionModel, InputError
+from spark_hist_boost import (
+    HistBoostClassificationModel,
+    HistBoostRankingModel,
+    HistBoostRegressionModel,
+    InputError,
+)
 from spark_hist_boost.ml.feature_space import FeatureSpace
 from tests.local import fit, sample
 
@@ -106,6 +111,28 @@ def test_xgboosts_models_score_and_explain_alike(classes, params, words):
     )
 
 
+@pytest.mark.parametrize(
+    ("kind", "objective"),
+    [
+        *((HistBoostRegressionModel, name) for name in ("poisson", "gamma", "tweedie")),
+        (HistBoostRankingModel, "lambdarank"),
+    ],
+)
+def test_links_and_rankers_make_the_round_trip(kind, objective):
+    x, y = sample(classes=3)
+    x = x.astype(np.float32)
+    data = lightgbm.Dataset(x, y + 1, group=[20] * 100)
+    booster = lightgbm.train({"objective": objective, "verbose": -1}, data, 4)
+    model = kind.fromLightGBM(booster.model_to_string())
+    for predictions, tolerance in [
+        (model.scoreLocal(x)["prediction"], 1e-12),
+        (lightgbm.Booster(model_str=model.toLightGBM()).predict(x), 1e-12),
+        (in_xgboost(model).inplace_predict(x), 1e-5),
+        (kind.fromXGBoost(in_xgboost(model).save_raw("json")).scoreLocal(x)["prediction"], 1e-5),
+    ]:
+        np.testing.assert_allclose(predictions, booster.predict(x), rtol=0, atol=tolerance)
+
+
 def test_float64_values_round_as_in_xgboost():
     x = np.array([[1.0], [1 + 2.0**-23], [1 + 2.0**-22]] * 9)
     booster = xgboost.train({}, xgboost.DMatrix(x, np.arange(27) % 3), 3)
@@ -142,7 +169,7 @@ def test_the_export_warns_where_float32_merges_thresholds():
 @pytest.mark.parametrize(
     ("params", "message"),
     [
-        ({"objective": "poisson"}, "objective 'poisson' cannot be read"),
+        ({"objective": "cross_entropy_lambda"}, "'cross_entropy_lambda' cannot be read"),
         ({"reg_sqrt": True}, "objective 'regression sqrt' cannot be read"),
         ({"linear_tree": True}, "linear trees"),
         ({"zero_as_missing": True}, "zero_as_missing"),
@@ -160,7 +187,7 @@ def test_what_would_score_otherwise_is_refused_from_lightgbm(params, message):
 @pytest.mark.parametrize(
     ("params", "targets", "message"),
     [
-        ({"objective": "count:poisson"}, 1, "'count:poisson' cannot be read"),
+        ({"objective": "binary:hinge"}, 1, "'binary:hinge' cannot be read"),
         ({"booster": "dart", "rate_drop": 0.5}, 1, "only gbtree"),
         ({"booster": "gblinear"}, 1, "only gbtree"),
         ({}, 2, "several targets"),

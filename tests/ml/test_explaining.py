@@ -84,7 +84,7 @@ def test_a_saved_model_scores_without_java(spark, shops, model, tmp_path):
         (lambda rows: rows.drop(columns="shop"), "lacks the features 'shop'"),
         (lambda rows: rows.assign(shop=1), "'shop' was a string in training"),
         (lambda rows: rows.assign(code="1"), "'code' was numeric in training"),
-        (lambda rows: rows.assign(code=pd.Timestamp(0)), "'code' was numeric in training"),
+        (lambda rows: rows.assign(code=b"1"), "'code' was numeric in training"),
         (lambda rows: rows.to_numpy(), "5 features, but 'the data' has 6"),
         (lambda rows: rows.code, "an array of rows"),
     ],

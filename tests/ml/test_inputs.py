@@ -110,7 +110,7 @@ def test_wide_sparse_vectors_store_only_usable_features(spark):
     [
         ({"featuresCols": ["color"]}, r"no column 'color' \(featuresCols\). Did you mean 'colour'"),
         ({"featuresCol": "size"}, "'size' has type double, but must be a vector"),
-        ({"featuresCols": ["day"]}, "'day' has type date"),
+        ({"featuresCols": ["tags"]}, "'tags' has type map"),
         ({"featuresCols": ["size"], "featuresCol": "x"}, "both set"),
         ({"featuresCols": ["size", "sold"]}, "includes the label column 'sold'"),
         (
@@ -127,7 +127,7 @@ def test_wide_sparse_vectors_store_only_usable_features(spark):
     ],
 )
 def test_a_wrong_column_is_named(shop, params, message):
-    data = shop.withColumns({"day": sql.current_date(), "price": sql.col("code") + 0.99})
+    data = shop.withColumns({"tags": sql.expr("map(1, 2)"), "price": sql.col("code") + 0.99})
     with pytest.raises(InputError, match=message):
         HistBoostClassifier(**{"labelCol": "sold"} | params).fit(data)
 

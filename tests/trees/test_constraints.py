@@ -25,7 +25,8 @@ def test_scores_are_monotone_in_dense_and_sparse_features(learner, loss):
         fit(x, y, monotone_constraints=own, **settings | learner) for own in ([], directions)
     )
     for slot, direction in directions:
-        assert (direction * moves(bound, slot)).min() >= 0 > (direction * moves(free, slot)).min()
+        assert (direction * moves(bound, slot)).min() >= 0
+    assert moves(free, 0).min() < 0 < moves(free, 3).max()
     assert moves(bound, 0).max() > 10 < -moves(bound, 7).min()
 
 

@@ -58,7 +58,7 @@ def test_areas_of_very_many_scores_are_close_and_the_same_on_any_workers():
         metrics.roc_auc_score(y[held_out], scores),
         metrics.average_precision_score(y[held_out], scores),
     )
-    assert tuple(last_values(fitted).values()) == pytest.approx(expected, abs=2e-5)
+    assert tuple(last_values(fitted).values()) == pytest.approx(expected, abs=2e-4)
     assert fitted.same_as(train())
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from spark_hist_boost import FitError
 from spark_hist_boost.data import bins, profile
 from spark_hist_boost.rounds.local import LocalTransport
-from spark_hist_boost.trees import owner, program, sampling, shard
+from spark_hist_boost.trees import owner, program, sampling, scored_rows
 from spark_hist_boost.trees.histogram import COUNT, KEY, Histogram, merge_cells
 from spark_hist_boost.trees.settings import TreeSettings
 from tests.local import chunked, fit, prepare, wide_sample
@@ -146,7 +146,7 @@ def test_past_the_memory_cap_parents_are_rebuilt(monkeypatch):
 
 
 def test_more_rows_than_a_shard_can_number_are_refused(monkeypatch):
-    monkeypatch.setattr(shard, "MOST_ROWS", 1000)
+    monkeypatch.setattr(scored_rows, "MOST_ROWS", 1000)
     with pytest.raises(FitError, match="Raise numWorkers"):
         fit(*wide_sample(width=5))
 

@@ -52,7 +52,7 @@ def variant(name, wide=False):
             {},
             {
                 "monotone_constraints": [(0, 1), (3, -1)],
-                "interaction_constraints": [[0, 1], [1, 2, 4]],
+                "interaction_constraints": [[0, 1], [1, 2, 4], [3, *range(5, x.shape[1])]],
                 "feature_subset_strategy": "0.7",
             },
         ),
