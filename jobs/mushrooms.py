@@ -14,7 +14,7 @@ from spark_hist_boost import FitError, HistBoostClassifier
 from spark_hist_boost.cli.console import say
 from spark_hist_boost.cli.job import exit_code_of, start_spark
 from spark_hist_boost.cli.reading import read_table
-from spark_hist_boost.cli.spark_errors import blaming_input
+from spark_hist_boost.cluster.failures import blaming_input
 from spark_hist_boost.errors import InputError
 
 PARAMS = {

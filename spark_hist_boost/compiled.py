@@ -4,6 +4,7 @@ import os
 import tempfile
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -46,9 +47,11 @@ def kernel(function: Function) -> Function:
     """Compile on first use and cache on disk. No `fastmath`: it would change the last bits."""
     users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_cache_folder())
     try:
-        return cast(Function, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+        compiled = numba.njit(nogil=True, cache=True, error_model="numpy")(function)
     finally:
         numba.config.CACHE_DIR = users_folder
+    compiled._cache._guard_against_spurious_io_errors = lambda: suppress(OSError)  # a full disk
+    return cast(Function, compiled)
 
 
 def helper(function: Function) -> Function:

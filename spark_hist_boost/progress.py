@@ -1,6 +1,7 @@
 """Where a fit has got to. The library only logs it; whoever wants to show it adds a handler."""
 
 import logging
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 logger = logging.getLogger("spark_hist_boost")
@@ -23,5 +24,9 @@ class Progress:
         return f"{self.phase} {self.done}/{self.total}, loss {self.objective:.6g}{metrics}"
 
 
+latest: ContextVar[Progress] = ContextVar("progress")  # of this thread's fit
+
+
 def report(progress: Progress) -> None:
+    latest.set(progress)
     logger.info("%s", progress, extra={"progress": progress})

@@ -7,7 +7,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from spark_hist_boost.cli.names import column
-from spark_hist_boost.cli.storage import HadoopPath
+from spark_hist_boost.cluster.storage import HadoopPath
 
 # A spreadsheet runs such text, unless an apostrophe comes first. A signed number is harmless.
 _FORMULA = r"\A(?![-+]\d+\.?\d*$)(?=[\t\r]|\s*[-+=@])"

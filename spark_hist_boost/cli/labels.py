@@ -8,8 +8,8 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from spark_hist_boost.cli.names import column, hint, listing, require_name, unused_name
-from spark_hist_boost.cli.spark_errors import blaming_input
 from spark_hist_boost.cli.table import Kind, Table, kind_of
+from spark_hist_boost.cluster.failures import blaming_input
 from spark_hist_boost.errors import InputError
 
 

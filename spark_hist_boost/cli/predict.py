@@ -13,9 +13,9 @@ from spark_hist_boost.cli.job import exit_code_of, start_spark
 from spark_hist_boost.cli.names import column, unused_name
 from spark_hist_boost.cli.options import PredictOptions, parse_predict_options
 from spark_hist_boost.cli.reading import read_table
-from spark_hist_boost.cli.spark_errors import blaming_input
-from spark_hist_boost.cli.storage import HadoopPath, replacing
 from spark_hist_boost.cli.table import Kind, Layout
+from spark_hist_boost.cluster.failures import blaming_input
+from spark_hist_boost.cluster.storage import HadoopPath, replacing
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.model import Fitted, FittedClassifier
 

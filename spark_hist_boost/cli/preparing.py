@@ -15,9 +15,9 @@ from spark_hist_boost.cli.labels import Label, columns_read, resolve_label
 from spark_hist_boost.cli.names import column, unused_name
 from spark_hist_boost.cli.options import TrainOptions
 from spark_hist_boost.cli.reading import read_table
-from spark_hist_boost.cli.spark_errors import blaming_input
 from spark_hist_boost.cli.table import Kind, Layout, Table
 from spark_hist_boost.cli.tasks import Task, choose_task
+from spark_hist_boost.cluster.failures import blaming_input
 from spark_hist_boost.errors import InputError
 
 

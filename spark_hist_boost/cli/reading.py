@@ -8,8 +8,8 @@ from spark_hist_boost.cli.console import say
 from spark_hist_boost.cli.csv_reader import read_csv
 from spark_hist_boost.cli.libsvm_reader import read_libsvm
 from spark_hist_boost.cli.names import hint
-from spark_hist_boost.cli.spark_errors import blaming_input
 from spark_hist_boost.cli.table import Kind, Layout, Table
+from spark_hist_boost.cluster.failures import blaming_input
 from spark_hist_boost.errors import InputError
 
 _LINES_TO_TELL_FORMAT = 20

@@ -13,7 +13,7 @@ from spark_hist_boost.cli.console import say, showing_progress
 from spark_hist_boost.cli.job import exit_code_of, start_spark
 from spark_hist_boost.cli.options import TrainOptions, parse_train_options
 from spark_hist_boost.cli.preparing import Prepared, prepared
-from spark_hist_boost.cli.storage import HadoopPath, replacing
+from spark_hist_boost.cluster.storage import HadoopPath, replacing
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.classification import HistBoostClassifier
 from spark_hist_boost.ml.evaluation import HistBoostEvaluator

@@ -4,8 +4,9 @@ import time
 import uuid
 from collections.abc import Callable
 
-from pyspark import InheritableThread
 from pyspark.sql import SparkSession
+
+from spark_hist_boost.cluster.versions import inheriting_thread
 
 _CANCEL_SECONDS = 10.0
 
@@ -17,7 +18,7 @@ class BackgroundJob:
         self.error: Exception | None = None
         self._context = spark.sparkContext
         self._tag = f"spark-hist-boost-{uuid.uuid4().hex}"
-        self._thread = InheritableThread(self._run, args=(action,), session=spark, daemon=True)
+        self._thread = inheriting_thread(spark, lambda: self._run(action))
         self._thread.start()
 
     def _run(self, action: Callable[[], object]) -> None:

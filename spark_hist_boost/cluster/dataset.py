@@ -6,18 +6,20 @@ through Spark's own channels.
 """
 
 import pickle
-import uuid
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
+from spark_hist_boost.cluster.engine import Engine
 from spark_hist_boost.cluster.stash import Stash
-from spark_hist_boost.cluster.tasks import shorten_collections, this_task
+from spark_hist_boost.cluster.tasks import Task, this_task
+from spark_hist_boost.cluster.versions import to_arrow
+from spark_hist_boost.cluster.watchdog import killed_if_frozen
 from spark_hist_boost.data.dataset import (
     LocalDataset,
     Merger,
@@ -93,67 +95,23 @@ def merge_present(merge: Callable[[Any, Any], Any], first: Any, second: Any) -> 
     return merge(first, second)
 
 
-def _map_partitions(frame: DataFrame, convert: Callable[[Batches], Batches]) -> DataFrame:
-    # Spark shares a cache between equal plans, so one fit would unpersist another's.
-    unique = uuid.uuid4()
-
-    def task(batches: Batches, _unique: uuid.UUID = unique) -> Batches:
-        shorten_collections()
-        yield from convert(batches)
-
-    return frame.mapInArrow(task, _SCHEMA)
-
-
-def merge_cells(frame: DataFrame, merge: Callable[[Any, Any], Any], depth: int) -> Any:
-    """Merge a DataFrame's first column, of at most one chunk a partition. None if there is none."""
-
-    def fold(total: _InOrder, row: Any) -> _InOrder:
-        shorten_collections()
-        return total.joined(_InOrder(merge, {this_task().partitionId(): pickle.loads(row[0])}))
-
-    return frame.rdd.treeAggregate(_InOrder(merge, {}), fold, _InOrder.joined, depth).merged()
-
-
-@dataclass(frozen=True)
-class _InOrder:
-    """`treeAggregate` fixes which chunks meet in a task, but not their order, which float sums
-    depend on. So they are only gathered, and merged in order when they leave the task.
-    """
-
-    merge: Callable[[Any, Any], Any]
-    by_partition: dict[int, Any]
-
-    def joined(self, other: "_InOrder") -> "_InOrder":
-        return _InOrder(self.merge, self.by_partition | other.by_partition)
-
-    def merged(self) -> Any:
-        chunks = (self.by_partition.pop(partition) for partition in sorted(self.by_partition))
-        return reduce(partial(merge_present, self.merge), chunks, None)
-
-    def __reduce__(self) -> tuple:
-        if len(self.by_partition) > 1:
-            first = min(self.by_partition)
-            self.by_partition[first] = self.merged()
-        return _InOrder, (self.merge, self.by_partition)
-
-
 @dataclass(frozen=True)
 class SparkDataset:
     frame: DataFrame
-    depth: int  # of `treeAggregate`
+    engine: Engine
+    partitions: int = 0  # until it is known
 
-    @classmethod
     def read(
-        cls,
-        source: DataFrame,
-        read: Callable[[Batches], Iterable],
-        summariser: Summariser,
-        stash: Stash,
-        depth: int,
+        self, read: Callable[[Batches], Iterable], summariser: Summariser, stash: Stash
     ) -> "SparkDataset":
-        """The chunks are summarised while they are at hand, which saves a pass: see `reading`."""
-        cells = _map_partitions(source, lambda rows: _read_partition(read(rows), summariser, stash))
-        return cls(cells, depth)
+        """From the user's rows. Chunks are summarised while they are at hand: see `reading`."""
+        timeout = self.engine.settings.timeout
+
+        def read_partition(rows: Batches) -> Batches:
+            with killed_if_frozen(timeout):
+                yield from _read_partition(read(rows), summariser, stash)
+
+        return replace(self, frame=self._map(read_partition, self.frame))
 
     def reading(self, summariser: Summariser) -> Reading:
         reading = self._merge_summaries(partial(_merge_readings, summariser))
@@ -177,10 +135,10 @@ class SparkDataset:
             yield _row(pack(summariser.finish(merged(chunks_in(batches), summariser.merge))))
 
         shuffled = self._map(cut).repartition(shares, _KEY).select(CELL)
-        return replace(self, frame=_map_partitions(shuffled, finish)).collect().chunks
+        return replace(self, frame=self._map(finish, shuffled)).collect().chunks
 
     def _merge_summaries(self, merge: Callable[[Any, Any], Any]) -> Any:
-        return merge_cells(self.frame.select(_SUMMARY).dropna(), merge, self.depth)
+        return self.engine.merge(self.frame.select(_SUMMARY).dropna(), merge, self.partitions)
 
     def flat_map(self, convert: Callable[[Any], Iterable]) -> "SparkDataset":
         def convert_partition(batches: Batches) -> Batches:
@@ -198,21 +156,17 @@ class SparkDataset:
                 yield from (_chunk_row(hand, key) for hand, key in hands if hand.row_count)
 
         dealt = self._map(deal_partition).repartition(partitions, _KEY)
-        return replace(self, frame=dealt)
+        return replace(self, frame=dealt, partitions=partitions)
 
-    def _map(self, convert: Callable[[Batches], Batches]) -> DataFrame:
-        return _map_partitions(self.frame.select(CELL), convert)
-
-    @property
-    def partitions(self) -> int:
-        """Cheap only once the cache is full."""
-        return self.frame.rdd.getNumPartitions()
+    def _map(self, convert: Task, frame: DataFrame | None = None) -> DataFrame:
+        source = self.frame.select(CELL) if frame is None else frame
+        return source.mapInArrow(self.engine.shipped(convert), _SCHEMA)
 
     def fill_cache(self) -> None:
         self.frame.select(ROWS).collect()
 
     def collect(self) -> LocalDataset:
-        return LocalDataset(list(chunks_in(self.frame.select(CELL).toArrow().to_batches())))
+        return LocalDataset(list(chunks_in(to_arrow(self.frame.select(CELL)).to_batches())))
 
 
 def _partition_keys(partitions: int) -> list[int]:

@@ -8,12 +8,26 @@ from py4j.protocol import Py4JError
 from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame
 
-from spark_hist_boost.errors import FitError
+from spark_hist_boost.cluster.versions import is_connect
+from spark_hist_boost.errors import FitError, InputError
 from spark_hist_boost.rounds.roles import StateLost
 
 SPARK_ERRORS = (Py4JError, PySparkException)
 
-_CANCELLED = re.compile(r"Job \d+ cancelled.*")
+_CANCELLED = re.compile(r"Job \d+ cancelled.*|OPERATION_CANCELED")
+_LOST = re.compile(
+    r"Python worker (exited unexpectedly|failed to connect)|ExecutorLostFailure|FetchFailed"
+    r"|Connection reset|Broken pipe|java.io.EOFException|ClosedChannelException"
+    r"|No space left on device"
+)
+# Tasks wrap the cause in several layers; its class or Spark's error condition is in the text.
+_CAUSED_BY_INPUT = re.compile(
+    r"AnalysisException|ParseException|IllegalArgumentException|NumberFormatException"
+    r"|ArithmeticException|DateTimeException|ArrayIndexOutOfBoundsException|FAILED_READ_FILE"
+    r"|UnsupportedFileSystemException|ParentNotDirectoryException|FileAlreadyExistsException"
+    r"|AccessControlException|InputError|Encountered error while reading file"
+    r"|CANNOT_READ_FILE_FOOTER|MALFORMED_RECORD|Unexpected end of input stream"
+)
 _NAMED_ERROR = re.compile(r"^(?:Caused by: |: )?([\w.$]*(?:Error|Exception)\b.*)", re.MULTILINE)
 _LONGEST_CAUSE = 500
 
@@ -33,6 +47,11 @@ def _cancellation(error: BaseException) -> FitError | None:
     return FitError(f"The fit was cancelled: {found[0].strip()}.") if found else None
 
 
+def is_loss(error: BaseException) -> bool:
+    """Whether a job failed for a lost process or file, so that it is worth another try."""
+    return bool(_LOST.search(str(error))) and not _cancellation(error)
+
+
 def as_loss(error: BaseException) -> FitError | StateLost:
     """What a round's failed job means. A job that the user cancelled is never tried again."""
     return _cancellation(error) or StateLost(cause_of(error))
@@ -40,12 +59,24 @@ def as_loss(error: BaseException) -> FitError | StateLost:
 
 @contextmanager
 def short_errors(rows: DataFrame) -> Iterator[None]:
-    context = rows.sparkSession.sparkContext
     try:
         yield
     except AttributeError:
-        if context._jsc is None:  # which is how PySpark fails once it is stopped
+        spark = rows.sparkSession  # this is how PySpark fails once it is stopped
+        if not is_connect(spark) and spark.sparkContext._jsc is None:
             raise FitError("Spark was stopped during the fit.") from None
         raise
     except SPARK_ERRORS as error:
         raise _cancellation(error) or FitError(f"Spark failed: {cause_of(error)}") from None
+
+
+@contextmanager
+def blaming_input(context: str) -> Iterator[None]:
+    """Turns Spark's complaints about input into an InputError: `context`, then the root cause."""
+    try:
+        yield
+    except SPARK_ERRORS as error:
+        if not _CAUSED_BY_INPUT.search(f"{type(error).__name__}: {error}"):
+            raise
+        reason = re.sub(r"^[\w.$]+: +| SQLSTATE.*", "", cause_of(error))
+        raise InputError(f"{context}: {reason}") from error

@@ -12,15 +12,14 @@ import uuid
 from dataclasses import replace
 from functools import partial, reduce
 
-from pyspark import Broadcast
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
-from spark_hist_boost.cluster.dataset import CELL, ROWS, SparkDataset, merge_cells
+from spark_hist_boost.cluster.dataset import CELL, ROWS, SparkDataset
+from spark_hist_boost.cluster.engine import Shared
 from spark_hist_boost.cluster.failures import SPARK_ERRORS, as_loss
 from spark_hist_boost.cluster.jobs_task import Call, Reply, answer_call, merge_replies
 from spark_hist_boost.cluster.scratch import sweep
-from spark_hist_boost.cluster.settings import ClusterSettings
 from spark_hist_boost.rounds.message import Message, size_of, with_prefix
 from spark_hist_boost.rounds.owners import DriverOwners
 from spark_hist_boost.rounds.roles import FETCH, FETCHED, Costs, Program, Snapshot
@@ -29,8 +28,9 @@ from spark_hist_boost.rounds.roles import FETCH, FETCHED, Costs, Program, Snapsh
 class JobsTransport:
     name = "jobs"
 
-    def __init__(self, blocks: SparkDataset, partitions: int, settings: ClusterSettings) -> None:
-        self._blocks, self._spark = blocks, blocks.frame.sparkSession
+    def __init__(self, blocks: SparkDataset) -> None:
+        self._blocks, self._engine = blocks, blocks.engine
+        partitions, settings = blocks.partitions, blocks.engine.settings
         self._without_cells = blocks.frame.select(ROWS)
         self._everyone = frozenset(range(partitions))
         self._fit_id = None if settings.encrypts_disk else uuid.uuid4().hex
@@ -38,13 +38,13 @@ class JobsTransport:
         answer_bytes = min(settings.max_result_bytes // (2 * partitions), 64 << 20)
         self.costs = Costs(round_seconds=0.15, workers=partitions, answer_bytes=answer_bytes)
         self.bytes_moved = self.bytes_to_driver = 0
-        self._shared_program: Broadcast | None = None
+        self._shared_program: Shared | None = None
         self._ticket: int | None = None  # whose keys are known
 
     def start(self, program: Program, snapshot: Snapshot) -> None:
         self._merge, self._snapshot = partial(merge_replies, program.merge), snapshot
         self._owners = DriverOwners(program, self.costs.workers)
-        self._shared_program = self._spark.sparkContext.broadcast(program)
+        self._shared_program = self._engine.share(program)
 
     def ask(self, request: Message) -> Message:
         if FETCH not in request:
@@ -60,12 +60,12 @@ class JobsTransport:
         return self._owners.consult(message)
 
     def close(self) -> None:
-        if self._spark.sparkContext._jsc is None:
+        if self._engine.is_stopped:
             return
         if self._shared_program is not None:
             self._shared_program.destroy()
         if self._has_scratch and self._fit_id:
-            sweep(self._fit_id, self._without_cells)
+            sweep(self._engine, self._fit_id, self._without_cells)
 
     def _gather(self, call: Call) -> list[Message]:
         """The merged answer, if the call has a request. Keeps the keys, if it has a ticket."""
@@ -81,17 +81,20 @@ class JobsTransport:
         return [] if reply.answer is None else [reply.answer]
 
     def _run(self, call: Call, frame: DataFrame) -> Reply:
-        program, shared = self._shared_program, self._spark.sparkContext.broadcast(call)
+        program, shared = self._shared_program, self._engine.share(call)
         assert program is not None
         try:
             replies = frame.mapInPandas(
                 lambda part: answer_call(program.value, shared.value, part), f"{CELL} binary"
             )
-            reply = merge_cells(replies, self._merge, self._blocks.depth)
+            reply = self._engine.patiently(
+                lambda: self._engine.merge(replies.select(CELL), self._merge, self.costs.workers)
+            )
         except SPARK_ERRORS as error:
             raise as_loss(error) from None
         finally:
-            shared.destroy()
+            if not self._engine.is_stopped:
+                shared.destroy()
         sent = size_of(call.request or {}) + size_of(call.snapshot or {})
         self.bytes_moved += sent * len(call.rebuilding or self._everyone) + reply.bytes_sent
         self.bytes_to_driver += reply.bytes_sent

@@ -89,5 +89,6 @@ def _rebuilt(program: Program, folder: Path | None, frames: Iterable[pd.DataFram
     if folder is None:
         return Worker.in_memory(program, blocks, task_threads())
     shutil.rmtree(folder, ignore_errors=True)
-    lay_out(program, blocks, _stores(folder))
-    return Worker(program, _stores(folder))
+    stores = _stores(folder)
+    lay_out(program, blocks, stores)
+    return Worker(program, stores)

@@ -18,11 +18,12 @@ from pyspark.sql import DataFrame
 from spark_hist_boost.cluster.background import BackgroundJob
 from spark_hist_boost.cluster.channel import POLL_SECONDS, Channel, one_from_each, send_to_each
 from spark_hist_boost.cluster.dataset import CELL, Batches, chunks_in
+from spark_hist_boost.cluster.engine import Engine
 from spark_hist_boost.cluster.failures import as_loss
 from spark_hist_boost.cluster.gate import Gate
 from spark_hist_boost.cluster.resident_task import ADDRESSES, CONSULT, UNLINKED, Duty
 from spark_hist_boost.cluster.settings import ClusterSettings
-from spark_hist_boost.cluster.tasks import shorten_collections, task_threads, this_task
+from spark_hist_boost.cluster.tasks import task_threads, this_task
 from spark_hist_boost.rounds.message import Message, size_of, with_prefix
 from spark_hist_boost.rounds.owners import DriverOwners, combine_hosted, hosted_shares
 from spark_hist_boost.rounds.roles import FETCH, Costs, Program, Snapshot, StateLost
@@ -57,18 +58,22 @@ Launch = Callable[[Duty, Program], Job]
 
 
 def launch_tasks(
-    chunks: DataFrame, to_blocks: Callable[[Any], Iterable], duty: Duty, program: Program
+    engine: Engine,
+    chunks: DataFrame,
+    to_blocks: Callable[[Any], Iterable],
+    duty: Duty,
+    program: Program,
 ) -> Job:
     """`chunks` has a partition for each worker."""
 
     def task(batches: Batches) -> Batches:
-        shorten_collections()
         blocks = (block for chunk in chunks_in(batches) for block in to_blocks(chunk))
         duty.serve(program, this_task().partitionId(), blocks, task_threads())
         yield from ()
 
-    tasks = chunks.select(CELL).mapInArrow(task, "unused int")
-    return BackgroundJob(chunks.sparkSession, tasks.collect)
+    tasks = chunks.select(CELL).mapInArrow(engine.shipped(task), "unused int")
+    with engine.describing():
+        return BackgroundJob(engine.spark, tasks.collect)
 
 
 class ResidentTransport:
@@ -164,7 +169,7 @@ class ResidentTransport:
         self._healthy = False
         try:
             yield
-        except (OSError, ValueError, KeyError) as error:  # the last two from a misshapen answer
+        except (OSError, ValueError, LookupError, TypeError) as error:  # or a misshapen answer
             self._check_job()
             raise StateLost(f"a worker was lost: {error}") from None
         self._healthy = True

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from spark_hist_boost.cluster.dataset import SparkDataset, as_it_is
+from spark_hist_boost.cluster.engine import Engine
 from spark_hist_boost.cluster.jobs import JobsTransport
 from spark_hist_boost.cluster.resident import (
     Launch,
@@ -12,12 +13,11 @@ from spark_hist_boost.cluster.resident import (
     Unlinked,
     launch_tasks,
 )
-from spark_hist_boost.cluster.settings import ClusterSettings, usable_slots
 from spark_hist_boost.errors import FitError
 from spark_hist_boost.progress import logger
 from spark_hist_boost.rounds.roles import StateLost, Transport
 
-_ATTEMPTS = {"resident": 4, "jobs": 3}
+_ATTEMPTS = {"resident": 4, "jobs": 3}  # in a row, with no iteration finished
 
 
 class SparkRoute:
@@ -25,41 +25,43 @@ class SparkRoute:
 
     def __init__(
         self,
+        engine: Engine,
         blocks: Callable[[], SparkDataset],
         shortcut: Launch | None,
         shards: int,
         transport: str,
-        settings: ClusterSettings,
     ) -> None:
         """With a `shortcut`, the first tasks make their own blocks, which saves a trip through
         Spark's cache. `blocks` then persists them only after a loss.
         """
-        self._blocks, self._shards, self._settings = blocks, shards, settings
+        self._engine, self._blocks, self._shards = engine, blocks, shards
         self._transport, self._workers, self._failures = transport, shards, 0
         self._shortcut, self._may_host = shortcut, True
 
     def __call__(self, loss: StateLost | None) -> Transport:
+        settings = self._engine.settings
         if loss is not None:
             self._step_down(loss)
             logger.warning("Going on with %s from the last snapshot: %s", self._transport, loss)
         elif self._shortcut is not None:
-            return ResidentTransport(self._shortcut, self._shards, self._settings)
+            return ResidentTransport(self._shortcut, self._shards, settings)
         if self._transport == "jobs":
-            return JobsTransport(self._blocks(), self._shards, self._settings)
+            return JobsTransport(self._blocks())
         frame = self._blocks().frame
         merged = frame if self._workers == self._shards else frame.coalesce(self._workers)
-        launch = partial(launch_tasks, merged, as_it_is)
-        return ResidentTransport(launch, self._workers, self._settings, may_host=self._may_host)
+        launch = partial(launch_tasks, self._engine, merged, as_it_is)
+        return ResidentTransport(launch, self._workers, settings, may_host=self._may_host)
 
     def _step_down(self, loss: StateLost) -> None:
         if isinstance(loss, Unlinked):
             self._may_host = False
             return
-        self._failures += 1
-        slots = usable_slots(self._blocks().frame.sparkSession)
-        self._workers = loss.joined if isinstance(loss, Understaffed) else min(self._shards, slots)
+        self._failures = 1 if loss.after_progress else self._failures + 1
+        self._blocks()  # the wait for them lets Spark replace an executor
+        slots = min(self._shards, self._engine.usable_slots())
+        self._workers = loss.joined if isinstance(loss, Understaffed) else slots
         if self._workers and self._failures < _ATTEMPTS[self._transport]:
             return
         if self._transport == "jobs":
-            raise FitError(f"Training failed {self._failures} times on Spark: {loss}")
+            raise FitError(f"Training failed {self._failures} times in a row on Spark: {loss}")
         self._transport, self._failures = "jobs", 0

@@ -8,13 +8,14 @@ import fcntl
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 from pyspark.sql import DataFrame
 
-from spark_hist_boost.cluster.background import BackgroundJob
+from spark_hist_boost.cluster.engine import Engine, Overdue
+from spark_hist_boost.cluster.failures import SPARK_ERRORS
 from spark_hist_boost.folders import private_folder
 
 _SWEEP_SECONDS = 10.0
@@ -37,10 +38,15 @@ class FileStore:
         return self._mapped[name]
 
     def __setitem__(self, name: str, array: np.ndarray) -> None:
+        """On a full disk the array stays in this process, and the next one finds it missing."""
         self._mapped.pop(name, None)
-        self._folder.mkdir(parents=True, exist_ok=True)
         self._path(name).unlink(missing_ok=True)  # overwriting would pull pages from under a reader
-        np.save(self._path(name), array)
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            np.save(self._path(name), array)
+        except OSError:
+            self._path(name).unlink(missing_ok=True)
+            self._mapped[name] = array
 
     def _path(self, name: str) -> Path:
         return self._folder / f"{name}.npy"
@@ -57,18 +63,18 @@ def _path_of(fit_id: str) -> Path:
 
 @contextmanager
 def locked_folder(fit_id: str, partition: int) -> Iterator[Path | None]:
-    """A partition's folder, or None while another attempt at the same task is using it."""
-    parent = fit_folder(fit_id)
-    with open(parent / f"{partition}.lock", "w") as lock:
+    """A partition's folder. None if another attempt at the task has it, or the disk is full."""
+    with ExitStack() as held:
         try:
+            folder: Path | None = fit_folder(fit_id) / str(partition)
+            lock = held.enter_context(open(f"{folder}.lock", "w"))
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            yield None
-        else:
-            yield parent / str(partition)
+        except OSError:
+            folder = None
+        yield folder
 
 
-def sweep(fit_id: str, where: DataFrame) -> None:
+def sweep(engine: Engine, fit_id: str, where: DataFrame) -> None:
     """Remove a fit's folder from the executors on which the partitions of `where` run."""
 
     def remove(batches: Iterator) -> Iterator:
@@ -76,5 +82,5 @@ def sweep(fit_id: str, where: DataFrame) -> None:
         for _ in batches:  # Spark discards a worker that leaves input unread
             yield from ()
 
-    job = BackgroundJob(where.sparkSession, where.mapInArrow(remove, "unused int").collect)
-    job.stop(_SWEEP_SECONDS)
+    with suppress(Overdue, *SPARK_ERRORS):  # the rest go with their executor
+        engine.within(_SWEEP_SECONDS, where.mapInArrow(remove, "unused int").collect)

@@ -7,6 +7,8 @@ from pyspark.sql import SparkSession
 
 from spark_hist_boost.errors import InputError
 
+_DISK_ENCRYPTION = "spark.io.encryption.enabled"
+_CONNECT_RESULT_BYTES = 1 << 27  # the most in one gRPC message
 _NETWORK_ENCRYPTION = (
     "spark.network.crypto.enabled",
     "spark.authenticate.enableSaslEncryption",
@@ -35,12 +37,18 @@ class ClusterSettings:
             host.strip("[]"),
             conf.get("spark.driver.bindAddress", host).strip("[]"),
             range(port, last_port + 1),
-            _number(spark, "spark.histBoost.timeout", "60", 1, 86400),
+            _timeout(spark),
             any(conf.getBoolean(key, False) for key in _NETWORK_ENCRYPTION),
-            conf.getBoolean("spark.io.encryption.enabled", False),
+            conf.getBoolean(_DISK_ENCRYPTION, False),
             conf.getSizeAsBytes("spark.driver.maxResultSize", "1g") or 1 << 40,
             _jvm_context(spark).isLocal(),
         )
+
+    @classmethod
+    def of_connect(cls, spark: SparkSession) -> "ClusterSettings":
+        """A client has no port that executors could reach."""
+        encrypts_disk = str(spark.conf.get(_DISK_ENCRYPTION, "false")).lower() == "true"
+        return cls("", "", range(0), _timeout(spark), False, encrypts_disk, _CONNECT_RESULT_BYTES)
 
 
 def task_slots(spark: SparkSession) -> int:
@@ -49,13 +57,12 @@ def task_slots(spark: SparkSession) -> int:
     return context.maxNumConcurrentTasks(context.resourceProfileManager().defaultResourceProfile())
 
 
-def usable_slots(spark: SparkSession) -> int:
-    """At least one: under dynamic allocation, asking for a task is what brings an executor."""
-    return max(task_slots(spark), 1)
-
-
 def _jvm_context(spark: SparkSession) -> Any:
     return spark.sparkContext._jsc.sc()
+
+
+def _timeout(spark: SparkSession) -> float:
+    return _number(spark, "spark.histBoost.timeout", "60", 1, 86400)
 
 
 def _number(spark: SparkSession, key: str, default: str, least: int, most: int) -> float:

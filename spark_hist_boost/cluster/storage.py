@@ -2,13 +2,17 @@
 
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any, Self
 
 from pyspark.sql import SparkSession
 
-from spark_hist_boost.cli.spark_errors import blaming_input
+from spark_hist_boost.cluster.failures import SPARK_ERRORS, blaming_input, cause_of
+from spark_hist_boost.cluster.versions import is_connect
 from spark_hist_boost.errors import InputError
+
+_PIECE_BYTES = 1 << 24
+_PIECES = "start long, piece binary"
 
 
 class HadoopPath:
@@ -48,19 +52,75 @@ class HadoopPath:
         if not self._files.mkdirs(self._path):
             raise InputError(f"cannot write in {self.parent}")
 
+    def read_bytes(self) -> bytes:
+        with _as_os_error():
+            if not self.exists():
+                raise FileNotFoundError(str(self))
+            with closing(self._unchecked().open(self._path)) as stream:
+                return b"".join(iter(lambda: bytes(stream.readNBytes(_PIECE_BYTES)), b""))
+
+    def write_bytes(self, content: bytes) -> None:
+        with _as_os_error(), closing(self._unchecked().create(self._path)) as stream:
+            for start in range(0, len(content), _PIECE_BYTES):
+                stream.write(content[start : start + _PIECE_BYTES])
+
     def write_text(self, text: str) -> None:
-        stream = self._files.create(self._path)
-        try:
-            stream.write(text.encode())
-        finally:
-            stream.close()
+        self.write_bytes(text.encode())
+
+    def _unchecked(self) -> Any:
+        """With Hadoop's local checksum beside it, a file could not be read once it is edited."""
+        is_local = self._files.getClass().getSimpleName().endswith("LocalFileSystem")
+        return self._files.getRaw() if is_local else self._files
 
     def rename(self, target: Self) -> None:
         if not self._files.rename(self._path, target._path):
             raise OSError(f"cannot rename {self} to {target}")
 
-    def delete(self) -> None:
-        self._files.delete(self._path, True)
+    def unlink(self) -> None:
+        """With all that it holds. It may be absent."""
+        with _as_os_error():
+            self._files.delete(self._path, True)
+
+
+class RemotePath:
+    """A path under Spark Connect, which reaches files only by jobs. A "file" is a folder."""
+
+    def __init__(self, spark: SparkSession, path: str) -> None:
+        self._spark, self._path = spark, path
+
+    def __str__(self) -> str:
+        return self._path
+
+    def read_bytes(self) -> bytes:
+        try:
+            pieces = self._spark.read.schema(_PIECES).parquet(self._path).toArrow()
+        except SPARK_ERRORS as error:
+            raise FileNotFoundError(cause_of(error)) from None
+        return b"".join(pieces.sort_by("start")["piece"].to_pylist())
+
+    def write_bytes(self, content: bytes) -> None:
+        starts = range(0, len(content), _PIECE_BYTES)
+        pieces = [(start, content[start : start + _PIECE_BYTES]) for start in starts]
+        with _as_os_error():
+            self._spark.createDataFrame(pieces, _PIECES).write.parquet(self._path, "overwrite")
+
+    def unlink(self) -> None:
+        from pyspark.ml.connect.readwrite import RemoteMLWriter
+
+        with _as_os_error():
+            RemoteMLWriter.handleOverwrite(self._path, True)
+
+
+def path_on(spark: SparkSession, path: str) -> HadoopPath | RemotePath:
+    return RemotePath(spark, path) if is_connect(spark) else HadoopPath(spark, path)
+
+
+@contextmanager
+def _as_os_error() -> Iterator[None]:
+    try:
+        yield
+    except SPARK_ERRORS as error:
+        raise OSError(cause_of(error)) from None
 
 
 @contextmanager
@@ -77,19 +137,20 @@ def replacing(folder: HadoopPath, names: Sequence[str], overwrite: bool) -> Iter
     try:
         yield scratch
     except BaseException:
-        scratch.delete()
+        scratch.unlink()
         if folder_is_new and not folder.child_names():
-            folder.delete()
+            folder.unlink()
         raise
     _refuse_existing(folder, names, overwrite)  # another run may have finished meanwhile
-    for name in names:
-        # Should a rename fail, the scratch folder stays, with both the old and the new results.
-        if (folder / name).exists():
-            (folder / name).rename(scratch / f"earlier-{name}")
-        (scratch / name).rename(folder / name)
-        # With Hadoop's local checksum beside it, a file could not be read once it is edited.
-        (folder / f".{name}.crc").delete()
-    scratch.delete()
+    with ExitStack() as undoing:  # should a rename fail, the scratch folder keeps the new results
+        for name in names:
+            moves = [(folder / name, scratch / f"earlier-{name}"), (scratch / name, folder / name)]
+            for source, target in moves if (folder / name).exists() else moves[1:]:
+                source.rename(target)
+                undoing.callback(target.rename, source)
+            (folder / f".{name}.crc").unlink()  # see `_unchecked`
+        undoing.pop_all()
+    scratch.unlink()
 
 
 def _refuse_existing(folder: HadoopPath, names: Sequence[str], overwrite: bool) -> None:

@@ -1,10 +1,49 @@
 """What every task of ours needs from its Python worker."""
 
 import gc
+import uuid
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
 
-from pyspark import TaskContext
+from pyspark import TaskContext, cloudpickle
+
+from spark_hist_boost import __version__
+
+Task = Callable[[Iterator], Iterator]
 
 _MANY_OBJECTS = 20_000
+_LARGEST_CLOSURE = 1 << 19
+
+
+def guarded(task: Task, share: Callable[[bytes], Any] | None = None) -> Task:
+    """`task`, unpickled only once the worker is known to have this version of the package."""
+    packed, wanted = cloudpickle.dumps(task), __version__
+    is_large = len(packed) > _LARGEST_CLOSURE
+    carried = share(packed) if share and is_large else SimpleNamespace(value=packed)
+    # Spark shares a cache between equal plans, so one fit would unpersist another's.
+    unique = uuid.uuid4()
+
+    def run(batches: Iterator, /) -> Iterator:
+        # This function travels by value, so it must not refer to anything of the package.
+        import importlib.util
+        import pickle
+        import sys
+
+        name, _ = "spark_hist_boost", unique
+        found = importlib.util.find_spec(name) and importlib.import_module(name).__version__
+        if found != wanted:
+            has = f"has version {found} of" if found else "lacks"
+            raise ImportError(
+                f"A worker's Python ({sys.executable}) {has} spark-hist-boost, and the driver's "
+                f"has {wanted}. Install that version there, or set PYSPARK_PYTHON to a Python that "
+                "has it."
+            )
+        loaded = pickle.loads(carried.value)
+        importlib.import_module(f"{name}.cluster.tasks").shorten_collections()
+        yield from loaded(batches)
+
+    return run
 
 
 def this_task() -> TaskContext:

@@ -9,6 +9,7 @@ is zero's, and by far its fullest. For exact splits only the categorical columns
 numeric ones are neither.
 """
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -54,6 +55,13 @@ class Bins:
                 "minInstancesPerNode."
             )
         return cls(slots, densities, counts, edges, vocabularies, exact)
+
+    def digest(self) -> str:
+        """Equal for bins that give the same blocks."""
+        arrays = self.slots, self.edge_counts, self.edges, self.dense, self.sparse
+        words = {slot: own.to_pylist() for slot, own in sorted(self.vocabularies.items())}
+        parts = (*(array.astype(float).tobytes() for array in arrays), repr(words).encode())
+        return hashlib.sha256(b"".join([*parts, bytes([self.exact])])).hexdigest()
 
     def __reduce__(self) -> tuple:
         """Without what is cached."""

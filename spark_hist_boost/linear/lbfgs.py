@@ -1,5 +1,6 @@
 """Logistic regression by L-BFGS. The servers are on the driver, which needs the whole gradient."""
 
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -8,7 +9,7 @@ from spark_hist_boost.linear.gradient import Gradient
 from spark_hist_boost.linear.problem import LinearSettings, Penalties, Problem
 from spark_hist_boost.linear.quasi_newton import QuasiNewton
 from spark_hist_boost.linear.space import Spreads
-from spark_hist_boost.progress import Progress, report
+from spark_hist_boost.progress import Progress
 from spark_hist_boost.rounds.message import Message
 from spark_hist_boost.rounds.roles import Exchange
 from spark_hist_boost.servers.program import WHOLE_SHARD, ServerProgram
@@ -56,11 +57,17 @@ class LbfgsLearner:
     def snapshot(self) -> Message:
         return {}
 
-    def learn(self, exchange: Exchange) -> None:
+    def state(self, exchange: Exchange) -> Message:
+        return self._solver.state()
+
+    def resume(self, state: Message) -> None:
+        self._solver.resume(state)
+
+    def learn(self, exchange: Exchange) -> Iterator[Progress]:
         values = self._solver.values
         while len(values) <= self._iterations and not self._solver.converged:
             self._solver.advance(partial(self._evaluate, exchange))
-            report(Progress("training", len(values) - 1, self._iterations, values[-1]))
+            yield Progress("training", len(values) - 1, self._iterations, values[-1])
 
     def _evaluate(self, exchange: Exchange, place: np.ndarray) -> tuple[float, np.ndarray]:
         weights = (place * self._units).reshape(self._shape)

@@ -55,6 +55,22 @@ class QuasiNewton:
             self.converged = not self._pairs
             self._pairs.clear()
 
+    def state(self) -> dict[str, np.ndarray]:
+        """After at least one `advance`."""
+        return {
+            "place": self.place,
+            "gradient": self._point.gradient,
+            "values": np.array(self.values),
+            "pairs": np.array([pair[:2] for pair in self._pairs], np.float32),
+            "curvatures": np.array([pair.curvature for pair in self._pairs]),
+        }
+
+    def resume(self, state: dict[str, np.ndarray]) -> None:
+        *self.values, value = state["values"].tolist()
+        self._accept(_Point(state["place"], value, state["gradient"]))
+        listed = zip(state["pairs"], state["curvatures"].tolist(), strict=True)
+        self._pairs.extend(_Pair(step, change, curvature) for (step, change), curvature in listed)
+
     def _evaluate(self, smooth: Smooth, place: np.ndarray) -> _Point:
         value, gradient = smooth(place)
         return _Point(

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any
@@ -87,6 +88,18 @@ def text(value: Any) -> str:
     if isinstance(value, str):
         return str(value)
     raise ValueError("a string")
+
+
+def path(value: Any) -> str:
+    if isinstance(value, str | os.PathLike) and os.fspath(value):
+        return os.fspath(value)
+    raise ValueError("a path")
+
+
+def interval(value: Any) -> int:
+    if _is_number(value) and value == int(value) and (value == -1 or value > 0):
+        return int(value)
+    raise ValueError("a whole number from 1, or -1")
 
 
 def one_of(*choices: str) -> Check:

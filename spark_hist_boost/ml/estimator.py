@@ -1,7 +1,7 @@
 """What every estimator's fit has in common."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any, Self
 
 from pyspark.sql import DataFrame
@@ -23,7 +23,7 @@ class Trainer(ExecutionParams, Saveable):
 
     @contextmanager
     def _placed(self, rows: DataFrame) -> Iterator[Placement]:
-        with short_errors(rows), Placement(rows, self._wishes()) as placement:
+        with short_errors(rows), closing(Placement(rows, self._wishes())) as placement:
             yield placement
 
     def _adopt(self, model: Any) -> Any:

@@ -78,6 +78,8 @@ def _values(found: Found) -> Column:
     if not isinstance(kind, (*NUMBERS, *TEXT, *TIMES, types.NullType)):
         wanted = "numeric, boolean, string, a date or time, a numeric array or a vector"
         raise found.wrong_type("Feature column", wanted)
+    if isinstance(kind, types.TimestampType):  # a pandas UDF would shift it to the session's zone
+        return sql.unix_micros(found.column) / 1e6
     return found.column if isinstance(kind, TIMES) else found.plain("Feature column", text=True)
 
 

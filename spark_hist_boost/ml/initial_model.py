@@ -5,12 +5,12 @@ from typing import Any, ClassVar, Self
 import pyarrow as pa
 
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.ml.estimator import Trainer
+from spark_hist_boost.ml.resuming import Resumable
 from spark_hist_boost.ml.training_input import TrainingInput
 from spark_hist_boost.trees.ensemble import LEAF, Ensemble
 
 
-class Continuing(Trainer):
+class Continuing(Resumable):
     """The model is no param, since Spark saves those as JSON."""
 
     _model_class: ClassVar[Any]

@@ -5,7 +5,7 @@ from typing import Any, Self
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.linear.problem import LinearSettings
 from spark_hist_boost.ml import checks
-from spark_hist_boost.ml.params import ClassParams, ColumnParams, ExecutionParams
+from spark_hist_boost.ml.params import CheckpointParams, ClassParams, ColumnParams, ExecutionParams
 from spark_hist_boost.ml.stage_params import setting
 
 _DEFAULT = LinearSettings()
@@ -27,7 +27,7 @@ class ServerParams(ExecutionParams):
     )
 
 
-class LogisticParams(ColumnParams, ClassParams, ServerParams):
+class LogisticParams(ColumnParams, ClassParams, ServerParams, CheckpointParams):
     solver = setting(_DEFAULT.solver, checks.one_of("l-bfgs", "sgd"), "l-bfgs or sgd")
     family = setting(
         "auto",

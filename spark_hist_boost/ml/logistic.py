@@ -10,15 +10,15 @@ from spark_hist_boost.linear.fitting import LogisticFit
 from spark_hist_boost.linear.moments import MomentFinder
 from spark_hist_boost.linear.problem import LinearSettings
 from spark_hist_boost.ml.classes import Classes
-from spark_hist_boost.ml.estimator import Trainer
 from spark_hist_boost.ml.linear_params import LogisticParams
 from spark_hist_boost.ml.logistic_model import FetchPushLogisticRegressionModel
+from spark_hist_boost.ml.resuming import Resumable
 from spark_hist_boost.ml.summary import PhaseClock
 from spark_hist_boost.ml.training_input import TrainingInput
 from spark_hist_boost.rounds.loop import Traffic, train
 
 
-class FetchPushLogisticRegression(Trainer, LogisticParams, ProbabilisticClassifier):
+class FetchPushLogisticRegression(Resumable, LogisticParams, ProbabilisticClassifier):
     """Takes the place of MLlib's `LogisticRegression`. `explainParams()` lists the arguments."""
 
     def _fit(self, dataset: DataFrame) -> FetchPushLogisticRegressionModel:
@@ -37,7 +37,8 @@ class FetchPushLogisticRegression(Trainer, LogisticParams, ProbabilisticClassifi
                 if not fit.is_constant:
                     placement.collect_if_small(survey.entries * len(classes.trained) // 2)
                     route = placement.route(fit.to_blocks, fit.shard_bytes(), fit.shuffles)
-                    traffic = train(fit.learner, fit.learner.program, route, survey.tally)
+                    learner, kept = fit.learner, self._checkpoints(dataset, survey.tally)
+                    traffic = train(learner, learner.program, route, survey.tally, kept)
         summary = clock.summary(
             fit.learner.objective_history, survey.rows, traffic, from_start=not fit.shuffles
         )

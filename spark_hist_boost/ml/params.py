@@ -65,3 +65,10 @@ class ExecutionParams(StageParams):
 
     def _wishes(self) -> Wishes:
         return Wishes(*map(self._value, ("execution", "numWorkers", "aggregationDepth")))
+
+
+class CheckpointParams(StageParams):
+    checkpointDir = setting(
+        None, checks.path, "folder on Spark's file systems, from which a killed fit goes on"
+    )
+    checkpointInterval = setting(10, checks.interval, "iterations between checkpoints; -1: none")

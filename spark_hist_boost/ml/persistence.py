@@ -2,6 +2,7 @@
 
 import json
 import os
+import uuid
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -19,11 +20,23 @@ from pyspark.ml.util import (
 
 import spark_hist_boost
 from spark_hist_boost.cluster.failures import SPARK_ERRORS, cause_of
+from spark_hist_boost.cluster.storage import HadoopPath, RemotePath, path_on, replacing
+from spark_hist_boost.cluster.versions import from_arrow, metadata_context, to_arrow
 from spark_hist_boost.errors import InputError
+from spark_hist_boost.ml.checksum import checksum
 from spark_hist_boost.ml.stage_params import StageParams
 
 FORMAT_VERSION = 1
 _OURS = "sparkHistBoost"  # our part of Spark's metadata
+_DAMAGE = (
+    LookupError,
+    TypeError,
+    ValueError,
+    AttributeError,
+    ArithmeticError,
+    OSError,
+    pa.ArrowException,
+)
 _ORDER = "position"  # Parquet files do not promise to keep the order of rows
 
 
@@ -70,15 +83,31 @@ class _Writer(MLWriter):
                 f"{param.name} has a Python function, and nothing saved holds code. Clear it "
                 "before saving. The fitted model can be saved."
             )
-        super().save(os.fspath(path))
+        if not self.shouldOverwrite:
+            self.saveImpl(os.fspath(path))
+        elif isinstance(target := path_on(self.sparkSession, os.fspath(path)), HadoopPath):
+            with replacing(target.parent, [target.name], overwrite=True) as scratch:
+                self.saveImpl(str(scratch / target.name))
+        else:
+            self._overwrite_remotely(target)
+
+    def _overwrite_remotely(self, target: RemotePath) -> None:
+        """Connect cannot rename, so a whole copy lies beside the path while that is rewritten."""
+        spare = RemotePath(self.sparkSession, f"{str(target).rstrip('/')}.{uuid.uuid4().hex[:8]}")
+        self.saveImpl(str(spare))
+        target.unlink()
+        self.saveImpl(str(target))
+        spare.unlink()
 
     def saveImpl(self, path: str) -> None:
-        state, table = self._stage._state()
+        spark, (state, table) = self.sparkSession, self._stage._state()
         ours = {"formatVersion": FORMAT_VERSION, "hasData": table is not None, "state": state}
-        DefaultParamsWriter.saveMetadata(self._stage, path, self.sparkSession, {_OURS: ours})
+        params = {param.name: value for param, value in self._stage._paramMap.items()}
+        ours["checksum"] = checksum([state, params], table)
+        DefaultParamsWriter.saveMetadata(self._stage, path, metadata_context(spark), {_OURS: ours})
         if table is not None:
             ordered = table.append_column(_ORDER, pa.array(np.arange(len(table))))
-            self.sparkSession.createDataFrame(ordered).coalesce(1).write.parquet(f"{path}/data")
+            from_arrow(spark, ordered).coalesce(1).write.parquet(f"{path}/data")
 
 
 class _Reader(MLReader):
@@ -90,24 +119,35 @@ class _Reader(MLReader):
         path = os.fspath(path)
         metadata = self._metadata(path)
         try:
-            ours = self._checked(metadata, path)
-            table = (
-                self._table(path).sort_by(_ORDER).drop_columns(_ORDER) if ours["hasData"] else None
-            )
-            stage = self._class._from_state(ours["state"], table)
+            return self._stage(self._checked(metadata, path), metadata, path)
         except InputError:
             raise
-        except (KeyError, TypeError, ValueError, ArithmeticError, OSError, *SPARK_ERRORS) as error:
+        except (*_DAMAGE, *SPARK_ERRORS) as error:
             raise InputError(f"The model at {path} is damaged: {cause_of(error)}") from None
+
+    def _stage(self, ours: dict[str, Any], metadata: dict[str, Any], path: str) -> Saveable:
+        table = self._table(path).sort_by(_ORDER).drop_columns(_ORDER) if ours["hasData"] else None
+        if ours["checksum"] != checksum([ours["state"], metadata["paramMap"]], table):
+            raise ValueError("its content does not match its checksum")
+        stage = self._class._from_state(ours["state"], table)
         stage._resetUid(metadata["uid"])
         DefaultParamsReader.getAndSetParams(stage, metadata)
         return stage
 
     def _metadata(self, path: str) -> dict[str, Any]:
-        return DefaultParamsReader.loadMetadata(path, self.sparkSession)
+        try:
+            return self._read_metadata(path)
+        except (*_DAMAGE, *SPARK_ERRORS) as error:
+            cause = cause_of(error)
+            raise InputError(
+                f"{path} has no readable metadata/ of a saved model: {cause}"
+            ) from None
+
+    def _read_metadata(self, path: str) -> dict[str, Any]:
+        return DefaultParamsReader.loadMetadata(path, metadata_context(self.sparkSession))
 
     def _table(self, path: str) -> pa.Table:
-        return self.sparkSession.read.parquet(f"{path}/data").toArrow()
+        return to_arrow(self.sparkSession.read.parquet(f"{path}/data"))
 
     def _checked(self, metadata: dict[str, Any], path: str) -> dict[str, Any]:
         wanted = f"{self._class.__module__}.{self._class.__name__}"
@@ -122,11 +162,8 @@ class _Reader(MLReader):
 
 
 class _LocalReader(_Reader):
-    def _metadata(self, path: str) -> dict[str, Any]:
-        try:
-            return json.loads(b"".join(map(Path.read_bytes, Path(path).glob("metadata/part-*"))))
-        except (OSError, ValueError):
-            raise InputError(f"{path} has no readable metadata/ of a saved model.") from None
+    def _read_metadata(self, path: str) -> dict[str, Any]:
+        return json.loads(b"".join(map(Path.read_bytes, Path(path).glob("metadata/part-*"))))
 
     def _table(self, path: str) -> pa.Table:
         return pq.read_table(Path(path, "data"))

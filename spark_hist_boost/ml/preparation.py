@@ -1,11 +1,8 @@
 """A DataFrame's rows on their way to blocks. Several fits may share the steps."""
 
 import copy
-import hashlib
-import pickle
 import threading
 from collections.abc import Callable, Hashable
-from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from spark_hist_boost.cluster.placement import Placement, Wishes
@@ -22,15 +19,17 @@ from spark_hist_boost.trees.settings import TreeSettings
 Step = TypeVar("Step")
 
 
-class Preparation(ExitStack):
+class Preparation:
     """Each step is taken once for each distinct set of the things that it depends on."""
 
     def __init__(self, source: TrainingInput, wishes: Wishes, *, shared: bool) -> None:
-        super().__init__()
         self.source, self._shared = source, shared
-        self.rows = self.enter_context(Placement(source.frame, wishes, reused=shared))
+        self.rows = Placement(source.frame, wishes, reused=shared)
         self.lock = threading.Lock()  # for whoever takes steps, or passes over the rows
         self._done: dict[Hashable, Any] = {}
+
+    def close(self) -> None:
+        self.rows.close()
 
     def survey(self, labels: type[LabelMean] | type[ClassWeights], max_bins: int) -> Survey:
         schema = self.source.schema
@@ -56,7 +55,7 @@ class Preparation(ExitStack):
     def route(self, learner: TreeLearner, bins: Bins, *, by_column: bool) -> Route:
         """Other limits often give the same bins, and so the same blocks."""
         dealing = self._shared or learner.needs_dealing
-        content = hashlib.blake2b(pickle.dumps(bins)).digest() if self._shared else b""
+        content = bins.digest() if self._shared else ""
         pristine = self._once(
             ("blocks", content, by_column),
             lambda: self.rows.route(learner.to_blocks, learner.shard_bytes, dealing),

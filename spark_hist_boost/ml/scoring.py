@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +12,6 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
 from pyspark.sql.types import DataType, StructField, StructType
 
-from spark_hist_boost.cluster.tasks import shorten_collections
 from spark_hist_boost.data import features as reading
 from spark_hist_boost.data.features import Features
 from spark_hist_boost.data.names import SlotNames
@@ -19,6 +19,7 @@ from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.columns import find_column
 from spark_hist_boost.ml.feature_space import FeatureSpace
 from spark_hist_boost.ml.params import ColumnParams
+from spark_hist_boost.ml.udfs import applied
 from spark_hist_boost.ml.vectors import RowVectors
 
 Outputs = dict[str, np.ndarray]  # float64: (rows,), or (rows, k) for a vector
@@ -52,28 +53,25 @@ class Scoring:
             offsets = [find_column(dataset, params, "offsetCol").plain("Offset column", text=False)]
         inputs = [*features.columns, *offsets, sql.col(marker) + sql.col(marker)]
         struct = sql.struct(*(column.alias(f"f{place}") for place, column in enumerate(inputs)))
-        scored = self._udf(features.title, features.names, offset_name)(struct)
+        kinds = self.types | dict.fromkeys(self.vectors, VectorUDT())
+        returned = StructType([StructField(name, kind) for name, kind in kinds.items()])
+        task = partial(self._score_batches, features.title, features.names, offset_name)
+        scored = applied(task, marked, struct, returned)
         outputs = describe(scored)
         outputs.update((param, (scored[param], {})) for param in self.vectors)
         return marked.select("*", *_named(outputs, params, dataset.columns)).drop(marker)
 
-    def _udf(
-        self, title: str, names: SlotNames, offset_name: str | None
-    ) -> Callable[[Column], Column]:
-        def score_batches(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
-            shorten_collections()
-            for batch in batches:
-                *columns, _marker = batch.flatten()
-                offsets = checked_offsets(columns.pop(), offset_name) if offset_name else 0.0
-                features = self.space.read(columns, title, names)
-                outputs = self.finish(self.score(features) + offsets)
-                arrays = [_to_arrow(outputs[name]) for name in self.types]
-                arrays += [vectors_of(features).to_arrow() for vectors_of in self.vectors.values()]
-                yield pa.StructArray.from_arrays(arrays, returned.names)
-
-        kinds = self.types | dict.fromkeys(self.vectors, VectorUDT())
-        returned = StructType([StructField(name, kind) for name, kind in kinds.items()])
-        return sql.arrow_udf(score_batches, returned)  # type: ignore[call-overload]
+    def _score_batches(
+        self, title: str, names: SlotNames, offset_name: str | None, batches: Iterator[pa.Array]
+    ) -> Iterator[pa.Array]:
+        for batch in batches:
+            *columns, _marker = batch.flatten()
+            offsets = checked_offsets(columns.pop(), offset_name) if offset_name else 0.0
+            features = self.space.read(columns, title, names)
+            outputs = self.finish(self.score(features) + offsets)
+            arrays = [_to_arrow(outputs[name]) for name in self.types]
+            arrays += [vectors_of(features).to_arrow() for vectors_of in self.vectors.values()]
+            yield pa.StructArray.from_arrays(arrays, [*self.types, *self.vectors])
 
 
 def checked_offsets(column: pa.Array, name: str) -> np.ndarray:

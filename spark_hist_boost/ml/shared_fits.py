@@ -49,9 +49,7 @@ class SharedFits(Iterator[tuple[int, Any]]):
 
 def _close(preparations: dict[str, Preparation]) -> None:
     while preparations:
-        _, preparation = preparations.popitem()
-        if preparation.source.frame.sparkSession.sparkContext._jsc is not None:
-            preparation.close()
+        preparations.popitem()[1].close()
 
 
 def _close_aside(preparations: dict[str, Preparation]) -> None:

@@ -1,6 +1,7 @@
 """A fit from end to end: read and survey the rows, bin them, and boost."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -35,7 +36,7 @@ class TreeEstimator(Continuing, TreeParams):
 
     def fitMultiple(self, dataset: DataFrame, paramMaps: Sequence[dict]) -> Iterator[Any]:
         """Maps that read the same columns read them once, and bin once for each distinct bins."""
-        estimators = [self.copy(each) for each in paramMaps]
+        estimators = [self._one_of_many(each) for each in paramMaps]
         keys = [repr([own._wishes(), *map(own._value, INPUT_PARAMS)]) for own in estimators]
 
         def fit(index: int, preparation: Callable[[], Preparation]) -> Any:
@@ -52,7 +53,7 @@ class TreeEstimator(Continuing, TreeParams):
         raise NotImplementedError
 
     def _fit(self, dataset: DataFrame) -> Any:
-        with short_errors(dataset), self._prepared(dataset, shared=False) as preparation:
+        with short_errors(dataset), closing(self._prepared(dataset, shared=False)) as preparation:
             return self._fit_on(preparation)
 
     def _prepared(self, dataset: DataFrame, *, shared: bool) -> Preparation:
@@ -74,7 +75,8 @@ class TreeEstimator(Continuing, TreeParams):
                 learner = TreeLearner(settings, survey, bins, target, validation)
                 route = preparation.route(learner, bins, by_column=settings.by_column)
         with clock.phase("training"):
-            traffic = train(learner, learner.program, route, survey.tally)
+            checkpoints = self._checkpoints(source.frame, survey.tally)
+            traffic = train(learner, learner.program, route, survey.tally, checkpoints)
         summary = replace(
             clock.summary(learner.objective_history, survey.rows, traffic),
             metricHistory=learner.metric_history.values,

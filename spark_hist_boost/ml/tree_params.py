@@ -5,14 +5,15 @@ from dataclasses import replace
 
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml import checks
-from spark_hist_boost.ml.params import ColumnParams, ExecutionParams
+from spark_hist_boost.ml.params import CheckpointParams, ColumnParams, ExecutionParams
 from spark_hist_boost.ml.stage_params import setting
+from spark_hist_boost.trees.limits import MOST_DEPTH, MOST_LEAVES
 from spark_hist_boost.trees.settings import TreeSettings
 
 _DEFAULT = TreeSettings()
 
 
-class TreeParams(ColumnParams, ExecutionParams):
+class TreeParams(ColumnParams, ExecutionParams, CheckpointParams):
     categoricalFeatures = setting(
         None,
         checks.slots_or_names,
@@ -27,8 +28,10 @@ class TreeParams(ColumnParams, ExecutionParams):
     )
     maxIter = setting(_DEFAULT.max_iter, checks.whole(0), "boosting iterations")
     stepSize = setting(_DEFAULT.step_size, checks.positive, "learning rate")
-    maxLeaves = setting(_DEFAULT.max_leaves, checks.whole(2), "most leaves in a tree")
-    maxDepth = setting(_DEFAULT.max_depth, checks.whole(-1), "most splits above a leaf; -1: any")
+    maxLeaves = setting(_DEFAULT.max_leaves, checks.whole(2, MOST_LEAVES), "most leaves in a tree")
+    maxDepth = setting(
+        _DEFAULT.max_depth, checks.whole(-1, MOST_DEPTH), "most splits above a leaf; -1: any"
+    )
     maxBins = setting(
         _DEFAULT.max_bins, checks.whole(2, 65535), "most bins for a feature, besides missing values"
     )

@@ -1,12 +1,14 @@
 """The driver loop: every model trains here, over every transport."""
 
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from spark_hist_boost.errors import FitError
+from spark_hist_boost.progress import report
+from spark_hist_boost.rounds.checkpoints import Checkpoints
 from spark_hist_boost.rounds.message import Message
 from spark_hist_boost.rounds.roles import Learner, Program, StateLost, Transport
 from spark_hist_boost.rounds.worker import TALLY
@@ -53,18 +55,29 @@ def _check_rows(answered: np.ndarray, expected: np.ndarray) -> None:
         )
 
 
-def train(learner: Learner, program: Program, route: Route, tally: np.ndarray) -> Traffic:
+def train(
+    learner: Learner,
+    program: Program,
+    route: Route,
+    tally: np.ndarray,
+    checkpoints: Checkpoints | None = None,
+) -> Traffic:
     """Run `learner` to its end. A round counts only if it covers the rows in `tally`, once each."""
-    traffic = Traffic()
-    loss = None
-    while True:
-        with closing(route(loss)) as transport:
-            try:
-                transport.start(program, learner.snapshot)
-                learner.learn(_Exchange(transport, tally, traffic))
-                return traffic
-            except StateLost as error:
-                loss = error
-            finally:
-                traffic.bytes_moved += transport.bytes_moved
-                traffic.bytes_to_driver += transport.bytes_to_driver
+    traffic, loss, furthest = Traffic(), None, 0
+    with nullcontext() if checkpoints is None else checkpoints.resuming(learner):
+        while True:
+            with closing(route(loss)) as transport:
+                exchange, before = _Exchange(transport, tally, traffic), furthest
+                try:
+                    transport.start(program, learner.snapshot)
+                    for progress in learner.learn(exchange):
+                        furthest = max(furthest, progress.done)
+                        if checkpoints is not None and checkpoints.is_due(progress):
+                            checkpoints.save(progress.done, learner.state(exchange))
+                        report(progress)
+                    return traffic
+                except StateLost as error:
+                    loss, error.after_progress = error, furthest > before
+                finally:
+                    traffic.bytes_moved += transport.bytes_moved
+                    traffic.bytes_to_driver += transport.bytes_to_driver

@@ -6,6 +6,7 @@ Every part is padded to 8 bytes, so that decoded arrays are aligned views of the
 """
 
 import json
+from typing import Any
 
 import numpy as np
 
@@ -43,6 +44,15 @@ def under_prefix(prefix: str, message: Message) -> Message:
     return {name[len(start) :]: array for name, array in message.items() if name.startswith(start)}
 
 
+def as_json(value: Any) -> np.ndarray:
+    """Plain Python values, as an array of a message."""
+    return np.frombuffer(json.dumps(value, default=np.generic.item).encode(), np.uint8)
+
+
+def from_json(array: np.ndarray) -> Any:
+    return json.loads(array.tobytes())
+
+
 def layout_of(message: Message) -> list[tuple[str, str, tuple[int, ...]]]:
     return [(name, _CODES[array.dtype], array.shape) for name, array in message.items()]
 
@@ -73,7 +83,7 @@ def decode(buffer: np.ndarray) -> Message:
             start = end + -end % _WORD
             message[name] = array = np.ndarray(shape, _DTYPES[code], buffer, start)
             end = start + array.nbytes
-    except (TypeError, RecursionError) as error:
+    except (TypeError, OverflowError, RecursionError) as error:
         raise ValueError("malformed message header") from error
     if end + -end % _WORD != len(buffer):
         raise ValueError("a message's length disagrees with its header")

@@ -4,12 +4,13 @@ learner --request--> shards --answers, cut and merged--> owners --results, combi
                         ^---------------fetch--------------'
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
+from spark_hist_boost.progress import Progress
 from spark_hist_boost.rounds.message import Message
 
 # In a request whose shards fetch before they answer: int64 [this round's ticket, the likely next].
@@ -20,6 +21,8 @@ FETCHED = "fetched"
 
 class StateLost(Exception):
     """A round cannot finish on this transport. The learner can go on over another one."""
+
+    after_progress = False  # whether the fit has got further since the loss before
 
 
 class OutOfStep(Exception):
@@ -132,8 +135,17 @@ class Exchange(Protocol):
 class Learner(Protocol):
     """Runs on the driver and decides what to ask."""
 
-    def learn(self, exchange: Exchange) -> None:
-        """Train to the end. After `StateLost` it is called again, and goes on from its snapshot."""
+    def learn(self, exchange: Exchange) -> Iterator[Progress]:
+        """Train to the end, with a pause after each iteration.
+
+        After `StateLost` it is called again, and goes on from its snapshot.
+        """
+
+    def state(self, exchange: Exchange) -> Message:
+        """During a pause: all that a new learner needs to go on from here."""
+
+    def resume(self, state: Message) -> None:
+        """Before the first `learn`."""
 
     def snapshot(self) -> Message:
         """All that a new shard needs before it can answer the current request."""

@@ -2,14 +2,14 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from spark_hist_boost.data.hashing import mix, number_repeats
-from spark_hist_boost.progress import Progress, report
-from spark_hist_boost.rounds.message import Message
+from spark_hist_boost.progress import Progress
+from spark_hist_boost.rounds.message import Message, under_prefix, with_prefix
 from spark_hist_boost.rounds.roles import Exchange
 from spark_hist_boost.servers.server import read_tables, write_tables
 from spark_hist_boost.servers.shard import Slice, run_slice
@@ -57,21 +57,26 @@ class PassLearner:
     def snapshot(self) -> Message:
         return {}
 
-    def learn(self, exchange: Exchange) -> None:
+    def state(self, exchange: Exchange) -> Message:
+        self._keep(exchange)
+        return with_prefix("table", self.values) | {"costs": np.array(self.costs)}
+
+    def resume(self, state: Message) -> None:
+        self.values, self.costs = under_prefix("table", state), state["costs"].tolist()
+
+    def learn(self, exchange: Exchange) -> Iterator[Progress]:
         write_tables(exchange, self.values)
-        costs, due = list(self.costs), time.monotonic() + _SNAPSHOT_SECONDS
-        rounds, passes = (
-            self._schedule.rounds(self._rows, exchange.costs.workers),
-            self._schedule.passes,
-        )
+        costs = self._running_costs = list(self.costs)
+        rounds = self._schedule.rounds(self._rows, exchange.costs.workers)
+        passes, due = self._schedule.passes, time.monotonic() + _SNAPSHOT_SECONDS
         while len(costs) < passes and not self._is_finished(costs):
             if (now := time.monotonic()) >= due:
-                self._keep(exchange, costs)
+                self._keep(exchange)
                 due = now + max(_SNAPSHOT_SECONDS, (time.monotonic() - now) / _SNAPSHOT_SHARE)
             cost = sum(run_slice(exchange, Slice(n, rounds), len(costs)) for n in range(rounds))
             costs.append(cost / self._total_weight)
-            report(Progress("training", len(costs), passes, costs[-1]))
-        self._keep(exchange, costs)
+            yield Progress("training", len(costs), passes, costs[-1])
+        self._keep(exchange)
 
-    def _keep(self, exchange: Exchange, costs: list[float]) -> None:
-        self.values, self.costs = read_tables(exchange, *self.values), list(costs)
+    def _keep(self, exchange: Exchange) -> None:
+        self.values, self.costs = read_tables(exchange, *self.values), list(self._running_costs)

@@ -1,5 +1,7 @@
 """Boosting, as the driver sees it: iterations, one after another, and the trees that they leave."""
 
+from collections.abc import Iterator
+from dataclasses import asdict
 from functools import partial
 
 import numpy as np
@@ -7,10 +9,12 @@ import numpy as np
 from spark_hist_boost.data.bins import Bins
 from spark_hist_boost.data.column_blocks import ColumnBinning
 from spark_hist_boost.data.survey import Survey
+from spark_hist_boost.errors import InputError
 from spark_hist_boost.losses.ranking import LambdaRank
-from spark_hist_boost.progress import Progress, report
-from spark_hist_boost.rounds.message import Message, with_prefix
+from spark_hist_boost.progress import Progress
+from spark_hist_boost.rounds.message import Message, as_json, from_json, with_prefix
 from spark_hist_boost.rounds.roles import Exchange
+from spark_hist_boost.trees import limits
 from spark_hist_boost.trees.column_program import ColumnProgram
 from spark_hist_boost.trees.constraints import Constraints
 from spark_hist_boost.trees.ensemble import LEAF, Ensemble, TreeNode
@@ -39,6 +43,7 @@ class TreeLearner:
     ) -> None:
         self._settings, self._bins, self._target = settings, bins, target
         outputs, coder = len(target.initial_scores), target.coder()
+        limits.check_size(settings, survey.rows, outputs)
         self._problem = Problem(
             settings,
             target.loss,
@@ -70,14 +75,29 @@ class TreeLearner:
         under_way = self._iteration.splits()._asdict() if self._iteration else {}
         return self._history.packed() | with_prefix("split", under_way)
 
-    def learn(self, exchange: Exchange) -> None:
+    def state(self, exchange: Exchange) -> Message:
+        histories = self.objective_history, asdict(self.metric_history)
+        plain = self._bins.digest(), self._nodes, self._scale.tolist(), self._cutoffs, *histories
+        return self._history.packed() | {"plain": as_json(plain)}
+
+    def resume(self, state: Message) -> None:
+        bins, nodes, scale, self._cutoffs, self.objective_history, metrics = from_json(
+            state["plain"]
+        )
+        if bins != self._bins.digest():
+            raise InputError("The checkpoint is from a fit with other bins. Delete it.")
+        self._history, self.metric_history = History.unpacked(state), MetricHistory(**metrics)
+        self._nodes = [[TreeNode(*node) for node in own] for own in nodes]
+        self._scale = np.array(scale)
+
+    def learn(self, exchange: Exchange) -> Iterator[Progress]:
         total, previous = self._settings.max_iter, None
         try:
             for done in range(self._history.iterations, total + 1):
                 self._iteration = Iteration(self._problem, exchange, done, self._scale)
                 self._open(self._iteration, previous, growing=done < total)
                 metrics = {name: own[-1] for name, own in self.metric_history.values.items()}
-                report(Progress("training", done, total, self.objective_history[-1], metrics))
+                yield Progress("training", done, total, self.objective_history[-1], metrics)
                 if done == total or self.metric_history.says_stop(self._settings, done):
                     return
                 self._cutoffs = self._iteration.grow(self._cutoffs)
@@ -112,4 +132,5 @@ class TreeLearner:
         self._history.steps.append(Step(*iteration.splits(), numbers, values))
         self._nodes.append([node for _, node in nodes])
         self._scale = iteration.scale
+        limits.check_nodes(sum(map(len, self._nodes)))
         return Step(*iteration.splits(iteration.sent), numbers, values)

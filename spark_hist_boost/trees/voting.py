@@ -19,7 +19,7 @@ from spark_hist_boost.trees.own_histograms import OwnHistograms
 from spark_hist_boost.trees.owner import find_splits
 from spark_hist_boost.trees.problem import Problem
 from spark_hist_boost.trees.protocol import ASK
-from spark_hist_boost.trees.reports import passed_on
+from spark_hist_boost.trees.reports import passed_on, raise_fault
 from spark_hist_boost.trees.search import best_columns
 
 VOTES = "votes"  # float64 (nominations, 3): the node's place in the search, the column, its gain
@@ -31,6 +31,7 @@ _NO_BINS = np.empty((0, 3), np.int64)
 
 def ask_by_vote(exchange: Exchange, request: Message) -> Message:
     election = exchange.ask(request)
+    raise_fault(election)
     if not len(request["search.nodes"]):
         return election
     opened = {name: array for name, array in request.items() if not name.startswith(ASK)}

@@ -3,7 +3,7 @@ import csv
 from pyspark.ml.linalg import Vectors
 
 from spark_hist_boost.cli.csv_writer import write_csv
-from spark_hist_boost.cli.storage import HadoopPath
+from spark_hist_boost.cluster.storage import HadoopPath
 
 
 def written(spark, rows, tmp_path):

@@ -1,7 +1,7 @@
 import pytest
 
 from spark_hist_boost import InputError
-from spark_hist_boost.cli.storage import HadoopPath, replacing
+from spark_hist_boost.cluster.storage import HadoopPath, replacing
 
 
 def write(spark, folder, text, overwrite=False, error=None):

@@ -165,7 +165,7 @@ def test_a_cancelled_fit_raises_and_does_not_fall_back(spark, fit, caplog):
 
     def in_a_group():
         context.setJobGroup("doomed", "a fit")
-        return fit("resident", maxIter=10**6)
+        return fit("resident", maxIter=10**5)
 
     cancelling = after_iteration(1, lambda: context.cancelJobGroup("doomed"))
     with cancelling, ThreadPoolExecutor() as pool, pytest.raises(FitError, match="cancelled"):

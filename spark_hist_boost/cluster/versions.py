@@ -1,0 +1,40 @@
+"""What PySpark 3.5, 4.x and Spark Connect spell differently."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pyarrow as pa
+import pyspark
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
+
+VERSION = tuple(map(int, pyspark.__version__.split(".")[:2]))
+_OLD = VERSION < (4, 0)
+
+
+def is_connect(spark: SparkSession) -> bool:
+    return type(spark).__module__.startswith("pyspark.sql.connect")
+
+
+def to_arrow(frame: DataFrame) -> pa.Table:
+    if _OLD:
+        batches = frame._collect_as_arrow()  # type: ignore[operator]
+        return pa.Table.from_batches(batches, None if batches else to_arrow_schema(frame.schema))
+    return frame.toArrow()
+
+
+def from_arrow(spark: SparkSession, table: pa.Table) -> DataFrame:
+    if _OLD:
+        rows = list(zip(*table.to_pydict().values(), strict=True))
+        return spark.createDataFrame(rows, from_arrow_schema(table.schema))
+    return spark.createDataFrame(table)
+
+
+def metadata_context(spark: SparkSession) -> Any:
+    """What `saveMetadata` and `loadMetadata` take."""
+    return spark.sparkContext if _OLD else spark
+
+
+def inheriting_thread(spark: SparkSession, run: Callable[[], None]) -> pyspark.InheritableThread:
+    session: dict[str, Any] = {} if _OLD else {"session": spark}
+    return pyspark.InheritableThread(run, daemon=True, **session)
