@@ -12,10 +12,10 @@ from pyspark.ml import PipelineModel
 
 from spark_hist_boost import HistBoostEvaluator
 from spark_hist_boost.cli.console import say
+from spark_hist_boost.cli.estimators import make_estimator
 from spark_hist_boost.cli.job import start_spark
 from spark_hist_boost.cli.options import parse_train_options
 from spark_hist_boost.cli.preparing import Prepared, prepared
-from spark_hist_boost.cli.train import make_estimator
 
 SPARK_FLAGS = ["--properties-file", "conf/local.conf"]
 JOB_FLAGS = ["--config", "conf/flights.toml", "--set", "execution=resident", "--overwrite"]
@@ -40,7 +40,7 @@ def main() -> None:
     with prepared(spark, options) as data:
         evaluator = HistBoostEvaluator(metricName="auc", labelCol=data.column_params["labelCol"])
         say(f"Test AUC: {evaluator.evaluate(pipeline.transform(data.test)):.4f}")
-        check_same_trees(pipeline.stages[-1], data, options.set)
+        check_same_trees(pipeline.stages[-1], data)
 
 
 def unpack_flights(folder: Path) -> None:
@@ -50,12 +50,12 @@ def unpack_flights(folder: Path) -> None:
         files.extract("flights.csv", folder)
 
 
-def check_same_trees(model: Any, data: Prepared, params: dict[str, Any]) -> None:
+def check_same_trees(model: Any, data: Prepared) -> None:
     say(
         f"\n== Growing the first {TREES_TO_REPEAT} trees again with execution=jobs, "
         f"on the rows shuffled into {OTHER_PARTITIONS} partitions"
     )
-    estimator = make_estimator(data, params | {"execution": "jobs", "maxIter": TREES_TO_REPEAT})
+    estimator = make_estimator(data).setParams(execution="jobs", maxIter=TREES_TO_REPEAT)
     again = estimator.fit(data.train.repartition(OTHER_PARTITIONS)).treesToPandas()
     saved = model.treesToPandas()
     if not again.equals(saved[saved["tree"] < TREES_TO_REPEAT]):

@@ -12,8 +12,10 @@ from pyspark.sql import DataFrame
 
 from spark_hist_boost import FitError, HistBoostClassifier
 from spark_hist_boost.cli.console import say
+from spark_hist_boost.cli.files.reading import read_table
+from spark_hist_boost.cli.files.spelling import Spelling
+from spark_hist_boost.cli.files.table import Request
 from spark_hist_boost.cli.job import exit_code_of, start_spark
-from spark_hist_boost.cli.reading import read_table
 from spark_hist_boost.cluster.failures import blaming_input
 from spark_hist_boost.errors import InputError
 
@@ -34,7 +36,9 @@ def main() -> None:
     parser.add_argument("--names", help="XGBoost's feature map; by default featmap.txt beside it")
     parser.add_argument("--workers", type=int, default=3)
     options = parser.parse_args()
-    rows = read_table(start_spark("mushrooms"), options.data, "libsvm").rows
+    rows = read_table(
+        Request(start_spark("mushrooms"), options.data, Spelling(format="libsvm"))
+    ).rows
     rows = named(rows, options.names or f"{PurePosixPath(options.data).parent}/featmap.txt*")
     tables = []
     for workers in (1, options.workers):

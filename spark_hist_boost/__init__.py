@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from spark_hist_boost.display import showProgress as showProgress
     from spark_hist_boost.errors import FitError as FitError
     from spark_hist_boost.errors import InputError as InputError
     from spark_hist_boost.ml.classification import (
@@ -39,6 +40,7 @@ _HOMES = {
     "HistBoostRegressionModel": "ml.regression",
     "HistBoostRegressor": "ml.regression",
     "InputError": "errors",
+    "showProgress": "display",
 }
 __all__ = list(_HOMES)
 

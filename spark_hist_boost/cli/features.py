@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from spark_hist_boost.cli.console import say
+from spark_hist_boost.cli.expressions import columns_read
+from spark_hist_boost.cli.files.table import Kind, Table
 from spark_hist_boost.cli.labels import Label
-from spark_hist_boost.cli.names import column, listing, require_name
+from spark_hist_boost.cli.names import column, listing
 from spark_hist_boost.cli.options import TrainOptions
-from spark_hist_boost.cli.table import Kind, Table
 from spark_hist_boost.errors import InputError
 
-_PLAIN = (Kind.NUMBER, Kind.BOOLEAN, Kind.TEXT)
+_PLAIN = (Kind.NUMBER, Kind.BOOLEAN, Kind.TEXT, Kind.TIME)
 _FEW_VALUES = 20  # so few numbers lose little by being categories
 
 
@@ -29,16 +30,7 @@ class Features:
 
 def choose_features(table: Table, label: Label, options: TrainOptions) -> Features:
     """Prints what becomes of every column."""
-    kinds = table.kinds
-    reasons = {}
-    for subject, names, reason in [
-        ("--drop names the column", options.drop, "dropped"),
-        *((f"{role}Col is", [name], f"the {role}") for role, name in options.side_columns.items()),
-        ("--label reads", label.sources, "read by the label"),
-    ]:
-        for name in names:
-            require_name(name, list(kinds), subject)
-            reasons[name] = reason
+    kinds, reasons = table.kinds, _reasons_to_leave_out(table, label, options)
     candidates = {name: kind for name, kind in kinds.items() if name not in reasons}
     features = _named_features(candidates, options.set) or _usable_features(candidates)
     for name in candidates.keys() - features.columns:
@@ -48,6 +40,15 @@ def choose_features(table: Table, label: Label, options: TrainOptions) -> Featur
     if not features.columns:
         raise InputError("no column is left to learn from")
     return features
+
+
+def _reasons_to_leave_out(table: Table, label: Label, options: TrainOptions) -> dict[str, str]:
+    reasons = dict.fromkeys(options.drop, "dropped")
+    reasons |= {name: f"the {role}" for role, name in options.side_columns.items()}
+    if text := options.validation_condition:
+        read = columns_read(table.rows.sparkSession, text, table.rows.columns, "the validation")
+        reasons |= dict.fromkeys(read, "marks the validation rows")
+    return reasons | dict.fromkeys(label.sources, "read by the label")
 
 
 def _named_features(candidates: dict[str, Kind], params: dict[str, Any]) -> Features | None:
@@ -100,10 +101,8 @@ def refuse_doubtful(table: Table, label: Label, features: Features, options: Tra
     }
     if label.name in label.sources and options.task != "classification":
         remedies[label.name] = "--task classification"
-    for name, cell in table.doubtful.items():
+    for name, doubt in table.doubtful.items():
         if name in remedies:
             raise InputError(
-                f"column {name!r} looks like numbers, but has the cell {cell!r}. Write numbers "
-                "as 1234.5, and missing values as NA or nothing; or, if these are categories, "
-                f"pass {remedies[name]}"
+                f"column {name!r} {doubt}. If these are categories, pass {remedies[name]}"
             )

@@ -8,11 +8,20 @@ from pyspark.sql import SparkSession
 
 from spark_hist_boost.errors import FitError, InputError
 
+_SETTINGS = {
+    # Or the cached rows would lie in spark.sql.shuffle.partitions pieces, however few they are.
+    "spark.sql.optimizer.canChangeCachedPlanOutputPartitioning": "true",
+    "spark.sql.session.timeZone": "UTC",  # so that a file means the same on every machine
+    "spark.sql.ansi.enabled": "true",  # a cast that fails in --label or --where is an error
+    "spark.sql.legacy.javaCharsets": "true",  # --encoding cp1252
+    "spark.sql.legacy.timeParserPolicy": "CORRECTED",
+}
+
 
 def start_spark(job_name: str) -> SparkSession:
     spark = SparkSession.builder.appName(f"spark_hist_boost {job_name}").getOrCreate()
-    # Or the cached rows would lie in spark.sql.shuffle.partitions pieces, however few they are.
-    spark.conf.set("spark.sql.optimizer.canChangeCachedPlanOutputPartitioning", "true")
+    for key, value in _SETTINGS.items():
+        spark.conf.set(key, spark.sparkContext.getConf().get(key, value))
     # Spark and PySpark log a stack trace for each error that the jobs report in one line.
     spark.sparkContext.setLogLevel(spark.sparkContext.getConf().get("spark.log.level", "OFF"))
     for name in ("SQLQueryContextLogger", "DataFrameQueryContextLogger"):
@@ -24,6 +33,9 @@ def exit_code_of(job: Callable[[], object]) -> int:
     """Any other error is unforeseen: it keeps its traceback, and Python exits with 1."""
     try:
         job()
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 1
     except (InputError, FitError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1

@@ -1,11 +1,11 @@
 """Names that users type: checking them, listing them, and handing them to Spark."""
 
 from collections.abc import Sequence
-from difflib import get_close_matches
 
 from pyspark.sql import Column
 from pyspark.sql import functions as F
 
+from spark_hist_boost.data.names import nearest
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.columns import quoted
 
@@ -30,9 +30,7 @@ def listing(values: Sequence[object]) -> str:
 
 
 def hint(name: str, known: Sequence[str]) -> str:
-    by_folded = {candidate.lower(): candidate for candidate in known}
-    nearest = get_close_matches(name.lower(), by_folded, n=1)
-    return f"Did you mean {by_folded[nearest[0]]!r}?" if nearest else f"Found: {listing(known)}."
+    return nearest(name, known).strip() or f"Found: {listing(known)}."
 
 
 def require_name(name: str, known: Sequence[str], subject: str) -> None:

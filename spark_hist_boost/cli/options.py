@@ -1,166 +1,132 @@
 """The jobs' flags, and the config file that can stand in for them."""
 
 import argparse
+import json
 import tomllib
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
-from typing import Any, NoReturn
+from contextlib import suppress
+from dataclasses import MISSING, asdict, dataclass
+from typing import Any
 
-from spark_hist_boost.cli.names import require_name
+import tomli_w
+
+from spark_hist_boost.cli.files.spelling import Spelling
+from spark_hist_boost.cli.flags import Parser, flag, items, key_of, read_config
 from spark_hist_boost.errors import InputError
 
-TASKS = ("classification", "regression")
-FORMATS = ("csv", "libsvm", "parquet")
+TASKS = ("classification", "regression", "ranking")
 ALGORITHMS = ("trees", "logistic")
-_CHOICES = {"task": TASKS, "algorithm": ALGORITHMS, "format": FORMATS}
-_LIST_PARAMS = {"categoricalFeatures", "featuresCols", "thresholds"}
-
-
-@dataclass(frozen=True)
-class TrainOptions:
-    """The fields are the flags of train.py, and the keys of its config file."""
-
-    data: str
-    output: str
-    label: str | None = None
-    test: str | None = None
-    task: str | None = None
-    algorithm: str = "trees"
-    format: str | None = None
-    drop: list[str] = field(default_factory=list)
-    where: str | None = None
-    set: dict[str, Any] = field(default_factory=dict)
-    overwrite: bool = False
-
-    @property
-    def side_columns(self) -> dict[str, str]:
-        """The columns that the estimator reads besides the features and the label, by role."""
-        roles = "weight", "offset", "validationIndicator"
-        return {role: self.set[f"{role}Col"] for role in roles if self.set.get(f"{role}Col")}
-
-
-@dataclass(frozen=True)
-class PredictOptions:
-    model: str
-    data: str
-    output: str
-    format: str | None = None
-    overwrite: bool = False
-
-
-class _Parser(argparse.ArgumentParser):
-    def __init__(self, prog: str, description: str) -> None:
-        # Absent flags stay absent, so that the config file can fill them in.
-        super().__init__(
-            prog, description=description, argument_default=argparse.SUPPRESS, allow_abbrev=False
-        )
-
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message} (see {self.prog} --help)")
-
-
-def parse_train_options(argv: Sequence[str]) -> TrainOptions:
-    parser = _train_parser()
-    flags = vars(parser.parse_args(argv))
-    config = _read_config(flags.pop("config")) if "config" in flags else {}
-    params = config.get("set", {}) | dict(flags.get("set", []))
-    values = config | flags | {"set": params}
-    for required in ("data", "output"):
-        if required not in values:
-            parser.error(f"--{required} is required")
-    return TrainOptions(**values)
-
-
-def parse_predict_options(argv: Sequence[str]) -> PredictOptions:
-    parser = _Parser("predict.py", "Score rows with a model that train.py saved.")
-    add = parser.add_argument
-    add("--model", metavar="FOLDER/model", type=_text, required=True, help="the saved model")
-    add("--data", metavar="PATH", type=_text, required=True, help="a file, a folder or a glob")
-    add(
-        "--output",
-        metavar="PATH",
-        type=_text,
-        required=True,
-        help="a Parquet folder, or one CSV file if it ends in .csv",
-    )
-    add("--format", choices=FORMATS, help="default: told from the data's first lines")
-    add("--overwrite", action="store_true", help="replace earlier predictions")
-    return PredictOptions(**vars(parser.parse_args(argv)))
-
-
-def _train_parser() -> _Parser:
-    parser = _Parser("train.py", "Train a model, test it, and save it.")
-    add = parser.add_argument
-    add("--data", metavar="PATH", type=_text, help="a file, a folder or a glob")
-    add("--label", metavar="COLUMN", type=_text, help="the column to predict, or a SQL expression")
-    add("--output", metavar="FOLDER", type=_text, help="gets model/ and metrics.json")
-    add("--test", metavar="PATH", type=_text, help="default: a fifth of the data is held out")
-    add("--task", choices=TASKS, help="default: told from the labels")
-    add("--algorithm", choices=ALGORITHMS, help="default: trees")
-    add("--format", choices=FORMATS, help="default: told from the data's first lines")
-    add("--drop", metavar="COLUMN,...", type=_items, action="extend", help="no features")
-    add("--where", metavar="SQL", type=_text, help="use only the rows that meet this condition")
-    add("--set", metavar="PARAM=VALUE", type=_param, action="append", help="an estimator's param")
-    add("--config", metavar="FILE.toml", help="a local file with these flags as keys; flags win")
-    add("--overwrite", action=argparse.BooleanOptionalAction, help="replace an earlier model")
-    return parser
-
-
-def _text(value: str) -> str:
-    if not value.strip():
-        raise argparse.ArgumentTypeError("it is empty")
-    return value
-
-
-def _items(text: str) -> list[str]:
-    return [item.strip() for item in text.split(",") if item.strip()]
+_LIST_PARAMS = {"categoricalFeatures", "featuresCols", "thresholds", "monotoneConstraints"}
+_DATA = "a file, a folder, a glob or a table"
 
 
 def _param(assignment: str) -> tuple[str, Any]:
     name, equals, text = (part.strip() for part in assignment.partition("="))
     if not equals:
         raise argparse.ArgumentTypeError(f"{assignment!r} is not of the form PARAM=VALUE")
-    if name in _LIST_PARAMS:
-        return name, [_number_or_text(item) for item in _items(text.strip("[]"))]
-    if name.endswith("Col"):
+    if name.endswith(("Col", "Dir")):
         return name, text
+    if text.startswith(("[", "{")):
+        for parse in (json.loads, lambda text: tomllib.loads(f"value = {text}")["value"]):
+            with suppress(ValueError):
+                return name, parse(text)
+    if name in _LIST_PARAMS or "," in text:
+        return name, [_number_or_text(item) for item in items(text.strip("[]"))]
     return name, {"true": True, "false": False}.get(text.lower(), _number_or_text(text))
 
 
 def _number_or_text(text: str) -> Any:
     for parse in (int, float):
-        try:
+        with suppress(ValueError):
             return parse(text)
-        except ValueError:
-            continue
     return text.strip("\"'")
 
 
-def _read_config(path: str) -> dict[str, Any]:
-    try:
-        with open(path, encoding="utf-8-sig") as file:
-            config = tomllib.loads(file.read())
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read the config file {path}: {error}") from error
-    if isinstance(config.get("drop"), str):
-        config["drop"] = _items(config["drop"])
-    for key, value in config.items():
-        require_name(key, [option.name for option in fields(TrainOptions)], f"{path} has the key")
-        if wanted := _unmet_expectation(key, value):
-            raise InputError(f"{path}: {key} must be {wanted}, not {value!r}")
-    return config
+@dataclass(frozen=True)
+class TrainOptions(Spelling):
+    """Train a model, test it, and save it."""
+
+    data: str = flag(str, _DATA, MISSING, metavar="PATH")
+    output: str = flag(str, "gets the model and its report", MISSING, metavar="FOLDER")
+    label: str | None = flag(str, "the column to predict, or a SQL expression", metavar="COLUMN")
+    test: str | None = flag(str, "default: a fifth of the data is held out", metavar="PATH")
+    task: str | None = flag(str, "default: told from the labels", choices=TASKS)
+    algorithm: str = flag(str, "default: trees", "trees", choices=ALGORITHMS)
+    drop: list[str] = flag(list, "columns that are no features", [], metavar="COLUMN,...")
+    where: str | None = flag(str, "use only the rows that meet this condition", metavar="SQL")
+    validation_column: str | None = flag(
+        str, "a column or condition that is true in the validation rows", metavar="COLUMN"
+    )
+    validation_time: str | None = flag(
+        str, "validate on the latest rows by this column", metavar="COLUMN"
+    )
+    validation_fraction: float | None = flag(
+        float, "the share to validate on: the latest, or else at random", metavar="SHARE"
+    )
+    set: dict[str, Any] = flag(
+        dict, "an estimator's param", {}, type=_param, action="append", metavar="PARAM=VALUE"
+    )
+    grid: dict[str, list] = flag(dict, "the values to cross-validate, by param", {})
+    folds: int = flag(int, "of the config file's grid; default: 3", 3, metavar="N")
+    dry_run: bool = flag(bool, "print what was understood, and stop", False)
+    overwrite: bool = flag(bool, "replace an earlier model", False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if "labelCol" in self.set:
+            raise InputError("name the label with --label, not with labelCol")
+        if self.validation_fraction is not None and not 0 < self.validation_fraction < 1:
+            raise InputError("--validation-fraction must lie between 0 and 1")
+        by_share = self.validation_time or self.validation_fraction
+        ways = [by_share, self.validation_column, self.set.get("validationIndicatorCol")]
+        if sum(map(bool, ways)) > 1:
+            raise InputError("choose the validation rows in one way: by column, time or fraction")
+        if any(ways) and self.algorithm == "logistic":
+            raise InputError("--algorithm logistic takes no validation rows")
+        if self.folds < 2:
+            raise InputError("--folds must be at least 2")
+        for name, values in self.grid.items():
+            if not (isinstance(values, list) and values) or name.endswith(("Col", "Cols")):
+                raise InputError(f"the grid must give {name} a list of values, and name no column")
+
+    @property
+    def side_columns(self) -> dict[str, str]:
+        """The columns that the estimator reads besides the features and the label, by role."""
+        roles = "weight", "offset", "group"
+        return {role: self.set[f"{role}Col"] for role in roles if self.set.get(f"{role}Col")}
+
+    @property
+    def validation_condition(self) -> str | None:
+        return self.validation_column or self.set.get("validationIndicatorCol")
+
+    def to_toml(self) -> str:
+        own = {key_of(name): value for name, value in asdict(self).items() if value is not None}
+        run = {key: own[key] for key in own if key not in ("dry-run", "overwrite")}
+        return tomli_w.dumps(run)
 
 
-def _unmet_expectation(key: str, value: Any) -> str | None:
-    if key in _CHOICES:
-        met, wanted = value in _CHOICES[key], "one of " + ", ".join(_CHOICES[key])
-    elif key == "drop":
-        met = isinstance(value, list) and all(isinstance(name, str) for name in value)
-        wanted = "a list of column names"
-    elif key == "set":
-        met, wanted = isinstance(value, dict), "a table of params"
-    elif key == "overwrite":
-        met, wanted = isinstance(value, bool), "true or false"
-    else:
-        met, wanted = isinstance(value, str) and bool(value.strip()), "a string that is not empty"
-    return None if met else wanted
+@dataclass(frozen=True)
+class PredictOptions(Spelling):
+    """Score rows with a model that the train job saved."""
+
+    model: str = flag(str, "the saved model", MISSING, metavar="FOLDER/model")
+    data: str = flag(str, _DATA, MISSING, metavar="PATH")
+    output: str = flag(
+        str, "a Parquet folder, or one CSV file if it ends in .csv", MISSING, metavar="PATH"
+    )
+    overwrite: bool = flag(bool, "replace earlier predictions", False)
+
+
+def parse_train_options(argv: Sequence[str], prog: str = "train.py") -> TrainOptions:
+    parser = Parser(prog, TrainOptions)
+    parser.add_argument("--config", metavar="FILE.toml", help="has these flags as keys; flags win")
+    flags = vars(parser.parse_args(argv))
+    config = read_config(flags.pop("config"), TrainOptions) if "config" in flags else {}
+    given = dict(flags.get("set", []))
+    grid = {name: values for name, values in config.get("grid", {}).items() if name not in given}
+    return parser.build(config | flags | {"set": config.get("set", {}) | given, "grid": grid})
+
+
+def parse_predict_options(argv: Sequence[str], prog: str = "predict.py") -> PredictOptions:
+    parser = Parser(prog, PredictOptions)
+    return parser.build(vars(parser.parse_args(argv)))

@@ -1,21 +1,27 @@
-"""From train.py's options to the rows to train and test on. Nothing here trains."""
+"""From the options to the rows to train and test on. Nothing here trains."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 
+from spark_hist_boost.cli.cautions import time_ranges, warn_of_features, warn_of_times
 from spark_hist_boost.cli.console import say
+from spark_hist_boost.cli.counting import check_test_classes, count_rows, say_label_rates
+from spark_hist_boost.cli.expressions import columns_read
 from spark_hist_boost.cli.features import Features, choose_features, refuse_doubtful
-from spark_hist_boost.cli.holdout import is_held_out
-from spark_hist_boost.cli.labels import Label, columns_read, resolve_label
-from spark_hist_boost.cli.names import column, unused_name
+from spark_hist_boost.cli.files.libsvm_reader import QUERY
+from spark_hist_boost.cli.files.reading import read_table
+from spark_hist_boost.cli.files.spelling import INHERITED
+from spark_hist_boost.cli.files.table import Kind, Layout, Request, Table
+from spark_hist_boost.cli.labels import Label, resolve_label
+from spark_hist_boost.cli.names import column, listing, unused_name
 from spark_hist_boost.cli.options import TrainOptions
-from spark_hist_boost.cli.reading import read_table
-from spark_hist_boost.cli.table import Kind, Layout, Table
+from spark_hist_boost.cli.splitting import split
 from spark_hist_boost.cli.tasks import Task, choose_task
 from spark_hist_boost.cluster.failures import blaming_input
 from spark_hist_boost.errors import InputError
@@ -23,101 +29,117 @@ from spark_hist_boost.errors import InputError
 
 @dataclass(frozen=True)
 class Prepared:
-    train: DataFrame
+    train: DataFrame  # with the validation rows; its last column is the fold
     test: DataFrame
-    row_counts: dict[str, int]  # train, test and skipped
+    row_counts: dict[str, int]
     format: str
     task: Task
     column_params: dict[str, Any]  # the estimator's params that name these columns
+    layout: Layout  # of the rows to score
+    options: TrainOptions  # with what was told from the data
+    warnings: list[str]
 
 
 @contextmanager
 def prepared(spark: SparkSession, options: TrainOptions) -> Iterator[Prepared]:
     """The rows stay cached until the block ends."""
-    table = read_table(spark, options.data, options.format)
+    wanted = partial(_columns_asked_for, spark, options)
+    table = read_table(Request(spark, options.data, options, label=options.label, wanted=wanted))
+    options = _with_queries(options, table)
     label = resolve_label(table, options.label)
     features = choose_features(table, label, options)
     refuse_doubtful(table, label, features, options)
-    rows = _marked_rows(table, label, features, options).persist()
+    with blaming_input("cannot select the rows"):
+        rows = _marked_rows(table, label, features, options).persist()
     try:
-        yield _split(rows, table.format, label, features, options)
+        yield _prepared(rows, table, label, features, options)
     finally:
         rows.unpersist()
+
+
+def _columns_asked_for(
+    spark: SparkSession, options: TrainOptions, names: list[str]
+) -> dict[str, str]:
+    if not options.label and names[:2] != ["label", "features"]:
+        raise InputError(f"--label is required. The columns are: {listing(names)}.")
+    typed = {
+        "--label": options.label,
+        "--where": options.where,
+        "--validation-column": options.validation_condition,
+    }
+    asked = {flag: columns_read(spark, text, names, flag) for flag, text in typed.items() if text}
+    asked |= {f"{role}Col": [name] for role, name in options.side_columns.items()}
+    asked["--validation-time"] = [options.validation_time] if options.validation_time else []
+    asked["--drop"], asked["featuresCols"] = options.drop, options.set.get("featuresCols", [])
+    return {name: f"{flag} names the column" for flag, own in asked.items() for name in own}
+
+
+def _with_queries(options: TrainOptions, table: Table) -> TrainOptions:
+    if options.task != "ranking" or "groupCol" in options.set:
+        return options
+    for name in table.rows.columns:
+        if name.lower() in (QUERY, "group"):
+            return replace(options, set=options.set | {"groupCol": name})
+    raise InputError(
+        "ranking needs queries: pass --set groupCol=COLUMN. A libsvm file has them as qid:N, "
+        "or their sizes in FILE.query"
+    )
+
+
+def _layout(table: Table, label: Label, names: list[str], options: TrainOptions) -> Layout:
+    kinds = {name: table.kinds[name] for name in names}
+    spelling = {name: getattr(options, name) for name in INHERITED}
+    positions = [] if table.has_names else table.rows.columns
+    return Layout(kinds, table.width, table.first_index, positions, label.sources, spelling)
 
 
 def _marked_rows(
     table: Table, label: Label, features: Features, options: TrainOptions
 ) -> DataFrame:
-    """The estimator's columns, and last a column that is true in the test rows."""
-    inputs = [*features.columns, *options.side_columns.values()]
-    where = F.expr(options.where or "true")
-    needed = [*inputs, *label.sources, *columns_read(table.rows, where, "--where")]
-    mark = unused_name("is_test", [*inputs, label.name])
+    """The estimator's columns, then the fold, then the role."""
+    spark, where = table.rows.sparkSession, options.where or "true"
+    inputs = list(dict.fromkeys([*features.columns, *options.side_columns.values()]))
+    marks = [unused_name(name, [*inputs, label.name]) for name in ("fold", "role")]
 
-    def marked(rows: DataFrame, is_test: Column) -> DataFrame:
-        with blaming_input("cannot use --where or --label"):
-            return rows.where(where).select(
-                *map(column, inputs), label.value.alias(label.name), is_test.alias(mark)
-            )
+    def marked(rows: DataFrame, fold: Column, role: Column) -> DataFrame:
+        own = label.value.alias(label.name), fold.alias(marks[0]), role.alias(marks[1])
+        return rows.where(where).select(*map(column, inputs), *own)
 
+    drawn = split(table, table.rows.where(where), options)
+    rows = marked(table.rows, drawn.fold, drawn.role)
     if not options.test:
-        return marked(table.rows, is_held_out(table.rows))
-    layout = Layout({name: table.kinds[name] for name in needed}, table.width)
-    test = read_table(table.rows.sparkSession, options.test, options.format, layout)
-    return marked(table.rows, F.lit(False)).union(marked(test.rows, F.lit(True)))
+        return rows
+    needed = [*inputs, *label.sources, *columns_read(spark, where, table.rows.columns, "--where")]
+    test = read_table(Request(spark, options.test, options, _layout(table, label, needed, options)))
+    return rows.union(marked(test.rows, F.lit(0), F.lit("test")))
 
 
-def _split(
-    rows: DataFrame, file_format: str, label: Label, features: Features, options: TrainOptions
+def _prepared(
+    rows: DataFrame, table: Table, label: Label, features: Features, options: TrainOptions
 ) -> Prepared:
-    is_test = F.col(rows.columns[-1])
-    counts = _count_rows(rows, label, is_test, options)
+    role_name = rows.columns[-1]
+    role = F.col(role_name)
+    counts = count_rows(rows, label, role, options)
     rows = rows.where(column(label.name).isNotNull())
-    task = choose_task(rows.where(~is_test) if options.test else rows, label, options.task)
+    train, test = rows.where(role != "test"), rows.where(role == "test").drop(role_name)
+    task = choose_task(train if options.test else rows, label, options.task)
     say(f"Task: {task}" + ("" if options.task else " (told from the labels; --task sets it)"))
+    say_label_rates(rows, label, role, task)
+    warnings = (
+        check_test_classes(train, test, label, counts["test"]) if task.is_classification else []
+    )
+    warnings += warn_of_features(train, features.columns, label.name, task, counts["train"])
+    ranges = time_ranges(rows.where(role == "train"), features.columns)
+    warnings += warn_of_times(rows.where(role != "train"), ranges, "validation or test rows")
     params = features.params | {"labelCol": label.name}
     if label.kind is not Kind.NUMBER:
         params["predictedLabelCol"] = "predictedLabel"
-    train, test = (rows.where(side).drop(is_test) for side in (~is_test, is_test))
-    if task.is_classification:
-        _check_test_classes(train, test, label, counts["test"])
-    return Prepared(train, test, counts, file_format, task, params)
-
-
-def _count_rows(
-    rows: DataFrame, label: Label, is_test: Column, options: TrainOptions
-) -> dict[str, int]:
-    value = column(label.name)
-    role = F.when(value.isNull(), "skipped").when(is_test, "test").otherwise("train")
-    if label.kind is Kind.NUMBER:
-        role = F.when(F.abs(value) == float("inf"), "infinite").otherwise(role)
-    with blaming_input("cannot compute the rows and their labels"):
-        found = {row[0]: row[1] for row in rows.groupBy(role).count().collect()}
-    counts = {name: found.get(name, 0) for name in ("train", "test", "skipped")}
-    say(
-        f"Rows: {counts['train']:,} to train on, {counts['test']:,} to test on, "
-        f"{counts['skipped']:,} skipped for lack of a label"
+    if "validation" in counts:
+        params["validationIndicatorCol"] = role_name
+    train = train.select(
+        *map(column, rows.columns[:-2]), (role == "validation").alias(role_name), rows.columns[-2]
     )
-    if "infinite" in found:
-        raise InputError(f"the label is infinite in {found['infinite']:,} rows")
-    if not options.test and bool(counts["train"]) != bool(counts["test"]):
-        raise InputError(f"{options.data} has too few rows to hold a fifth out: pass --test")
-    for role_name, path in (("train", options.data), ("test", options.test)):
-        if not counts[role_name]:
-            condition = " and meets --where" if options.where else ""
-            raise InputError(f"{path} has no row that has a label{condition}")
-    return counts
-
-
-def _check_test_classes(train: DataFrame, test: DataFrame, label: Label, test_rows: int) -> None:
-    value = column(label.name).alias("value")
-    unseen = test.select(value).join(train.select(value).distinct(), "value", "anti")
-    count, example = unseen.agg(F.count("*"), F.min("value")).collect()[0]
-    problem = (
-        f"{count:,} of {test_rows:,} test rows have a label that no training row has, "
-        f"such as {example!r}"
-    )
-    if count > test_rows / 2:
-        raise InputError(f"{problem}: the label must name classes, the same in both")
-    if count:
-        say(f"Warning: {problem}")
+    offset = [name for role, name in options.side_columns.items() if role == "offset"]
+    layout = _layout(table, label, [*features.columns, *offset], options)
+    layout, options = replace(layout, time_ranges=ranges), replace(options, task=task.name)
+    return Prepared(train, test, counts, table.format, task, params, layout, options, warnings)

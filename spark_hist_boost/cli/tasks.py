@@ -1,4 +1,4 @@
-"""Which task the labels make, and the estimator and metrics that go with it."""
+"""Which task the labels make, and the metrics that go with it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
+from spark_hist_boost.cli.files.table import Kind
 from spark_hist_boost.cli.labels import Label
 from spark_hist_boost.cli.names import column, listing
-from spark_hist_boost.cli.table import Kind
 from spark_hist_boost.errors import InputError
 
 # Whole labels between these two numbers of values could as well be counts or grades.
@@ -18,7 +18,7 @@ _MOST_PLAUSIBLE_CLASSES = 50
 
 @dataclass(frozen=True)
 class Task:
-    name: str  # "classification" or "regression"
+    name: str  # one of TASKS
     some_labels: list[Any]  # all of them, unless there are more than _MOST_PLAUSIBLE_CLASSES
 
     @property
@@ -31,6 +31,9 @@ class Task:
 
     @property
     def metrics(self) -> list[str]:
+        """The first is the one that cross-validation goes by."""
+        if self.name == "ranking":
+            return ["ndcg@10", "ndcg@5", "ndcg@1"]
         if not self.is_classification:
             return ["rmse", "mae", "r2"]
         return (["auc", "aucpr"] if self.is_binary else []) + ["logloss", "accuracy", "error"]
@@ -52,8 +55,13 @@ def choose_task(rows: DataFrame, label: Label, wanted: str | None) -> Task:
     ]
     if len(values) == 1:
         raise InputError(f"every row has the label {values[0]!r}, so there is nothing to learn")
-    if wanted == "regression" and label.kind is not Kind.NUMBER:
-        raise InputError(f"regression needs numbers, but the label holds {label.kind.value}")
+    if wanted in ("regression", "ranking") and label.kind is not Kind.NUMBER:
+        raise InputError(f"{wanted} needs numbers, but the label holds {label.kind.value}")
+    if not wanted and label.kind is Kind.TEXT and len({v.lower() for v in values}) < len(values):
+        raise InputError(
+            f"some of the labels {listing(values)} differ only in letter case. To merge them, pass "
+            f'--label "lower({label.sources[0]})"; to keep them apart, --task classification'
+        )
     return Task(wanted or infer_task_name(values, label.kind), values)
 
 

@@ -1,96 +1,98 @@
-"""jobs/train.py: train, test, and save the model with its metrics."""
+"""jobs/train.py: train, test, and save the model with its metrics and its report."""
 
 import json
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from pyspark.ml import PipelineModel
-from pyspark.sql import SparkSession
+from pyspark.sql import DataFrame, SparkSession
 
 import spark_hist_boost
-from spark_hist_boost.cli.console import say, showing_progress
+from spark_hist_boost.cli import estimators
+from spark_hist_boost.cli.categories import in_trained_case
+from spark_hist_boost.cli.console import say, showing_progress, warn
 from spark_hist_boost.cli.job import exit_code_of, start_spark
 from spark_hist_boost.cli.options import TrainOptions, parse_train_options
 from spark_hist_boost.cli.preparing import Prepared, prepared
+from spark_hist_boost.cli.report.page import report_page
+from spark_hist_boost.cli.saved import save_model
 from spark_hist_boost.cluster.storage import HadoopPath, replacing
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.ml.classification import HistBoostClassifier
-from spark_hist_boost.ml.evaluation import HistBoostEvaluator
-from spark_hist_boost.ml.logistic import FetchPushLogisticRegression
-from spark_hist_boost.ml.regression import HistBoostRegressor
 
-_OUTPUT_PARAMS = ("predictionCol", "rawPredictionCol", "probabilityCol", "predictedLabelCol")
-_EVALUATOR_PARAMS = ("labelCol", "weightCol", "predictionCol", "probabilityCol")
+_RESULTS = ["model", "metrics.json", "report.html"]
+_CONFIG = "resolved.toml"
 
 
-def main(argv: Sequence[str]) -> int:
+def main(argv: Sequence[str], prog: str = "train.py") -> int:
     def job() -> None:
-        options = parse_train_options(argv)
-        train(start_spark("train"), options)
+        options = parse_train_options(argv, prog)
+        estimators.check_params(options)
+        (dry_run if options.dry_run else train)(start_spark("train"), options)
 
     return exit_code_of(job)
 
 
-def train(spark: SparkSession, options: TrainOptions) -> None:
-    if "labelCol" in options.set:
-        raise InputError("name the label with --label, not with labelCol")
-    # A wrong param fails before any data is read.
-    _estimator_class(options.algorithm, options.task)(**options.set)
+def dry_run(spark: SparkSession, options: TrainOptions) -> None:
     folder = HadoopPath(spark, options.output)
+    with prepared(spark, options) as data:
+        config = _resolved_config(spark, data, estimators.make_estimator(data))
+    if (folder / "model").exists():  # its own config stays with it
+        say("Dry run: nothing was trained or written")
+        return
+    with replacing(folder, [_CONFIG], overwrite=True) as scratch:
+        (scratch / _CONFIG).write_text(config)
+    say(f"Dry run: nothing was trained. To train, pass --config {folder / _CONFIG}")
+
+
+def train(spark: SparkSession, options: TrainOptions) -> None:
+    folder, started = HadoopPath(spark, options.output), time.monotonic()
     with (
-        replacing(folder, ["model", "metrics.json"], options.overwrite) as scratch,
+        replacing(folder, _RESULTS, options.overwrite, also=[_CONFIG]) as scratch,
         prepared(spark, options) as data,
     ):
-        estimator = make_estimator(data, options.set, options.algorithm)
-        started = time.monotonic()
-        with showing_progress():
-            model = estimator.fit(data.train)
-        seconds = time.monotonic() - started
-        record = _record(data, estimator, model, seconds)
-        PipelineModel([model]).save(str(scratch / "model"))
+        estimator, ready = estimators.make_estimator(data), time.monotonic()
+        with showing_progress(spark):
+            model, tuning = estimators.fit(estimator, data)
+        fitted = time.monotonic()
+        say(f"Trained in {fitted - ready:.1f} s on {', then '.join(model.summary.transports)}")
+        test = in_trained_case(data.test, model)
+        record = _record(data, model, _test_metrics(data, model, test), fitted - ready)
+        record["seconds"] = {"preparing": ready - started, "testing": time.monotonic() - fitted}
+        record |= {"crossValidation": tuning} if tuning else {}
+        save_model(model, data.layout, scratch / "model")
         (scratch / "metrics.json").write_text(json.dumps(record, indent=2) + "\n")
-    say(f"Wrote {folder / 'model'} and {folder / 'metrics.json'}")
+        (scratch / "report.html").write_text(report_page(record, model, test))
+        (scratch / _CONFIG).write_text(_resolved_config(spark, data, estimator))
+    say(f"Wrote {', '.join(_RESULTS)} and {_CONFIG} in {folder}")
 
 
-def _estimator_class(algorithm: str, task: str | None) -> Any:
-    if algorithm == "logistic":
-        if task == "regression":
-            raise InputError("--algorithm logistic predicts classes, but the task is regression")
-        return FetchPushLogisticRegression
-    return HistBoostRegressor if task == "regression" else HistBoostClassifier
+def _resolved_config(spark: SparkSession, data: Prepared, estimator: Any) -> str:
+    """With the defaults spelt out, and paths that hold in any working folder."""
+    options = data.options
+    defaults = estimators.param_values(estimator)
+    params = {name: own for name, own in defaults.items() if not name.endswith(("Col", "Cols"))}
+    paths = {"output": options.output}
+    if options.format != "table":
+        paths |= {"data": options.data} | ({"test": options.test} if options.test else {})
+    absolute: dict[str, Any] = {key: HadoopPath(spark, own).absolute for key, own in paths.items()}
+    return replace(options, set=params | options.set, **absolute).to_toml()
 
 
-def make_estimator(data: Prepared, params: dict[str, Any], algorithm: str = "trees") -> Any:
-    estimator = _estimator_class(algorithm, data.task.name)(**(data.column_params | params))
-    taken = {name.lower() for name in data.train.columns}
-    for param, name in _values(estimator, _OUTPUT_PARAMS).items():
-        if name.lower() in taken:
-            raise InputError(
-                f"the data has a column {name!r}, where the model writes its output: "
-                f"pass --set {param}=ANOTHER_NAME"
-            )
-        if not name and param in _EVALUATOR_PARAMS:
-            raise InputError(f"{param} cannot be empty: the test metrics read that column")
-    return estimator
-
-
-def _values(stage: Any, names: Sequence[str]) -> dict[str, Any]:
-    defined = (name for name in names if stage.hasParam(name) and stage.isDefined(name))
-    return {name: stage.getOrDefault(name) for name in defined}
-
-
-def _record(data: Prepared, estimator: Any, model: Any, seconds: float) -> dict[str, Any]:
+def _record(data: Prepared, model: Any, test: dict[str, float], seconds: float) -> dict[str, Any]:
     """The content of metrics.json."""
     summary = model.summary
-    say(f"Trained in {seconds:.1f} s on {', then '.join(summary.transports)}")
+    validation = {"history": summary.metricHistory, "bestIteration": summary.bestIteration}
     return {
         "rows": data.row_counts,
-        "test": _test_metrics(data, estimator, model),
+        "test": test,
+        **({"validation": validation} if summary.metricHistory else {}),
         "task": data.task.name,
+        "label": data.options.label or "label",
         **({"classes": list(model.classes)} if data.task.is_classification else {}),
         "format": data.format,
-        "params": _values(estimator, [param.name for param in estimator.params]),
+        "warnings": data.warnings,
+        "params": estimators.param_values(model),
         "training": {
             "seconds": seconds,
             "secondsByPhase": summary.secondsByPhase,
@@ -103,16 +105,15 @@ def _record(data: Prepared, estimator: Any, model: Any, seconds: float) -> dict[
     }
 
 
-def _test_metrics(data: Prepared, estimator: Any, model: Any) -> dict[str, float]:
-    evaluator = HistBoostEvaluator(**_values(estimator, _EVALUATOR_PARAMS))
-    scored = model.transform(data.test).persist()
+def _test_metrics(data: Prepared, model: Any, test: DataFrame) -> dict[str, float]:
+    scored = model.transform(test).persist()
     metrics = {}
     try:
-        for name in data.task.metrics:
+        for name in estimators.metric_names(model, data):
             try:
-                metrics[name] = evaluator.setParams(metricName=name).evaluate(scored)
+                metrics[name] = estimators.make_evaluator(model, name).evaluate(scored)
             except InputError as undefined:  # such as AUC on one class: not worth the model
-                say(f"Warning: no test {name}: {undefined}")
+                warn(f"no test {name}: {undefined}")
     finally:
         scored.unpersist()
     say("Test: " + ", ".join(f"{name} {value:.6g}" for name, value in metrics.items()))

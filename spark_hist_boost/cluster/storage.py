@@ -39,6 +39,10 @@ class HadoopPath:
     def parent(self) -> Self:
         return type(self)(self._spark, str(self._path.getParent()) or ".")
 
+    @property
+    def absolute(self) -> str:
+        return self._files.makeQualified(self._path).toString()
+
     def exists(self) -> bool:
         return self._files.exists(self._path)
 
@@ -58,6 +62,14 @@ class HadoopPath:
                 raise FileNotFoundError(str(self))
             with closing(self._unchecked().open(self._path)) as stream:
                 return b"".join(iter(lambda: bytes(stream.readNBytes(_PIECE_BYTES)), b""))
+
+    def head(self, size: int) -> bytes:
+        """The first bytes, unpacked as Spark would unpack them."""
+        jvm: Any = self._spark._jvm
+        codecs = jvm.org.apache.hadoop.io.compress.CompressionCodecFactory(self._files.getConf())
+        codec = codecs.getCodec(self._path)
+        with _as_os_error(), closing(self._files.open(self._path)) as stream:
+            return bytes((codec.createInputStream(stream) if codec else stream).readNBytes(size))
 
     def write_bytes(self, content: bytes) -> None:
         with _as_os_error(), closing(self._unchecked().create(self._path)) as stream:
@@ -124,10 +136,13 @@ def _as_os_error() -> Iterator[None]:
 
 
 @contextmanager
-def replacing(folder: HadoopPath, names: Sequence[str], overwrite: bool) -> Iterator[HadoopPath]:
+def replacing(
+    folder: HadoopPath, names: Sequence[str], overwrite: bool, *, also: Sequence[str] = ()
+) -> Iterator[HadoopPath]:
     """Yields a scratch folder in which to write `names`; they move to `folder` on success.
 
-    Entering proves that the results can be written, so enter before any long work.
+    Entering proves that the results can be written, so enter before any long work. The names in
+    `also` are replaced whatever `overwrite` says.
     """
     _refuse_existing(folder, names, overwrite)
     folder_is_new = not folder.exists()
@@ -143,7 +158,7 @@ def replacing(folder: HadoopPath, names: Sequence[str], overwrite: bool) -> Iter
         raise
     _refuse_existing(folder, names, overwrite)  # another run may have finished meanwhile
     with ExitStack() as undoing:  # should a rename fail, the scratch folder keeps the new results
-        for name in names:
+        for name in [*names, *also]:
             moves = [(folder / name, scratch / f"earlier-{name}"), (scratch / name, folder / name)]
             for source, target in moves if (folder / name).exists() else moves[1:]:
                 source.rename(target)

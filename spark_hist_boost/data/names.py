@@ -19,8 +19,9 @@ def name_of(slot: int, names: Sequence[str] = ()) -> str:
 
 def nearest(name: str, names: Iterable[str]) -> str:
     """A sentence that offers the closest name, with a space before it; or nothing."""
-    close = difflib.get_close_matches(name, names, n=1)
-    return f" Did you mean '{close[0]}'?" if close else ""
+    by_folded = {known.lower(): known for known in names}
+    close = difflib.get_close_matches(name.lower(), by_folded, n=1)
+    return f" Did you mean '{by_folded[close[0]]}'?" if close else ""
 
 
 @dataclass(frozen=True)

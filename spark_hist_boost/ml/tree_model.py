@@ -56,6 +56,13 @@ class TreeModel(Exchangeable, TreeParams):
         return len(self._ensemble.nodes)
 
     @property
+    def textCategories(self) -> dict[str, list[str]]:
+        """By feature: the strings that the model tells apart. Others count as missing."""
+        known = self._ensemble.vocabularies
+        slots = (slot for slot in self._space.text_slots if slot in known)
+        return {self._space.name_of(slot): known[slot].to_pylist() for slot in slots}
+
+    @property
     def featureImportances(self) -> SparseVector:
         """Each feature's share of the total gain."""
         gains = self._ensemble.gain_by_feature()

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from benchmarks.accuracy import AUC, RMSE, Comparison
+from benchmarks.accuracy import Comparison
 from benchmarks.memory import DRIVER, JVM, LARGEST, WORKERS, Sample, peak_bytes
+from benchmarks.objectives import AUC, RMSE
 from benchmarks.targets import judge_memory, judge_others, judge_speed
 from benchmarks.trial import Trial
 

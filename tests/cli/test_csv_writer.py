@@ -2,7 +2,7 @@ import csv
 
 from pyspark.ml.linalg import Vectors
 
-from spark_hist_boost.cli.csv_writer import write_csv
+from spark_hist_boost.cli.files.csv_writer import write_csv
 from spark_hist_boost.cluster.storage import HadoopPath
 
 

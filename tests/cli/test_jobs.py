@@ -2,9 +2,12 @@
 
 import json
 import os
+import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pandas as pd
@@ -13,7 +16,7 @@ from pyspark.ml import PipelineModel
 from sklearn.metrics import roc_auc_score
 
 from spark_hist_boost import FitError, HistBoostClassifier
-from spark_hist_boost.cli import predict, train
+from spark_hist_boost.cli import inspecting, predict, train
 
 pytestmark = pytest.mark.slow
 
@@ -198,3 +201,89 @@ def test_spark_submit(public_data, tmp_path):
     scored = pd.read_parquet(tmp_path / "scored", columns=["PassengerId", "prediction"])
     assert list(scored.PassengerId) == list(range(892, 1310))
     assert set(scored.prediction) == {0, 1}
+
+
+@pytest.mark.parametrize(
+    ("flags", "metric", "least"),
+    [
+        (
+            "--data adult/adult.data.gz --test adult/adult.test.gz --label \"rtrim('.', _c14)\"",
+            "auc",
+            0.9,
+        ),
+        ("--data agaricus/agaricus.txt.train.gz --test agaricus/*.test.gz", "auc", 0.99),
+        ("--data higgs_sample/binary.train.gz --label _c0", "auc", 0.72),
+        (
+            "--data lgbm_lambdarank/rank.train.gz --test lgbm_lambdarank/rank.test.gz "
+            "--task ranking",
+            "ndcg@10",
+            0.7,
+        ),
+        (
+            "--data bike_sharing/hour.csv.gz --label cnt --drop casual,registered,instant "
+            "--date-format M/d/yy --set lossType=poisson --validation-time dteday",
+            "r2",
+            0.6,
+        ),
+        (
+            "--data flights --label 'arr_delay > 15' --drop dep_time,dep_delay,arr_time,air_time",
+            "auc",
+            0.7,
+        ),
+        (
+            "--data veterans --label Survival_label_lower_bound --drop Survival_label_upper_bound",
+            "mae",
+            0,
+        ),
+    ],
+)
+def test_public_data_with_flags(spark, public_data, tmp_path, flags, metric, least):
+    flags = re.sub("(--data|--test) ", rf"\1 {public_data}/", flags)
+    assert run(train, *shlex.split(flags), "--output", tmp_path, "--set", "maxIter=25") == 0
+    assert metrics_of(tmp_path)["test"][metric] > least
+
+
+def test_a_dry_run_leaves_the_config_that_repeats_a_grid_search(trained, tmp_path, capsys):
+    (tmp_path / "job.toml").write_text("folds = 2\n[grid]\nmaxDepth = [1, 3]\n")
+    flags = [*train_flags(trained), "--output", tmp_path / "a", "--config", tmp_path / "job.toml"]
+    assert run(train, *flags, "--validation-fraction", "0.1", "--dry-run") == 0
+    assert "separated by commas, with a header" in capsys.readouterr().out
+    assert os.listdir(tmp_path / "a") == ["resolved.toml"]
+    assert run(train, "--config", tmp_path / "a/resolved.toml") == 0
+    assert run(train, "--config", tmp_path / "a/resolved.toml", "--output", tmp_path / "b") == 0
+    first, again = metrics_of(tmp_path / "a"), metrics_of(tmp_path / "b")
+    assert first["crossValidation"]["best"] == {"maxDepth": 3}
+    for key in ("rows", "test", "validation", "crossValidation", "params"):
+        assert first[key] == again[key]
+
+
+def test_names_stay_text_in_the_report(spark, tmp_path):
+    name, status = '<script>"a"&', {1: "<b>stays", 2: "</svg><img src=x>"}
+    rows = customers(400, seed=0).rename(columns={"shop": name}).replace({"status": status})
+    rows.to_csv(tmp_path / "train.csv", index=False)
+    assert run(train, *train_flags(tmp_path)) == 0
+    page = (tmp_path / "out/report.html").read_text()
+    assert not re.search("<(script|b>|img|link)|https?:", page)
+    charts = [ElementTree.fromstring(svg) for svg in re.findall("<svg.*?</svg>", page)]
+    assert len(charts) == 6
+    assert sum(name in chart.itertext() for chart in charts) == 2
+
+
+def test_other_letter_case_and_column_order_score_alike(trained, tmp_path):
+    rows = customers(50, seed=2)
+    rows.to_csv(tmp_path / "clean.csv", index=False)
+    untidy = rows.assign(shop=rows.shop.str.lower()).rename(columns=str.upper).iloc[:, ::-1]
+    untidy.to_json(tmp_path / "untidy.json", orient="records", lines=True)
+    for name in ("clean.csv", "untidy.json"):
+        flags = predict_flags(trained, tmp_path / f"{name}.csv")
+        assert run(predict, *flags, "--data", tmp_path / name) == 0
+    clean, other = (pd.read_csv(tmp_path / f"{name}.csv") for name in ("clean.csv", "untidy.json"))
+    assert clean.probability_2.equals(other.probability_2)
+
+
+def test_inspect(trained, capsys):
+    saved = ROOT / "tests/ml/saved/format-1/logistic"
+    assert run(inspecting, trained / "out/model", "--trees") == run(inspecting, saved) == 0
+    printed = capsys.readouterr().out
+    for words in ("numTrees=5", "As text: shop", "maxIter=5", "Tree 4", "Largest coefficients"):
+        assert words in printed

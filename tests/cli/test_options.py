@@ -27,6 +27,9 @@ def test_flags_win_over_the_config_file(tmp_path):
         ("categoricalFeatures=month", ["month"]),
         ("categoricalFeatures=[\"3\", 'a b', 0]", ["3", "a b", 0]),
         ("thresholds=0.3,0.7", [0.3, 0.7]),
+        ("monotoneConstraints={age = 1}", {"age": 1}),
+        ('classWeights={"yes": 2}', {"yes": 2}),
+        ("interactionConstraints=[[0, 1], [2]]", [[0, 1], [2]]),
     ],
 )
 def test_param_values(assignment, value):
@@ -39,6 +42,10 @@ def test_param_values(assignment, value):
         (["--data", "d"], "--output is required"),
         (["--data", "d", "--output", ""], "--output: it is empty"),
         ([*REQUIRED, "--set", "maxIter"], "PARAM=VALUE"),
+        ([*REQUIRED, "--validation-fraction", "20"], "between 0 and 1"),
+        ([*REQUIRED, "--validation-time", "t", "--validation-column", "v"], "in one way"),
+        ([*REQUIRED, "--separator", "::"], "one character"),
+        ([*REQUIRED, "--encoding", "klingon"], "is unknown"),
         ([*REQUIRED, "--task", "guess"], "invalid choice"),
         ([*REQUIRED, "--config", "absent.toml"], "cannot read the config file absent.toml"),
     ],
@@ -55,9 +62,17 @@ def test_wrong_calls(argv, message):
         ('overwrite = "no"', "overwrite must be true or false"),
         ('task = "guess"', "one of classification, regression"),
         ("label = y", "line 1"),
+        ("[grid]\nmaxIter = 5", "a list of values"),
     ],
 )
 def test_wrong_config_files(tmp_path, text, message):
     (tmp_path / "job.toml").write_text(text)
     with pytest.raises(InputError, match=message):
         parse_train_options([*REQUIRED, "--config", str(tmp_path / "job.toml")])
+
+
+def test_options_come_back_from_their_config(tmp_path):
+    flags = ["--no-header", "--missing", "", "--separator", "\t", "--validation-fraction", "0.1"]
+    options = parse_train_options([*REQUIRED, *flags, "--set", 'classWeights={"a b": 2}'])
+    (tmp_path / "job.toml").write_text(options.to_toml())
+    assert parse_train_options(["--config", str(tmp_path / "job.toml")]) == options

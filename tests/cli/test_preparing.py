@@ -6,10 +6,10 @@ from pyspark.ml.linalg import Vectors
 
 from spark_hist_boost import InputError
 from spark_hist_boost.cli.features import choose_features, refuse_doubtful
+from spark_hist_boost.cli.files.table import Kind, Table
 from spark_hist_boost.cli.labels import resolve_label
 from spark_hist_boost.cli.options import parse_train_options
 from spark_hist_boost.cli.preparing import prepared
-from spark_hist_boost.cli.table import Kind, Table
 from spark_hist_boost.cli.tasks import infer_task_name
 
 
@@ -22,7 +22,7 @@ def table(spark):
     day = datetime.date(2024, 1, 1)
     rows = [(1.0, 2, str(city), True, day, [0.5], Vectors.dense(1)) for city in [*range(30), "?"]]
     names = ["a.b", "delay", "city", "flag", "day", "list", "vector"]
-    return Table(spark.createDataFrame(rows, names), "parquet", doubtful={"city": "?"})
+    return Table(spark.createDataFrame(rows, names), "parquet", doubtful={"city": "looks odd"})
 
 
 def features_of(table, flags):
@@ -35,30 +35,27 @@ def features_of(table, flags):
 
 def test_every_column_is_accounted_for(table, capsys):
     flags = "--label 'DELAY > `a.b`' --set categoricalFeatures=city"
-    assert features_of(table, flags) == {"featuresCols": ["city", "flag"]}
+    assert features_of(table, flags) == {"featuresCols": ["city", "flag", "day"]}
     printed = capsys.readouterr().out
     assert "Left out, read by the label: a.b, delay" in printed
-    assert "Left out, holds dates or times: day" in printed
+    assert "Features, dates or times: day" in printed
     assert "Left out, holds vectors: list, vector" in printed
 
 
 def test_a_lone_vector_is_the_features(table):
-    flags = "--label a.b --drop city,flag,list --set weightCol=delay"
+    flags = "--label a.b --drop city,flag,day,list --set weightCol=delay"
     assert features_of(table, flags) == {"featuresCol": "vector"}
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("", "--label is required"),
-        ("--label dealy", "Did you mean 'delay'"),
         ("--label 'delay >'", "Syntax error"),
         ("--label 1", "reads no column"),
         ("--label day", "holds dates or times"),
-        ("--label delay --drop citty", "Did you mean 'city'"),
-        ("--label delay --drop a.b,city,flag", "no column is left"),
+        ("--label delay --drop a.b,city,flag,day", "no column is left"),
         ("--label delay --set featuresCols=delay", "'delay' cannot be a feature"),
-        ("--label delay", r"'city' looks like numbers, but has the cell '\?'"),
+        ("--label delay", "'city' looks odd.*categoricalFeatures=city"),
         ("--label city", "pass --task classification"),
     ],
 )
@@ -96,6 +93,15 @@ def test_rows_without_a_label_are_skipped_and_counted(spark, data):
     [
         ("--label delay --where 'note > 1'", "'n/a' .* cannot be cast"),
         ("--label delay --where 'x < 2'", "no row that has a label and meets --where"),
+        ("", "--label is required"),
+        ("--label dealy", "Did you mean 'delay'"),
+        ("--label 'dealy > 1'", "Did you mean 'delay'"),
+        ("--label delay --drop noet", "Did you mean 'note'"),
+        ("--label delay --task ranking", "groupCol"),
+        ("--label delay --validation-column note", "booleans or 0 and 1"),
+        ("--label delay --validation-column 'x < 0'", "no row to validate on"),
+        ("--label delay --validation-time note", "needs dates, times or numbers"),
+        ('--label "if(x < 50, note, upper(note))"', "only in letter case"),
         ("--label note", "every row has the label 'n/a'"),
         ("--label delay --task classification", "a label that no training row has"),
     ],
@@ -103,3 +109,31 @@ def test_rows_without_a_label_are_skipped_and_counted(spark, data):
 def test_unusable_rows(spark, data, flags, message):
     with pytest.raises(InputError, match=message), prepared(spark, options(flags, data)):
         pass
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_right"),
+    [
+        ("--validation-column 'x % 2'", lambda marked: marked == [x for x in marked if x % 2]),
+        ("--validation-time x --validation-fraction 0.3", lambda marked: min(marked) in (70, 71)),
+        ("--validation-fraction 0.5", lambda marked: 30 < len(marked) < 50 and min(marked) < 20),
+    ],
+)
+def test_validation_rows(spark, data, flags, is_right):
+    with prepared(spark, options(f"--label delay {flags}", data)) as rows:
+        mark = rows.column_params["validationIndicatorCol"]
+        marked = [row.delay for row in rows.train.where(mark).collect()]
+    assert is_right(marked)
+    assert rows.row_counts["validation"] == len(marked)
+    assert sum(rows.row_counts.values()) == 100
+
+
+def test_ids_leaks_and_later_times_get_warnings(spark, tmp_path, capsys):
+    columns = "id as row", "hash(id) % 2 = 0 as late", "rand(1) as noise", "hash(-id) as amount"
+    more = "if(late, 30, 0) + rand(2) as delay", "date_add(date'2024-01-01', int(row / 10)) as day"
+    spark.range(600).selectExpr(*columns).selectExpr("*", *more).write.orc(str(tmp_path / "rows"))
+    with prepared(spark, options("--label LATE --validation-time day", tmp_path / "rows")) as rows:
+        assert [warning.split("'")[1] for warning in rows.warnings] == ["row", "delay", "day"]
+    printed = capsys.readouterr().out
+    for words in ("an id", "a leak", "(2024-01-01 to 2024-02-17)", "label True: train 0."):
+        assert words in printed

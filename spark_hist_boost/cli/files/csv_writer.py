@@ -16,7 +16,8 @@ _FORMULA = r"\A(?![-+]\d+\.?\d*$)(?=[\t\r]|\s*[-+=@])"
 def write_csv(rows: DataFrame, file: HadoopPath) -> None:
     header = [re.sub(_FORMULA, "'", name) for name in rows.columns]
     folder = file.parent / "parts"
-    rows.select([_as_cell(field) for field in rows.schema]).toDF(*header).coalesce(1).write.csv(
+    cells = [_as_cell(column(field.name), field.dataType) for field in rows.schema]
+    rows.select(cells).toDF(*header).coalesce(1).write.csv(
         str(folder),
         header=True,
         escape='"',
@@ -27,17 +28,16 @@ def write_csv(rows: DataFrame, file: HadoopPath) -> None:
     (folder / part).rename(file)
 
 
-def _as_cell(field: T.StructField) -> Column:
-    value = column(field.name)
-    match field.dataType:
+def _as_cell(value: Column, kind: T.DataType) -> Column:
+    match kind:
         case T.StringType():
             return F.regexp_replace(value, _FORMULA, "'")
         case T.BinaryType():
             return F.hex(value)
         case T.UserDefinedType():
             return F.to_json(F.unwrap_udt(value))
-        case T.ArrayType() | T.MapType() | T.StructType() | T.VariantType():
+        case T.ArrayType() | T.MapType() | T.StructType():
             return F.to_json(value)
-        case T.NullType():
-            return value.cast("string")
+        case other if other.typeName() in ("void", "variant"):
+            return _as_cell(value.cast("string"), T.StringType())
     return value

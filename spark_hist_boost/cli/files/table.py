@@ -1,0 +1,113 @@
+"""What the readers take and give."""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from enum import Enum
+from functools import cached_property
+from typing import Any
+
+from pyspark.ml.linalg import VectorUDT
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import types as T
+
+from spark_hist_boost.cli.files.spelling import Spelling
+from spark_hist_boost.cli.names import hint, listing, require_name
+from spark_hist_boost.errors import InputError
+
+
+class Kind(Enum):
+    """What a column holds, as far as the jobs care."""
+
+    NUMBER = "numbers"
+    BOOLEAN = "booleans"
+    TEXT = "text"
+    TIME = "dates or times"
+    VECTOR = "vectors"
+    EMPTY = "no values"
+    OTHER = "nested or binary values"
+
+
+def kind_of(data_type: T.DataType) -> Kind:
+    match data_type:
+        case T.NumericType():
+            return Kind.NUMBER
+        case T.BooleanType():
+            return Kind.BOOLEAN
+        case T.StringType():
+            return Kind.TEXT
+        case T.DateType() | T.TimestampType() | T.TimestampNTZType():
+            return Kind.TIME
+        case VectorUDT() | T.ArrayType(elementType=T.NumericType()):
+            return Kind.VECTOR
+        case T.NullType():
+            return Kind.EMPTY
+    return Kind.OTHER
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a model was trained on. Formats that carry no types are read to match it."""
+
+    kinds: dict[str, Kind]  # the columns that must be there
+    width: int | None = None  # of libsvm's vectors
+    first_index: int = 1
+    positions: list[str] = field(default_factory=list)  # all columns, if no header named them
+    labels: list[str] = field(default_factory=list)  # the columns that the label read
+    spelling: dict[str, Any] = field(default_factory=dict)  # the flags that other files inherit
+    time_ranges: dict[str, list[float]] = field(default_factory=dict)  # in seconds since 1970
+
+    def to_json(self) -> str:
+        kinds = {name: kind.name for name, kind in self.kinds.items()}
+        return json.dumps(asdict(self) | {"kinds": kinds}, indent=1) + "\n"
+
+    @classmethod
+    def from_json(cls, text: bytes) -> "Layout":
+        saved = json.loads(text)
+        return cls(**saved | {"kinds": {name: Kind[kind] for name, kind in saved["kinds"].items()}})
+
+
+@dataclass(frozen=True)
+class Request:
+    spark: SparkSession
+    path: str
+    spelling: Spelling = field(default_factory=Spelling)
+    layout: Layout | None = None
+    label: str | None = None  # as typed: the header is the line that has its words
+    # From the file's names to those that the job asks for, each with who asks, for a message.
+    wanted: Callable[[list[str]], dict[str, str]] = lambda _: {}
+
+    def named(self, names: list[str]) -> list[str]:
+        """The columns' names, in the letter case in which the job or the model has them.
+
+        Readers call it before their long work, so that a misspelt name is refused at once.
+        """
+        required = list(self.layout.kinds) if self.layout else []
+        wanted = self.wanted(names)
+        spelt = {name.lower(): name for name in [*wanted, *required]}
+        names = [spelt.get(name.lower(), name) for name in names]
+        for name, subject in wanted.items():
+            require_name(spelt[name.lower()], names, subject)
+        if missing := [name for name in required if name not in names]:
+            others = [name for name in names if name not in required]
+            raise InputError(
+                f"{self.path} lacks columns that training used: {listing([*map(repr, missing)])}. "
+                + hint(missing[0], others or names)
+            )
+        return names
+
+
+@dataclass(frozen=True)
+class Table:
+    rows: DataFrame
+    format: str
+    dialect: list[str] = field(default_factory=list)  # what was understood, for people
+    width: int | None = None  # of libsvm's vectors
+    first_index: int = 1
+    has_names: bool = True
+    # Text columns that look like numbers or dates: what stands in the way, and the remedy.
+    doubtful: dict[str, str] = field(default_factory=dict)
+
+    @cached_property
+    def kinds(self) -> dict[str, Kind]:
+        return {column.name: kind_of(column.dataType) for column in self.rows.schema}
