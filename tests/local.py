@@ -140,6 +140,7 @@ def fit(
     parts=1,
     sparse=False,
     transport=LocalTransport,
+    checkpoints=None,
     **settings,
 ):
     """`settings` may also have the further arguments of `chunked` and of `prepare`."""
@@ -154,4 +155,5 @@ def fit(
     learner, blocks, tally = prepare(
         dataset, TreeSettings(**settings), classify, categorical, **goal
     )
-    return Fit(learner, train(learner, learner.program, lambda _: transport(blocks), tally))
+    traffic = train(learner, learner.program, lambda _: transport(blocks), tally, checkpoints)
+    return Fit(learner, traffic)

@@ -4,9 +4,6 @@ import json
 import os
 import re
 import shlex
-import subprocess
-import sys
-from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
@@ -17,10 +14,10 @@ from sklearn.metrics import roc_auc_score
 
 from spark_hist_boost import FitError, HistBoostClassifier
 from spark_hist_boost.cli import inspecting, predict, train
+from tests import processes
 
 pytestmark = pytest.mark.slow
 
-ROOT = Path(__file__).parents[2]
 QUICK = ["--set", "maxIter=5", "--set", "stepSize=0.5"]
 
 
@@ -171,33 +168,22 @@ def test_public_data(spark, public_data, tmp_path, data, test, label, metric, le
     assert metrics_of(tmp_path)["test"][metric] > least
 
 
-def submit(script, *argv):
-    python_folder = Path(sys.executable).parent
-    return subprocess.run(
-        [python_folder / "spark-submit", "--master", "local[2]", ROOT / "jobs" / script, *argv],
-        env=os.environ | {"PATH": f"{python_folder}{os.pathsep}{os.environ['PATH']}"},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        timeout=300,
-    )
+def submit(script, *argv, code=0):
+    return processes.run("spark-submit", "--master", "local[2]", f"jobs/{script}", *argv, code=code)
 
 
 def test_spark_submit(public_data, tmp_path):
     titanic = public_data / "titanic"
     flags = ["--data", titanic / "train.csv.gz", "--label", "Survived", "--output", tmp_path]
-    training = submit("train.py", *flags, "--drop", "PassengerId,Name", *QUICK)
-    assert training.returncode == 0, training.stdout
+    submit("train.py", *flags, "--drop", "PassengerId,Name", *QUICK)
     assert metrics_of(tmp_path)["test"]["auc"] > 0.8
 
     flags = ["--model", tmp_path / "model", "--output", tmp_path / "scored", "--data"]
-    refusal = submit("predict.py", *flags, public_data / "california_housing")
-    assert refusal.returncode == 2
-    assert "lacks columns that training used: 'Pclass'" in refusal.stdout
-    assert "Traceback" not in refusal.stdout
+    refusal = submit("predict.py", *flags, public_data / "california_housing", code=2)
+    assert "lacks columns that training used: 'Pclass'" in refusal
+    assert "Traceback" not in refusal
 
-    scoring = submit("predict.py", *flags, titanic / "test.csv.gz")
-    assert scoring.returncode == 0, scoring.stdout
+    submit("predict.py", *flags, titanic / "test.csv.gz")
     scored = pd.read_parquet(tmp_path / "scored", columns=["PassengerId", "prediction"])
     assert list(scored.PassengerId) == list(range(892, 1310))
     assert set(scored.prediction) == {0, 1}
@@ -282,7 +268,7 @@ def test_other_letter_case_and_column_order_score_alike(trained, tmp_path):
 
 
 def test_inspect(trained, capsys):
-    saved = ROOT / "tests/ml/saved/format-1/logistic"
+    saved = processes.ROOT / "tests/ml/saved/format-1/logistic"
     assert run(inspecting, trained / "out/model", "--trees") == run(inspecting, saved) == 0
     printed = capsys.readouterr().out
     for words in ("numTrees=5", "As text: shop", "maxIter=5", "Tree 4", "Largest coefficients"):

@@ -1,6 +1,7 @@
 """Faults from outside a fit, timed by its progress reports."""
 
 import logging
+import threading
 import time
 from contextlib import contextmanager, suppress
 
@@ -14,7 +15,11 @@ def after_iteration(iteration, act):
 
 
 def once_read(act):
-    return _when(lambda progress: progress.phase == "binning", act)
+    return as_phase_begins("binning", act)
+
+
+def as_phase_begins(phase, act):
+    return _when(lambda progress: progress.phase == phase, act)
 
 
 @contextmanager
@@ -62,3 +67,34 @@ def eventually(condition, seconds=30):
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.1)
     return condition()
+
+
+def python_workers(condition=lambda _: True):
+    """Spark's daemon forks them."""
+    return descendants(
+        "pyspark.daemon", lambda w: "pyspark.daemon" in w.parent().cmdline() and condition(w)
+    )
+
+
+def executors():
+    return descendants("--executor-id")
+
+
+def in_mid_task(strike):
+    """An act that strikes the next Python worker to be seen at work, while the fit goes on."""
+
+    def wait_and_strike():
+        while not (busy := python_workers(lambda worker: worker.status() == psutil.STATUS_RUNNING)):
+            time.sleep(0.002)
+        with suppress(psutil.NoSuchProcess):
+            strike(busy[0])
+
+    def act():
+        (thread := threading.Thread(target=wait_and_strike, daemon=True)).start()
+        return thread
+
+    return act
+
+
+def kill_its_executor(worker):
+    worker.parent().parent().kill()

@@ -1,42 +1,36 @@
-"""Fits on `local-cluster`, whose executors are JVMs of their own. Each runs in a new process."""
+"""Faults from outside, on clusters whose executors are JVMs of their own."""
 
-import json
-import subprocess
-import sys
-from pathlib import Path
+import signal
 
 import pytest
+
+from tests.cluster import scenarios
+from tests.processes import run_apart
 
 pytestmark = pytest.mark.slow
 
 
-def run_scenario(name):
-    command = [sys.executable, "-m", "tests.cluster.scenarios", name]
-    root = Path(__file__).parents[2]
-    run = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=600)
-    assert run.returncode == 0, run.stderr[-3000:]
-    return json.loads(run.stdout.splitlines()[-1])
+@pytest.mark.parametrize("learner", scenarios.LEARNERS)
+def test_workers_and_executors_are_killed_in_every_phase(learner):
+    run_apart(scenarios.killed_again_and_again, learner)
 
 
-def test_separate_executors_give_the_one_worker_model_even_if_one_is_killed():
-    outcomes = run_scenario("separate_executors")
-    assert outcomes["jobs"] == {"same": True, "transports": ["jobs"]}
-    assert outcomes["resident"] == {"same": True, "transports": ["resident"]}
-    assert outcomes["jobs, executor killed"]["same"]
-    assert outcomes["resident, executor killed"]["same"]
-    assert outcomes["column, executor killed"]["same"]
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        scenarios.frozen_workers,
+        scenarios.storage_faults,
+        scenarios.crowded_cluster,
+        scenarios.speculation_and_dynamic_allocation,
+        scenarios.two_cpus_a_task,
+        scenarios.control_c,
+        scenarios.two_hundred_fits,
+    ],
+)
+def test_the_model_is_the_same_and_nothing_is_left(scenario):
+    run_apart(scenario)
 
 
-def test_owners_in_the_executors_survive_the_loss_of_one():
-    outcomes = run_scenario("owners_in_executors")
-    assert outcomes["same"]
-    undisturbed, disturbed = outcomes["sgd"]
-    assert disturbed == pytest.approx(undisturbed, rel=0.1)
-    assert len(disturbed) == 4
-
-
-def test_tasks_with_two_cpus_give_the_one_worker_model():
-    assert run_scenario("two_cpus_a_task") == {
-        execution: [{"same": True, "transports": [execution]}] * 2
-        for execution in ("jobs", "resident")
-    }
+def test_a_killed_driver_goes_on_from_its_checkpoint(tmp_path):
+    run_apart(scenarios.checkpointed_fit, str(tmp_path), True, code=-signal.SIGKILL)
+    run_apart(scenarios.checkpointed_fit, str(tmp_path), False)

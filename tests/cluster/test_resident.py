@@ -1,13 +1,19 @@
 """The `resident` conversation over loopback, with threads in place of Spark's tasks."""
 
+import itertools
+import socket
 import threading
 from functools import partial
 
+import numpy as np
 import pytest
 
 from spark_hist_boost.cluster.resident import ResidentTransport
 from spark_hist_boost.cluster.settings import ClusterSettings
+from spark_hist_boost.rounds.roles import StateLost
+from spark_hist_boost.rounds.worker import Worker
 from spark_hist_boost.trees import program
+from spark_hist_boost.trees.scored_rows import MAGNITUDES
 from tests.local import fit, wide_sample
 
 SETTINGS = ClusterSettings("127.0.0.1", "127.0.0.1", range(1), 20, False, False, 1 << 30)
@@ -45,3 +51,65 @@ def test_three_tasks_give_the_one_worker_model(shared_from, params, monkeypatch)
         transport=lambda blocks: ResidentTransport(partial(Threads, blocks), 3, SETTINGS)
     )
     assert resident.same_as(grow())
+
+
+MISSHAPEN = {
+    "short": lambda array: array[:-1] if array.ndim else array[None],
+    "flat": lambda array: array.ravel() if array.ndim > 1 else array[None],
+    "other type": lambda array: array.astype(np.float32),
+}
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.parametrize("damage", MISSHAPEN.values(), ids=MISSHAPEN)
+@pytest.mark.parametrize(("workers", "shared_from"), [(1, 1 << 40), (2, 1 << 40), (2, 0)])
+def test_a_misshapen_answer_is_refused_and_the_fit_goes_on(
+    workers, shared_from, damage, monkeypatch
+):
+    monkeypatch.setattr(program, "SHARED_FROM_BYTES", shared_from)
+    grow, answer = partial(fit, *wide_sample(300, 20), max_iter=1, max_leaves=3), Worker.answer
+    expected, names, attempts = grow(), ["tally", "totals", "0.dense", MAGNITUDES], []
+
+    def misshapen(worker, request):
+        message, is_first = answer(worker, request), next(turns) == 0
+        if is_first and len(attempts) <= len(names):
+            message[names[len(attempts) - 1]] = damage(message[names[len(attempts) - 1]])
+        return message
+
+    def transport(blocks):
+        nonlocal turns
+        turns = itertools.count()
+        attempts.append(ResidentTransport(partial(Threads, blocks), workers, SETTINGS))
+        return attempts[-1]
+
+    turns = None
+    monkeypatch.setattr(Worker, "answer", misshapen)
+    assert grow(transport=transport).same_as(expected)
+    assert len(attempts) == len(names) + 1
+
+
+@pytest.mark.parametrize("intrusion", ["no token", "wrong token", "stale attempt", "oversized"])
+def test_a_caller_that_is_no_task_of_this_attempt_is_refused_and_the_fit_goes_on(intrusion):
+    invitations, hung_up = [], []
+
+    def launch(blocks, duty, program):
+        invitations.append(own := duty.invitation)
+        if len(invitations) == 1 and intrusion == "stale attempt":
+            raise StateLost
+        if not hung_up:
+            hello = {
+                "no token": b"GET / HTTP/1.1\r\n".ljust(36),
+                "wrong token": bytes(36),
+                "stale attempt": invitations[0].token + bytes(4),
+                "oversized": own.token + bytes(4) + b"\xff" * 8,
+            }[intrusion]
+            hung_up.append(socket.create_connection((own.host, own.port), 5))
+            hung_up[0].sendall(hello)
+        return Threads(blocks, duty, program)
+
+    grow = partial(fit, *wide_sample(300, 20), max_iter=2)
+    fitted = grow(transport=lambda blocks: ResidentTransport(partial(launch, blocks), 2, SETTINGS))
+    assert fitted.same_as(grow())
+    assert len(invitations) == 1 + (intrusion in ("stale attempt", "oversized"))
+    with hung_up[0] as connection:
+        assert connection.recv(100) == b""

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from pyspark.sql import functions as sql
 
-from spark_hist_boost import FitError, HistBoostClassifier
+from spark_hist_boost import FitError, HistBoostClassifier, InputError
 from spark_hist_boost.cluster import placement
 from spark_hist_boost.cluster.background import BackgroundJob
 from spark_hist_boost.cluster.dataset import _partition_keys
@@ -113,6 +113,31 @@ def test_rows_are_read_again_if_their_files_are_lost(spark, large, caplog, execu
 def test_jobs_rebuilds_deleted_scratch_files(spark, fit):
     with after_iteration(2, lambda: shutil.rmtree(scratch_folders(spark)[0] / "1")):
         assert fit("jobs") == ["jobs"]
+
+
+def test_the_same_call_goes_on_from_its_checkpoint(fit, data, tmp_path):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    saving = {"checkpointDir": str(tmp_path), "checkpointInterval": 1}
+    with pytest.raises(KeyboardInterrupt), after_iteration(2, interrupt):
+        fit("resident", **saving)
+    with pytest.raises(InputError, match="differs in: stepSize"):
+        fit("driver", stepSize=0.2, **saving)
+    with pytest.raises(InputError, match="differs in: the rows"):
+        fit("driver", data.limit(1000), **saving)
+    fit("jobs", **saving)
+    assert not list(tmp_path.iterdir())
+
+
+def test_sparks_ui_names_the_phase_and_the_iteration(spark, fit):
+    fit("jobs")
+    jobs = spark.sparkContext._jsc.sc().statusStore().jobsList(None)
+    described = {
+        jobs.apply(place).description().toString() for place in range(min(jobs.size(), 40))
+    }
+    for words in ("reading", "training, iteration 2 of 3"):
+        assert f"Some(spark-hist-boost: {words})" in described
 
 
 def test_resident_goes_on_after_a_worker_is_killed(fit, caplog):

@@ -37,7 +37,9 @@ class LinearFit:
         return x @ self.matrix.T + self.intercepts
 
 
-def fit_linear(x, y, *, transport=LocalTransport, layout=None, multinomial=False, **settings):
+def fit_linear(
+    x, y, *, transport=LocalTransport, layout=None, multinomial=False, checkpoints=None, **settings
+):
     """`layout` is the arguments of `chunked`."""
     dataset, surveyor = (
         chunked(x, y, **layout or {}),
@@ -47,7 +49,10 @@ def fit_linear(x, y, *, transport=LocalTransport, layout=None, multinomial=False
     multinomial = multinomial or y.max() > 1
     fit = LogisticFit(LinearSettings(**settings), survey, Schema(), multinomial=multinomial)
     blocks = dataset.flat_map(fit.to_blocks)
-    traffic = train(fit.learner, fit.learner.program, lambda _: transport(blocks), survey.tally)
+    learner = fit.learner
+    traffic = train(
+        learner, learner.program, lambda _: transport(blocks), survey.tally, checkpoints
+    )
     found = fit.coefficients()
     matrix = np.zeros((len(found.intercepts), x.shape[1]))
     matrix[:, found.slots // (survey.width // x.shape[1])] = found.values.T

@@ -10,6 +10,7 @@ import pytest
 from pyspark.ml import Pipeline, PipelineModel
 from pyspark.ml.classification import OneVsRest, OneVsRestModel
 from pyspark.ml.tuning import CrossValidator, CrossValidatorModel, ParamGridBuilder
+from pyspark.sql import DataFrameWriter
 
 from spark_hist_boost import (
     HistBoostClassificationModel,
@@ -68,6 +69,18 @@ def test_saving_over_needs_overwrite_and_a_model_may_have_no_trees(spark, tmp_pa
     assert HistBoostRegressionModel.load(path).predict([0] * 5) == empty.predict([1] * 5)
 
 
+def test_a_failed_overwrite_leaves_the_earlier_model(model, tmp_path, monkeypatch):
+    def fail(*_, **__):
+        raise OSError("the disk is full")
+
+    model.save(tmp_path / "model")
+    monkeypatch.setattr(DataFrameWriter, "parquet", fail)
+    with pytest.raises(OSError, match="full"):
+        model.copy().setPredictionCol("other").write().overwrite().save(tmp_path / "model")
+    assert HistBoostClassificationModel.load(tmp_path / "model").getPredictionCol() == "prediction"
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
 def test_an_unfitted_pipeline_is_saved_loaded_and_fitted(model, data, tmp_path):
     Pipeline(stages=[HistBoostClassifier(**PARAMS, weightCol=None)]).save(
         str(tmp_path / "unfitted")
@@ -98,8 +111,9 @@ def test_a_one_vs_rest_model(spark, tmp_path):
     assert all(map(same_trees, loaded.models, fitted.models))
 
 
-def test_format_1_still_loads_and_scores(data):
-    loaded = HistBoostClassificationModel.load(FORMAT_1 / "model")
+@pytest.mark.parametrize("name", ["model", "model-of-spark-3.5"])
+def test_format_1_still_loads_and_scores(data, name):
+    loaded = HistBoostClassificationModel.load(FORMAT_1 / name)
     expected = json.loads((FORMAT_1 / "probabilities.json").read_text())
     np.testing.assert_array_equal(column(loaded.transform(data), "probability")[::30], expected)
 

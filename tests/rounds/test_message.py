@@ -57,3 +57,16 @@ def test_a_header_that_describes_no_plain_arrays_is_refused(header):
 def test_answers_of_different_shapes_are_not_broadcast_together():
     with pytest.raises(ValueError, match="differ in shape"):
         add_into({"a": np.zeros((2, 3))}, {"a": np.zeros(3)})
+
+
+@given(messages, st.integers(0, 10_000), st.binary(min_size=1, max_size=3))
+def test_a_damaged_message_is_refused_or_stays_within_its_buffer(message, place, noise):
+    whole = bytearray(b"".join(encode(message)))
+    place %= len(whole)
+    whole[place : place + len(noise)] = noise
+    try:
+        decoded = decode(buffer := as_buffer(whole))
+    except ValueError:
+        return
+    assert all(np.shares_memory(array, buffer) for array in decoded.values() if array.size)
+    assert sum(array.nbytes for array in decoded.values()) < len(buffer)

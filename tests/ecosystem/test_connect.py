@@ -1,0 +1,73 @@
+import json
+import socket
+
+import pytest
+from pyspark.ml import Pipeline, PipelineModel
+from pyspark.sql import SparkSession
+
+from spark_hist_boost import (
+    FetchPushLogisticRegression,
+    HistBoostClassificationModel,
+    HistBoostClassifier,
+    HistBoostEvaluator,
+    InputError,
+)
+from tests.frames import same_trees
+from tests.processes import run_apart
+
+pytestmark = pytest.mark.slow
+
+COLUMNS = "sin(id) as x", "string(id % 7) as word", "sin(id) + id % 7 % 3 > 1 as label"
+PARAMS = {"featuresCols": ["x", "word"], "maxIter": 3, "maxLeaves": 4, "subsamplingRate": 0.8}
+
+
+def rows_on(spark):
+    return spark.range(0, 3000, 1, 10).selectExpr(*COLUMNS)
+
+
+def linear_on(spark, execution):
+    return FetchPushLogisticRegression(featuresCols=["x"], maxIter=3, execution=execution).fit(
+        rows_on(spark)
+    )
+
+
+def over_connect(folder):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    conf = {"binding.address": "127.0.0.1", "binding.port": port}
+    server = SparkSession.builder.master("local[2]").config("spark.ui.enabled", "false")
+    server.config(map={f"spark.connect.grpc.{key}": value for key, value in conf.items()})
+    server.config("spark.plugins", "org.apache.spark.sql.connect.SparkConnectPlugin").getOrCreate()
+    run_apart(as_a_client, folder, port)
+
+
+def as_a_client(folder, port):
+    spark = SparkSession.builder.remote(f"sc://127.0.0.1:{port}").getOrCreate()
+    rows, expected = rows_on(spark), HistBoostClassificationModel.load(f"{folder}/classic")
+    for params in (
+        {},
+        {"execution": "jobs", "numWorkers": 9},
+        {"execution": "jobs", "treeLearner": "column"},
+    ):
+        model = HistBoostClassifier(
+            **PARAMS, **params, checkpointDir=f"{folder}/state", checkpointInterval=1
+        ).fit(rows)
+        assert same_trees(model, expected)
+    with pytest.raises(InputError, match="Spark Connect"):
+        HistBoostClassifier(**PARAMS, execution="resident").fit(rows)
+    model.save(f"{folder}/connect")
+    model.write().overwrite().save(f"{folder}/connect")
+    Pipeline(stages=[HistBoostClassifier(**PARAMS)]).fit(rows).save(f"{folder}/pipeline")
+    auc = HistBoostEvaluator().evaluate(PipelineModel.load(f"{folder}/pipeline").transform(rows))
+    with open(f"{folder}/found.json", "w") as file:
+        json.dump([auc, linear_on(spark, "jobs").intercept], file)
+
+
+def test_a_connect_client_gets_the_same_model(spark, tmp_path):
+    model = HistBoostClassifier(**PARAMS).fit(rows_on(spark))
+    model.save(tmp_path / "classic")
+    run_apart(over_connect, str(tmp_path))
+    assert same_trees(HistBoostClassificationModel.load(tmp_path / "connect"), model)
+    auc = HistBoostEvaluator().evaluate(model.transform(rows_on(spark)))
+    expected = [auc, linear_on(spark, "driver").intercept]
+    assert json.loads((tmp_path / "found.json").read_text()) == pytest.approx(expected, rel=1e-9)

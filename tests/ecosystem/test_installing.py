@@ -1,0 +1,81 @@
+"""The package in an environment of its own, away from the checkout."""
+
+import json
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from spark_hist_boost import __version__
+from tests.cli.test_jobs import customers
+from tests.processes import ROOT, run
+
+pytestmark = pytest.mark.slow
+
+CLUSTER = ["--master", "local-cluster[2,1,1024]", "--conf", "spark.driver.host=127.0.0.1"]
+TRAIN = ["train", "--data", "rows.csv", "--label", "status", "--output", "out", "--overwrite"]
+TRAIN += ["--set", "execution=resident", "--set", "maxIter=5"]
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("source")
+    shutil.copytree(ROOT / "spark_hist_boost", folder / "spark_hist_boost")
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, folder)
+    for command in (["init"], ["add", "."], ["commit", "--message", "Source"]):
+        run("git", "-c", "user.name=test", "-c", "user.email=test@localhost", *command, cwd=folder)
+    run(sys.executable, "-m", "build", "--wheel", cwd=folder)
+    return folder
+
+
+@pytest.fixture
+def environment(tmp_path, monkeypatch):
+    """It borrows this one's dependencies, but lacks the package. Returns its site-packages."""
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.delenv("PYSPARK_PYTHON")
+    run(sys.executable, "-m", "venv", tmp_path / "env")
+    (packages,) = tmp_path.glob("env/lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    customers(600, seed=0).to_csv(tmp_path / "rows.csv", index=False)
+    return packages
+
+
+def install(folder, what):
+    run(folder / "env/bin/pip", "install", "--no-deps", "--ignore-installed", what, cwd=folder)
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_the_installed_command_trains_scores_and_describes(source, environment, tmp_path, origin):
+    install(
+        tmp_path, next(source.glob("dist/*.whl")) if origin == "wheel" else f"git+file://{source}"
+    )
+    assert (environment / "spark_hist_boost/py.typed").exists()
+    command = tmp_path / "env/bin/spark-hist-boost"
+    assert "training 5/5" in run(command, *TRAIN, cwd=tmp_path)
+    assert json.loads((tmp_path / "out/metrics.json").read_text())["test"]["auc"] > 0.85
+    flags = ["--model", "out/model", "--data", "rows.csv", "--output", "scored.csv"]
+    run(command, "predict", *flags, cwd=tmp_path)
+    assert len((tmp_path / "scored.csv").read_text().splitlines()) == 601
+    assert "numTrees=5" in run(command, "inspect", "out/model", cwd=tmp_path)
+
+
+def test_workers_need_this_version_and_can_be_sent_it(source, environment, tmp_path):
+    def train(python, *options, code=0):
+        command = [Path(sys.executable).with_name("spark-hist-boost"), *CLUSTER, *options, *TRAIN]
+        return run(*command, cwd=tmp_path, code=code, PYSPARK_PYTHON=python)
+
+    python = tmp_path / "env/bin/python"
+    printed = train(python, code=1)
+    assert f"({python}) lacks spark-hist-boost" in printed
+    assert "Traceback" not in printed
+    install(tmp_path, next(source.glob("dist/*.whl")))
+    run("venv-pack", "--prefix", "env", "--output", "environment.tar.gz", cwd=tmp_path)
+    init = environment / "spark_hist_boost/__init__.py"
+    init.write_text(init.read_text().replace(__version__, "0.0.1.dev0"))
+    assert "has version 0.0.1.dev0" in train(python, code=1)
+    shutil.rmtree(tmp_path / "env")
+    shipping = "--archives", "environment.tar.gz#environment"
+    assert "on resident" in train("./environment/bin/python", *shipping)

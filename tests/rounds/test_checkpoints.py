@@ -1,0 +1,95 @@
+import shutil
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from spark_hist_boost import InputError
+from spark_hist_boost.rounds import checkpoints as module
+from spark_hist_boost.rounds.checkpoints import FILE_NAMES, Checkpoints
+from tests.cluster.faults import after_iteration
+from tests.linear.local import fit_linear, linear_sample
+from tests.trees.variants import NAMES, fit_variant
+
+SAVED = Path(__file__).parent / "saved" / "format-1"
+LINEAR = {
+    "lbfgs": {"reg_param": 0.01},
+    "owlqn": {"reg_param": 0.01, "elastic_net_param": 0.5},
+    "sgd": {"solver": "sgd"},
+}
+
+
+class Killed(BaseException):
+    pass
+
+
+def kill():
+    raise Killed
+
+
+def in_folder(folder, **identity):
+    return Checkpoints([folder / name for name in FILE_NAMES], 1, {"seed": 0} | identity)
+
+
+def interrupt(fit, folder, iteration=2):
+    with pytest.raises(Killed), after_iteration(iteration, kill):
+        fit(checkpoints=in_folder(folder))
+
+
+def linear(name):
+    return partial(fit_linear, *linear_sample(), max_iter=8, **LINEAR[name])
+
+
+@pytest.mark.parametrize("learner", ["data", "column"])
+@pytest.mark.parametrize("name", NAMES)
+def test_trees_go_on_from_a_checkpoint(name, learner, tmp_path):
+    fit = partial(fit_variant, name, tree_learner=learner)
+    interrupt(fit, tmp_path)
+    resumed, whole = fit(checkpoints=in_folder(tmp_path)), fit()
+    assert resumed.same_as(whole)
+    assert resumed.traffic.rounds < whole.traffic.rounds
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", LINEAR)
+def test_logistic_regression_goes_on_from_a_checkpoint(name, tmp_path):
+    interrupt(linear(name), tmp_path, 4)
+    resumed, whole = linear(name)(checkpoints=in_folder(tmp_path)), linear(name)()
+    np.testing.assert_array_equal(resumed.matrix, whole.matrix)
+    assert resumed.history == whole.history
+    assert resumed.traffic.rounds < whole.traffic.rounds
+
+
+@pytest.mark.parametrize("kept", [0, 20, 1000, -1])
+def test_a_half_written_checkpoint_is_passed_over(tmp_path, kept, caplog):
+    fit = partial(fit_variant, "huber")
+    interrupt(fit, tmp_path)
+    newest = tmp_path / FILE_NAMES[1]
+    newest.write_bytes(newest.read_bytes()[:kept])
+    with caplog.at_level("INFO"):
+        assert fit(checkpoints=in_folder(tmp_path)).same_as(fit())
+    assert "checkpoint-a, after 1 iterations" in caplog.text
+
+
+def test_another_fits_checkpoint_is_refused_and_kept(tmp_path, monkeypatch):
+    fit = partial(fit_variant, "huber")
+    interrupt(fit, tmp_path)
+    before = [file.read_bytes() for file in tmp_path.iterdir()]
+    with pytest.raises(InputError, match="differs in: seed"):
+        fit(checkpoints=in_folder(tmp_path, seed=1))
+    monkeypatch.setattr(module, "FORMAT_VERSION", 0)
+    with pytest.raises(InputError, match="newer"):
+        fit(checkpoints=in_folder(tmp_path))
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == before
+
+
+def test_format_1_still_resumes(tmp_path, caplog):
+    shutil.copytree(SAVED, tmp_path, dirs_exist_ok=True)
+    with caplog.at_level("INFO"):
+        trees = fit_variant("validation", checkpoints=in_folder(tmp_path / "trees"))
+        for name in ("lbfgs", "sgd"):
+            resumed = linear(name)(checkpoints=in_folder(tmp_path / name))
+            np.testing.assert_allclose(resumed.matrix, linear(name)().matrix, rtol=1e-6)
+    assert trees.same_as(fit_variant("validation"))
+    assert caplog.text.count("Going on from") == 3
