@@ -15,7 +15,7 @@ _LOW_BITS = 26  # a tile's sum is added in two parts, which leaves room for 2**3
 _NOT_FINITE = 0x7FF  # as an exponent
 _WITHOUT_SIGN = 2**63 - 1
 _PLACES = 2100  # the last stands for what is not finite
-_DIGITS = 70  # of 32 bits: enough for 2**100 of the largest float
+DIGITS = 70  # of 32 bits: enough for 2**100 of the largest float
 
 
 @helper
@@ -79,7 +79,7 @@ class ExactSum:
     def digits(self) -> np.ndarray:
         """The sum, as int64 digits that merge by plain addition."""
         units = self._units()
-        digits = np.frombuffer(abs(units).to_bytes(4 * _DIGITS, "little"), "<u4").astype(np.int64)
+        digits = np.frombuffer(abs(units).to_bytes(4 * DIGITS, "little"), "<u4").astype(np.int64)
         return -digits if units < 0 else digits
 
 

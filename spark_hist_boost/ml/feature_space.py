@@ -105,7 +105,7 @@ class FeatureSpace:
             column = pa.array(np.asarray(values), from_pandas=True)
             if column.null_count == len(column):
                 return pa.nulls(len(column), pa.string() if is_text else pa.float64())
-            if reading.is_text(column) == is_text:
+            if reading.is_text(column) == is_text and not pa.types.is_binary(column.type):
                 return column.cast(pa.string()) if is_text else pa.array(reading.to_floats(column))
         kind = "a string" if is_text else "part of a vector" if width else "numeric"
         raise InputError(f"Feature '{self.name_of(slot)}' was {kind} in training, but is not now.")

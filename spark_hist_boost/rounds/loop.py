@@ -10,7 +10,7 @@ from spark_hist_boost.errors import FitError
 from spark_hist_boost.progress import report
 from spark_hist_boost.rounds.checkpoints import Checkpoints
 from spark_hist_boost.rounds.message import Message
-from spark_hist_boost.rounds.roles import Learner, Program, StateLost, Transport
+from spark_hist_boost.rounds.roles import Learner, Program, StateLost, Transport, expected
 from spark_hist_boost.rounds.worker import TALLY
 
 # Gives the first transport (for None), and the next one after each loss. It raises to give up.
@@ -36,7 +36,7 @@ class _Exchange:
 
     def ask(self, request: Message) -> Message:
         result = self.transport.ask(request)
-        _check_rows(result.pop(TALLY), self.tally)
+        _check_rows(expected(result.pop(TALLY), np.uint64, (2,)), self.tally)
         self.traffic.rounds += 1
         if self.traffic.transports[-1:] != [self.transport.name]:
             self.traffic.transports.append(self.transport.name)
@@ -46,11 +46,11 @@ class _Exchange:
         return self.transport.consult(message)
 
 
-def _check_rows(answered: np.ndarray, expected: np.ndarray) -> None:
-    if answered.tolist() != expected.tolist():
+def _check_rows(answered: np.ndarray, surveyed: np.ndarray) -> None:
+    if answered.tolist() != surveyed.tolist():
         raise FitError(
             f"Spark lost cached rows and computed other ones in their place ({answered[0]:,} rows "
-            f"now, {expected[0]:,} at first). The DataFrame is not deterministic: checkpoint it or "
+            f"now, {surveyed[0]:,} at first). The DataFrame is not deterministic: checkpoint it or "
             "write it out before fitting."
         )
 

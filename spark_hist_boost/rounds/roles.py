@@ -25,6 +25,13 @@ class StateLost(Exception):
     after_progress = False  # whether the fit has got further since the loss before
 
 
+def expected(array: np.ndarray, dtype: type, shape: tuple[int, ...]) -> np.ndarray:
+    """An array from a worker. Kernels check no bounds, so one of another form loses the round."""
+    if array.dtype != dtype or array.shape != shape:
+        raise StateLost(f"a worker sent {array.dtype} {array.shape} in place of {shape}")
+    return array
+
+
 class OutOfStep(Exception):
     """A shard cannot reach the state that a request names, until it is given a snapshot."""
 

@@ -12,6 +12,7 @@ from numba import uint64
 
 from spark_hist_boost.compiled import choose, helper, kernel, prefetch
 from spark_hist_boost.rounds.message import Message
+from spark_hist_boost.rounds.roles import expected
 
 GRADIENT, HESSIAN, COUNT, KEY = range(4)
 
@@ -42,8 +43,12 @@ class Histogram:
 
     @classmethod
     def received(cls, message: Message, place: int) -> "Histogram":
-        cells = message.get(f"{place}.{CELLS}", NO_CELLS)
-        return cls(message["totals"][place], message[f"{place}.dense"], cells)
+        dense, cells = message[f"{place}.dense"], message.get(f"{place}.{CELLS}", NO_CELLS)
+        return cls(
+            expected(message["totals"][place], np.int64, (3,)),
+            expected(dense, np.int64, (len(dense), 3)),
+            expected(cells, np.int64, (len(cells), 4)),
+        )
 
     @property
     def nbytes(self) -> int:

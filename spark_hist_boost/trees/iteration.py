@@ -6,11 +6,11 @@ from fractions import Fraction
 import numpy as np
 
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.losses.exact import from_digits
+from spark_hist_boost.losses.exact import DIGITS, from_digits
 from spark_hist_boost.losses.fixed_point import scale_bits
 from spark_hist_boost.losses.regression import RobustLoss
 from spark_hist_boost.rounds.message import Message, with_prefix
-from spark_hist_boost.rounds.roles import Exchange
+from spark_hist_boost.rounds.roles import Exchange, expected
 from spark_hist_boost.trees import bagging
 from spark_hist_boost.trees.constraints import widest_bounds
 from spark_hist_boost.trees.gain import newton_step
@@ -66,7 +66,8 @@ class Iteration:
         while True:
             self._retention.clear()
             result = self._search(roots, opening)
-            gradients, hessians, loss = map(from_digits, result[MAGNITUDES])
+            magnitudes = expected(result[MAGNITUDES], np.int64, (3, DIGITS))
+            gradients, hessians, loss = map(from_digits, magnitudes)
             if self._by_gradient:
                 share = Fraction(bagging.other_share(self._problem.settings))
                 gradients, hessians = gradients / share, hessians / share

@@ -1,7 +1,9 @@
 """Turns its share of the merged histograms into best splits, and keeps parents to subtract from."""
 
+import numpy as np
+
 from spark_hist_boost.rounds.message import Message, under_prefix
-from spark_hist_boost.rounds.roles import Owner, StateLost
+from spark_hist_boost.rounds.roles import Owner, expected
 from spark_hist_boost.trees.histogram import Histogram
 from spark_hist_boost.trees.layout import Spans
 from spark_hist_boost.trees.problem import Problem
@@ -35,9 +37,7 @@ class TreeOwner(Owner):
 
 def _received(merged: Message, place: int, spans: Spans) -> Histogram:
     histogram = Histogram.received(merged, place)
-    shapes = histogram.total.shape, histogram.dense.shape, histogram.cells.shape[1:]
-    if shapes != ((3,), (spans.bins, 3), (4,)):
-        raise StateLost(f"a worker sent a histogram of shapes {shapes}")
+    expected(histogram.dense, np.int64, (spans.bins, 3))
     return histogram
 
 

@@ -16,6 +16,8 @@ from spark_hist_boost.trees.learner import TreeLearner
 from spark_hist_boost.trees.settings import TreeSettings
 from tests.local import Fit, chunked, prepare, wide_sample
 
+pytestmark = pytest.mark.slow
+
 FAULTS = ["drop request", "drop answer", "repeat", "late", "slow", "kill worker", "kill driver"]
 LEARNERS = {
     "data": {},
