@@ -12,6 +12,7 @@ from spark_hist_boost.data.labels import ClassWeights, LabelMean
 from spark_hist_boost.data.profile import Profiler
 from spark_hist_boost.data.rows import GROUP, LABEL, OFFSET, VALIDATION, WEIGHT, read_rows
 from spark_hist_boost.data.survey import Schema, Surveyor
+from spark_hist_boost.gpu.program import move_to_gpu
 from spark_hist_boost.losses.regression import SquaredLoss
 from spark_hist_boost.rounds.local import LocalTransport
 from spark_hist_boost.rounds.loop import Traffic, train
@@ -92,6 +93,7 @@ def prepare(
     metrics=(),
     prior=None,
     class_weights=(),
+    on_gpu=False,
 ):
     """The learner, its blocks and their tally. A classifier's `loss` is a function."""
     schema = Schema(categorical=categorical)
@@ -108,6 +110,8 @@ def prepare(
         target = Target.of_numbers(loss or SquaredLoss(), dataset, survey, prior)
     validation = Validation.of(list(metrics), survey, schema, target.labels)
     learner = TreeLearner(settings, survey, bins, target, validation)
+    if on_gpu:
+        move_to_gpu(learner, lambda: None)
     return learner, dataset.flat_map(learner.to_blocks), survey.tally
 
 
@@ -148,7 +152,7 @@ def fit(
         {name: settings.pop(name) for name in names if name in settings}
         for names in (
             ["offsets", "groups", "held_out"],
-            ["loss", "metrics", "prior", "class_weights"],
+            ["loss", "metrics", "prior", "class_weights", "on_gpu"],
         )
     )
     dataset = chunked(x, y, weights, parts, sparse, **columns)

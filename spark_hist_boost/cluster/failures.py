@@ -15,6 +15,7 @@ from spark_hist_boost.rounds.roles import StateLost
 SPARK_ERRORS = (Py4JError, PySparkException)
 
 _CANCELLED = re.compile(r"Job \d+ cancelled.*|OPERATION_CANCELED")
+_OUR_OWN = re.compile(r"spark_hist_boost\.errors\.FitError: (.*)")
 _LOST = re.compile(
     r"Python worker (exited unexpectedly|failed to connect)|ExecutorLostFailure|FetchFailed"
     r"|Connection reset|Broken pipe|java.io.EOFException|ClosedChannelException"
@@ -42,19 +43,22 @@ def cause_of(error: BaseException) -> str:
     return cause
 
 
-def _cancellation(error: BaseException) -> FitError | None:
-    found = _CANCELLED.search(str(error))
-    return FitError(f"The fit was cancelled: {found[0].strip()}.") if found else None
+def _last_word(error: BaseException) -> FitError | None:
+    """Why the fit must not go on: the user cancelled it, or a task of ours said so."""
+    if found := _CANCELLED.search(str(error)):
+        return FitError(f"The fit was cancelled: {found[0].strip()}.")
+    found = _OUR_OWN.search(str(error))
+    return FitError(found[1]) if found else None
 
 
 def is_loss(error: BaseException) -> bool:
     """Whether a job failed for a lost process or file, so that it is worth another try."""
-    return bool(_LOST.search(str(error))) and not _cancellation(error)
+    return bool(_LOST.search(str(error))) and not _last_word(error)
 
 
 def as_loss(error: BaseException) -> FitError | StateLost:
-    """What a round's failed job means. A job that the user cancelled is never tried again."""
-    return _cancellation(error) or StateLost(cause_of(error))
+    """What a round's failed job means."""
+    return _last_word(error) or StateLost(cause_of(error))
 
 
 @contextmanager
@@ -67,7 +71,7 @@ def short_errors(rows: DataFrame) -> Iterator[None]:
             raise FitError("Spark was stopped during the fit.") from None
         raise
     except SPARK_ERRORS as error:
-        raise _cancellation(error) or FitError(f"Spark failed: {cause_of(error)}") from None
+        raise _last_word(error) or FitError(f"Spark failed: {cause_of(error)}") from None
 
 
 @contextmanager

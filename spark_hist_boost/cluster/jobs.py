@@ -44,7 +44,7 @@ class JobsTransport:
     def start(self, program: Program, snapshot: Snapshot) -> None:
         self._merge, self._snapshot = partial(merge_replies, program.merge), snapshot
         self._owners = DriverOwners(program, self.costs.workers)
-        self._shared_program = self._engine.share(program)
+        self._shared_program = self._engine.share(program.for_short_tasks())
 
     def ask(self, request: Message) -> Message:
         if FETCH not in request:

@@ -10,7 +10,7 @@ import numpy as np
 from spark_hist_boost.cluster.channel import POLL_SECONDS, Channel, one_from_each
 from spark_hist_boost.cluster.gate import Gate, Invitation
 from spark_hist_boost.cluster.settings import ClusterSettings
-from spark_hist_boost.rounds.message import Message
+from spark_hist_boost.rounds.message import Message, as_text, from_text
 
 _ADDRESS_BYTES = 128
 
@@ -33,12 +33,12 @@ class Mesh(ExitStack):
         self._gate = Gate(settings, range(self._rank + 1, self._workers), self._invitation.token)
         self.callback(self._gate.close)
         address = f"{host} {self._gate.invitation.port}".ljust(_ADDRESS_BYTES)
-        return np.frombuffer(address.encode(), np.uint8)
+        return as_text(address)
 
     def link(self, addresses: np.ndarray) -> None:
         """Each task calls those before it, and admits those after it."""
         for rank, address in enumerate(addresses[: self._rank]):
-            host, port = address.tobytes().decode().split()
+            host, port = from_text(address).split()
             self._keep(
                 rank, replace(self._invitation, host=host, port=int(port)).accept(self._rank)
             )

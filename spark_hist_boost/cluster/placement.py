@@ -43,6 +43,7 @@ class Wishes:
     execution: str
     workers: int | None
     aggregation_depth: int
+    on_gpus: bool = False
 
 
 class Placement:
@@ -95,8 +96,10 @@ class Placement:
 
     def collect_if_small(self, cells: int) -> None:
         """`cells` is the stored values times the outputs."""
-        execution = self._wishes.execution
-        if execution == "driver" or (execution == "auto" and cells <= _DRIVER_CELLS):
+        execution, on_gpus = self._wishes.execution, self._wishes.on_gpus
+        if execution == "driver" or (
+            execution == "auto" and cells <= _DRIVER_CELLS and not on_gpus
+        ):
             self._collected = self._pass(self._collect)
 
     def route(
@@ -170,7 +173,7 @@ class Placement:
         slots = self._engine.usable_slots()
         workers = self._wishes.workers or min(slots, math.ceil(rows / _ROWS_A_WORKER))
         resident_workers = min(workers, slots)
-        fits = shard_bytes <= _RESIDENT_BYTES * resident_workers
+        fits = shard_bytes <= _RESIDENT_BYTES * resident_workers or self._wishes.on_gpus
         may_listen = self._settings.ports and not self._settings.encrypts_network
         suits = self._wishes.execution == "auto" and fits and may_listen
         if suits or self._wishes.execution == "resident":

@@ -21,10 +21,11 @@ from spark_hist_boost.cluster.dataset import CELL, Batches, chunks_in
 from spark_hist_boost.cluster.engine import Engine
 from spark_hist_boost.cluster.failures import as_loss
 from spark_hist_boost.cluster.gate import Gate
-from spark_hist_boost.cluster.resident_task import ADDRESSES, CONSULT, UNLINKED, Duty
+from spark_hist_boost.cluster.resident_task import ADDRESSES, CONSULT, REFUSED, UNLINKED, Duty
 from spark_hist_boost.cluster.settings import ClusterSettings
 from spark_hist_boost.cluster.tasks import task_threads, this_task
-from spark_hist_boost.rounds.message import Message, size_of, with_prefix
+from spark_hist_boost.errors import FitError
+from spark_hist_boost.rounds.message import Message, from_text, size_of, with_prefix
 from spark_hist_boost.rounds.owners import DriverOwners, combine_hosted, hosted_shares
 from spark_hist_boost.rounds.roles import FETCH, Costs, Program, Snapshot, StateLost
 
@@ -152,11 +153,15 @@ class ResidentTransport:
                 deadline = time.monotonic() + timeout * _NEXT_JOIN_TIMEOUTS
 
     def _readiness(self) -> list[Message]:
-        messages = list(self._one_from_each())
-        for message in messages:
+        messages = []
+        for message in self._one_from_each():
+            messages.append(message)
+            if REFUSED in message:
+                raise FitError(from_text(message[REFUSED]))
             if UNLINKED in message:
-                reason = message[UNLINKED].tobytes().decode(errors="replace")
-                raise Unlinked(f"the tasks cannot reach each other ({reason})")
+                raise Unlinked(
+                    f"the tasks cannot reach each other ({from_text(message[UNLINKED])})"
+                )
         return messages
 
     def _check_job(self) -> None:

@@ -4,13 +4,12 @@ from collections.abc import Iterable
 from contextlib import closing, suppress
 from dataclasses import dataclass
 
-import numpy as np
-
 from spark_hist_boost.cluster.channel import Channel
 from spark_hist_boost.cluster.gate import Invitation
 from spark_hist_boost.cluster.mesh import Mesh
 from spark_hist_boost.cluster.settings import ClusterSettings
-from spark_hist_boost.rounds.message import Message, under_prefix
+from spark_hist_boost.errors import FitError
+from spark_hist_boost.rounds.message import Message, as_text, under_prefix
 from spark_hist_boost.rounds.owners import Host
 from spark_hist_boost.rounds.roles import Block, Program
 from spark_hist_boost.rounds.worker import Worker
@@ -18,6 +17,7 @@ from spark_hist_boost.rounds.worker import Worker
 ADDRESSES = "addresses"
 CONSULT = "consult"  # the prefix of a message for a hosted owner
 UNLINKED = "unlinked"  # why a task could not listen or reach its peers, as UTF-8
+REFUSED = "refused"  # why it cannot hold its shard, likewise
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,11 @@ class Duty:
     def serve(self, program: Program, rank: int, blocks: Iterable[Block], threads: int) -> None:
         """A task's whole life. It ends quietly when the driver or a peer is gone."""
         with closing(self.invitation.accept(rank)) as driver:
-            worker = Worker.in_memory(program, blocks, threads)
+            try:
+                worker = Worker.in_memory(program, blocks, threads)
+            except FitError as error:
+                driver.send({REFUSED: as_text(error)})
+                return
             with suppress(ConnectionError, TimeoutError):
                 if not self.hosting:
                     driver.send({})
@@ -59,7 +63,7 @@ def _link(driver: Channel, mesh: Mesh) -> None:
         mesh.link(driver.receive()[ADDRESSES])
         driver.send({})
     except OSError as error:  # the driver hangs up on reading this
-        driver.send({UNLINKED: np.frombuffer(str(error).encode(), np.uint8)})
+        driver.send({UNLINKED: as_text(error)})
 
 
 def _host(driver: Channel, host: Host) -> None:

@@ -56,6 +56,13 @@ def task_threads() -> int:
     return max(this_task().cpus(), 1)
 
 
+def assigned_gpu() -> str | None:
+    """Its address. None outside a task, and where Spark does not schedule GPUs."""
+    context = TaskContext.get()
+    gpus = context.resources().get("gpu") if context else None
+    return gpus.addresses[0] if gpus else None
+
+
 def shorten_collections() -> None:
     """Spark collects garbage after each task, which takes 50 ms once Numba and pandas are loaded.
 

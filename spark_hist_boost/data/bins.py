@@ -10,7 +10,7 @@ numeric ones are neither.
 """
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 
@@ -21,6 +21,7 @@ from numba import uint64
 from spark_hist_boost.compiled import choose, helper, kernel, prefetch
 from spark_hist_boost.data.blocks import LENGTHS, ArrayBlock, Arrays
 from spark_hist_boost.data.edges import RARE, Edges
+from spark_hist_boost.data.features import Features
 from spark_hist_boost.data.matrix import Matrix
 from spark_hist_boost.data.row_coder import RowCoder
 from spark_hist_boost.data.rows import Rows
@@ -31,6 +32,8 @@ from spark_hist_boost.errors import InputError
 _BLOCK_BYTES = 8 << 20
 _FEW_COLUMNS = 64  # up to this many are all dense: packed into bytes, they cost little
 _MOST_CELLS = 2**32 - 1
+
+DenseBins = Callable[["Bins", Features], Iterator[tuple[slice, np.ndarray]]]
 
 
 @dataclass(frozen=True)
@@ -110,14 +113,28 @@ class Bins:
         bins, none = np.empty((0, len(self.dense)), self.dtype), np.empty(0, np.uint32)
         return ArrayBlock({"bins": bins, LENGTHS: none} | coder.empty(), {"cells": none})
 
-    def blocks(self, rows: Rows, coder: RowCoder) -> Iterator[ArrayBlock]:
-        for part, by_row in coder.parts(rows):
-            yield from self.binned(part, by_row)
+    def dense_bins(self, features: Features) -> Iterator[tuple[slice, np.ndarray]]:
+        """Runs of rows, each with its bins in the dense columns."""
+        held, first = [], 0
+        for run, tile in features.tiles(self.slots[self.dense], self.vocabularies):
+            held.append(np.empty(tile.shape, self.dtype))
+            _bin_tile(tile, self.dense, self.edge_starts, self.edges, held[-1])
+            if run.stop == len(features) or (run.stop - first) * tile.shape[1] >= _BLOCK_BYTES:
+                yield slice(first, run.stop), np.vstack(held)
+                held, first = [], run.stop
 
-    def binned(self, rows: Rows, by_row: Arrays) -> Iterator[ArrayBlock]:
+    def blocks(
+        self, rows: Rows, coder: RowCoder, dense_bins: DenseBins = dense_bins
+    ) -> Iterator[ArrayBlock]:
+        for part, by_row in coder.parts(rows):
+            yield from self.binned(part, by_row, dense_bins)
+
+    def binned(
+        self, rows: Rows, by_row: Arrays, dense_bins: DenseBins = dense_bins
+    ) -> Iterator[ArrayBlock]:
         lengths, cells = self._sparse_cells(rows.features.numbers)
         offsets = offsets_of(lengths)
-        for kept, bins in self._dense_bins(rows):
+        for kept, bins in dense_bins(self, rows.features):
             entries = cells[offsets[kept.start] : offsets[kept.stop]] if len(lengths) else cells
             own = {name: array[kept] for name, array in ({LENGTHS: lengths} | by_row).items()}
             yield ArrayBlock({"bins": bins} | own, {"cells": entries})
@@ -125,15 +142,6 @@ class Bins:
     @cached_property
     def _index(self) -> SlotIndex:
         return SlotIndex(self.slots)
-
-    def _dense_bins(self, rows: Rows) -> Iterator[tuple[slice, np.ndarray]]:
-        held, first = [], 0
-        for run, tile in rows.features.tiles(self.slots[self.dense], self.vocabularies):
-            held.append(np.empty(tile.shape, self.dtype))
-            _bin_tile(tile, self.dense, self.edge_starts, self.edges, held[-1])
-            if run.stop == rows.row_count or (run.stop - first) * tile.shape[1] >= _BLOCK_BYTES:
-                yield slice(first, run.stop), np.vstack(held)
-                held, first = [], run.stop
 
     def _sparse_cells(self, numbers: Matrix) -> tuple[np.ndarray, np.ndarray]:
         if not self.sparse.any():
@@ -175,7 +183,7 @@ def _bin_tile(
 
 
 @helper
-def _bin_of(value: float, edges: np.ndarray, start: int, stop: int) -> int:
+def bin_of_value(value: float, edges: np.ndarray, start: int, stop: int) -> int:
     place, candidates = start, stop - start + 1
     while candidates > 1:
         half = candidates >> 1
@@ -209,7 +217,7 @@ def _bin_entries(
             prefetch(sparse, uint64(far))
             prefetch(edges, uint64(starts[near]))
             column = uint64(columns[entry])
-            own = _bin_of(values[entry], edges, starts[column], starts[column + uint64(1)])
+            own = bin_of_value(values[entry], edges, starts[column], starts[column + uint64(1)])
             cells[used] = starts[column] + 2 * columns[entry] + own
             used += sparse[column] and own != defaults[column]
         lengths[row] = used - first

@@ -29,15 +29,16 @@ class Features:
             return self.text[slot]
         return _as_categories(self.numbers.columns(np.array([slot]), 0, len(self))[:, 0])
 
+    def codes(self, slot: int, vocabulary: pa.Array) -> np.ndarray:
+        """Each category's place in the vocabulary, or NaN if it is not there."""
+        return to_floats(pc.index_in(self.categories(slot), value_set=vocabulary))
+
     def tiles(
         self, slots: np.ndarray, vocabularies: Mapping[int, pa.Array]
     ) -> Iterator[tuple[slice, np.ndarray]]:
-        """Runs of rows, as float64 (rows, slots).
-
-        A category becomes its place in the slot's vocabulary, or NaN if it is not there.
-        """
+        """Runs of rows, as float64 (rows, slots), with the categories' `codes`."""
         codes = {
-            int(np.searchsorted(slots, slot)): _codes(self.categories(slot), vocabulary)
+            int(np.searchsorted(slots, slot)): self.codes(slot, vocabulary)
             for slot, vocabulary in vocabularies.items()
         }
         step = max(_TILE_CELLS // max(len(slots), 1), 16)
@@ -57,10 +58,6 @@ class Features:
 
 def _as_categories(values: np.ndarray) -> pa.Array:
     return pa.array(values + 0.0, mask=np.isnan(values))  # adding 0.0 turns -0.0 into 0.0
-
-
-def _codes(column: pa.Array, vocabulary: pa.Array) -> np.ndarray:
-    return to_floats(pc.index_in(column, value_set=vocabulary))
 
 
 def to_floats(column: pa.Array) -> np.ndarray:

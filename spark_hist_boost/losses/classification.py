@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
-from spark_hist_boost.compiled import kernel
+from spark_hist_boost.compiled import helper, kernel
 from spark_hist_boost.losses.elementary import exp, exp_of, log, log_of_fraction
-from spark_hist_boost.losses.loss import Derivatives, Loss
+from spark_hist_boost.losses.loss import Derivatives, Loss, Terms
 
 CERTAIN = 1000.0  # a margin whose rival has probability exactly 0
 
@@ -44,16 +45,21 @@ class SoftmaxLoss(Loss):
         return [log_of_fraction(weight / total) for weight in class_weights]
 
     def derivatives(self, scores: np.ndarray, labels: np.ndarray) -> Derivatives:
-        gradients, log_totals = softmax(scores)
-        classes = len(scores)
-        # Friedman's factor, as in LightGBM: the outputs have one degree of freedom too many.
-        hessians = gradients * (1.0 - gradients) * (classes / max(classes - 1, 1))
-        labelled = (labels.astype(np.intp), np.arange(len(labels)))
-        gradients[labelled] -= 1.0
-        return Derivatives(gradients, hessians, log_totals - scores[labelled])
+        probabilities, log_totals = softmax(scores)
+        labelled = labels == np.arange(len(scores))[:, None]
+        gradients, hessians = class_terms(probabilities, labelled, len(scores))
+        own_scores = scores[labels.astype(np.intp), np.arange(len(labels))]
+        return Derivatives(gradients, hessians, log_totals - own_scores)
 
     def predictions(self, scores: np.ndarray) -> np.ndarray:
         return softmax(scores)[0].T
+
+
+def class_terms(probability: Any, is_labelled: Any, classes: int) -> tuple[Any, Any]:
+    """The gradient and the hessian of one output, for arrays and for single rows."""
+    # Friedman's factor, as in LightGBM: the outputs have one degree of freedom too many.
+    factor = classes / max(classes - 1, 1)
+    return probability - is_labelled, probability * (1.0 - probability) * factor
 
 
 def softmax(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -61,6 +67,22 @@ def softmax(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     probabilities, log_totals = np.empty(scores.shape), np.zeros(scores.shape[1])
     _softmax(np.ascontiguousarray(scores), scores.max(axis=0), probabilities, log_totals)
     return probabilities, log_totals
+
+
+@helper
+def _logistic_terms(score: float, label: float, small_odds: float, small_loss: float) -> Terms:
+    sign = 1.0 - 2.0 * label
+    against = sign * score  # the log-odds of the wrong class
+    likelier = 1.0 / (1.0 + small_odds)
+    rarer = small_odds * likelier
+    gradient = sign * (likelier if against > 0.0 else rarer)
+    return gradient, likelier * rarer, small_loss + (against if against > 0.0 else 0.0)
+
+
+@helper
+def logistic_row(score: float, label: float, _: float) -> Terms:
+    small_odds = exp(-abs(score))
+    return _logistic_terms(score, label, small_odds, log(1.0 + small_odds))
 
 
 @kernel
@@ -71,20 +93,14 @@ def _logistic(
     hessians: np.ndarray,
     losses: np.ndarray,
 ) -> None:
-    # Three short loops, whose iterations the CPU can overlap; one long one takes twice the time.
+    """`logistic_row` in short loops, whose steps the CPU can overlap: that halves the time."""
     for i in range(len(labels)):
         hessians[i] = exp(-abs(scores[i]))
     for i in range(len(labels)):
         losses[i] = log(1.0 + hessians[i])
     for i in range(len(labels)):
-        sign = 1.0 - 2.0 * labels[i]
-        against = sign * scores[i]  # the log-odds of the wrong class
-        small_odds = hessians[i]
-        likelier = 1.0 / (1.0 + small_odds)
-        rarer = small_odds * likelier
-        gradients[i] = sign * (likelier if against > 0.0 else rarer)
-        hessians[i] = likelier * rarer
-        losses[i] += against if against > 0.0 else 0.0
+        terms = _logistic_terms(scores[i], labels[i], hessians[i], losses[i])
+        gradients[i], hessians[i], losses[i] = terms
 
 
 @kernel

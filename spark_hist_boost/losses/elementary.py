@@ -62,6 +62,23 @@ def log(x: float) -> float:
     return twos * _LN2_HIGH + (2.0 * ratio * (1.0 + square * series) + twos * _LN2_LOW)
 
 
+@helper
+def any_exp(x: float) -> float:
+    return np.inf if x > 709.0 else exp(x)
+
+
+@helper
+def any_log(x: float) -> float:
+    """0 counts as the least normal float, so that `x * any_log(x)` is 0 there."""
+    return log(max(x, _LEAST_NORMAL))
+
+
+@helper
+def nearest_whole(x: float) -> np.int64:
+    """Ties go to the even one."""
+    return np.int64(np.rint(x))
+
+
 def exp_of(values: np.ndarray) -> np.ndarray:
     out = np.array(values, np.float64, order="C")
     _exp_in_place(out.reshape(-1))
@@ -69,7 +86,6 @@ def exp_of(values: np.ndarray) -> np.ndarray:
 
 
 def log_of(values: np.ndarray) -> np.ndarray:
-    """0 counts as the least normal float, so that `x * log_of(x)` is 0 there."""
     out = np.array(values, np.float64, order="C")
     _log_in_place(out.reshape(-1))
     return out
@@ -83,10 +99,10 @@ def log_of_fraction(value: Fraction) -> float:
 @kernel
 def _exp_in_place(values: np.ndarray) -> None:
     for i in range(len(values)):
-        values[i] = np.inf if values[i] > 709.0 else exp(values[i])
+        values[i] = any_exp(values[i])
 
 
 @kernel
 def _log_in_place(values: np.ndarray) -> None:
     for i in range(len(values)):
-        values[i] = log(max(values[i], _LEAST_NORMAL))
+        values[i] = any_log(values[i])

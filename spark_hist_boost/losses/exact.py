@@ -78,9 +78,7 @@ class ExactSum:
 
     def digits(self) -> np.ndarray:
         """The sum, as int64 digits that merge by plain addition."""
-        units = self._units()
-        digits = np.frombuffer(abs(units).to_bytes(4 * DIGITS, "little"), "<u4").astype(np.int64)
-        return -digits if units < 0 else digits
+        return _digits_of(self._units())
 
 
 def weighted_sum(values: np.ndarray, weights: np.ndarray) -> ExactSum:
@@ -90,4 +88,18 @@ def weighted_sum(values: np.ndarray, weights: np.ndarray) -> ExactSum:
 
 
 def from_digits(digits: np.ndarray) -> Fraction:
-    return sum(digit << (32 * place) for place, digit in enumerate(digits.tolist())) * _UNIT
+    return _units_of(digits) * _UNIT
+
+
+def carried(digits: np.ndarray) -> np.ndarray:
+    """The same sum in digits of 32 bits, which have room to be merged."""
+    return _digits_of(_units_of(digits))
+
+
+def _digits_of(units: int) -> np.ndarray:
+    digits = np.frombuffer(abs(units).to_bytes(4 * DIGITS, "little"), "<u4").astype(np.int64)
+    return -digits if units < 0 else digits
+
+
+def _units_of(digits: np.ndarray) -> int:
+    return sum(digit << (32 * place) for place, digit in enumerate(digits.tolist()) if digit)

@@ -4,7 +4,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from spark_hist_boost.compiled import kernel
+from spark_hist_boost.compiled import helper, kernel
+from spark_hist_boost.losses.elementary import nearest_whole
 
 _SUM_BITS = 62  # rounding adds at most half a unit a row, which the 63rd bit absorbs
 _LIMIT = 2.0**_SUM_BITS
@@ -24,13 +25,19 @@ def whole_weights(weights: np.ndarray, total: Fraction) -> np.ndarray:
     return np.rint(np.ldexp(weights, scale_bits(total))).astype(np.int64)
 
 
+@helper
+def quantised(value: float, factor: float) -> np.int64:
+    """Clipping only happens under a scale that gets rejected."""
+    return nearest_whole(min(_LIMIT, max(-_LIMIT, value * factor)))
+
+
 @kernel
 def quantise(
     gradients: np.ndarray, hessians: np.ndarray, factors: np.ndarray, pairs: np.ndarray
 ) -> None:
-    """Round to `pairs`, int64 (rows, 2). Clipping only happens under a scale that gets rejected."""
+    """Round to `pairs`, int64 (rows, 2)."""
     gradient_factor, hessian_factor = factors[0], factors[1]
     flat = pairs.reshape(-1)  # the loop runs on vectors only if it knows the stride
     for i in range(len(gradients)):
-        flat[2 * i] = np.int64(np.rint(min(max(gradients[i] * gradient_factor, -_LIMIT), _LIMIT)))
-        flat[2 * i + 1] = np.int64(np.rint(min(hessians[i] * hessian_factor, _LIMIT)))
+        flat[2 * i] = quantised(gradients[i], gradient_factor)
+        flat[2 * i + 1] = quantised(hessians[i], hessian_factor)

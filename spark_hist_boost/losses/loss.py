@@ -1,8 +1,12 @@
 """What every loss offers. Scores are float64 (outputs, rows)."""
 
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+
+# The gradient, the hessian and the loss of a row, or arrays of them. The functions that give them
+# are compiled for the GPU too, so they are plain arithmetic.
+Terms = tuple[Any, Any, Any]
 
 
 class Truth(NamedTuple):
@@ -40,6 +44,11 @@ UNGRADED = f"not a whole number from 0 to {TOP_GRADE}"
 
 class Loss:
     name: ClassVar[str]
+
+    @property
+    def shape(self) -> float:
+        """Its one param, if it has any."""
+        return 0.0
 
     @property
     def refused_labels(self) -> tuple[str, ...]:

@@ -1,29 +1,81 @@
 """Losses for a numeric label."""
 
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 
 from spark_hist_boost.losses.elementary import exp_of, log_of
-from spark_hist_boost.losses.loss import NEGATIVE, ZERO, Derivatives, Loss
+from spark_hist_boost.losses.loss import NEGATIVE, ZERO, Derivatives, Loss, Terms
 
 # Where the counts are far above their prediction, a plain Newton step overshoots. LightGBM and
 # XGBoost shorten it by this factor, e**0.7.
 _POISSON_DAMPING = 2.0137527074704766
 
 
+def _squared(score: Any, label: Any, _: float) -> Terms:
+    error = score - label
+    return error, 1.0, 0.5 * error * error
+
+
+def _absolute(score: Any, label: Any, _: float) -> Terms:
+    error = score - label
+    return 1.0 * (error > 0) - 1.0 * (error < 0), 1.0, abs(error)
+
+
+def _quantile(score: Any, label: Any, level: float) -> Terms:
+    error = score - label
+    slope = (error >= 0) - level
+    return slope, 1.0, slope * error
+
+
+def _huber(score: Any, label: Any, delta: float) -> Terms:
+    error = score - label
+    slope = np.minimum(np.maximum(error, -delta), delta)
+    return slope, 1.0, slope * (error - 0.5 * slope)
+
+
+def observed_and_expected(score: Any, label: Any, power: float) -> tuple[Any, Any]:
+    """A `TweedieLoss`'s gradient is their difference, and its best shift their sums' log ratio."""
+    return label * exp_of((1.0 - power) * score), exp_of((2.0 - power) * score)
+
+
+def _tweedie(score: Any, label: Any, power: float) -> Terms:
+    observed, expected = observed_and_expected(score, label, power)
+    low, high = 1.0 - power, 2.0 - power
+    best = exp_of(high * log_of(label)) * (label > 0)
+    loss = best / (low * high) - observed / low + expected / high
+    return expected - observed, high * expected - low * observed, np.maximum(loss, 0.0)
+
+
+def _poisson(score: Any, label: Any, power: float) -> Terms:
+    observed, expected = observed_and_expected(score, label, power)
+    loss = label * (log_of(label) - score - 1.0) + expected
+    return expected - observed, expected * _POISSON_DAMPING, np.maximum(loss, 0.0)
+
+
+def _gamma(score: Any, label: Any, power: float) -> Terms:
+    observed, expected = observed_and_expected(score, label, power)
+    return expected - observed, observed, np.maximum(score - log_of(label) + observed - 1.0, 0.0)
+
+
+class RegressionLoss(Loss):
+    formula: ClassVar[Any]  # from a score, a label and the `shape` to their `Terms`
+
+    def derivatives(self, scores: np.ndarray, labels: np.ndarray) -> Derivatives:
+        gradients, hessians, losses = type(self).formula(scores[0], labels, self.shape)
+        return Derivatives(gradients[None], np.full(scores.shape, hessians), losses)
+
+
 @dataclass(frozen=True)
-class SquaredLoss(Loss):
+class SquaredLoss(RegressionLoss):
     """Half the squared error, so that the hessian is 1."""
 
     name = "squared"
-
-    def derivatives(self, scores: np.ndarray, labels: np.ndarray) -> Derivatives:
-        errors = scores - labels
-        return Derivatives(errors, np.ones(scores.shape), 0.5 * errors[0] * errors[0])
+    formula = _squared
 
 
-class RobustLoss(Loss):
+class RobustLoss(RegressionLoss):
     """Its curvature says nothing of how far to step, so each leaf is refitted to a quantile of its
     residuals. The hessian is 1, which makes a node's cover its weight.
     """
@@ -34,98 +86,67 @@ class RobustLoss(Loss):
 @dataclass(frozen=True)
 class AbsoluteLoss(RobustLoss):
     name = "absolute"
-
-    def derivatives(self, scores: np.ndarray, labels: np.ndarray) -> Derivatives:
-        errors = scores - labels
-        return Derivatives(np.sign(errors), np.ones(scores.shape), np.abs(errors[0]))
+    formula = _absolute
 
 
 @dataclass(frozen=True)
 class QuantileLoss(RobustLoss):
     name = "quantile"
+    formula = _quantile
     level: float = 0.5
 
-    def derivatives(self, scores: np.ndarray, labels: np.ndarray) -> Derivatives:
-        errors = scores - labels
-        slopes = (errors >= 0) - self.level
-        return Derivatives(slopes, np.ones(scores.shape), slopes[0] * errors[0])
+    @property
+    def shape(self) -> float:
+        return self.level
 
 
 @dataclass(frozen=True)
 class HuberLoss(RobustLoss):
     name = "huber"
+    formula = _huber
     delta: float = 1.0
 
-    def derivatives(self, scores: np.ndarray, labels: np.ndarray) -> Derivatives:
-        errors = scores - labels
-        slopes = errors.clip(-self.delta, self.delta)
-        return Derivatives(slopes, np.ones(scores.shape), slopes[0] * (errors[0] - slopes[0] / 2))
+    @property
+    def shape(self) -> float:
+        return self.delta
 
 
 @dataclass(frozen=True)
-class TweedieLoss(Loss):
+class TweedieLoss(RegressionLoss):
     """Half the deviance, where the variance grows as the mean to this power. Scores are logs."""
 
     name = "tweedie"
+    formula = _tweedie
     power: float = 1.5  # between 1 and 2
+
+    @property
+    def shape(self) -> float:
+        return self.power
 
     @property
     def refused_labels(self) -> tuple[str, ...]:
         return (NEGATIVE,)
 
-    def observed_and_expected(
-        self, scores: np.ndarray, labels: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The gradient is their difference, and the best shift the log of their sums' ratio."""
-        return labels * exp_of((1 - self.power) * scores), exp_of((2 - self.power) * scores)
-
-    def derivatives(self, scores: np.ndarray, labels: np.ndarray) -> Derivatives:
-        observed, expected = self.observed_and_expected(scores, labels)
-        hessians = self._curvatures(observed, expected)
-        losses = self._losses(scores[0], labels, observed[0], expected[0])
-        return Derivatives(expected - observed, hessians, np.maximum(losses, 0.0))
-
     def predictions(self, scores: np.ndarray) -> np.ndarray:
         return exp_of(scores[0])
-
-    def _curvatures(self, observed: np.ndarray, expected: np.ndarray) -> np.ndarray:
-        return (self.power - 1) * observed + (2 - self.power) * expected
-
-    def _losses(
-        self, scores: np.ndarray, labels: np.ndarray, observed: np.ndarray, expected: np.ndarray
-    ) -> np.ndarray:
-        low, high = 1 - self.power, 2 - self.power
-        best = exp_of(high * log_of(labels)) * (labels > 0)
-        return best / (low * high) - observed / low + expected / high
 
 
 @dataclass(frozen=True)
 class PoissonLoss(TweedieLoss):
     name = "poisson"
+    formula = _poisson
     power: float = 1.0
-
-    def _curvatures(self, observed: np.ndarray, expected: np.ndarray) -> np.ndarray:
-        return expected * _POISSON_DAMPING
-
-    def _losses(
-        self, scores: np.ndarray, labels: np.ndarray, observed: np.ndarray, expected: np.ndarray
-    ) -> np.ndarray:
-        return labels * (log_of(labels) - scores - 1) + expected
 
 
 @dataclass(frozen=True)
 class GammaLoss(TweedieLoss):
     name = "gamma"
+    formula = _gamma
     power: float = 2.0
 
     @property
     def refused_labels(self) -> tuple[str, ...]:
         return NEGATIVE, ZERO
-
-    def _losses(
-        self, scores: np.ndarray, labels: np.ndarray, observed: np.ndarray, expected: np.ndarray
-    ) -> np.ndarray:
-        return scores - log_of(labels) + observed - 1
 
 
 def regression_losses(level: float, delta: float, power: float) -> dict[str, Loss]:

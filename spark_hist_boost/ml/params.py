@@ -1,5 +1,7 @@
 """The params that all estimators share."""
 
+from dataclasses import replace
+
 from pyspark.ml.param.shared import HasWeightCol
 
 from spark_hist_boost.cluster.placement import Wishes
@@ -64,7 +66,8 @@ class ExecutionParams(StageParams):
     aggregationDepth = setting(2, checks.whole(1), "depth of treeAggregate")
 
     def _wishes(self) -> Wishes:
-        return Wishes(*map(self._value, ("execution", "numWorkers", "aggregationDepth")))
+        given = map(self._value, ("execution", "numWorkers", "aggregationDepth"))
+        return replace(Wishes(*given), on_gpus=self._value("device") == "cuda")
 
 
 class CheckpointParams(StageParams):

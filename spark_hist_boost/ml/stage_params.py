@@ -13,6 +13,8 @@ from spark_hist_boost.ml.checks import Check, checked
 
 Settings = TypeVar("Settings")
 
+_LEAST_LIKENESS, _AS_LIKELY = 0.75, 0.03  # of an unknown name and one to offer, from 0 to 1
+
 # What XGBoost, LightGBM, SynapseML and MLlib call our params, in lower case without underscores.
 _PEERS_NAMES = {
     "maxIter": "nestimators numiterations numround numboostround numtrees",
@@ -39,6 +41,7 @@ _PEERS_NAMES = {
     "splitMethod": "treemethod",
     "maxMemoryInMB": "histogrampoolsize",
     "numWorkers": "numtasks njobs",
+    "device": "usegpu devicetype",
     "lossType": "objective loss obj",
     "metricName": "metric evalmetric feval",
     "alpha": "quantilealpha quantile",
@@ -137,5 +140,8 @@ class StageParams(Params):
 def _offer(unknown: str, names: list[str]) -> str:
     ours = {name.lower(): name for name in names}
     ours |= {peer: name for name in names for peer in _PEERS_NAMES.get(name, "").split()}
-    close = difflib.get_close_matches(unknown.lower().replace("_", ""), ours, n=1, cutoff=0.75)
-    return f" Use '{ours[close[0]]}'." if close else f" Its params are: {', '.join(names)}."
+    word = unknown.lower().replace("_", "")
+    likeness = {known: difflib.SequenceMatcher(a=known, b=word).ratio() for known in ours}
+    least = 1 if word in ours else max(max(likeness.values()) - _AS_LIKELY, _LEAST_LIKENESS)
+    close = dict.fromkeys(f"'{ours[known]}'" for known in ours if likeness[known] >= least)
+    return f" Use {' or '.join(close)}." if close else f" Its params are: {', '.join(names)}."

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 from pyspark.sql import DataFrame
 
 from spark_hist_boost.cluster.failures import short_errors
+from spark_hist_boost.cluster.tasks import assigned_gpu
 from spark_hist_boost.data.dataset import Dataset
 from spark_hist_boost.data.labels import ClassWeights, LabelMean
 from spark_hist_boost.data.survey import Survey
+from spark_hist_boost.gpu.program import move_to_gpu
 from spark_hist_boost.losses.metrics import Metric
 from spark_hist_boost.ml.constraints import constrained_settings
 from spark_hist_boost.ml.initial_model import Continuing
@@ -73,6 +75,8 @@ class TreeEstimator(Continuing, TreeParams):
             with clock.phase("binning"):
                 bins = preparation.bins(survey, settings, len(target.initial_scores))
                 learner = TreeLearner(settings, survey, bins, target, validation)
+                if self._value("device") == "cuda":
+                    move_to_gpu(learner, assigned_gpu)
                 route = preparation.route(learner, bins, by_column=settings.by_column)
         with clock.phase("training"):
             checkpoints = self._checkpoints(source.frame, survey.tally)

@@ -133,6 +133,9 @@ class TreeParams(ColumnParams, ExecutionParams, CheckpointParams):
         checks.one_of("hist", "exact"),
         "hist: between bins; exact: between any two values, which implies the column learner",
     )
+    device = setting(
+        "cpu", checks.one_of("cpu", "cuda"), "cpu, or cuda for GPUs; it never changes the model"
+    )
     topK = setting(
         _DEFAULT.top_k,
         checks.whole(1, 10_000),

@@ -53,6 +53,14 @@ def from_json(array: np.ndarray) -> Any:
     return json.loads(array.tobytes())
 
 
+def as_text(value: object) -> np.ndarray:
+    return np.frombuffer(str(value).encode(errors="replace"), np.uint8)
+
+
+def from_text(array: np.ndarray) -> str:
+    return array.tobytes().decode(errors="replace")
+
+
 def layout_of(message: Message) -> list[tuple[str, str, tuple[int, ...]]]:
     return [(name, _CODES[array.dtype], array.shape) for name, array in message.items()]
 

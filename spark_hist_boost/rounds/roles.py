@@ -102,6 +102,10 @@ class Program(Protocol):
 
     def shard(self, store: Store) -> Shard: ...
 
+    def for_short_tasks(self) -> "Program":
+        """The recipe where a task answers one round, and nothing outlives it but the store."""
+        return self
+
     def sharing(self, workers: int) -> Sharing: ...
 
     def owner(self, share: int, shares: int) -> Owner: ...

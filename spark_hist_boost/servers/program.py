@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from spark_hist_boost.rounds.message import Message, add_into, under_prefix, with_prefix
-from spark_hist_boost.rounds.roles import Sharing, Store
+from spark_hist_boost.rounds.roles import Program, Sharing, Store
 from spark_hist_boost.servers.server import REPORT, Server
 from spark_hist_boost.servers.shard import ERROR, Algorithm, StepShard
 from spark_hist_boost.servers.tables import KEYS, VALUES, Table, cut_rows, merge_rows
@@ -15,7 +15,7 @@ WHOLE_SHARD = 1 << 62  # as a batch size
 
 
 @dataclass(frozen=True)
-class ServerProgram:
+class ServerProgram(Program):
     algorithm: Algorithm
     tables: Mapping[str, Table]
     batch_size: int

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from spark_hist_boost.errors import FitError, InputError
-from spark_hist_boost.rounds.message import Message, under_prefix, with_prefix
+from spark_hist_boost.rounds.message import Message, as_text, from_text, under_prefix, with_prefix
 from spark_hist_boost.rounds.roles import FETCH, FETCHED, Exchange, Shard, Store
 from spark_hist_boost.servers.client import Client, KeysNamed, Rehearsal
 from spark_hist_boost.servers.server import REPORT
@@ -54,7 +54,7 @@ def run_slice(exchange: Exchange, part: Slice, iteration: int) -> float:
     tickets = np.array([part.ticket, following.ticket])
     result = exchange.ask({FETCH: tickets, "iteration": np.array(iteration)})
     if ERROR in result:
-        raise FitError(result[ERROR].tobytes().decode(errors="replace"))
+        raise FitError(from_text(result[ERROR]))
     return float(result[f"{REPORT}.cost"][0])
 
 
@@ -87,7 +87,7 @@ class StepShard(Shard):
             for batch in self._batches(int(request[FETCH][0])):
                 cost += float(self._algorithm.step(batch, client) or 0.0)
         except Exception as error:
-            failure[ERROR] = np.frombuffer(_described(error).encode(errors="replace"), np.uint8)
+            failure[ERROR] = as_text(_described(error))
         return client.pushed() | with_prefix(REPORT, {"cost": cost}) | failure
 
     def _batches(self, ticket: int) -> Iterator[Any]:

@@ -2,6 +2,7 @@
 
 import math
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
@@ -26,9 +27,14 @@ def row_keys(hashes: np.ndarray, groups: np.ndarray, queries: np.ndarray) -> np.
     return keys
 
 
-def drawn_rows(keys: np.ndarray, rate: float, seed: int, iteration: int) -> np.ndarray:
-    draws = mix(keys + key_of("rows", seed, iteration))
-    return draws <= np.uint64(min(int(rate * 2.0**64), 2**64 - 1))
+def row_draw(rate: float, seed: int, iteration: int) -> tuple[np.uint64, np.uint64]:
+    """The last arguments of `is_kept`."""
+    return key_of("rows", seed, iteration), np.uint64(min(int(rate * 2.0**64), 2**64 - 1))
+
+
+def is_kept(keys: Any, salt: np.uint64, limit: np.uint64) -> Any:
+    """For one row's key, or an array of them."""
+    return mix(keys + salt) <= limit
 
 
 def samples_by_gradient(settings: TreeSettings, iteration: int) -> bool:

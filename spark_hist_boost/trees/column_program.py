@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from spark_hist_boost.data.column_blocks import ColumnBlock
 from spark_hist_boost.rounds.message import Message
-from spark_hist_boost.rounds.roles import Owner, Sharing, Store
+from spark_hist_boost.rounds.roles import Owner, Program, Sharing, Store
 from spark_hist_boost.trees.column_shard import ColumnShard, lay_out
 from spark_hist_boost.trees.exact_shard import ExactShard
 from spark_hist_boost.trees.problem import Problem
@@ -14,7 +14,7 @@ from spark_hist_boost.trees.reports import merge_reports
 
 
 @dataclass(frozen=True)
-class ColumnProgram:
+class ColumnProgram(Program):
     problem: Problem
 
     def lay_out(self, blocks: Iterable[ColumnBlock], store: Store) -> None:

@@ -16,6 +16,7 @@ from spark_hist_boost.data.column_blocks import ColumnBlock, joined
 from spark_hist_boost.rounds.message import Message
 from spark_hist_boost.rounds.roles import Store
 from spark_hist_boost.trees.columns import Marks, lay_out_columns
+from spark_hist_boost.trees.cpu_shard import CpuShard
 from spark_hist_boost.trees.gain import Rules
 from spark_hist_boost.trees.histogram import Histogram
 from spark_hist_boost.trees.layout import Spans
@@ -24,7 +25,7 @@ from spark_hist_boost.trees.partition import MARKED_GO_LEFT, ranges_of
 from spark_hist_boost.trees.problem import Problem
 from spark_hist_boost.trees.protocol import SIDES
 from spark_hist_boost.trees.search import Candidate, as_found, best_columns
-from spark_hist_boost.trees.shard import TreeShard, lay_out_state
+from spark_hist_boost.trees.shard import lay_out_state
 from spark_hist_boost.trees.sorting import lay_out_sorted
 
 
@@ -44,7 +45,7 @@ def _binned(block: ColumnBlock) -> ArrayBlock:
     return ArrayBlock(by_row, {"cells": cells[rows.argsort()]})
 
 
-class ColumnShard(TreeShard):
+class ColumnShard(CpuShard):
     def __init__(self, problem: Problem, store: Store) -> None:
         super().__init__(problem, store, replace(problem.layout, dense=store["dense_columns"]))
         self._own, self._reports = OwnHistograms(), bool(store["reports"][0])

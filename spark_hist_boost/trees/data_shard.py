@@ -9,20 +9,24 @@ from spark_hist_boost.data.row_coder import needs_ordering, row_order
 from spark_hist_boost.rounds.message import Message
 from spark_hist_boost.rounds.roles import Store
 from spark_hist_boost.trees.columns import Marks, lay_out_columns
+from spark_hist_boost.trees.cpu_shard import CpuShard
 from spark_hist_boost.trees.histogram import as_message
 from spark_hist_boost.trees.problem import Problem
-from spark_hist_boost.trees.shard import TreeShard, lay_out_state
+from spark_hist_boost.trees.shard import lay_out_state
+
+
+def joined_rows(problem: Problem, blocks: Iterable[ArrayBlock]) -> ArrayBlock:
+    block = concatenate(blocks, problem.empty_block)
+    return block.take(row_order(block.by_row)) if needs_ordering(block.by_row) else block
 
 
 def lay_out(problem: Problem, blocks: Iterable[ArrayBlock], store: Store) -> None:
-    block = concatenate(blocks, problem.empty_block)
-    if needs_ordering(block.by_row):
-        block = block.take(row_order(block.by_row))
+    block = joined_rows(problem, blocks)
     lay_out_columns(problem.layout, block, store)
     lay_out_state(problem, block.by_row, store)  # last, to reuse the memory that the bins had
 
 
-class DataShard(TreeShard):
+class DataShard(CpuShard):
     def __init__(self, problem: Problem, store: Store) -> None:
         super().__init__(problem, store, problem.layout)
 

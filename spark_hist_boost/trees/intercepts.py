@@ -20,7 +20,12 @@ from spark_hist_boost.losses.elementary import log_of_fraction
 from spark_hist_boost.losses.exact import weighted_sum
 from spark_hist_boost.losses.fixed_point import whole_weights
 from spark_hist_boost.losses.loss import Loss
-from spark_hist_boost.losses.regression import RobustLoss, SquaredLoss, TweedieLoss
+from spark_hist_boost.losses.regression import (
+    RobustLoss,
+    SquaredLoss,
+    TweedieLoss,
+    observed_and_expected,
+)
 
 _CAPACITY = 1 << 15  # two passes find a quantile among hundreds of millions of values
 _LARGEST_SUM = 2**1000
@@ -58,7 +63,7 @@ def log_odds_beside_offsets(
 def _regression_terms(loss: Loss, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
     labels, offsets = to_floats(rows.labels), _offsets(rows)
     if isinstance(loss, TweedieLoss):
-        return loss.observed_and_expected(offsets, labels)
+        return observed_and_expected(offsets, labels, loss.power)
     return labels - offsets, np.ones(len(labels))
 
 

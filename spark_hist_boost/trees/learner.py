@@ -13,7 +13,7 @@ from spark_hist_boost.errors import InputError
 from spark_hist_boost.losses.ranking import LambdaRank
 from spark_hist_boost.progress import Progress
 from spark_hist_boost.rounds.message import Message, as_json, from_json, with_prefix
-from spark_hist_boost.rounds.roles import Exchange
+from spark_hist_boost.rounds.roles import Exchange, Program
 from spark_hist_boost.trees import limits
 from spark_hist_boost.trees.column_program import ColumnProgram
 from spark_hist_boost.trees.constraints import Constraints
@@ -44,7 +44,7 @@ class TreeLearner:
         self._settings, self._bins, self._target = settings, bins, target
         outputs, coder = len(target.initial_scores), target.coder()
         limits.check_size(settings, survey.rows, outputs)
-        self._problem = Problem(
+        self.problem = Problem(
             settings,
             target.loss,
             np.array(target.initial_scores),
@@ -58,10 +58,10 @@ class TreeLearner:
             survey.all_rows,
             survey.entries / survey.rows * (len(bins.dense) < len(bins.slots)),
         )
-        self.program = (ColumnProgram if settings.by_column else TreeProgram)(self._problem)
+        self.program: Program = (ColumnProgram if settings.by_column else TreeProgram)(self.problem)
         binning = ColumnBinning(bins) if settings.by_column else bins
         self.to_blocks = partial(binning.blocks, coder=coder)
-        self.shard_bytes = self._problem.shard_bytes()
+        self.shard_bytes = self.problem.shard_bytes()
         self.needs_dealing = settings.needs_dealing or isinstance(target.loss, LambdaRank)
         self.objective_history: list[float] = []  # before any tree, then after each iteration
         self.metric_history = MetricHistory()
@@ -94,7 +94,7 @@ class TreeLearner:
         total, previous = self._settings.max_iter, None
         try:
             for done in range(self._history.iterations, total + 1):
-                self._iteration = Iteration(self._problem, exchange, done, self._scale)
+                self._iteration = Iteration(self.problem, exchange, done, self._scale)
                 self._open(self._iteration, previous, growing=done < total)
                 metrics = {name: own[-1] for name, own in self.metric_history.values.items()}
                 yield Progress("training", done, total, self.objective_history[-1], metrics)
@@ -111,22 +111,22 @@ class TreeLearner:
         nodes = [node for own in kept for node in own]
         if self._settings.is_forest:
             nodes = [node._replace(value=node.value / len(kept)) for node in nodes]
-        new = Ensemble.of(nodes, self._problem.initial_scores, self._bins.vocabularies)
+        new = Ensemble.of(nodes, self.problem.initial_scores, self._bins.vocabularies)
         return continued(self._target.prior, new) if self._target.prior else new
 
     def _open(self, iteration: Iteration, previous: Step | None, *, growing: bool) -> None:
-        done, rows, settings = self._history.iterations, self._problem.all_rows, self._settings
+        done, rows, settings = self._history.iterations, self.problem.all_rows, self._settings
         saving = growing and settings.by_column and self._history.outweighs_scores(rows)
         loss, result = iteration.open(previous, growing=growing, saving=saving)
         self.objective_history[done:] = [float(loss / self._target.total_weight)]
-        if self._problem.validation is not None:
-            self.metric_history.record(self._problem.validation, settings, done, result)
+        if self.problem.validation is not None:
+            self.metric_history.record(self.problem.validation, settings, done, result)
         if saving:
             self._history = History(result[SCORES], done)
 
     def _keep(self, iteration: Iteration) -> Step:
         """Returns what the shards have yet to hear of it."""
-        nodes = list(Finisher(self._problem, self._bins).nodes(iteration))
+        nodes = list(Finisher(self.problem, self._bins).nodes(iteration))
         leaves = {number: node.value for number, node in nodes if node.feature == LEAF}
         numbers, values = np.array(list(leaves)), np.array(list(leaves.values()))
         self._history.steps.append(Step(*iteration.splits(), numbers, values))

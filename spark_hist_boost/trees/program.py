@@ -7,7 +7,7 @@ import numpy as np
 
 from spark_hist_boost.data.blocks import ArrayBlock
 from spark_hist_boost.rounds.message import Message, add_into
-from spark_hist_boost.rounds.roles import Owner, Sharing, Store
+from spark_hist_boost.rounds.roles import Owner, Program, Shard, Sharing, Store
 from spark_hist_boost.trees.data_shard import DataShard, lay_out
 from spark_hist_boost.trees.histogram import CELLS, Histogram, as_message, merge_cells
 from spark_hist_boost.trees.owner import TreeOwner
@@ -22,13 +22,13 @@ SHARED_FROM_BYTES = 1 << 17
 
 
 @dataclass(frozen=True)
-class TreeProgram:
+class TreeProgram(Program):
     problem: Problem
 
     def lay_out(self, blocks: Iterable[ArrayBlock], store: Store) -> None:
         lay_out(self.problem, blocks, store)
 
-    def shard(self, store: Store) -> DataShard:
+    def shard(self, store: Store) -> Shard:
         return (VotingShard if self.problem.settings.votes else DataShard)(self.problem, store)
 
     def sharing(self, workers: int) -> Sharing:

@@ -22,7 +22,6 @@ An answer has the built nodes' histograms, as `histogram.as_message` names them,
 own answers.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +31,8 @@ from spark_hist_boost.rounds.message import Message
 NO_NODE = -1
 ASK = "ask"
 SIDES = "sides"  # the prefix of a searched node's bitmap, by its place in the search
+
+ListedSplit = tuple[int, int, np.ndarray]  # its node, its column and its bitmap
 
 
 class Splits(NamedTuple):
@@ -44,12 +45,10 @@ class Splits(NamedTuple):
     lengths: np.ndarray  # of each one's part of `bitmaps`
     bitmaps: np.ndarray  # uint8: a set bit sends a bin left or, under the column learner, a row
 
-    def listed(self) -> Iterator[tuple[int, int, np.ndarray]]:
-        """Each one's node, column and bits."""
-        stop = 0
-        for node, column, length in zip(*(array.tolist() for array in self[2:5]), strict=True):
-            stop += length
-            yield node, column, np.unpackbits(self.bitmaps[stop - length : stop])
+    def listed(self, first: int) -> list[ListedSplit]:
+        stops = self.lengths.cumsum().tolist()
+        table = zip(self.nodes.tolist(), self.columns.tolist(), [0, *stops], stops, strict=False)
+        return [(node, column, self.bitmaps[a:b]) for node, column, a, b in table][first:]
 
 
 class Step(NamedTuple):

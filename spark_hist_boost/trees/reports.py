@@ -7,7 +7,7 @@ import numpy as np
 
 from spark_hist_boost.data.sketch import Sketch, merge_sketches
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.rounds.message import Message, under_prefix, with_prefix
+from spark_hist_boost.rounds.message import Message, as_text, from_text, under_prefix, with_prefix
 
 _REPORT = "report."
 SUMS = f"{_REPORT}sums"
@@ -46,9 +46,9 @@ def sketch_in(result: Message, subject: str) -> Sketch:
 
 def fault_report(error: InputError) -> Message:
     """Raised in a task, it would look like a lost worker, and be tried again and again."""
-    return {_FAULT: np.frombuffer(str(error).encode(errors="replace"), np.uint8)}
+    return {_FAULT: as_text(error)}
 
 
 def raise_fault(result: Message) -> None:
     if _FAULT in result:
-        raise InputError(result[_FAULT].tobytes().decode(errors="replace"))
+        raise InputError(from_text(result[_FAULT]))

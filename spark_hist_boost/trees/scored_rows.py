@@ -118,8 +118,10 @@ class ScoredRows:
         return self._problem.earlier_iterations + iteration
 
     def _drawn(self, rows: slice, rate: float, iteration: int) -> np.ndarray:
-        keys = self._store["row_keys"][rows]
-        return bagging.drawn_rows(keys, rate, self._settings.seed, self._overall(iteration))
+        return bagging.is_kept(self._store["row_keys"][rows], *self._draw(rate, iteration))
+
+    def _draw(self, rate: float, iteration: int) -> tuple[np.uint64, np.uint64]:
+        return bagging.row_draw(rate, self._settings.seed, self._overall(iteration))
 
     def _start(self, rows: slice | np.ndarray) -> np.ndarray:
         initial, starts = self._problem.initial_scores[:, None], self._store["starts"]

@@ -1,9 +1,8 @@
-"""A worker's rows, with their places in the growing trees, kept in step with the learner."""
+"""Keeps a worker's rows in step with the learner, on whichever device they lie."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
 
 import numpy as np
 
@@ -12,12 +11,9 @@ from spark_hist_boost.errors import InputError
 from spark_hist_boost.rounds.message import Message, under_prefix
 from spark_hist_boost.rounds.roles import OutOfStep, Shard, Store
 from spark_hist_boost.trees import partition
-from spark_hist_boost.trees.columns import Columns, Marks
-from spark_hist_boost.trees.histogram import Histogram
 from spark_hist_boost.trees.history import History
-from spark_hist_boost.trees.layout import Layout
 from spark_hist_boost.trees.problem import Problem
-from spark_hist_boost.trees.protocol import ASK, Splits, Step
+from spark_hist_boost.trees.protocol import ASK, ListedSplit, Splits, Step
 from spark_hist_boost.trees.refit import residual_report
 from spark_hist_boost.trees.reports import SCORES, fault_report
 from spark_hist_boost.trees.scored_rows import ScoredRows, lay_out_rows
@@ -38,12 +34,9 @@ class TreeShard(Shard):
 
     _reports = True  # where shards have the same rows, only one of them does
 
-    def __init__(self, problem: Problem, store: Store, layout: Layout) -> None:
-        self._problem, self._store, self._layout = problem, store, layout
-        self._stamp, self._order = store["stamp"], store["order"]
-        self._rows, self._columns = ScoredRows(problem, store), Columns(layout, store)
-        self.rows = self._order.shape[1]
-        self._spare = np.empty(self.rows, np.uint32)
+    def __init__(self, problem: Problem, store: Store, rows: ScoredRows) -> None:
+        self._problem, self._store, self._rows = problem, store, rows
+        self._stamp, (self._trees, self.rows) = store["stamp"], rows.scores.shape
 
     def restore(self, snapshot: Message) -> None:
         history = History.unpacked(snapshot)
@@ -70,8 +63,19 @@ class TreeShard(Shard):
         """The answer to the searches, once the state is the one that the request names."""
 
     @abstractmethod
-    def _marks(self, node: np.ndarray, column: int, bits: np.ndarray) -> Marks:
-        """How a split parts the rows of the node that has this record."""
+    def _put_in_roots(self, bag: np.ndarray | None) -> int:
+        """Order each tree's rows with those in the bag first. Returns how many those are."""
+
+    @abstractmethod
+    def _split(self, records: np.ndarray, splits: list[ListedSplit]) -> None:
+        """Part the nodes' rows, and fill the last records with their children, two each."""
+
+    @abstractmethod
+    def _add_leaf_values(self, records: np.ndarray, step: Step) -> None: ...
+
+    @abstractmethod
+    def _bagged(self, node: int) -> tuple[int, np.ndarray]:
+        """Its tree, and its rows that are in the bag."""
 
     def _advance(self, request: Message, *, opening: bool) -> Message:
         iteration, previous = int(request["iteration"]), under_prefix("previous", request)
@@ -95,15 +99,6 @@ class TreeShard(Shard):
             reports |= residual_report(parts, asked)
         return reports
 
-    def _bagged(self, node: int) -> tuple[int, np.ndarray]:
-        """Its tree, and its rows that are in the bag."""
-        tree, start, stop, *_ = self._store["records"][node].tolist()
-        return tree, self._order[tree, start:stop]
-
-    def _histogram(self, node: int, request: Message) -> Histogram:
-        tree, rows = self._bagged(node)
-        return self._columns.histogram(rows, self._rows.pairs[tree], request["draws"][tree])
-
     @contextmanager
     def _changing(self) -> Iterator[np.ndarray]:
         """A process that dies in here leaves a stamp that matches no request."""
@@ -115,8 +110,7 @@ class TreeShard(Shard):
 
     def _finish(self, step: Step, stamp: np.ndarray) -> None:
         self._replay(step.splits, stamp)
-        scores, records = self._rows.scores, self._store["records"]
-        partition.add_leaf_values(scores, self._order, records, step.leaves, step.values)
+        self._add_leaf_values(self._store["records"], step)
         self._begin(int(stamp[_ITERATION]) + 1, stamp)
 
     def _replay(self, splits: Splits, stamp: np.ndarray) -> None:
@@ -137,26 +131,16 @@ class TreeShard(Shard):
         return reports
 
     def _plant(self, bag: np.ndarray | None) -> None:
-        """Put every row into the roots, with those in the bag first."""
-        (trees, rows), bagged = self._order.shape, self._rows.training
-        self._order[:] = np.arange(rows, dtype=np.uint32)
-        if bag is not None:
-            bagged = int(np.count_nonzero(bag))
-            self._order[:, :bagged] = np.flatnonzero(bag)
-            self._order[:, bagged : len(bag)] = np.flatnonzero(~bag)
-        self._store["records"] = partition.root_records(trees, bagged, rows)
+        bagged = self._put_in_roots(bag)
+        self._store["records"] = partition.root_records(self._trees, bagged, self.rows)
 
     def _apply(self, splits: Splits) -> None:
         """Apply those of the splits that are new here."""
         records = self._store["records"]
-        known = (len(records) - len(self._order)) // 2 - int(splits.earlier[0])
+        known = (len(records) - self._trees) // 2 - int(splits.earlier[0])
         if known < 0:
             raise OutOfStep
         if known < len(splits.nodes):
-            used = len(records)
             records = partition.with_room(records, 2 * (len(splits.nodes) - known))
-            for node, column, bits in islice(splits.listed(), known, None):
-                used += 2
-                with self._marks(records[node], column, bits) as marks:
-                    partition.split_node(*marks, self._order, self._spare, records[:used], node)
+            self._split(records, splits.listed(known))
             self._store["records"] = records

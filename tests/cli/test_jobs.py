@@ -86,6 +86,7 @@ def test_logistic_regression_trains_and_scores_with_an_offset(spark, tmp_path, c
 
 def test_the_model_scores_raw_columns(spark, trained):
     rows = spark.createDataFrame([(30.0, "10"), (30.0, "20")], ["age.years", "shop"])
+    rows = rows.selectExpr("*", "date'2024-01-31' as since")
     scored = PipelineModel.load(str(trained / "out/model")).transform(rows)
     assert [row.prediction for row in scored.collect()] == [2, 1]
 

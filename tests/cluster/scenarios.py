@@ -95,10 +95,22 @@ class Trial:
         return roc_auc_score(self._y, model.scoreLocal(self._x)["probability"][:, 1])
 
 
-def killed_again_and_again(learner):
+def every_learner_loses_a_worker_and_an_executor():
+    spark = start()
+    for trial in (Trial(spark, learner) for learner in LEARNERS if learner != "data"):
+        for execution in EXECUTIONS:
+            assert eventually(lambda: task_slots(spark) == 2, 120)
+            with (
+                after_iteration(1, lambda: python_workers()[-1].kill()),
+                after_iteration(2, lambda: executors()[0].kill()),
+            ):
+                trial.check(execution)
+
+
+def killed_again_and_again():
     """From the reading of the rows to the last tree, and each time in the middle of a task."""
     spark = start()
-    trial = Trial(spark, learner)
+    trial = Trial(spark)
     for execution, strikes in zip(EXECUTIONS, (1, -1), strict=True):
         assert eventually(lambda: task_slots(spark) == 2, 120)
         before = set(executors())

@@ -10,11 +10,6 @@ from tests.processes import run_apart
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("learner", scenarios.LEARNERS)
-def test_workers_and_executors_are_killed_in_every_phase(learner):
-    run_apart(scenarios.killed_again_and_again, learner)
-
-
 @pytest.mark.parametrize(
     "scenario",
     [
@@ -25,6 +20,8 @@ def test_workers_and_executors_are_killed_in_every_phase(learner):
         scenarios.two_cpus_a_task,
         scenarios.control_c,
         scenarios.two_hundred_fits,
+        scenarios.killed_again_and_again,
+        scenarios.every_learner_loses_a_worker_and_an_executor,
     ],
 )
 def test_the_model_is_the_same_and_nothing_is_left(scenario):

@@ -35,7 +35,8 @@ _SHAPES = {
     ".": _with_mark(".", ","),
     ",": _with_mark(",", "."),
     "boolean": r"(?i)true|false",
-    "time": r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)? ?(Z|UTC|[-+]\d\d(:?\d\d)?)?)?",
+    "day": r"\d{4}-\d\d-\d\d",
+    "time": r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d+)?)? ?(Z|UTC|[-+]\d\d(:?\d\d)?)?",
     "date": r"(\d\d?[-./]\d\d?[-./]\d\d(\d\d)?|\d{4}[-./]\d\d?[-./]\d\d?"
     r"|\d\d?[- ]\p{L}{3,9}[- ]\d\d(\d\d)?|\p{L}{3,9}\.? \d\d?,? \d{4})([T, ]+\d\d?:\d\d.*)?",
     "styled": r"[-+\u2212(]?\p{Sc}?\h?-?\d+([.,'\h]\d{3})*([.,]\d+)?\h?[%\p{Sc})-]?",  # $20
@@ -44,8 +45,9 @@ _SHAPES = {
 }
 _NUMBERS = {"whole", "code", "unmarked", "either point", "either comma", ".", ","}
 _MARKS = {".", ","}
+_TIMES = {"day", "time"}
 _RARE = 0.05  # a larger share of other text makes a column of codes, such as tickets
-_FITTING = {Kind.NUMBER: _NUMBERS | {"boolean"}, Kind.BOOLEAN: {"boolean"}, Kind.TIME: {"time"}}
+_FITTING = {Kind.NUMBER: _NUMBERS | {"boolean"}, Kind.BOOLEAN: {"boolean"}, Kind.TIME: _TIMES}
 _FOR_NUMBERS = "If it stands for a missing value, pass --missing; write numbers without units"
 _FOR_DATES = "Pass --date-format, such as --date-format d/M/yyyy or --date-format M/d/yy"
 
@@ -154,7 +156,8 @@ class _Typing:
             case Kind.BOOLEAN:
                 return cell.cast("boolean")
             case Kind.TIME:  # exports write 0000-00-00 for a missing date
-                return F.coalesce(self._by_date_format(cell), F.try_to_timestamp(cell))
+                time = F.coalesce(self._by_date_format(cell), F.try_to_timestamp(cell))
+                return time if "time" in self._censuses[name] else time.cast("date")
             case Kind.EMPTY:
                 return F.lit(None)
         return cell
@@ -176,7 +179,8 @@ class _Typing:
 
     def _shape(self, cell: Column) -> Column:
         matches = (F.when(cell.rlike(rf"\A(?:{form})\z"), name) for name, form in _SHAPES.items())
-        as_told = F.when(self._by_date_format(cell).isNotNull(), "time")
+        has_clock = set(self._spelling.date_format or "") & set("HhKkms")
+        as_told = F.when(self._by_date_format(cell).isNotNull(), "time" if has_clock else "day")
         return F.coalesce(as_told, *matches, F.when(cell.isNotNull(), "text"))
 
     def _take_census(self, rows: DataFrame, names: list[str]) -> dict[str, _Census]:
@@ -208,13 +212,14 @@ def _inferred_kind(census: _Census) -> Kind:
         return Kind.NUMBER
     if census.keys() == {"boolean"}:
         return Kind.BOOLEAN
-    return Kind.TIME if census.keys() == {"time"} else Kind.TEXT
+    return Kind.TIME if census.keys() <= _TIMES else Kind.TEXT
 
 
 def _stray(census: _Census) -> str | None:
     """The shape of cells such as "-" or "$5", if only they keep a column from being numbers."""
     counts = {shape: cells.number for shape, cells in census.items()}
-    if "date" in counts and counts["date"] + counts.get("time", 0) > sum(counts.values()) / 2:
+    dates = sum(counts.get(shape, 0) for shape in ("date", *_TIMES))
+    if "date" in counts and dates > sum(counts.values()) / 2:
         return "date"
     strays = counts.keys() - _NUMBERS - {"styled"}
     if not strays:

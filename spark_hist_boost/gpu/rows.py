@@ -1,0 +1,78 @@
+"""A shard's scores, labels and pairs, on its GPU."""
+
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from spark_hist_boost.gpu import card
+from spark_hist_boost.gpu.gradients import SUM_WORDS, deriving_kernel
+from spark_hist_boost.gpu.threads import first_item, item_step
+from spark_hist_boost.gpu.translation import on_device
+from spark_hist_boost.losses.exact import DIGITS, carried
+from spark_hist_boost.rounds.message import Message
+from spark_hist_boost.rounds.roles import Store
+from spark_hist_boost.trees import bagging
+from spark_hist_boost.trees.problem import Problem
+from spark_hist_boost.trees.scored_rows import MAGNITUDES, ScoredRows
+
+_is_kept = on_device(bagging.is_kept)
+
+
+class GpuRows(ScoredRows):
+    """Only the validation rows' scores come back, and the residuals of leaves to be refitted."""
+
+    scores: Any
+    pairs: Any
+
+    def __init__(self, problem: Problem, store: Store) -> None:
+        super().__init__(problem, store)
+        self.scores, self.pairs = map(cuda.device_array_like, (self.scores, self.pairs))
+        self._labels = cuda.to_device(store["labels"][: self.training])
+        self._weights = cuda.to_device(store["weights"] if len(store["weights"]) else np.ones(1))
+        self._keys = cuda.to_device(store["row_keys"][: self.training])
+        self._bag = cuda.device_array((len(self._keys), 1), np.uint8)
+
+    def reset(self, saved: np.ndarray) -> None:
+        if self.scores.size:
+            self.scores.copy_to_device(self._start(slice(None)))
+
+    def _drawn(self, rows: slice, rate: float, iteration: int) -> Any:
+        """As a column of bins: 1 for the training rows that are kept."""
+        card.launch(draw_bag, 1, self.training, self._keys, *self._draw(rate, iteration), self._bag)
+        return self._bag
+
+    def derive(self, iteration: int, scale: np.ndarray, top: float) -> tuple[Message, None]:
+        loss, sums = self._problem.loss, cuda.to_device(np.zeros(SUM_WORDS, np.int64))
+        given = self._labels, self._weights, float(loss.shape), tuple(np.ldexp(1.0, scale))
+        kernel = deriving_kernel(loss.__class__)
+        card.launch(kernel, 1, self.training, self.scores, *given, self.pairs, sums)
+        magnitudes = [carried(own) for own in sums.copy_to_host().reshape(-1, DIGITS)]
+        return {MAGNITUDES: np.array(magnitudes)}, None
+
+    def residuals(self, rows: Any) -> tuple[np.ndarray, np.ndarray]:
+        residuals, weights = (cuda.device_array(len(rows), own) for own in (np.float64, np.int64))
+        given = self.scores, self._labels, self.pairs
+        card.launch(gather_residuals, 1, len(rows), rows, *given, residuals, weights)
+        return residuals.copy_to_host(), weights.copy_to_host()
+
+    def _current(self, rows: slice, iteration: int) -> np.ndarray:
+        outputs, count = self.scores.shape
+        if not range(count)[rows]:
+            return np.empty((outputs, 0))
+        return np.array([self.scores[output][rows].copy_to_host() for output in range(outputs)])
+
+
+@cuda.jit
+def draw_bag(keys: Any, salt: np.uint64, limit: np.uint64, bag: Any) -> None:
+    for row in range(first_item(), len(keys), item_step()):
+        bag[row, 0] = _is_kept(keys[row], salt, limit)
+
+
+@cuda.jit
+def gather_residuals(
+    rows: Any, scores: Any, labels: Any, pairs: Any, residuals: Any, weights: Any
+) -> None:
+    for place in range(first_item(), len(rows), item_step()):
+        row = rows[place]
+        residuals[place], weights[place] = labels[row] - scores[0, row], pairs[0, row, 1]

@@ -1,0 +1,71 @@
+"""Every kernel through NVIDIA's compiler, which needs no GPU. `test_cuda.py` runs this."""
+
+import re
+from types import SimpleNamespace
+
+import pytest
+from numba import cuda
+from numba.cuda.types import UniTuple, float32, float64, int64, uint8, uint16, uint32, uint64
+
+from spark_hist_boost.gpu import binning, histograms, partition, rows, threads
+from spark_hist_boost.gpu.gradients import deriving_kernel
+from spark_hist_boost.losses.classification import LogisticLoss, SoftmaxLoss
+from spark_hist_boost.losses.regression import regression_losses
+
+FLOATS, WORDS, TABLE, ORDER = float64[::1], int64[::1], int64[:, ::1], uint32[:, ::1]
+SCORES, PAIRS, BYTES = float64[:, ::1], int64[:, :, ::1], uint8[:, ::1]
+LOSSES = [LogisticLoss, SoftmaxLoss, *map(type, regression_losses(0.5, 1, 1.5).values())]
+SIGNATURES = [
+    (threads.clear, [WORDS]),
+    (binning.bin_cells, [float32[:, ::1], WORDS, WORDS, WORDS, FLOATS, BYTES]),
+    (binning.bin_cells, [SCORES, WORDS, WORDS, WORDS, FLOATS, uint16[:, ::1]]),
+    (rows.draw_bag, [uint64[::1], uint64, uint64, BYTES]),
+    (rows.gather_residuals, [uint32[::1], SCORES, FLOATS, PAIRS, FLOATS, WORDS]),
+    (partition.number_rows, [ORDER]),
+    (partition.part_rows, [TABLE, ORDER, BYTES, WORDS, BYTES, TABLE, ORDER]),
+    (partition.copy_rows, [TABLE, ORDER, ORDER]),
+    (partition.add_values, [TABLE, ORDER, FLOATS, SCORES]),
+]
+
+
+@pytest.fixture(autouse=True)
+def hopper(monkeypatch):
+    """Numba asks the card at hand what to compile device functions for."""
+    card = SimpleNamespace(compute_capability=(9, 0))
+    monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: card)
+
+
+def ptx_of(kernel, types):
+    return cuda.compile_ptx(kernel.py_func, tuple(types), cc=(9, 0))[0]
+
+
+def fusable(ptx):
+    """The assembler may fuse a product too, unless it names its rounding."""
+    return re.findall(r"\b(?:fma\.\w+|mad\.\w+|mul|div\.approx|div\.full)\.f(?:32|64)", ptx)
+
+
+@pytest.mark.parametrize(("kernel", "types"), SIGNATURES)
+def test_kernels_compile(kernel, types):
+    assert not fusable(ptx_of(kernel, types))
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_gradients_round_as_on_the_cpu(loss):
+    types = [SCORES, FLOATS, FLOATS, float64, UniTuple(float64, 2), PAIRS, WORDS]
+    ptx = ptx_of(deriving_kernel(loss), types)
+    assert "mul.rn.f64" in ptx
+    assert not fusable(ptx)
+
+
+def test_a_plain_product_would_be_fused():
+    @cuda.jit
+    def plain(values):
+        values[0] += values[1] * values[2]
+
+    assert fusable(ptx_of(plain, [FLOATS]))
+
+
+def test_histograms_add_in_shared_memory():
+    ptx = ptx_of(histograms.add_rows, [TABLE, ORDER, BYTES, PAIRS, TABLE, WORDS, WORDS, WORDS])
+    assert "atom.shared.add.u32" in ptx
+    assert int(re.search(r"\.shared .*\[(\d+)\]", ptx)[1]) <= 48 * 1024
