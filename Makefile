@@ -1,6 +1,11 @@
 PYTHON ?= python3
 VENV := $(CURDIR)/.venv
 BIN := $(VENV)/bin
+SPARK3 := $(CURDIR)/build/spark3
+# What differs between Spark's versions: reading, the transports, scoring and saving.
+SPARK3_TESTS := tests/ml/test_persistence.py tests/ml/test_models.py tests/cluster/test_transports.py \
+	tests/cli/test_jobs.py::test_the_predictions_have_the_reported_auc \
+	tests/cli/test_jobs.py::test_regression_on_libsvm
 
 # Spark starts its workers with PYSPARK_PYTHON, and spark-submit finds Spark through PATH.
 export PATH := $(BIN):$(PATH)
@@ -8,7 +13,7 @@ export PYSPARK_PYTHON := $(BIN)/python
 export SPARK_LOCAL_IP := 127.0.0.1
 unexport SPARK_HOME
 
-.PHONY: demo test test-slow lint bench accuracy scaling shap java clean
+.PHONY: demo test test-slow test-spark3 lint bench accuracy scaling shap faults java clean
 
 demo: java $(VENV)/.has-demo
 	$(BIN)/python jobs/demo.py
@@ -16,8 +21,11 @@ demo: java $(VENV)/.has-demo
 test: java $(VENV)/.has-test
 	$(BIN)/pytest -q -m "not slow"
 
-test-slow: java $(VENV)/.has-test
+test-slow: java $(VENV)/.has-ecosystem
 	$(BIN)/pytest -q -m slow
+
+test-spark3: java $(SPARK3)/.has-test
+	PATH="$(SPARK3)/bin:$$PATH" $(SPARK3)/bin/pytest -q -m "" $(SPARK3_TESTS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
@@ -37,6 +45,9 @@ scaling: $(VENV)/.has-bench
 shap: java $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.shap
 
+faults: java $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.faults $(ARGS)
+
 java:
 	@"$(if $(JAVA_HOME),$(JAVA_HOME)/bin/)java" -version >/dev/null 2>&1 || \
 	{ echo "Spark needs Java 17 or 21: install it (apt install openjdk-17-jre-headless, or brew install openjdk@17)."; exit 1; }
@@ -46,6 +57,12 @@ $(BIN)/pip:
 
 $(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[$*]"
+	@touch $@
+
+$(SPARK3)/.has-test: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(SPARK3)
+	sed -e 's/^pyspark==.*/pyspark==3.5.10/' constraints.txt > $(SPARK3)/constraints.txt
+	$(SPARK3)/bin/pip install --quiet -c $(SPARK3)/constraints.txt -e ".[test]"
 	@touch $@
 
 clean:

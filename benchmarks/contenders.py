@@ -84,6 +84,13 @@ class Exact(HistBoost):
         super().__init__(workload, settings, "resident", splitMethod="exact")
 
 
+class Tenfold(HistBoost):
+    scale = 10.0
+
+    def transform(self, model: Any, data: DataFrame) -> None:
+        """Not timed."""
+
+
 class XGBoostSpark(OnSpark):
     """Its tracker listens on `spark.driver.host`; its workers' ports have no address setting."""
 
@@ -120,6 +127,14 @@ class LightGBM(Native):
         from lightgbm import LGBMClassifier
 
         return LGBMClassifier(n_jobs=CORES, **settings.for_lightgbm()).fit(*data)
+
+
+class QuantisedLightGBM(Native):
+    def fit(self, data: Arrays, settings: Settings) -> Any:
+        from lightgbm import LGBMClassifier
+
+        params = settings.for_lightgbm()
+        return LGBMClassifier(n_jobs=CORES, use_quantized_grad=True, **params).fit(*data)
 
 
 class XGBoost(Native):
@@ -211,5 +226,6 @@ class MLlibLogistic(FetchPush):
 
 def _our_summary(model: Any) -> dict[str, Any]:
     names = ("rounds", "bytesMoved", "bytesToDriver", "secondsByPhase")
-    objective = {"objective": model.summary.objectiveHistory[-1]}
-    return {name: getattr(model.summary, name) for name in names} | objective
+    summary = {name: getattr(model.summary, name) for name in names}
+    seconds = sum(summary["secondsByPhase"].values())
+    return summary | {"objective": model.summary.objectiveHistory[-1], "seconds": seconds}

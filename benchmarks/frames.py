@@ -1,11 +1,8 @@
 """The workloads as cached DataFrames of `features` and `label`, one partition a core."""
 
-from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-import pyarrow as pa
 from pyspark.ml.functions import array_to_vector
 from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import DataFrame
@@ -14,7 +11,7 @@ from pyspark.sql.types import DoubleType, StructType
 
 from benchmarks import CORES
 from benchmarks.session import local_spark
-from benchmarks.workloads import DENSE_FEATURES
+from benchmarks.workloads import DENSE_FEATURES, sparse_vectors
 
 _SCHEMA = StructType().add("features", VectorUDT()).add("label", DoubleType())
 
@@ -28,15 +25,3 @@ def cached_vectors(folder: Path, width: int = 0) -> DataFrame:
         frame = rows.select(array_to_vector(array(*DENSE_FEATURES)).alias("features"), "label")
     frame.cache().count()
     return frame
-
-
-def sparse_vectors(width: int, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    for batch in batches:
-        fields = {
-            "type": np.zeros(len(batch), np.int8),
-            "size": np.full(len(batch), width, np.int32),
-            "indices": batch["indices"],
-            "values": batch["values"].cast(pa.list_(pa.float64())),
-        }
-        vectors = pa.StructArray.from_arrays(list(fields.values()), list(fields))
-        yield pa.record_batch({"features": vectors, "label": batch["label"]})

@@ -1,11 +1,12 @@
 """A workload, read and binned without Spark."""
 
-import pyarrow.parquet as pq
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
-from benchmarks import workloads
-from benchmarks.frames import sparse_vectors
+import pyarrow as pa
+
 from spark_hist_boost.data.binning import find_bins
-from spark_hist_boost.data.dataset import LocalDataset
+from spark_hist_boost.data.dataset import LocalDataset, merged, summary_of
 from spark_hist_boost.data.labels import ClassWeights
 from spark_hist_boost.data.profile import Profiler
 from spark_hist_boost.data.rows import read_rows
@@ -20,12 +21,17 @@ _DEFAULT = TreeSettings()
 class InProcess:
     """The bins are those of the default settings."""
 
-    def __init__(self, name: str, scale: float = 1) -> None:
-        batches = pq.read_table(workloads.training_folder(scale, name)).to_batches()
-        vectors = batches if name == "dense" else sparse_vectors(workloads.WIDTH[name], batches)
-        self.rows = LocalDataset(list(read_rows(vectors)))
+    def __init__(self, batches: list[pa.RecordBatch], threads: int = 1) -> None:
         surveyor = Surveyor(Schema(), ClassWeights, Profiler((), _DEFAULT.max_bins))
-        self.survey = surveyor.conclude(self.rows.aggregate(surveyor))
+
+        def read(share: int) -> tuple[list, Any]:
+            chunks = list(read_rows(batches[share::threads]))
+            return chunks, summary_of(chunks, surveyor)
+
+        with ThreadPoolExecutor(threads) as pool:
+            shares, summaries = zip(*pool.map(read, range(threads)), strict=True)
+        self.rows = LocalDataset([chunk for share in shares for chunk in share])
+        self.survey = surveyor.conclude(merged(filter(None, summaries), surveyor.merge))
         limits = _DEFAULT.max_bins, _DEFAULT.min_instances_per_node, _DEFAULT.category_smoothing
         self._bins = find_bins(self.rows, self.survey, Schema(), *limits)
 

@@ -8,6 +8,7 @@ RACES: dict[str, dict[str, c.Contender]] = {
         "resident": c.HistBoost("dense", BEST_FIRST, "resident"),
         "xgboost.spark": c.XGBoostSpark("dense", BEST_FIRST),
         "lightgbm": c.LightGBM("dense", BEST_FIRST),
+        "lightgbm-quantised": c.QuantisedLightGBM("dense", BEST_FIRST),
         "xgboost": c.XGBoost("dense", BEST_FIRST),
         "jobs": c.HistBoost("dense", DEPTH_SIX, "jobs"),
         "mllib": c.MLlib("dense", DEPTH_SIX),
@@ -20,6 +21,10 @@ RACES: dict[str, dict[str, c.Contender]] = {
         "clicks-xgboost": c.XGBoostOnUsableColumns("clicks", BEST_FIRST),
         "all-clicks": c.HistBoost("clicks", EVERY_COLUMN, "resident"),
         "all-clicks-xgboost": c.XGBoostOnUsableColumns("clicks", EVERY_COLUMN),
+    },
+    "scale": {
+        "once": c.HistBoost("dense", BEST_FIRST, "resident"),
+        "tenfold": c.Tenfold("dense", BEST_FIRST, "resident"),
     },
     "exact": {"exact": c.Exact("dense", EXACT), "exact-xgboost": c.XGBoostExact("dense", EXACT)},
     "logistic": {

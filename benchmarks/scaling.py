@@ -7,6 +7,7 @@ from functools import partial
 from benchmarks import workloads
 from benchmarks.in_process import InProcess
 from benchmarks.report import print_table
+from benchmarks.workloads import training_batches
 from spark_hist_boost.data.dataset import LocalDataset
 from spark_hist_boost.rounds.local import LocalTransport
 from spark_hist_boost.rounds.loop import train
@@ -41,7 +42,7 @@ def transport(blocks: LocalDataset, workers: int, _loss: object) -> LocalTranspo
 
 
 def measure(name: str, trees: int) -> list[list[object]]:
-    data = InProcess(name)
+    data = InProcess(training_batches(1, name))
     table: list[list[object]] = [[name, workers] for workers in WORKERS]
     for tree_learner, in_tasks in MODES.values():
         settings = TreeSettings(max_iter=trees, tree_learner=tree_learner)
@@ -50,7 +51,7 @@ def measure(name: str, trees: int) -> list[list[object]]:
             learner = data.learner(settings)
             program = learner.program
             if not settings.by_column:
-                program = Forced(program.problem, in_tasks)
+                program = Forced(learner.problem, in_tasks)
             route = partial(transport, blocks, workers)
             traffic = train(learner, program, route, data.survey.tally)
             totals = traffic.rounds, traffic.bytes_moved / 1e6, traffic.bytes_to_driver / 1e6

@@ -10,6 +10,7 @@ from benchmarks.contenders import LightGBM
 from benchmarks.in_process import InProcess
 from benchmarks.report import describe_machine, print_table
 from benchmarks.settings import BEST_FIRST
+from benchmarks.workloads import training_batches
 from spark_hist_boost.data.features import Features
 from spark_hist_boost.data.matrix import DenseMatrix
 from spark_hist_boost.rounds.local import LocalTransport
@@ -25,7 +26,7 @@ ROWS = 10_000
 
 
 def main() -> None:
-    data = InProcess("dense", TRAINING_SCALE)
+    data = InProcess(training_batches(TRAINING_SCALE, "dense"))
     learner = data.learner(TreeSettings())
     blocks = data.rows.flat_map(learner.to_blocks)
     train(learner, learner.program, lambda _: LocalTransport(blocks), data.survey.tally)

@@ -33,6 +33,7 @@ AUC_TARGETS = [
 ]
 # a figure of the summary, our contender, the other, the greatest ratio of the two
 RATIO_TARGETS = [
+    ("seconds", "tenfold", "once", 11),
     ("bytesMoved", "text-voting", "text", 0.2),
     ("bytesMoved", "clicks-lbfgs-widened", "clicks-lbfgs", 1.2),
     ("secondsByPhase.training", "clicks-lbfgs-widened", "clicks-lbfgs", 1.2),

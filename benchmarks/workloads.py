@@ -6,6 +6,7 @@ clicks  500,000 x 20,000,000, about 30 ones a row, 3.3 million columns in use (k
 """
 
 import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -98,3 +99,21 @@ def _dense_log_odds(x: np.ndarray) -> np.ndarray:
         + 0.15 * x[11:20].sum(axis=0)
         - 1.15
     )
+
+
+def training_batches(scale: float, name: str) -> list[pa.RecordBatch]:
+    """As a fit's tasks would get them."""
+    batches = pq.read_table(training_folder(scale, name)).to_batches()
+    return batches if name == "dense" else list(sparse_vectors(WIDTH[name], batches))
+
+
+def sparse_vectors(width: int, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    for batch in batches:
+        fields = {
+            "type": np.zeros(len(batch), np.int8),
+            "size": np.full(len(batch), width, np.int32),
+            "indices": batch["indices"],
+            "values": batch["values"].cast(pa.list_(pa.float64())),
+        }
+        vectors = pa.StructArray.from_arrays(list(fields.values()), list(fields))
+        yield pa.record_batch({"features": vectors, "label": batch["label"]})

@@ -1,21 +1,20 @@
 """A parameter server for your own algorithms. `docs/parameter-server.md` shows how to use it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
-from pyspark import cloudpickle
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
 from spark_hist_boost.cluster.dataset import as_it_is
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml import checks
-from spark_hist_boost.ml.columns import quoted
+from spark_hist_boost.ml.columns import Found, quoted
 from spark_hist_boost.ml.estimator import Trainer
+from spark_hist_boost.ml.functions import Shipped
 from spark_hist_boost.ml.linear_params import ServerParams
 from spark_hist_boost.ml.summary import PhaseClock, TrainingSummary
 from spark_hist_boost.rounds.loop import train
@@ -97,7 +96,7 @@ class ParameterServer(Trainer, ServerParams):
             raise InputError("A run needs at least one table, and a DataFrame that is no stream.")
         clock, names = PhaseClock(), ("maxIter", "batchSize", "localSteps")
         schedule, servers = Schedule(*map(self._value, names)), self._value("numServers")
-        algorithm = FrameAlgorithm(_Shipped(step))
+        algorithm = FrameAlgorithm(Shipped(step, "step"))
         program = ServerProgram(algorithm, self._tables, schedule.batch_size, servers)
         with self._placed(_with_hashes(dataset)) as placement:
             with clock.phase("reading"):
@@ -127,19 +126,6 @@ class ParameterServer(Trainer, ServerParams):
 
 
 def _with_hashes(dataset: DataFrame) -> DataFrame:
-    columns = [sql.col(quoted(name)) for name in dataset.columns]
-    nulls = (column.isNull() for column in columns)  # Spark's hash skips a null
-    return dataset.select(sql.xxhash64(*columns, *nulls).alias("row hash"), "*")
-
-
-@dataclass(frozen=True)
-class _Shipped:
-    """A broadcast is pickled plainly, which cannot carry a lambda or a script's own function."""
-
-    step: Step
-
-    def __call__(self, *arguments: Any) -> float | None:
-        return self.step(*arguments)
-
-    def __reduce__(self) -> tuple:
-        return cloudpickle.loads, (cloudpickle.dumps(self.step),)
+    cells = (Found(sql.col(quoted(field.name)), field).hashed() for field in dataset.schema)
+    filled = (sql.coalesce(cell, sql.lit(0)) for cell in cells)  # Spark's hash skips a null
+    return dataset.select(sql.xxhash64(*filled).alias("row hash"), "*")

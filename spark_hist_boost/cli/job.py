@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from pyspark.sql import SparkSession
 
+from spark_hist_boost.cluster.versions import is_connect
 from spark_hist_boost.errors import FitError, InputError
 
 _SETTINGS = {
@@ -20,6 +21,8 @@ _SETTINGS = {
 
 def start_spark(job_name: str) -> SparkSession:
     spark = SparkSession.builder.appName(f"spark_hist_boost {job_name}").getOrCreate()
+    if is_connect(spark):
+        raise InputError("the jobs need a classic Spark session, not Connect: unset SPARK_REMOTE")
     for key, value in _SETTINGS.items():
         spark.conf.set(key, spark.sparkContext.getConf().get(key, value))
     # Spark and PySpark log a stack trace for each error that the jobs report in one line.

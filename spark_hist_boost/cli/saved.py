@@ -39,4 +39,4 @@ def load_layout(spark: SparkSession, path: str) -> Layout:
     try:
         return Layout.from_json(file.read_bytes())
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise InputError(f"{file} is damaged: {error!r}") from None
+        raise InputError(f"{file} cannot be read: {error!r}") from None

@@ -17,11 +17,14 @@ from spark_hist_boost.cli.options import TrainOptions, parse_train_options
 from spark_hist_boost.cli.preparing import Prepared, prepared
 from spark_hist_boost.cli.report.page import report_page
 from spark_hist_boost.cli.saved import save_model
+from spark_hist_boost.cluster.failures import blaming_input
 from spark_hist_boost.cluster.storage import HadoopPath, replacing
 from spark_hist_boost.errors import InputError
 
 _RESULTS = ["model", "metrics.json", "report.html"]
 _CONFIG = "resolved.toml"
+# Columns follow from the flags. Setting the others, even to their defaults, can conflict.
+_NOT_SPELT_OUT = ("Col", "Cols", "treeLearner", "threshold", "alpha")
 
 
 def main(argv: Sequence[str], prog: str = "train.py") -> int:
@@ -57,7 +60,8 @@ def train(spark: SparkSession, options: TrainOptions) -> None:
         fitted = time.monotonic()
         say(f"Trained in {fitted - ready:.1f} s on {', then '.join(model.summary.transports)}")
         test = in_trained_case(data.test, model)
-        record = _record(data, model, _test_metrics(data, model, test), fitted - ready)
+        with blaming_input("cannot score the test rows"):
+            record = _record(data, model, _test_metrics(data, model, test), fitted - ready)
         record["seconds"] = {"preparing": ready - started, "testing": time.monotonic() - fitted}
         record |= {"crossValidation": tuning} if tuning else {}
         save_model(model, data.layout, scratch / "model")
@@ -71,7 +75,7 @@ def _resolved_config(spark: SparkSession, data: Prepared, estimator: Any) -> str
     """With the defaults spelt out, and paths that hold in any working folder."""
     options = data.options
     defaults = estimators.param_values(estimator)
-    params = {name: own for name, own in defaults.items() if not name.endswith(("Col", "Cols"))}
+    params = {name: own for name, own in defaults.items() if not name.endswith(_NOT_SPELT_OUT)}
     paths = {"output": options.output}
     if options.format != "table":
         paths |= {"data": options.data} | ({"test": options.test} if options.test else {})
@@ -89,7 +93,7 @@ def _record(data: Prepared, model: Any, test: dict[str, float], seconds: float) 
         **({"validation": validation} if summary.metricHistory else {}),
         "task": data.task.name,
         "label": data.options.label or "label",
-        **({"classes": list(model.classes)} if data.task.is_classification else {}),
+        **({"classes": model.classes} if data.task.is_classification else {}),
         "format": data.format,
         "warnings": data.warnings,
         "params": estimators.param_values(model),

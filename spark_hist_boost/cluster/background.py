@@ -1,12 +1,12 @@
 """A Spark job that runs beside the calling thread, and can be stopped without touching others."""
 
 import time
-import uuid
 from collections.abc import Callable
 
 from pyspark.sql import SparkSession
 
-from spark_hist_boost.cluster.versions import inheriting_thread
+from spark_hist_boost.cluster.engine import new_tag
+from spark_hist_boost.cluster.versions import inheriting_thread, is_stopped
 
 _CANCEL_SECONDS = 10.0
 
@@ -16,8 +16,8 @@ class BackgroundJob:
 
     def __init__(self, spark: SparkSession, action: Callable[[], object]) -> None:
         self.error: Exception | None = None
-        self._context = spark.sparkContext
-        self._tag = f"spark-hist-boost-{uuid.uuid4().hex}"
+        self._spark, self._context = spark, spark.sparkContext
+        self._tag = new_tag()
         self._thread = inheriting_thread(spark, lambda: self._run(action))
         self._thread.start()
 
@@ -36,6 +36,6 @@ class BackgroundJob:
         """Let it end by itself, or else cancel it. A cancel sent before submission is lost."""
         self._thread.join(grace_seconds)
         deadline = time.monotonic() + _CANCEL_SECONDS
-        while self.running and time.monotonic() < deadline and self._context._jsc is not None:
+        while self.running and time.monotonic() < deadline and not is_stopped(self._spark):
             self._context.cancelJobsWithTag(self._tag)
             self._thread.join(0.1)

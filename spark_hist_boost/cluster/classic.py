@@ -22,10 +22,6 @@ class ClassicEngine(Engine):
         super().__init__(spark, depth)
         self._context, self.settings = spark.sparkContext, ClusterSettings.of(spark)
 
-    @property
-    def is_stopped(self) -> bool:
-        return self._context._jsc is None
-
     def slots(self) -> int:
         return task_slots(self.spark)
 

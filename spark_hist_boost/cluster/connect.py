@@ -14,9 +14,12 @@ from pyspark.sql import functions as sql
 from spark_hist_boost.cluster.dataset import CELL, merge_present, pack
 from spark_hist_boost.cluster.engine import Engine, Shared
 from spark_hist_boost.cluster.settings import ClusterSettings
+from spark_hist_boost.cluster.versions import VERSION
+from spark_hist_boost.errors import InputError
 
 _PLACE = "place"
 _LEAST_FAN_IN = 8  # up to this many cells go straight to the client
+_PARTITIONS_A_SLOT = 4  # a guess, before the rows are read: a client cannot ask
 
 
 class _InClosure(NamedTuple):
@@ -28,12 +31,10 @@ class _InClosure(NamedTuple):
 
 class ConnectEngine(Engine):
     def __init__(self, spark: SparkSession, depth: int) -> None:
+        if VERSION < (4, 0):
+            raise InputError("Spark Connect needs PySpark 4. Upgrade, or use a classic session.")
         super().__init__(spark, depth)
         self.settings = ClusterSettings.of_connect(spark)
-
-    @property
-    def is_stopped(self) -> bool:
-        return bool(self.spark.is_stopped)  # type: ignore[attr-defined]
 
     def slots(self) -> int:
         return self._default_parallelism
@@ -52,6 +53,7 @@ class ConnectEngine(Engine):
             return pa.table({CELL: merged, _PLACE: table[_PLACE][:1]})
 
         placed = cells.toDF(CELL).withColumn(_PLACE, sql.spark_partition_id())
+        partitions = partitions or _PARTITIONS_A_SLOT * self.usable_slots()
         fan_in = span = max(math.ceil(partitions ** (1 / self._depth)), _LEAST_FAN_IN)
         while span < partitions:
             groups = placed.groupBy(sql.floor(sql.col(_PLACE) / span))

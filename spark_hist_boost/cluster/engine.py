@@ -13,6 +13,7 @@ from pyspark.sql import DataFrame, SparkSession
 from spark_hist_boost.cluster.failures import SPARK_ERRORS
 from spark_hist_boost.cluster.settings import ClusterSettings
 from spark_hist_boost.cluster.tasks import Task, guarded
+from spark_hist_boost.cluster.versions import is_stopped
 from spark_hist_boost.errors import FitError
 from spark_hist_boost.progress import latest, logger
 
@@ -47,8 +48,8 @@ class Engine(ExitStack):
         self.spark, self._depth, self._longest_job = spark, depth, 0.0
 
     @property
-    @abstractmethod
-    def is_stopped(self) -> bool: ...
+    def is_stopped(self) -> bool:
+        return is_stopped(self.spark)
 
     @abstractmethod
     def slots(self) -> int:
@@ -89,7 +90,7 @@ class Engine(ExitStack):
 
     def describing(self) -> AbstractContextManager[None]:
         """Name this thread's jobs in Spark's UI."""
-        return self._labelled(_new_tag(), _description())
+        return self._labelled(new_tag(), _description())
 
     def patiently(self, run: Callable[[], Result]) -> Result:
         """Run jobs that may be repeated. Cancelling a stuck one kills its frozen worker."""
@@ -104,7 +105,7 @@ class Engine(ExitStack):
 
     def within(self, seconds: float | None, run: Callable[[], Result]) -> Result:
         """Raises Overdue after `seconds`."""
-        tag, started = _new_tag(), time.monotonic()
+        tag, started = new_tag(), time.monotonic()
         with self._labelled(tag, _description()), self._deadline(tag, seconds):
             result = run()
         self._longest_job = max(self._longest_job, time.monotonic() - started)
@@ -136,7 +137,7 @@ class Engine(ExitStack):
             watcher.join()
 
 
-def _new_tag() -> str:
+def new_tag() -> str:
     return f"spark-hist-boost-{uuid.uuid4().hex}"
 
 

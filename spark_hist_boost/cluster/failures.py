@@ -8,7 +8,7 @@ from py4j.protocol import Py4JError
 from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame
 
-from spark_hist_boost.cluster.versions import is_connect
+from spark_hist_boost.cluster.versions import is_stopped
 from spark_hist_boost.errors import FitError, InputError
 from spark_hist_boost.rounds.roles import StateLost
 
@@ -66,8 +66,7 @@ def short_errors(rows: DataFrame) -> Iterator[None]:
     try:
         yield
     except AttributeError:
-        spark = rows.sparkSession  # this is how PySpark fails once it is stopped
-        if not is_connect(spark) and spark.sparkContext._jsc is None:
+        if is_stopped(rows.sparkSession):  # this is how PySpark then fails
             raise FitError("Spark was stopped during the fit.") from None
         raise
     except SPARK_ERRORS as error:

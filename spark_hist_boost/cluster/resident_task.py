@@ -38,13 +38,16 @@ class Duty:
                 driver.send({REFUSED: as_text(error)})
                 return
             with suppress(ConnectionError, TimeoutError):
-                if not self.hosting:
-                    driver.send({})
+                if self.hosting:
+                    self._serve_as_host(program, rank, driver, worker)
+                else:
                     _answer_the_driver(driver, worker)
-                with Mesh(self.settings, self.invitation, rank, self.workers) as mesh:
-                    _link(driver, mesh)
-                    worker.restore(driver.receive())
-                    _host(driver, Host(program, worker, rank, self.workers, mesh.swap))
+
+    def _serve_as_host(self, program: Program, rank: int, driver: Channel, worker: Worker) -> None:
+        with Mesh(self.settings, self.invitation, rank, self.workers) as mesh:
+            _link(driver, mesh)
+            worker.restore(driver.receive())
+            _host(driver, Host(program, worker, rank, self.workers, mesh.swap))
 
 
 def _answer_the_driver(driver: Channel, worker: Worker) -> None:
@@ -52,6 +55,7 @@ def _answer_the_driver(driver: Channel, worker: Worker) -> None:
         driver.send(keys)
         return driver.receive()
 
+    driver.send({})
     worker.restore(driver.receive())
     while True:
         driver.send(worker.answer(worker.fetch(driver.receive(), serve)))

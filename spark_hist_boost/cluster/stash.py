@@ -6,6 +6,7 @@ did. A task that lands away from its files fails with `StashMissed`, and the row
 
 import pickle
 import uuid
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,12 +30,13 @@ class Stash:
         """A small pickle that loads as `packed` does. None if the chunk is to stay in its cell."""
         if len(packed) < _LEAST_BYTES or this_task().partitionId() >= self.partitions:
             return None
-        try:
+        with suppress(OSError), ExitStack() as undoing:  # the disk may be full
             path = fit_folder(self.fit_id) / uuid.uuid4().hex
+            undoing.callback(path.unlink)
             path.write_bytes(packed)
-        except OSError:  # the disk is full, say
-            return None
-        return pickle.dumps(_Ticket(path))
+            undoing.pop_all()
+            return pickle.dumps(_Ticket(path))
+        return None
 
 
 @dataclass(frozen=True)

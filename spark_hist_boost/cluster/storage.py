@@ -1,5 +1,6 @@
 """Hadoop paths, and replacing results without a moment in which the old ones are lost."""
 
+import re
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -13,6 +14,7 @@ from spark_hist_boost.errors import InputError
 
 _PIECE_BYTES = 1 << 24
 _PIECES = "start long, piece binary"
+_ABSENT_OR_TORN = re.compile("PATH_NOT_FOUND|CANNOT_READ_FILE_FOOTER|not a Parquet file")
 
 
 class HadoopPath:
@@ -29,7 +31,7 @@ class HadoopPath:
         return self._path.toString()
 
     def __truediv__(self, name: str) -> Self:
-        return type(self)(self._spark, f"{self}/{name}")
+        return type(self)(self._spark, f"{str(self).rstrip('/')}/{name}")
 
     @property
     def name(self) -> str:
@@ -107,7 +109,8 @@ class RemotePath:
         try:
             pieces = self._spark.read.schema(_PIECES).parquet(self._path).toArrow()
         except SPARK_ERRORS as error:
-            raise FileNotFoundError(cause_of(error)) from None
+            kind = FileNotFoundError if _ABSENT_OR_TORN.search(str(error)) else OSError
+            raise kind(cause_of(error)) from None
         return b"".join(pieces.sort_by("start")["piece"].to_pylist())
 
     def write_bytes(self, content: bytes) -> None:

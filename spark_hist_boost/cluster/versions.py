@@ -38,3 +38,9 @@ def metadata_context(spark: SparkSession) -> Any:
 def inheriting_thread(spark: SparkSession, run: Callable[[], None]) -> pyspark.InheritableThread:
     session: dict[str, Any] = {} if _OLD else {"session": spark}
     return pyspark.InheritableThread(run, daemon=True, **session)
+
+
+def is_stopped(spark: SparkSession) -> bool:
+    if is_connect(spark):
+        return bool(spark.is_stopped)  # type: ignore[attr-defined]
+    return spark.sparkContext._jsc is None

@@ -40,7 +40,7 @@ def _fill(
     values: np.ndarray, places: np.ndarray, columns: np.ndarray, edges: tuple, out: Any
 ) -> None:
     """Bin these places of the values as these columns."""
-    arrays = map(cuda.to_device, (np.require(values, requirements=["C", "W"]), places, columns))
+    arrays = map(cuda.to_device, (np.ascontiguousarray(values), places, columns))
     card.launch(bin_cells, 1, len(values) * len(columns), *arrays, *edges, out)
 
 

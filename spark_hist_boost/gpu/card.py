@@ -23,13 +23,20 @@ warnings.filterwarnings("ignore", ".*Grid size .* under-utilization")  # small l
 @contextmanager
 def using(address: str | None) -> Iterator[None]:
     """`address` is the one that Spark assigned. Without one, the first GPU is taken."""
-    with _LOCK, _card_at(address or "0"):
-        try:
+    try:
+        with _LOCK, _card_at(address or "0"):
             yield
-        except cuda.cudadrv.driver.CudaAPIError as error:
-            if _OUT_OF_MEMORY not in str(error):
-                raise
-            raise FitError("The GPU ran out of memory. Use more GPUs, or device='cpu'.") from None
+            _free_unused()
+    except Exception as error:  # the driver's bindings have several classes for it
+        if _OUT_OF_MEMORY not in str(error):
+            raise
+        raise FitError("The GPU ran out of memory. Use more GPUs, or device='cpu'.") from None
+
+
+def _free_unused() -> None:
+    """Numba frees in batches, and an idle Python worker would keep the last one."""
+    if not cuda.config.ENABLE_CUDASIM:
+        cuda.current_context().memory_manager.deallocations.clear()
 
 
 def _card_at(address: str) -> Any:
@@ -47,10 +54,7 @@ def _card_at(address: str) -> Any:
 
 
 def require_memory(needed: int) -> None:
-    context = cuda.current_context()
-    if needed > context.get_memory_info().free:
-        context.deallocations.clear()  # Numba frees in batches, so an earlier fit's may be held
-    if needed > (free := context.get_memory_info().free):
+    if needed > (free := cuda.current_context().get_memory_info().free):
         raise FitError(
             f"A worker's rows need {needed / 2**20:,.0f} MB on its GPU, and {free / 2**20:,.0f} MB "
             "are free. Use more GPUs, with a higher numWorkers, or device='cpu'."

@@ -14,6 +14,8 @@ from spark_hist_boost.losses.regression import RegressionLoss
 
 MOST_TERMS = 2**31 - 1  # of one sum, whose int64 digits gain less than 2**32 from each
 SUM_WORDS = 3 * DIGITS  # of the gradients, the hessians and the losses
+# Link-time optimisation would run other code than the PTX that the tests read.
+_AS_TESTED = {} if cuda.config.ENABLE_CUDASIM else {"lto": False}
 
 _exp, _log = on_device(elementary.exp), on_device(elementary.log)
 _quantised, _class_terms = on_device(fixed_point.quantised), on_device(classification.class_terms)
@@ -77,7 +79,7 @@ def deriving_kernel(kind: type) -> Any:
     else:
         derive_row = _many_classes
 
-    @cuda.jit
+    @cuda.jit(**_AS_TESTED)
     def derive(
         scores: Any, labels: Any, weights: Any, shape: float, factors: tuple, pairs: Any, sums: Any
     ) -> None:

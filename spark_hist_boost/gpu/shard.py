@@ -34,6 +34,11 @@ class GpuShard(TreeShard):
             self._bins, self._order = cuda.to_device(bins), Order(trees, rows)
         self._address, store["bins"] = address, bins[:0].copy()
 
+    def __del__(self) -> None:
+        if hasattr(self, "_address"):
+            with card.using(self._address):
+                vars(self).clear()
+
     def restore(self, snapshot: Message) -> None:
         with card.using(self._address):
             super().restore(snapshot)

@@ -66,7 +66,7 @@ class HistBoostClassifier(TreeEstimator, ClassParams, ClassLossParams, Probabili
 
     def _goal(self, source: TrainingInput, dataset: Dataset, survey: Survey) -> Goal:
         classes, labels = self._classes_of(source, survey)
-        self._thresholds(len(classes.labels))
+        self._thresholds(len(classes.labels), classes.trained)
         factors = class_weights(self._value("classWeights"), classes, survey.labels.by_label)
         target = Target.of_classes(labels, factors, dataset, survey, self._prior())
         if survey.has_offsets and len(target.initial_scores) > 1:

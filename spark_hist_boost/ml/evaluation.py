@@ -174,4 +174,4 @@ def _class_index(label: Column, classes: list[Any]) -> Column:
     """-1 for a label that is no class, and null for a missing one."""
     if not isinstance(classes[0], str):
         label, classes = F.when(_is_finite(label), label), [float(value) for value in classes]
-    return (F.array_position(F.lit(classes), label) - 1).cast("double")
+    return (F.call_function("array_position", F.lit(classes), label) - 1).cast("double")

@@ -61,7 +61,10 @@ class LogisticParams(ColumnParams, ClassParams, ServerParams, CheckpointParams):
         cleared = {"threshold": None, "thresholds": None} if given else {}
         return super()._set(**(cleared | values))
 
-    def _thresholds(self, classes: int) -> list[float] | None:
-        if self.isDefined("thresholds") or classes != 2:
-            return super()._thresholds(classes)
-        return [1 - self._value("threshold"), self._value("threshold")]
+    def _thresholds(self, classes: int, trained: list[int]) -> list[float] | None:
+        pair = [0, 1] if classes == 2 else trained
+        if self.isDefined("thresholds") or len(pair) != 2:
+            return super()._thresholds(classes, trained)
+        thresholds, threshold = [1.0] * classes, self._value("threshold")
+        thresholds[pair[0]], thresholds[pair[1]] = 1 - threshold, threshold
+        return thresholds

@@ -1,8 +1,12 @@
 """Logistic regression whose workers fetch and push only the weights that their rows use."""
 
+from collections.abc import Iterator, Sequence
+from typing import Any
+
 from pyspark.ml.classification import ProbabilisticClassifier
 from pyspark.sql import DataFrame
 
+from spark_hist_boost.cluster.failures import short_errors
 from spark_hist_boost.data.labels import ClassWeights
 from spark_hist_boost.data.survey import Surveyor
 from spark_hist_boost.errors import InputError
@@ -21,6 +25,9 @@ from spark_hist_boost.rounds.loop import Traffic, train
 class FetchPushLogisticRegression(Resumable, LogisticParams, ProbabilisticClassifier):
     """Takes the place of MLlib's `LogisticRegression`. `explainParams()` lists the arguments."""
 
+    def fitMultiple(self, dataset: DataFrame, paramMaps: Sequence[dict]) -> Iterator[Any]:
+        return ProbabilisticClassifier.fitMultiple(self._one_of_many(), dataset, paramMaps)
+
     def _fit(self, dataset: DataFrame) -> FetchPushLogisticRegressionModel:
         source, clock = self._source(dataset), PhaseClock()
         with self._placed(source.frame) as placement:
@@ -28,7 +35,7 @@ class FetchPushLogisticRegression(Resumable, LogisticParams, ProbabilisticClassi
                 surveyor = Surveyor(source.schema, ClassWeights, MomentFinder())
                 survey = surveyor.conclude(placement.read(source.read, surveyor))
                 classes = Classes.of(sorted(survey.labels.by_label), survey.rows, source.label)
-                self._thresholds(len(classes.labels))
+                self._thresholds(len(classes.labels), classes.trained)
                 multinomial = self._is_multinomial(classes)
                 settings = self._as_settings(LinearSettings)
                 fit = LogisticFit(settings, survey, source.schema, multinomial=multinomial)
@@ -46,7 +53,8 @@ class FetchPushLogisticRegression(Resumable, LogisticParams, ProbabilisticClassi
         return self._adopt(FetchPushLogisticRegressionModel(*parts))
 
     def _source(self, dataset: DataFrame) -> TrainingInput:
-        source = TrainingInput.of(dataset, self, text_labels=True)
+        with short_errors(dataset):
+            source = TrainingInput.of(dataset, self, text_labels=True)
         if source.text_slots:
             names = ", ".join(
                 f"'{source.schema.feature_names[slot]}'" for slot in source.text_slots

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from pyspark import cloudpickle
-
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.losses.custom import Function
 from spark_hist_boost.losses.loss import Loss
@@ -20,6 +18,7 @@ from spark_hist_boost.losses.ranking import LambdaRank
 from spark_hist_boost.losses.regression import regression_losses
 from spark_hist_boost.ml import checks
 from spark_hist_boost.ml.checks import CUSTOM
+from spark_hist_boost.ml.functions import Shipped
 from spark_hist_boost.ml.stage_params import StageParams, setting
 
 _LOSSES = regression_losses(0.5, 1.0, 1.5)
@@ -43,26 +42,6 @@ def _metric_setting(names: list[str], default: str) -> Any:
     )
 
 
-class _Shipped:
-    """A user's function, in a form that a broadcast's plain pickle can carry."""
-
-    def __init__(self, function: Function, param: str) -> None:
-        try:
-            self._pickled = cloudpickle.dumps(function)
-        except Exception as error:
-            raise InputError(
-                f"The function in {param} cannot be sent to workers: {error}"
-            ) from None
-
-    def __call__(self, labels: Any, scores: Any) -> Any:
-        if "_function" not in vars(self):
-            self._function = cloudpickle.loads(self._pickled)
-        return self._function(labels, scores)
-
-    def __getstate__(self) -> dict:
-        return {"_pickled": self._pickled}
-
-
 class LossParams(StageParams):
     def _loss_function(self) -> Function | None:
         return self._function(self._value("lossType"), "lossType")
@@ -83,7 +62,7 @@ class LossParams(StageParams):
     def _function(self, value: Any, param: str) -> Function | None:
         if value == CUSTOM:
             raise InputError(f"{param}='{CUSTOM}' only stands for a Python function. Pass that.")
-        return _Shipped(value, param) if callable(value) else None
+        return Shipped(value, param) if callable(value) else None
 
 
 class LossShapes(StageParams):

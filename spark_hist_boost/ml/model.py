@@ -87,6 +87,11 @@ class FittedClassifier(Fitted, ClassParams):
         return list(self._classes.labels)
 
     @property
+    def trainedClasses(self) -> list[Label]:
+        """Those that had rows."""
+        return [self._classes.labels[place] for place in self._classes.trained]
+
+    @property
     def numClasses(self) -> int:
         return len(self._classes.labels)
 
@@ -103,7 +108,7 @@ class FittedClassifier(Fitted, ClassParams):
         return self._outputs()(self._scores(self._space.read_row(value)))[output][0]
 
     def _outputs(self) -> Callable[[np.ndarray], Outputs]:
-        thresholds = self._thresholds(self.numClasses)
+        thresholds = self._thresholds(self.numClasses, self._classes.trained)
         return partial(self._classes.outputs, thresholds=thresholds)
 
     def _local_outputs(self, scores: np.ndarray) -> dict[str, np.ndarray]:

@@ -47,7 +47,7 @@ class ClassParams(StageParams):
         scoring=True,
     )
 
-    def _thresholds(self, classes: int) -> list[float] | None:
+    def _thresholds(self, classes: int, trained: list[int]) -> list[float] | None:
         thresholds = self._value("thresholds")
         if thresholds is not None and len(thresholds) != classes:
             raise InputError(f"thresholds has {len(thresholds)} values, for {classes} classes.")

@@ -1,6 +1,5 @@
 """An estimator's checkpoints: where they lie, and what tells one fit from another."""
 
-from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -9,6 +8,7 @@ from pyspark.sql import DataFrame
 from spark_hist_boost.cluster.storage import path_on
 from spark_hist_boost.ml.checksum import checksum
 from spark_hist_boost.ml.estimator import Trainer
+from spark_hist_boost.ml.functions import fingerprint
 from spark_hist_boost.ml.params import CheckpointParams
 from spark_hist_boost.rounds.checkpoints import FILE_NAMES, Checkpoints
 
@@ -22,9 +22,6 @@ _READ_IN_SCORING_TOO = {"featuresCol", "featuresCols", "offsetCol"}
 
 class Resumable(Trainer, CheckpointParams):
     _is_one_of_many = False
-
-    def fitMultiple(self, dataset: DataFrame, paramMaps: Sequence[dict]) -> Iterator[Any]:
-        return super(Resumable, self._one_of_many()).fitMultiple(dataset, paramMaps)  # type: ignore[misc]
 
     def _one_of_many(self, params: dict | None = None) -> Self:
         """A copy that keeps its checkpoints in a subfolder, named by its rows and params."""
@@ -52,7 +49,6 @@ class Resumable(Trainer, CheckpointParams):
 
 
 def _plain(value: Any) -> Any:
-    """A function is known by its name."""
     if isinstance(value, list):
         return list(map(_plain, value))
-    return getattr(value, "__qualname__", type(value).__name__) if callable(value) else value
+    return fingerprint(value) if callable(value) else value

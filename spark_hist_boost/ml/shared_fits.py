@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from spark_hist_boost.ml.preparation import Preparation
 
 
 class SharedFits(Iterator[tuple[int, Any]]):
-    """Spark's caches are released after the last fit, after a failure, or with this object."""
+    """Spark's caches are released after their last fit, after a failure, or with this object."""
 
     def __init__(
         self,
@@ -20,6 +21,7 @@ class SharedFits(Iterator[tuple[int, Any]]):
         """Fits with equal keys share a preparation."""
         self._keys, self._prepare, self._fit = keys, prepare, fit
         self._lock, self._started, self._running, self._failed = threading.Lock(), 0, 0, False
+        self._unfinished = Counter(keys)
         self._open: dict[str, Preparation] = {}
         weakref.finalize(self, _close_aside, self._open).atexit = False
 
@@ -37,7 +39,10 @@ class SharedFits(Iterator[tuple[int, Any]]):
         finally:
             with self._lock:
                 self._running -= 1
-                if not self._running and (self._failed or self._started == len(self._keys)):
+                self._unfinished[key := self._keys[index]] -= 1
+                if not self._unfinished[key] and key in self._open:
+                    self._open.pop(key).close()
+                if self._failed and not self._running:
                     _close(self._open)
 
     def _preparation(self, index: int) -> Preparation:

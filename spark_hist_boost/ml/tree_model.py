@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -99,17 +99,14 @@ class TreeModel(Exchangeable, TreeParams):
         """As `Contributions` has them."""
         return 1, [0]
 
-    @cached_property
-    def _explainer(self) -> Explainer:
-        return Explainer.of(self._ensemble, self._predictor)
-
     def _vectors(self) -> Vectors:
         vectors: Vectors = {}
         if self._value("leafCol"):
             vectors["leafCol"] = partial(leaf_vectors, self._predictor)
         if self._value("contributionCol"):
+            explainer = Explainer.of(self._ensemble, self._predictor)
             vectors["contributionCol"] = Contributions(
-                self._explainer, self.numFeatures, *self._score_blocks()
+                explainer, self.numFeatures, *self._score_blocks()
             )
         return vectors
 

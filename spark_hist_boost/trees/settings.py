@@ -1,4 +1,4 @@
-"""The params that shape the trees, under Python names. `ml/params.py` documents them."""
+"""The params that shape the trees, under Python names. `ml/tree_params.py` documents them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

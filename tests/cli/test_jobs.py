@@ -68,6 +68,7 @@ def test_the_predictions_have_the_reported_auc(trained, tmp_path):
     assert metrics["test"]["auc"] == pytest.approx(auc)
     assert metrics["test"]["accuracy"] == pytest.approx((scored.prediction == scored.status).mean())
     assert auc > 0.9
+    assert "2.0 is positive" in (trained / "out/report.html").read_text()
 
 
 def test_logistic_regression_trains_and_scores_with_an_offset(spark, tmp_path, capsys):
@@ -266,6 +267,7 @@ def test_other_letter_case_and_column_order_score_alike(trained, tmp_path):
         assert run(predict, *flags, "--data", tmp_path / name) == 0
     clean, other = (pd.read_csv(tmp_path / f"{name}.csv") for name in ("clean.csv", "untidy.json"))
     assert clean.probability_2.equals(other.probability_2)
+    assert other.shop.equals(untidy.SHOP)
 
 
 def test_inspect(trained, capsys):

@@ -188,6 +188,22 @@ def storage_faults():
     assert not scratch_folders()
 
 
+def blocks_larger_than_memory():
+    spark = start("local[2]", memory_fraction=0.015)
+    columns = [f"hash(id, {slot}) % 200 as x{slot}" for slot in range(60)]
+    rows = spark.range(0, 300_000, 1, 2).selectExpr(*columns).selectExpr("*", "x0 > x1 as label")
+    make = partial(HistBoostClassifier, **PARAMS, featuresCols=rows.columns[:-1])
+
+    def on_disk():
+        return sum(own.diskSize() for own in spark.sparkContext._jsc.sc().getRDDStorageInfo())
+
+    for execution in EXECUTIONS:
+        with after_iteration(2, on_disk) as found:
+            model = make(execution=execution).fit(rows)
+        assert found[0] > 10 << 20
+    assert same_trees(model, make(execution="driver").fit(rows))
+
+
 def crowded_cluster():
     spark = start(histBoost_timeout=4)
     expected = LEARNERS["data"](execution="driver").fit(rows := sample_frame(spark, 3000))

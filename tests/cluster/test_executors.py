@@ -15,6 +15,7 @@ pytestmark = pytest.mark.slow
     [
         scenarios.frozen_workers,
         scenarios.storage_faults,
+        scenarios.blocks_larger_than_memory,
         scenarios.crowded_cluster,
         scenarios.speculation_and_dynamic_allocation,
         scenarios.two_cpus_a_task,

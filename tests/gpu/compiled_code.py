@@ -1,16 +1,20 @@
 """Every kernel through NVIDIA's compiler, which needs no GPU. `test_cuda.py` runs this."""
 
 import re
+from importlib.metadata import distribution
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 
 import pytest
 from numba import cuda
 from numba.cuda.types import UniTuple, float32, float64, int64, uint8, uint16, uint32, uint64
 
-from spark_hist_boost.gpu import binning, histograms, partition, rows, threads
+from spark_hist_boost.gpu import binning, card, histograms, partition, rows, threads
 from spark_hist_boost.gpu.gradients import deriving_kernel
 from spark_hist_boost.losses.classification import LogisticLoss, SoftmaxLoss
 from spark_hist_boost.losses.regression import regression_losses
+from tests.processes import run
 
 FLOATS, WORDS, TABLE, ORDER = float64[::1], int64[::1], int64[:, ::1], uint32[:, ::1]
 SCORES, PAIRS, BYTES = float64[:, ::1], int64[:, :, ::1], uint8[:, ::1]
@@ -31,12 +35,19 @@ SIGNATURES = [
 @pytest.fixture(autouse=True)
 def hopper(monkeypatch):
     """Numba asks the card at hand what to compile device functions for."""
-    card = SimpleNamespace(compute_capability=(9, 0))
-    monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: card)
+    device = SimpleNamespace(compute_capability=(9, 0))
+    monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: device)
 
 
 def ptx_of(kernel, types):
-    return cuda.compile_ptx(kernel.py_func, tuple(types), cc=(9, 0))[0]
+    """It must assemble, with few enough registers for a block of threads."""
+    ptx = cuda.compile_ptx(kernel.py_func, tuple(types), cc=(9, 0))[0]
+    assembler = distribution("nvidia-cuda-nvcc-cu12").locate_file("nvidia/cuda_nvcc/bin/ptxas")
+    with TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(ptx)
+        printed = run(assembler, "--verbose", "--gpu-name=sm_90", "kernel.ptx", cwd=folder)
+    assert int(re.search(r"Used (\d+) registers", printed)[1]) * card.THREADS <= 1 << 16
+    return ptx
 
 
 def fusable(ptx):

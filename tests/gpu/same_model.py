@@ -109,7 +109,7 @@ def test_magnitudes_are_exact_at_every_exponent():
 
 def test_too_little_memory_is_named(monkeypatch):
     nearly_full = SimpleNamespace(free=1 << 20)
-    context = SimpleNamespace(get_memory_info=lambda: nearly_full, deallocations=[])
+    context = SimpleNamespace(get_memory_info=lambda: nearly_full)
     monkeypatch.setattr(card, "cuda", SimpleNamespace(**vars(cuda)))
     monkeypatch.setattr(card.cuda, "current_context", lambda: context)
     with pytest.raises(FitError, match=r"need \d+ MB on its GPU, and 1 MB are free"):

@@ -155,3 +155,10 @@ def test_bad_input_is_named(spark, params, complaint):
 def test_a_missing_value_is_not_scored(model):
     with pytest.raises(InputError, match="'f3' has null, NaN"):
         model.predict(Vectors.sparse(12, {3: np.nan}))
+
+
+def test_the_threshold_holds_where_a_class_has_no_rows(spark):
+    rows = spark.range(200).selectExpr("id / 200 as x", "1 + int(id % 10 < id / 20) as label")
+    model = FetchPushLogisticRegression(featuresCols=["x"], maxIter=5).fit(rows)
+    assert model.trainedClasses == [1, 2]
+    assert [model.setThreshold(own).predict([0.5]) for own in (0.1, 0.9)] == [2, 1]

@@ -1,7 +1,6 @@
 """libsvm files: a `label` column, sparse vectors in `features`, and `qid` if there are queries."""
 
 import re
-from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -12,6 +11,7 @@ from pyspark.sql import types as T
 
 from spark_hist_boost.cli.files.libsvm_lines import parse
 from spark_hist_boost.cli.files.table import Request, Table
+from spark_hist_boost.cluster.dataset import Batches
 from spark_hist_boost.cluster.storage import HadoopPath
 from spark_hist_boost.cluster.tasks import guarded
 from spark_hist_boost.errors import InputError
@@ -19,8 +19,6 @@ from spark_hist_boost.errors import InputError
 QUERY = "qid"
 _SURVEYED = "rows long, queried long, least long, largest long"
 _LONGEST_QUERY_FILE = 1 << 28
-
-Batches = Iterator[pa.RecordBatch]
 
 
 def read_libsvm(request: Request) -> Table:

@@ -25,7 +25,7 @@ _BEGINNINGS = {
     rb"\s*[-+.\deE]+[ \t]+(qid:\d+[ \t]+)?\d+:[^\s,:;]+(\s|$)",
     "an archive or a workbook": rb"PK\x03\x04|\xd0\xcf\x11\xe0|\x1f\x8b",
 }
-_ALIKE = {Kind.NUMBER, Kind.BOOLEAN}
+_ALIKE = {Kind.NUMBER: "double", Kind.BOOLEAN: "boolean"}
 
 
 def read_table(request: Request) -> Table:
@@ -96,7 +96,9 @@ def _conformed(table: Table, layout: Layout, path: str) -> Table:
         found = table.kinds[name]
         if found is Kind.EMPTY and kind is Kind.TEXT:
             casts[name] = column(name).cast("string")
-        elif found not in (kind, Kind.EMPTY) and {found, kind} != _ALIKE:
+        elif {found, kind} == _ALIKE.keys():
+            casts[name] = column(name).cast(_ALIKE[kind])
+        elif found not in (kind, Kind.EMPTY):
             raise InputError(
                 f"column {name!r} of {path} holds {found.value}, but held {kind.value} in training"
             )

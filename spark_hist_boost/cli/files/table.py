@@ -15,6 +15,8 @@ from spark_hist_boost.cli.files.spelling import Spelling
 from spark_hist_boost.cli.names import hint, listing, require_name
 from spark_hist_boost.errors import InputError
 
+_VERSION, _FORMAT_VERSION = "formatVersion", 1
+
 
 class Kind(Enum):
     """What a column holds, as far as the jobs care."""
@@ -59,11 +61,15 @@ class Layout:
 
     def to_json(self) -> str:
         kinds = {name: kind.name for name, kind in self.kinds.items()}
-        return json.dumps(asdict(self) | {"kinds": kinds}, indent=1) + "\n"
+        return (
+            json.dumps(asdict(self) | {"kinds": kinds, _VERSION: _FORMAT_VERSION}, indent=1) + "\n"
+        )
 
     @classmethod
     def from_json(cls, text: bytes) -> "Layout":
         saved = json.loads(text)
+        if saved.pop(_VERSION) > _FORMAT_VERSION:
+            raise ValueError("it is from a newer spark-hist-boost")
         return cls(**saved | {"kinds": {name: Kind[kind] for name, kind in saved["kinds"].items()}})
 
 

@@ -25,9 +25,16 @@ def predictions(model: Any, test: DataFrame) -> tuple[np.ndarray, np.ndarray]:
     )
     if not classes:
         return np.array(labels, float), np.array(outputs)
-    shown = slice(len(classes) == 2, None)
-    outcomes = np.array([[label == own for own in classes[shown]] for label in labels], float)
-    return outcomes.ravel(), np.array([own.toArray()[shown] for own in outputs]).ravel()
+    shown = charted_classes(model)
+    outcomes = np.array([[label == own for own in shown] for label in labels], float)
+    places = list(map(classes.index, shown))
+    return outcomes.ravel(), np.array([own.toArray()[places] for own in outputs]).ravel()
+
+
+def charted_classes(model: Any) -> list[Any]:
+    """Of two, only the positive one."""
+    trained = model.trainedClasses
+    return trained[len(trained) == 2 :]
 
 
 def roc(outcomes: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -54,8 +54,9 @@ def _quality(record: dict[str, Any], model: Any, test: DataFrame) -> Iterator[Fi
     outcomes, scores = evidence.predictions(model, test)
     note = f"Up to {evidence.SCORED_ROWS:,} test rows, unweighted"
     groups = evidence.deciles(scores)
-    if classes := record.get("classes"):
-        note += f"; {classes[1]} is positive" if len(classes) == 2 else "; all classes pooled"
+    if "classes" in record:
+        shown = evidence.charted_classes(model)
+        note += f"; {shown[0]} is positive" if len(shown) == 1 else "; all classes pooled"
         curve = evidence.roc(outcomes, scores)
         axes = "false positive rate", "true positive rate"
         yield "ROC curve", note, charts.plot(curve, *axes, guide=_DIAGONAL)

@@ -1,0 +1,94 @@
+"""The docs' code, as it stands. Pages go on from the tutorial's rows and the README's model."""
+
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from spark_hist_boost.cli import inspecting, predict, train
+from spark_hist_boost.cli.options import parse_train_options
+from tests.processes import ROOT
+
+pytestmark = pytest.mark.slow
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def run_page(page, names):
+    names = dict(names)
+    for block in blocks(page, "python"):
+        exec(compile(block, page, "exec"), names)
+    return names
+
+
+@pytest.fixture(scope="module")
+def tutorial(spark, tmp_path_factory):
+    """Spark's working folder is not ours, so the pages' bare paths are given this one."""
+    folder = tmp_path_factory.mktemp("docs")
+    hadoop = spark._jvm.org.apache.hadoop.fs
+    files = hadoop.FileSystem.getLocal(spark._jsc.hadoopConfiguration())
+    earlier = files.getWorkingDirectory()
+    files.setWorkingDirectory(hadoop.Path(str(folder)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        patch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+        patch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{folder}/store.db")
+        yield run_page("docs/tutorial.md", {})
+    files.setWorkingDirectory(earlier)
+
+
+@pytest.fixture(scope="module")
+def readme(tutorial):
+    return run_page("README.md", tutorial)
+
+
+def test_the_tutorial_learns_something(tutorial):
+    assert tutorial["evaluator"].evaluate(tutorial["model"].transform(tutorial["test"])) > 0.6
+
+
+@pytest.mark.parametrize("page", ["estimators", "logistic-regression", "faults"])
+def test_a_page_fits_its_own_model(readme, page):
+    assert run_page(f"docs/{page}.md", readme)["model"] is not readme["model"]
+
+
+def test_the_own_loss_trains(readme):
+    estimator = run_page("docs/learning.md", readme)["estimator"]
+    estimator.setParams(featuresCols=["dep_delay"], labelCol="arr_delay", maxIter=3)
+    assert len(estimator.fit(readme["train"]).metricHistory["miss"]) == 4
+
+
+def test_the_onnx_model_scores_as_ours(readme):
+    flights = pd.read_csv("flights.csv", nrows=200)
+    names = run_page("docs/models.md", readme | {"flights": flights})
+    model = names["model"]
+    rows = flights[model.featureNames].copy()
+    for name, listed in model.exportedCategories.items():
+        rows[name] = rows[name].map({own: code for code, own in enumerate(listed)})
+    _, found = names["session"].run(None, {"rows": rows.to_numpy(np.float32)})
+    np.testing.assert_allclose(found, model.scoreLocal(flights)["probability"], atol=1e-5)
+
+
+def test_mlflow_gives_the_pipeline_back_in_both_flavours(readme):
+    names = run_page("docs/cluster.md", readme)
+    expected = names["pipeline"].transform(readme["test"]).select("probability", "prediction")
+    assert names["scored"].select(expected.columns).collect() == expected.collect()
+    assert list(names["served"]) == [row.prediction for row in expected.head(3)]
+
+
+def test_the_jobs_commands(tutorial):
+    shutil.copy("flights.csv", "new.csv")
+    jobs = {"train": train, "predict": predict, "inspect": inspecting}
+    for command in blocks("docs/jobs.md", "sh")[0].replace("\\\n", "").splitlines():
+        _, name, *flags = shlex.split(command)
+        assert jobs[name].main(flags) == 0
+    assert json.loads(Path("late/metrics.json").read_text())["test"]["auc"] > 0.7
+    assert len(pd.read_csv("scored.csv")) == 27_004
+    Path("grid.toml").write_text(*blocks("docs/jobs.md", "toml"))
+    assert list(parse_train_options(["--config", "grid.toml"]).grid) == ["maxLeaves", "regLambda"]
