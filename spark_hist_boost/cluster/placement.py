@@ -1,10 +1,9 @@
-"""Where a fit runs: how many shards, on which transport, and what comes next after a loss."""
+"""A fit's rows on Spark: read once, passed over, and placed as blocks where the shards will be."""
 
-import math
 import sys
 import uuid
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -20,30 +19,17 @@ from spark_hist_boost.cluster.route import SparkRoute
 from spark_hist_boost.cluster.scratch import sweep
 from spark_hist_boost.cluster.stash import Stash, StashMissed
 from spark_hist_boost.cluster.versions import is_connect
+from spark_hist_boost.cluster.wishes import Wishes
 from spark_hist_boost.data.dataset import LocalDataset, SharedSummariser, Summariser, Summary
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.progress import logger
 from spark_hist_boost.rounds.local import LocalTransport
 from spark_hist_boost.rounds.loop import Route
 
-_DRIVER_CELLS = 2_000_000  # `auto` trains on the driver up to this many cells
-_ROWS_A_WORKER = 100_000  # with fewer, a worker's histograms cost more to merge than to build
-_RESIDENT_BYTES = 4 << 30  # `auto` holds no more than this in a worker's memory
-_JOBS_BYTES = 1 << 30  # of a shard under `jobs`
 _ATTEMPTS = 5  # at a pass over the rows
 _IMBALANCE = 1.15  # the largest partition against the mean, past which a shuffle pays
 
 Result = TypeVar("Result")
-
-
-@dataclass(frozen=True)
-class Wishes:
-    """The user's params."""
-
-    execution: str
-    workers: int | None
-    aggregation_depth: int
-    on_gpus: bool = False
 
 
 class Placement:
@@ -96,10 +82,7 @@ class Placement:
 
     def collect_if_small(self, cells: int) -> None:
         """`cells` is the stored values times the outputs."""
-        execution, on_gpus = self._wishes.execution, self._wishes.on_gpus
-        if execution == "driver" or (
-            execution == "auto" and cells <= _DRIVER_CELLS and not on_gpus
-        ):
+        if self._wishes.suits_driver(cells):
             self._collected = self._pass(self._collect)
 
     def route(
@@ -114,7 +97,7 @@ class Placement:
             self._collected = self._collected if self._reused else None
             return lambda _loss: LocalTransport(blocks, self._wishes.workers or 1)
         sizes = self._partition_rows
-        transport, shards = self._choose(int(sizes.sum()), shard_bytes)
+        transport, shards = self._wishes.on_spark(self._engine, int(sizes.sum()), shard_bytes)
         balanced = len(sizes) == shards and sizes.max() <= _IMBALANCE * sizes.mean()
         in_place = balanced and not (needs_dealing and shards > 1)
 
@@ -168,17 +151,6 @@ class Placement:
         if self._stashed:
             slots = self._engine.usable_slots()
             sweep(self._engine, self._stash.fit_id, self._engine.spark.range(0, slots, 1, slots))
-
-    def _choose(self, rows: int, shard_bytes: int) -> tuple[str, int]:
-        slots = self._engine.usable_slots()
-        workers = self._wishes.workers or min(slots, math.ceil(rows / _ROWS_A_WORKER))
-        resident_workers = min(workers, slots)
-        fits = shard_bytes <= _RESIDENT_BYTES * resident_workers or self._wishes.on_gpus
-        may_listen = self._settings.ports and not self._settings.encrypts_network
-        suits = self._wishes.execution == "auto" and fits and may_listen
-        if suits or self._wishes.execution == "resident":
-            return "resident", resident_workers
-        return "jobs", max(workers, math.ceil(shard_bytes / _JOBS_BYTES))
 
     def _persisted(self, dataset: SparkDataset) -> SparkDataset:
         self._engine.on_exit(dataset.frame.persist().unpersist)

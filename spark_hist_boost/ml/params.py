@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from pyspark.ml.param.shared import HasWeightCol
 
-from spark_hist_boost.cluster.placement import Wishes
+from spark_hist_boost.cluster.wishes import Wishes
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml import checks
 from spark_hist_boost.ml.stage_params import StageParams, setting

@@ -5,7 +5,8 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-from spark_hist_boost.cluster.placement import Placement, Wishes
+from spark_hist_boost.cluster.placement import Placement
+from spark_hist_boost.cluster.wishes import Wishes
 from spark_hist_boost.data.binning import find_bins
 from spark_hist_boost.data.bins import Bins
 from spark_hist_boost.data.labels import ClassWeights, LabelMean

@@ -5,7 +5,6 @@ from typing import Any
 
 import pandas as pd
 import pyarrow as pa
-from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
 from pyspark.sql.pandas.types import to_arrow_type
@@ -41,7 +40,6 @@ def _to_arrow(table: pd.DataFrame, kind: pa.StructType) -> pa.Array:
 
 
 def _to_pandas(column: pa.Array) -> Any:
-    if not pa.types.is_struct(column.type):
-        return column.to_numpy()
-    fields = (field.to_numpy(zero_copy_only=False) for field in column.flatten())
-    return pd.Series(list(map(VectorUDT().deserialize, zip(*fields, strict=True))), dtype=object)
+    """Within a struct, Spark takes a vector as a dict of its fields."""
+    is_vector = pa.types.is_struct(column.type)
+    return pd.Series(column.to_pylist(), dtype=object) if is_vector else column.to_numpy()

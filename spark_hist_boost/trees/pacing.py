@@ -19,10 +19,8 @@ class Pacing:
     costs: Costs
 
     def is_worth_expanding(self, parent: Node, odds_against: float) -> bool:
-        round_seconds = self.costs.round_seconds / len(
-            self.problem.initial_scores
-        )  # trees share it
-        return odds_against * self._seconds(parent) <= round_seconds
+        trees = len(self.problem.initial_scores)  # they share a round's cost
+        return odds_against * self._seconds(parent) <= self.costs.round_seconds / trees
 
     def answer_bytes(self, node: Node, *, subtracting: bool) -> int:
         if subtracting or not node.children:

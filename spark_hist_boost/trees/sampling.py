@@ -11,9 +11,7 @@ from spark_hist_boost.compiled import helper
 from spark_hist_boost.data.hashing import key_of, mix, mix_word
 from spark_hist_boost.trees.settings import TreeSettings
 
-_COUNTED_COLUMNS = (
-    4096  # a node's draw costs a hash for each of its tree's columns, up to this many
-)
+_COUNTED_COLUMNS = 4096  # a node's draw costs a hash for each of its tree's columns, up to this
 
 _STRATEGIES: dict[str, Callable[[int], float]] = {
     "all": lambda features: features,

@@ -9,7 +9,7 @@ import pytest
 from pyspark.sql import functions as sql
 
 from spark_hist_boost import FitError, HistBoostClassifier, InputError
-from spark_hist_boost.cluster import placement
+from spark_hist_boost.cluster import wishes
 from spark_hist_boost.cluster.background import BackgroundJob
 from spark_hist_boost.cluster.dataset import _partition_keys
 from spark_hist_boost.cluster.settings import ClusterSettings
@@ -77,12 +77,12 @@ def test_dealing_reaches_every_partition(spark):
 
 
 def test_auto_leaves_the_driver_for_larger_data(fit, monkeypatch):
-    monkeypatch.setattr(placement, "_DRIVER_CELLS", 1200 * 5 * 3 - 1)
+    monkeypatch.setattr(wishes, "_DRIVER_CELLS", 1200 * 5 * 3 - 1)
     assert fit("auto") == ["resident"]
 
 
 def test_auto_keeps_to_sparks_encryption(spark, fit, configure, monkeypatch):
-    monkeypatch.setattr(placement, "_DRIVER_CELLS", 0)
+    monkeypatch.setattr(wishes, "_DRIVER_CELLS", 0)
     configure(encrypts_network=True, encrypts_disk=True)
     with after_iteration(1, lambda: scratch_folders(spark)) as seen:
         assert fit("auto") == ["jobs"]

@@ -10,7 +10,10 @@ from pyspark.ml.tuning import ParamGridBuilder, TrainValidationSplit
 from pyspark.sql import functions as sql
 
 from spark_hist_boost import FetchPushLogisticRegression as Ours
-from spark_hist_boost import FetchPushLogisticRegressionModel, InputError
+from spark_hist_boost import (
+    FetchPushLogisticRegressionModel,
+    InputError,
+)
 from tests.frames import column, frame, halves, sparse_rows, vector_rows
 from tests.linear.local import linear_sample
 
@@ -159,6 +162,6 @@ def test_a_missing_value_is_not_scored(model):
 
 def test_the_threshold_holds_where_a_class_has_no_rows(spark):
     rows = spark.range(200).selectExpr("id / 200 as x", "1 + int(id % 10 < id / 20) as label")
-    model = FetchPushLogisticRegression(featuresCols=["x"], maxIter=5).fit(rows)
+    model = Ours(featuresCols=["x"], maxIter=5).fit(rows)
     assert model.trainedClasses == [1, 2]
     assert [model.setThreshold(own).predict([0.5]) for own in (0.1, 0.9)] == [2, 1]
