@@ -102,8 +102,9 @@ class _Writer(MLWriter):
     def saveImpl(self, path: str) -> None:
         spark, (state, table) = self.sparkSession, self._stage._state()
         ours = {"formatVersion": FORMAT_VERSION, "hasData": table is not None, "state": state}
-        params = {param.name: value for param, value in self._stage._paramMap.items()}
-        ours["checksum"] = checksum([state, params], table)
+        maps = self._stage._paramMap, self._stage._defaultParamMap
+        params = [{param.name: value for param, value in own.items()} for own in maps]
+        ours["checksum"] = checksum([state, *params], table)
         DefaultParamsWriter.saveMetadata(self._stage, path, metadata_context(spark), {_OURS: ours})
         if table is not None:
             ordered = table.append_column(_ORDER, pa.array(np.arange(len(table))))
@@ -127,7 +128,8 @@ class _Reader(MLReader):
 
     def _stage(self, ours: dict[str, Any], metadata: dict[str, Any], path: str) -> Saveable:
         table = self._table(path).sort_by(_ORDER).drop_columns(_ORDER) if ours["hasData"] else None
-        if ours["checksum"] != checksum([ours["state"], metadata["paramMap"]], table):
+        params = metadata["paramMap"], metadata["defaultParamMap"]
+        if ours["checksum"] != checksum([ours["state"], *params], table):
             raise ValueError("its content does not match its checksum")
         stage = self._class._from_state(ours["state"], table)
         stage._resetUid(metadata["uid"])

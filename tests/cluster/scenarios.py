@@ -153,6 +153,12 @@ def scratch_folders():
     return [folder for root in roots for folder in Path(root).glob("hist-boost-*")]
 
 
+def block_manager(spark):
+    """Py4J cannot list `SparkEnv`'s methods: one names a class that PySpark does not ship."""
+    fields = spark._jvm.org.apache.commons.lang3.reflect.FieldUtils
+    return fields.readField(spark._jsc.sc().env(), "blockManager", True)
+
+
 def storage_faults():
     spark = start()
     trial = Trial(spark)
@@ -164,7 +170,7 @@ def storage_faults():
         assert files
 
     def evict():
-        blocks = spark.sparkContext._jvm.org.apache.spark.SparkEnv.get().blockManager().master()
+        blocks = block_manager(spark).master()
         cached = list(spark.sparkContext._jsc.getPersistentRDDs())
         for rdd in cached:
             blocks.removeRdd(rdd, True)
@@ -312,7 +318,7 @@ def control_c():
 def two_hundred_fits():
     spark = start("local[2]")
     rows, process = sample_frame(spark, 200).cache(), psutil.Process()
-    blocks = spark.sparkContext._jvm.org.apache.spark.SparkEnv.get().blockManager()
+    blocks = block_manager(spark)
 
     def fit(count):
         for number in range(count):

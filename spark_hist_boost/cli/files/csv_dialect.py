@@ -72,6 +72,8 @@ def _sniff(lines: list[str], separator: str | None) -> tuple[str, str]:
     sample = "".join(lines[min(len(lines) // 2, _MOST_LINES_ABOVE) :])
     if sample.count('"') % 2 or separator:  # cut within quotes, or nothing for titles to confuse
         sample = "".join(lines)
+    if (sample.count('"') - sample.count('\\"')) % 2:  # an open quote would hide the separators
+        sample = "".join(sample.rsplit('"', 1))
     if any(all(rival in line for line in sample.splitlines()) for rival in ";\t|"):
         sample = re.sub(r"(?<=\d),(?=\d)", ".", sample)  # or decimal commas would win
     fixed = f", delim = '{separator.replace(chr(39), chr(39) * 2)}'" if separator else ""
