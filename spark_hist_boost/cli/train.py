@@ -60,8 +60,7 @@ def train(spark: SparkSession, options: TrainOptions) -> None:
         fitted = time.monotonic()
         say(f"Trained in {fitted - ready:.1f} s on {', then '.join(model.summary.transports)}")
         test = in_trained_case(data.test, model)
-        with blaming_input("cannot score the test rows"):
-            record = _record(data, model, _test_metrics(data, model, test), fitted - ready)
+        record = _record(data, model, _test_metrics(data, model, test), fitted - ready)
         record["seconds"] = {"preparing": ready - started, "testing": time.monotonic() - fitted}
         record |= {"crossValidation": tuning} if tuning else {}
         save_model(model, data.layout, scratch / "model")
@@ -110,15 +109,17 @@ def _record(data: Prepared, model: Any, test: dict[str, float], seconds: float) 
 
 
 def _test_metrics(data: Prepared, model: Any, test: DataFrame) -> dict[str, float]:
+    """Faulty test rows, or AUC on one class, cost the metric but not the model."""
     scored = model.transform(test).persist()
     metrics = {}
     try:
         for name in estimators.metric_names(model, data):
             try:
-                metrics[name] = estimators.make_evaluator(model, name).evaluate(scored)
-            except InputError as undefined:  # such as AUC on one class: not worth the model
-                warn(f"no test {name}: {undefined}")
+                with blaming_input("cannot score the test rows"):
+                    metrics[name] = estimators.make_evaluator(model, name).evaluate(scored)
+            except InputError as error:
+                data.warnings.append(warn(f"no test {name}: {error}"))
     finally:
         scored.unpersist()
-    say("Test: " + ", ".join(f"{name} {value:.6g}" for name, value in metrics.items()))
+    say(f"Test: {', '.join(f'{name} {own:.6g}' for name, own in metrics.items()) or 'nothing'}")
     return metrics

@@ -147,6 +147,17 @@ def test_parquet_vectors_of_another_width_are_refused(spark, tmp_path, capsys):
     assert (scored.probability_true > 0.5).equals(scored.even)
 
 
+def test_faulty_test_rows_do_not_cost_the_model(spark, tmp_path):
+    for name, values in (("train", "array(id % 2, id)"), ("test", "array(id)")):
+        rows = spark.range(200).selectExpr("id % 2 = 0 as even", f"{values} as values")
+        rows.write.parquet(str(tmp_path / name))
+    flags = ["--data", tmp_path / "train", "--test", tmp_path / "test", "--label", "even"]
+    assert run(train, *flags, "--output", tmp_path, *QUICK) == 0
+    assert metrics_of(tmp_path)["test"] == {}
+    assert "has 2 features, but" in (tmp_path / "report.html").read_text()
+    assert PipelineModel.load(str(tmp_path / "model")).stages
+
+
 @pytest.mark.parametrize(
     ("data", "test", "label", "metric", "least"),
     [

@@ -27,10 +27,12 @@ def report_page(record: dict[str, Any], model: Any, test: DataFrame) -> str:
     """`record` is the content of metrics.json."""
     title = escape(f"{record['task'].capitalize()} of {record['label']}")
     rows = ", ".join(f"{count:,} {name}" for name, count in record["rows"].items())
+    scorable = bool(record["test"])
+    quality = _figures(_quality(record, model, test)) if scorable else ""
     sections = {
-        "Test results": _table(record["test"].items()) + _figures(_quality(record, model, test)),
+        "Test results": quality and _table(record["test"].items()) + quality,
         "Learning curves": _figures(_learning(record)),
-        "Features": _figures(_features(model, test)),
+        "Features": _figures(_features(model, test if scorable else None)),
         "Cross-validation": _tuning(record.get("crossValidation")),
         "Where the time went": _figures(_time(record)),
         "Params": _table(record["params"].items()),
@@ -85,11 +87,11 @@ def _learning(record: dict[str, Any]) -> Iterator[Figure]:
         yield title, note, charts.plot((np.arange(len(values)), values), "iteration", name)
 
 
-def _features(model: Any, test: DataFrame) -> Iterator[Figure]:
+def _features(model: Any, test: DataFrame | None) -> Iterator[Figure]:
     title, weights = evidence.importances(model)
     if weights:
         yield "Importance", title, charts.bars(weights, title.lower())
-    if weights and model.hasParam("contributionCol"):
+    if weights and test is not None and model.hasParam("contributionCol"):
         note = "A dot is a test row. Red: a high value; blue: a low one; grey: text or missing"
         chart = charts.strips(evidence.shap_summary(model, test), "contribution to the raw score")
         yield "SHAP summary", note, chart
