@@ -28,7 +28,7 @@ class HadoopPath:
             self._files = self._path.getFileSystem(spark._jsc.hadoopConfiguration())
 
     def __str__(self) -> str:
-        return self._path.toString()
+        return self._path.toString() or "."  # Hadoop's name for the working folder is empty
 
     def __truediv__(self, name: str) -> Self:
         return type(self)(self._spark, f"{str(self).rstrip('/')}/{name}")

@@ -39,3 +39,10 @@ def test_unusable_paths_are_refused(spark, tmp_path):
         write(spark, tmp_path / "file", "text")
     with pytest.raises(InputError, match='scheme "nosuch"'):
         write(spark, "nosuch:///folder", "text")
+
+
+@pytest.mark.parametrize("given", ["scored.csv", "./scored.csv", "out/../scored.csv"])
+def test_a_bare_name_stays_in_the_working_folder(spark, given):
+    path = HadoopPath(spark, given)
+    assert (path.parent / path.name).absolute == path.absolute
+    assert (HadoopPath(spark, ".") / path.name).absolute == path.absolute
