@@ -10,13 +10,12 @@ from pathlib import Path
 import numpy as np
 from sklearn.model_selection import GroupShuffleSplit, train_test_split
 
-from benchmarks import datasets
+from benchmarks import DATA_VARIABLE, datasets
 from benchmarks.datasets import Dataset
 from benchmarks.objectives import OBJECTIVES, Metric, Objective
 from benchmarks.predictions import predict_with_lightgbm, predict_with_ours
 from benchmarks.report import describe_machine, print_table
 
-DATA_VARIABLE = "SPARK_HIST_BOOST_DATA"
 SPLITS = 5
 HELD_OUT_SHARE = 0.2
 

@@ -14,11 +14,11 @@ from pyspark.sql import DataFrame
 from pyspark.sql.functions import col
 
 from benchmarks import CORES
-from benchmarks.frames import cached_vectors
+from benchmarks.frames import cached_columns, cached_vectors
 from benchmarks.settings import Settings
-from benchmarks.workloads import DENSE_FEATURES, WIDTH, held_out_folder
+from benchmarks.workloads import WIDTH, held_out_folder
 
-Arrays = tuple[Any, np.ndarray]  # the first may be a sparse matrix
+Arrays = tuple[Any, np.ndarray]  # the first may be a sparse matrix or a pandas DataFrame
 
 
 class Contender(ABC):
@@ -48,7 +48,7 @@ class Contender(ABC):
 
 class OnSpark(Contender):
     def load(self, folder: Path) -> DataFrame:
-        return cached_vectors(folder, WIDTH[self.workload])
+        return cached_vectors(folder, WIDTH.get(self.workload, 0))
 
     def transform(self, model: Any, data: DataFrame) -> None:
         model.transform(data).write.format("noop").mode("overwrite").save()
@@ -63,18 +63,31 @@ class HistBoost(OnSpark):
     def __init__(self, workload: str, settings: Settings, execution: str, **params: Any) -> None:
         super().__init__(workload, settings)
         self.execution, self._params = execution, params
+        if execution != "auto":
+            params.setdefault("numWorkers", CORES)
 
     def fit(self, data: DataFrame, settings: Settings) -> Any:
         from spark_hist_boost import HistBoostClassifier
 
         params = settings.for_hist_boost() | self._params
-        model = HistBoostClassifier(execution=self.execution, numWorkers=CORES, **params).fit(data)
-        if list(model.summary.transports) != [self.execution]:
+        if "features" not in data.columns:
+            params["featuresCols"] = data.drop("label").columns
+        model = HistBoostClassifier(execution=self.execution, **params).fit(data)
+        if self.execution != "auto" and list(model.summary.transports) != [self.execution]:
             raise RuntimeError(f"asked for {self.execution}, ran on {model.summary.transports}")
         return model
 
     def summary(self, model: Any) -> dict[str, Any]:
         return _our_summary(model)
+
+
+class OnColumns(HistBoost):
+    def load(self, folder: Path) -> DataFrame:
+        return cached_columns(folder)
+
+
+class Small(HistBoost):
+    scale = 0.005
 
 
 class Exact(HistBoost):
@@ -101,6 +114,10 @@ class XGBoostSpark(OnSpark):
         return SparkXGBClassifier(num_workers=CORES, verbose=False, **params).fit(data)
 
 
+class SmallXGBoostSpark(XGBoostSpark):
+    scale = Small.scale
+
+
 class MLlib(OnSpark):
     def fit(self, data: DataFrame, settings: Settings) -> Any:
         from pyspark.ml.classification import GBTClassifier
@@ -111,8 +128,9 @@ class MLlib(OnSpark):
 class Native(Contender):
     def load(self, folder: Path) -> Arrays:
         table = pq.read_table(folder)
-        features = np.column_stack([table[name].to_numpy() for name in DENSE_FEATURES])
-        return features, table["label"].to_numpy()
+        features = table.drop_columns("label").to_pandas(strings_to_categorical=True)
+        has_text = "category" in list(features.dtypes.astype(str))
+        return features if has_text else np.ascontiguousarray(features), table["label"].to_numpy()
 
     def transform(self, model: Any, data: Arrays) -> None:
         self.labels_and_probabilities(model, data)
@@ -141,7 +159,8 @@ class XGBoost(Native):
     def fit(self, data: Arrays, settings: Settings) -> Any:
         from xgboost import XGBClassifier
 
-        return XGBClassifier(n_jobs=CORES, **settings.for_xgboost()).fit(*data)
+        params = settings.for_xgboost()
+        return XGBClassifier(n_jobs=CORES, enable_categorical=True, **params).fit(*data)
 
 
 class XGBoostExact(Native):

@@ -1,4 +1,4 @@
-"""The workloads as cached DataFrames of `features` and `label`, one partition a core."""
+"""The workloads as cached DataFrames, one partition a core."""
 
 from functools import partial
 from pathlib import Path
@@ -11,17 +11,28 @@ from pyspark.sql.types import DoubleType, StructType
 
 from benchmarks import CORES
 from benchmarks.session import local_spark
-from benchmarks.workloads import DENSE_FEATURES, sparse_vectors
+from benchmarks.workloads import sparse_vectors
 
 _SCHEMA = StructType().add("features", VectorUDT()).add("label", DoubleType())
 
 
+def cached_columns(folder: Path) -> DataFrame:
+    return _cached(_read(folder))
+
+
 def cached_vectors(folder: Path, width: int = 0) -> DataFrame:
-    """`width` is the one that sparse vectors declare. The dense workload needs none."""
-    rows = local_spark().read.parquet(str(folder)).repartition(CORES)
+    """Of `features` and `label`. `width` is the one that sparse vectors declare."""
+    rows = _read(folder)
     if "indices" in rows.columns:
-        frame = rows.mapInArrow(partial(sparse_vectors, width), _SCHEMA)
-    else:
-        frame = rows.select(array_to_vector(array(*DENSE_FEATURES)).alias("features"), "label")
+        return _cached(rows.mapInArrow(partial(sparse_vectors, width), _SCHEMA))
+    features = array_to_vector(array(*rows.drop("label").columns))
+    return _cached(rows.select(features.alias("features"), "label"))
+
+
+def _read(folder: Path) -> DataFrame:
+    return local_spark().read.parquet(str(folder)).repartition(CORES)
+
+
+def _cached(frame: DataFrame) -> DataFrame:
     frame.cache().count()
     return frame

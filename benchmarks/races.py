@@ -1,17 +1,41 @@
 """Who runs against whom, on which workload."""
 
 from benchmarks import contenders as c
-from benchmarks.settings import BEST_FIRST, DEPTH_SIX, EVERY_COLUMN, EXACT
+from benchmarks.settings import BEST_FIRST, DEPTH_SIX, EVERY_COLUMN, EXACT, MANY_LEAVES
+
+NATIVE_PEERS = {
+    "lightgbm": c.LightGBM,
+    "lightgbm-quantised": c.QuantisedLightGBM,
+    "xgboost": c.XGBoost,
+}
+SHAPES = {
+    "leaves": c.HistBoost("dense", MANY_LEAVES, "resident"),
+    "classes": c.HistBoost("classes", BEST_FIRST, "resident"),
+    "broad": c.HistBoost("broad", BEST_FIRST, "resident"),
+    "flights": c.OnColumns("flights", BEST_FIRST, "resident"),
+}
+
+
+def _beside_native_peers(name: str, ours: c.Contender) -> dict[str, c.Contender]:
+    peers = NATIVE_PEERS.items()
+    return {
+        name: ours,
+        **{f"{name}-{peer}": kind(ours.workload, ours.settings) for peer, kind in peers},
+    }
+
 
 RACES: dict[str, dict[str, c.Contender]] = {
     "dense": {
         "resident": c.HistBoost("dense", BEST_FIRST, "resident"),
         "xgboost.spark": c.XGBoostSpark("dense", BEST_FIRST),
-        "lightgbm": c.LightGBM("dense", BEST_FIRST),
-        "lightgbm-quantised": c.QuantisedLightGBM("dense", BEST_FIRST),
-        "xgboost": c.XGBoost("dense", BEST_FIRST),
+        **{peer: kind("dense", BEST_FIRST) for peer, kind in NATIVE_PEERS.items()},
         "jobs": c.HistBoost("dense", DEPTH_SIX, "jobs"),
         "mllib": c.MLlib("dense", DEPTH_SIX),
+    },
+    **{name: _beside_native_peers(name, ours) for name, ours in SHAPES.items()},
+    "small": {
+        "small": c.Small("dense", BEST_FIRST, "auto"),
+        "small-xgboost.spark": c.SmallXGBoostSpark("dense", BEST_FIRST),
     },
     "wide": {
         "text": c.HistBoost("text", BEST_FIRST, "resident"),
@@ -23,6 +47,7 @@ RACES: dict[str, dict[str, c.Contender]] = {
         "all-clicks-xgboost": c.XGBoostOnUsableColumns("clicks", EVERY_COLUMN),
     },
     "scale": {
+        "one-worker": c.HistBoost("dense", BEST_FIRST, "resident", numWorkers=1),
         "once": c.HistBoost("dense", BEST_FIRST, "resident"),
         "tenfold": c.Tenfold("dense", BEST_FIRST, "resident"),
     },

@@ -65,6 +65,7 @@ class Settings:
 
 
 BEST_FIRST = Settings()
+MANY_LEAVES = Settings(leaves=255)
 DEPTH_SIX = Settings(trees=10, leaves=64, depth=6)
 EXACT = Settings(trees=20, leaves=64, depth=6, l2=1.0, min_hessian=1.0, min_rows=1)
 EVERY_COLUMN = Settings(trees=20, min_rows=1)

@@ -7,14 +7,18 @@ from statistics import median
 from typing import cast
 
 from benchmarks.memory import LARGEST, WORKERS
+from benchmarks.races import NATIVE_PEERS, SHAPES
 from benchmarks.trial import Trial
 from benchmarks.workloads import DENSE_FEATURES, WIDTH
 
 # step, our contender, the peer, how many times as fast
 SPEED_TARGETS = [
-    ("fit", "resident", "xgboost.spark", 2),
-    ("fit", "jobs", "mllib", 3),
-    ("transform", "resident", "xgboost.spark", 2),
+    ("fit", "resident", "xgboost.spark", 3),
+    ("fit", "jobs", "mllib", 5),
+    ("transform", "resident", "xgboost.spark", 3),
+    ("fit", "small", "small-xgboost.spark", 2),
+    *(("fit", "resident", peer, 1.5) for peer in NATIVE_PEERS),
+    *(("fit", shape, f"{shape}-{peer}", 1) for shape in SHAPES for peer in NATIVE_PEERS),
     ("fit", "text", "text-lightgbm", 2),
     ("fit", "clicks", "clicks-xgboost", 2),
     ("fit", "all-clicks", "all-clicks-xgboost", 5),
@@ -34,6 +38,7 @@ AUC_TARGETS = [
 # a figure of the summary, our contender, the other, the greatest ratio of the two
 RATIO_TARGETS = [
     ("seconds", "tenfold", "once", 11),
+    ("secondsByPhase.training", "once", "one-worker", 0.555),
     ("bytesMoved", "text-voting", "text", 0.2),
     ("bytesMoved", "clicks-lbfgs-widened", "clicks-lbfgs", 1.2),
     ("secondsByPhase.training", "clicks-lbfgs-widened", "clicks-lbfgs", 1.2),

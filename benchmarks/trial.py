@@ -82,9 +82,11 @@ def _measure(contender: Contender, result: Path, warm_up: Path, train: Path, tes
 
 
 def _held_out_auc(contender: Contender, model: Any, folder: Path) -> float:
+    """Of class 1 against all others."""
     from sklearn.metrics import roc_auc_score  # late, to keep it out of the memory figures
 
-    return float(roc_auc_score(*contender.labels_and_probabilities(model, contender.load(folder))))
+    labels, probabilities = contender.labels_and_probabilities(model, contender.load(folder))
+    return float(roc_auc_score(labels == 1, probabilities))
 
 
 if __name__ == "__main__":

@@ -1,21 +1,27 @@
-"""Seeded synthetic data with a binary label, written once as Parquet under build/.
+"""Seeded data, written once as Parquet under build/. All but `flights` is synthetic.
 
 dense   2,000,000 x 28 floats (the shape of HIGGS): columns f0..f27, label
 text    72,309 x 20,958, about 50 real values a row (real-sim): indices, values, label
 clicks  500,000 x 20,000,000, about 30 ones a row, 3.3 million columns in use (kdda): the same
+classes 500,000 rows of dense, with seven classes in place of two
+broad   100,000 rows of dense, with noise up to 500 columns
+flights 290,000 real flights, with their columns of text
 """
 
+import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks import BUILD
+from benchmarks import BUILD, DATA_VARIABLE
 
 ROWS = {"dense": 2_000_000, "text": 72_309, "clicks": 500_000}
+ROWS |= {"classes": 500_000, "broad": 100_000, "flights": 290_000}
 WIDTH = {"dense": 28, "text": 20_958, "clicks": 20_000_000}
 DENSE_FEATURES = [f"f{index}" for index in range(WIDTH["dense"])]
 ROWS_PER_FILE = 1_000_000
@@ -48,7 +54,10 @@ def _write_parts(folder: Path, name: str, rows: int, seed: int) -> None:
     parts = max(2, -(-rows // ROWS_PER_FILE))
     for part in range(parts):
         count, rng = (rows + part) // parts, np.random.default_rng([seed, part])
-        table = _dense_table(count, rng) if name == "dense" else _sparse_table(name, count, rng)
+        if name == "flights":
+            table = _flights().slice((seed - 1) * ROWS[name] + part * (rows // parts), count)
+        else:
+            table = _SYNTHETIC[name](count, rng)
         path = folder / f"part-{part:03}.parquet"
         pq.write_table(table, path, row_group_size=250_000, use_dictionary=False)
 
@@ -99,6 +108,37 @@ def _dense_log_odds(x: np.ndarray) -> np.ndarray:
         + 0.15 * x[11:20].sum(axis=0)
         - 1.15
     )
+
+
+def _classes_table(rows: int, rng: np.random.Generator) -> pa.Table:
+    table = _dense_table(rows, rng).drop_columns("label")
+    latent = _dense_log_odds(np.array(table.columns)) + rng.logistic(size=rows)
+    return table.append_column("label", [np.digitize(latent, np.arange(-2.5, 3)).astype(float)])
+
+
+def _broad_table(rows: int, rng: np.random.Generator) -> pa.Table:
+    table = _dense_table(rows, rng)
+    for index in range(len(DENSE_FEATURES), 500):
+        table = table.append_column(f"f{index}", [rng.standard_normal(rows, dtype=np.float32)])
+    return table
+
+
+def _flights() -> pa.Table:
+    """Shuffled: the first rows are for training, and the next ones are held out."""
+    from benchmarks import datasets  # late, to keep scikit-learn out of the memory figures
+
+    data = datasets.public(Path(os.environ[DATA_VARIABLE]), "flights")
+    rows = data.features.assign(label=data.labels).sample(frac=1, random_state=0)
+    return pa.Table.from_pandas(rows, preserve_index=False)
+
+
+_SYNTHETIC: dict[str, Callable[[int, np.random.Generator], pa.Table]] = {
+    "dense": _dense_table,
+    "text": partial(_sparse_table, "text"),
+    "clicks": partial(_sparse_table, "clicks"),
+    "classes": _classes_table,
+    "broad": _broad_table,
+}
 
 
 def training_batches(scale: float, name: str) -> list[pa.RecordBatch]:
