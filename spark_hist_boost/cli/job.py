@@ -12,6 +12,8 @@ from spark_hist_boost.errors import FitError, InputError
 _SETTINGS = {
     # Or the cached rows would lie in spark.sql.shuffle.partitions pieces, however few they are.
     "spark.sql.optimizer.canChangeCachedPlanOutputPartitioning": "true",
+    # A filter on n columns that are then renamed would be rewritten in 2^n ways.
+    "spark.sql.constraintPropagation.enabled": "false",
     "spark.sql.session.timeZone": "UTC",  # so that a file means the same on every machine
     "spark.sql.ansi.enabled": "true",  # a cast that fails in --label or --where is an error
     "spark.sql.legacy.javaCharsets": "true",  # --encoding cp1252

@@ -256,6 +256,14 @@ def test_a_dry_run_leaves_the_config_that_repeats_a_grid_search(trained, tmp_pat
         assert first[key] == again[key]
 
 
+def test_a_csv_of_many_columns_does_not_swamp_the_planner(spark, tmp_path, capsys):
+    rows = pd.DataFrame(np.random.default_rng(0).integers(2, size=(60, 40))).add_prefix("x")
+    rows.to_csv(tmp_path / "rows.csv", index=False)
+    flags = ["--data", tmp_path / "rows.csv", "--label", "x0", "--output", tmp_path, "--dry-run"]
+    assert run(train, *flags) == 0
+    assert "and 19 more" in capsys.readouterr().out
+
+
 def test_names_stay_text_in_the_report(spark, tmp_path):
     name, status = '<script>"a"&', {1: "<b>stays", 2: "</svg><img src=x>"}
     rows = customers(400, seed=0).rename(columns={"shop": name}).replace({"status": status})

@@ -38,7 +38,8 @@ def environment(tmp_path, monkeypatch):
     monkeypatch.delenv("PYSPARK_PYTHON")
     run(sys.executable, "-m", "venv", tmp_path / "env")
     (packages,) = tmp_path.glob("env/lib/*/site-packages")
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    borrowing = f"import sys; sys.path.append({sysconfig.get_path('purelib')!r})"
+    (packages / "borrowed.pth").write_text(borrowing)  # venv-pack refuses a bare path
     customers(600, seed=0).to_csv(tmp_path / "rows.csv", index=False)
     return packages
 
