@@ -13,7 +13,7 @@ _STYLE = """
 body{font:15px/1.5 system-ui,sans-serif;color:#222;background:#fff;max-width:1040px;margin:2em auto;
 padding:0 1em;overflow-wrap:anywhere}h2{margin:1.6em 0 .4em;border-bottom:1px solid #ddd}
 .charts{display:grid;grid-template-columns:repeat(auto-fill,minmax(min(420px,100%),1fr));gap:1.5em}
-figure{margin:0}figcaption{font-weight:600}
+figure{margin:0}table+.charts{margin-top:1em}figcaption{font-weight:600}
 figcaption small{display:block;font-weight:400;color:#555}
 svg{width:100%;font-size:12px}circle{opacity:.55}table{border-collapse:collapse}
 td,th{padding:.15em 1.5em .15em 0;text-align:left;vertical-align:top}th{font-weight:500;color:#555}
