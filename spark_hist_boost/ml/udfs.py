@@ -5,13 +5,16 @@ from typing import Any
 
 import pandas as pd
 import pyarrow as pa
+from pyspark.ml.functions import array_to_vector
+from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
 from pyspark.sql.pandas.types import to_arrow_type
-from pyspark.sql.types import StructType
+from pyspark.sql.types import StructField, StructType
 
 from spark_hist_boost.cluster.tasks import Task, guarded
 from spark_hist_boost.cluster.versions import VERSION
+from spark_hist_boost.data.features import DENSE_VECTOR
 
 
 def applied(task: Task, frame: DataFrame, struct: Column, returned: StructType) -> Column:
@@ -25,7 +28,20 @@ def applied(task: Task, frame: DataFrame, struct: Column, returned: StructType) 
             listed = zip(returned.names, scored.flatten(), strict=True)
             yield pd.DataFrame({name: _to_pandas(column) for name, column in listed})
 
-    return _udf(sql.pandas_udf, through_pandas, pd.DataFrame, returned)(struct)
+    # Nor can these versions return a vector within a struct: it travels as its plain fields.
+    vectors = {field.name for field in returned if isinstance(field.dataType, VectorUDT)}
+    plain = [StructField(f.name, VectorUDT.sqlType()) if f.name in vectors else f for f in returned]
+    scored = _udf(sql.pandas_udf, through_pandas, pd.DataFrame, StructType(plain))(struct)
+    fields = ((_vector(scored[n]) if n in vectors else scored[n]).alias(n) for n in returned.names)
+    return sql.struct(*fields)
+
+
+def _vector(fields: Column) -> Column:
+    """JSON is the JVM's only way to a sparse vector, and it keeps every bit."""
+    holder = StructType([StructField("vector", VectorUDT())])
+    sparse = sql.from_json(sql.to_json(sql.struct(fields.alias("vector"))), holder)["vector"]
+    is_dense = fields["type"] == DENSE_VECTOR
+    return sql.when(is_dense, array_to_vector(fields["values"])).otherwise(sparse)
 
 
 def _udf(declare: Any, task: Task, batch: Any, returned: StructType) -> Any:
@@ -40,6 +56,6 @@ def _to_arrow(table: pd.DataFrame, kind: pa.StructType) -> pa.Array:
 
 
 def _to_pandas(column: pa.Array) -> Any:
-    """Within a struct, Spark takes a vector as a dict of its fields."""
+    """Spark takes an inner struct as a dict of its fields."""
     is_vector = pa.types.is_struct(column.type)
     return pd.Series(column.to_pylist(), dtype=object) if is_vector else column.to_numpy()
