@@ -82,10 +82,10 @@ def load(names: list[str], scale: float) -> Iterator[tuple[str, Dataset]]:
 def compare(objective: Objective, name: str, data: Dataset) -> list[Comparison]:
     chosen = objective.metrics(data)
     scores = np.empty((len(chosen), 2, SPLITS))
-    for seed in range(SPLITS):
+    for seed in range(SPLITS):  # also the libraries', or one draw's luck would count five times
         train, test = split(data, seed)
         for library, predict in enumerate((predict_with_ours, predict_with_lightgbm)):
-            predictions = predict(objective, train, test)
+            predictions = predict(objective, train, test, seed)
             scores[:, library, seed] = [metric.score(test, predictions) for metric in chosen]
     title = name if objective.name == "plain" else f"{objective.name}: {name}"
     return [Comparison(title, metric, *pair) for metric, pair in zip(chosen, scores, strict=True)]

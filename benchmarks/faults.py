@@ -75,8 +75,9 @@ def measure(name: str, scale: float) -> list[str]:
     seconds, outcome = timed(lambda: fit(rows), strike, giving_up)
     strike.join()
     rows.unpersist()
-    figures = calm, seconds, strike.replaced_in, (seconds - strike.replaced_in) / calm
-    return [name, *(f"{own:.2f}" for own in figures), described(outcome, expected)]
+    ratio = "" if isinstance(outcome, Exception) else f"{(seconds - strike.replaced_in) / calm:.2f}"
+    figures = (f"{own:.2f}" for own in (calm, seconds, strike.replaced_in))
+    return [name, *figures, ratio, described(outcome, expected)]
 
 
 def described(outcome: Any, expected: Any) -> str:
@@ -96,6 +97,7 @@ def main() -> None:
     session.SPARK_ARGUMENTS += ["--master", f"local-cluster[{CORES},1,6144]"]
     session.SPARK_ARGUMENTS += ["--conf", "spark.executor.memory=6g"]
     rows = [measure(name, options.scale) for name in options.only]
+    session.local_spark().stop()
     print(describe_machine())
     header = ["contender", "undisturbed, s", "with the loss, s", "Spark's replacing, s"]
     print_table([*header, "ratio without that", "outcome"], rows)

@@ -25,9 +25,9 @@ from benchmarks.session import local_spark
 from benchmarks.settings import BEST_FIRST
 
 
-def predict_with_ours(objective: Objective, train: Dataset, test: Dataset) -> np.ndarray:
+def predict_with_ours(objective: Objective, train: Dataset, test: Dataset, seed: int) -> np.ndarray:
     with TemporaryDirectory() as scratch:
-        estimator = _our_estimator(train).setParams(**objective.ours)
+        estimator = _our_estimator(train).setParams(seed=seed, **objective.ours)
         model = estimator.fit(_to_spark(train, Path(scratch, "train")))
         scored = model.transform(_to_spark(test, Path(scratch, "test")))
         output = vector_to_array(col("probability")) if train.classes else col("prediction")
@@ -35,12 +35,15 @@ def predict_with_ours(objective: Objective, train: Dataset, test: Dataset) -> np
     return np.array(table["output"].to_pylist())
 
 
-def predict_with_lightgbm(objective: Objective, train: Dataset, test: Dataset) -> np.ndarray:
+def predict_with_lightgbm(
+    objective: Objective, train: Dataset, test: Dataset, seed: int
+) -> np.ndarray:
     estimator: Any = LGBMClassifier if train.classes else LGBMRegressor
     queries = {}
     if train.groups is not None:
         estimator, queries = LGBMRanker, {"group": np.unique(train.groups, return_counts=True)[1]}
-    model = estimator(n_jobs=CORES, **BEST_FIRST.for_lightgbm(), **objective.lightgbm)
+    params = BEST_FIRST.for_lightgbm() | objective.lightgbm
+    model = estimator(n_jobs=CORES, bagging_seed=seed, feature_fraction_seed=seed, **params)
     model.fit(_with_pandas_categories(train).features, train.labels, **queries)
     predict = model.predict_proba if train.classes else model.predict
     return predict(_with_pandas_categories(test).features)
