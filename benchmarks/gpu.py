@@ -39,7 +39,7 @@ def fit_ours(table: pa.Table, trees: int, *, on_gpu: bool) -> TreeLearner:
         move_to_gpu(learner, lambda: None)
     with ThreadPoolExecutor(CORES) as threads:
         parts = threads.map(lambda rows: list(learner.to_blocks(rows)), data.rows)
-        blocks = [block for part in parts for block in part]
+        blocks: list[Any] = [block for part in parts for block in part]
     transport = LocalTransport(blocks, 1 if on_gpu else CORES)
     train(learner, learner.program, lambda _: transport, data.survey.tally)
     return learner

@@ -3,7 +3,7 @@
 from benchmarks import contenders as c
 from benchmarks.settings import BEST_FIRST, DEPTH_SIX, EVERY_COLUMN, EXACT, MANY_LEAVES
 
-NATIVE_PEERS = {
+NATIVE_PEERS: dict[str, type[c.Contender]] = {
     "lightgbm": c.LightGBM,
     "lightgbm-quantised": c.QuantisedLightGBM,
     "xgboost": c.XGBoost,

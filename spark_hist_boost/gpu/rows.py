@@ -45,7 +45,7 @@ class GpuRows(ScoredRows):
     def derive(self, iteration: int, scale: np.ndarray, top: float) -> tuple[Message, None]:
         loss, sums = self._problem.loss, cuda.to_device(np.zeros(SUM_WORDS, np.int64))
         given = self._labels, self._weights, float(loss.shape), tuple(np.ldexp(1.0, scale))
-        kernel = deriving_kernel(loss.__class__)
+        kernel = deriving_kernel(loss.__class__)  # type: ignore[arg-type]  # classes do hash
         card.launch(kernel, 1, self.training, self.scores, *given, self.pairs, sums)
         magnitudes = [carried(own) for own in sums.copy_to_host().reshape(-1, DIGITS)]
         return {MAGNITUDES: np.array(magnitudes)}, None
