@@ -10,6 +10,7 @@ from pyspark.sql import DataFrame
 
 from spark_hist_boost.cluster.versions import is_stopped
 from spark_hist_boost.errors import FitError, InputError
+from spark_hist_boost.interrupts import noting_interrupts
 from spark_hist_boost.rounds.roles import StateLost
 
 SPARK_ERRORS = (Py4JError, PySparkException)
@@ -64,7 +65,8 @@ def as_loss(error: BaseException) -> FitError | StateLost:
 @contextmanager
 def short_errors(rows: DataFrame) -> Iterator[None]:
     try:
-        yield
+        with noting_interrupts():
+            yield
     except AttributeError:
         if is_stopped(rows.sparkSession):  # this is how PySpark then fails
             raise FitError("Spark was stopped during the fit.") from None

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from spark_hist_boost.errors import FitError
+from spark_hist_boost.interrupts import raise_if_interrupted
 from spark_hist_boost.progress import report
 from spark_hist_boost.rounds.checkpoints import Checkpoints
 from spark_hist_boost.rounds.message import Message
@@ -75,8 +76,10 @@ def train(
                         if checkpoints is not None and checkpoints.is_due(progress):
                             checkpoints.save(progress.done, learner.state(exchange))
                         report(progress)
+                        raise_if_interrupted()
                     return traffic
                 except StateLost as error:
+                    raise_if_interrupted()
                     loss, error.after_progress = error, furthest > before
                 finally:
                     traffic.bytes_moved += transport.bytes_moved
