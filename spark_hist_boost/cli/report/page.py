@@ -27,12 +27,11 @@ def report_page(record: dict[str, Any], model: Any, test: DataFrame) -> str:
     """`record` is the content of metrics.json."""
     title = escape(f"{record['task'].capitalize()} of {record['label']}")
     rows = ", ".join(f"{count:,} {name}" for name, count in record["rows"].items())
-    scorable = bool(record["test"])
-    quality = _figures(_quality(record, model, test)) if scorable else ""
+    scorable = test if record["test"] else None
     sections = {
-        "Test results": quality and _table(record["test"].items()) + quality,
+        "Test results": _test_results(record, model, scorable),
         "Learning curves": _figures(_learning(record)),
-        "Features": _figures(_features(model, test if scorable else None)),
+        "Features": _figures(_features(model, scorable)),
         "Cross-validation": _tuning(record.get("crossValidation")),
         "Where the time went": _figures(_time(record)),
         "Params": _table(record["params"].items()),
@@ -50,6 +49,12 @@ def report_page(record: dict[str, Any], model: Any, test: DataFrame) -> str:
 
 
 Figure = tuple[str, str, str]  # a title, a note and the chart
+
+
+def _test_results(record: dict[str, Any], model: Any, test: DataFrame | None) -> str:
+    if test is None:
+        return ""
+    return _table(record["test"].items()) + _figures(_quality(record, model, test))
 
 
 def _quality(record: dict[str, Any], model: Any, test: DataFrame) -> Iterator[Figure]:
