@@ -62,9 +62,8 @@ class OnSpark(Contender):
 class HistBoost(OnSpark):
     def __init__(self, workload: str, settings: Settings, execution: str, **params: Any) -> None:
         super().__init__(workload, settings)
-        self.execution, self._params = execution, params
-        if execution != "auto":
-            params.setdefault("numWorkers", CORES)
+        workers = {} if execution == "auto" else {"numWorkers": CORES}
+        self.execution, self._params = execution, workers | params
 
     def fit(self, data: DataFrame, settings: Settings) -> Any:
         from spark_hist_boost import HistBoostClassifier

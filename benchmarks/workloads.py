@@ -11,7 +11,7 @@ flights 290,000 real flights, with their columns of text
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -123,6 +123,7 @@ def _broad_table(rows: int, rng: np.random.Generator) -> pa.Table:
     return table
 
 
+@cache
 def _flights() -> pa.Table:
     """Shuffled: the first rows are for training, and the next ones are held out."""
     from benchmarks import datasets  # late, to keep scikit-learn out of the memory figures
