@@ -33,6 +33,7 @@ from tests.cluster.faults import (
     in_mid_task,
     kill_its_executor,
     python_workers,
+    resident_workers,
 )
 from tests.frames import frame, halves, same_trees, sample_frame, sparse_rows
 from tests.linear.local import linear_sample
@@ -138,9 +139,10 @@ def frozen_workers():
         frozen.append(worker)
 
     try:
-        for execution in EXECUTIONS:
-            with after_iteration(1, in_mid_task(freeze)):
-                trial.check(execution)
+        with after_iteration(1, in_mid_task(freeze)):
+            trial.check("jobs")
+        with after_iteration(1, lambda: freeze(resident_workers()[0])):
+            trial.check("resident")
         assert len(frozen) == 2
     finally:
         for worker in frozen:

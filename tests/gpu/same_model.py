@@ -28,11 +28,17 @@ RANDOM = np.random.default_rng(0)
 WEIGHTS, OFFSETS = RANDOM.integers(1, 9, ROWS) / 7, RANDOM.normal(0, 0.3, ROWS)
 
 
+def shared_array(block, shape, dtype):
+    """The simulator's own looks and then allocates, so two threads can get different arrays."""
+    return block._allocations.setdefault(sys._getframe(1).f_lineno, np.empty(shape, dtype))
+
+
 @pytest.fixture(autouse=True)
 def small_launches(monkeypatch):
     """A simulated thread is a Python thread. Few rows must still fill several blocks and tiles."""
     if IS_SIMULATED:
         sys.setswitchinterval(1e-5)  # the simulator waits for its threads in a busy loop
+        monkeypatch.setattr("numba.cuda.simulator.kernelapi.FakeCUDAShared.array", shared_array)
         for module, name, value in [
             (card, "THREADS", 3),
             (card, "MOST_BLOCKS", 2),
