@@ -27,6 +27,7 @@ _SHARED_SOURCES = (
     "losses/elementary.py",
     "trees/gain.py",
     "trees/histogram.py",
+    "trees/packing.py",
     "trees/sampling.py",
     "trees/sorting.py",
 )

@@ -18,7 +18,8 @@ SUM_WORDS = 3 * DIGITS  # of the gradients, the hessians and the losses
 _AS_TESTED = {} if cuda.config.ENABLE_CUDASIM else {"lto": False}
 
 _exp, _log = on_device(elementary.exp), on_device(elementary.log)
-_quantised, _class_terms = on_device(fixed_point.quantised), on_device(classification.class_terms)
+_quantised, _dither = on_device(fixed_point.quantised), on_device(fixed_point.dither)
+_class_terms = on_device(classification.class_terms)
 
 
 @device_function
@@ -35,20 +36,27 @@ def _add_magnitude(value: float, digits: Any, first: int) -> None:
 
 
 @device_function
-def _keep(terms: tuple, weight: float, factors: tuple, pair: Any, digits: Any) -> None:
+def _keep(terms: tuple, weight: float, rounding: tuple, pair: Any, digits: Any) -> None:
+    """`rounding` has the factors of the gradient and of the hessian, and the dither."""
     for lane in range(2):
         value = times(terms[lane], weight)
-        pair[lane] = _quantised(value, factors[lane])
+        pair[lane] = _quantised(value, rounding[lane], rounding[2])
         _add_magnitude(value, digits, lane * DIGITS)
 
 
 def _one_output(formula: Any) -> Any:
     @device_function
     def derive_row(
-        scores: Any, label: float, shape: float, weight: float, factors: tuple, pairs: Any, own: Any
+        scores: Any,
+        label: float,
+        shape: float,
+        weight: float,
+        rounding: tuple,
+        pairs: Any,
+        own: Any,
     ) -> float:
         gradient, hessian, loss = formula(scores[0], label, shape)
-        _keep((gradient, hessian), weight, factors, pairs[0], own)
+        _keep((gradient, hessian), weight, rounding, pairs[0], own)
         return loss
 
     return derive_row
@@ -56,7 +64,7 @@ def _one_output(formula: Any) -> Any:
 
 @device_function
 def _many_classes(
-    scores: Any, label: float, _: float, weight: float, factors: tuple, pairs: Any, own: Any
+    scores: Any, label: float, _: float, weight: float, rounding: tuple, pairs: Any, own: Any
 ) -> float:
     """The sums run in the order of `classification.softmax`."""
     peak, total = scores[0], 0.0
@@ -66,7 +74,7 @@ def _many_classes(
         total += _exp(scores[output] - peak)
     for output in range(len(scores)):
         terms = _class_terms(_exp(scores[output] - peak) / total, label == output, len(scores))
-        _keep(terms, weight, factors, pairs[output], own)
+        _keep(terms, weight, rounding, pairs[output], own)
     return peak + _log(total) - scores[int(label)]
 
 
@@ -81,7 +89,15 @@ def deriving_kernel(kind: type) -> Any:
 
     @cuda.jit(**_AS_TESTED)
     def derive(
-        scores: Any, labels: Any, weights: Any, shape: float, factors: tuple, pairs: Any, sums: Any
+        scores: Any,
+        labels: Any,
+        weights: Any,
+        shape: float,
+        factors: tuple,
+        keys: Any,
+        turn: int,
+        pairs: Any,
+        sums: Any,
     ) -> None:
         """For as many rows as there are labels. A single weight stands for all."""
         own = cuda.local.array(SUM_WORDS, np.int64)
@@ -89,8 +105,9 @@ def deriving_kernel(kind: type) -> Any:
             own[word] = 0
         for row in range(first_item(), len(labels), item_step()):
             weight = weights[min(row, len(weights) - 1)]
+            rounding = factors[0], factors[1], _dither(keys[row], turn) if len(keys) else 0.0
             loss = derive_row(
-                scores[:, row], labels[row], shape, weight, factors, pairs[:, row], own
+                scores[:, row], labels[row], shape, weight, rounding, pairs[:, row], own
             )
             _add_magnitude(times(loss, weight), own, 2 * DIGITS)
         for word in range(SUM_WORDS):

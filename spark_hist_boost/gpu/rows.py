@@ -31,6 +31,7 @@ class GpuRows(ScoredRows):
         self._labels = cuda.to_device(store["labels"][: self.training])
         self._weights = cuda.to_device(store["weights"] if len(store["weights"]) else np.ones(1))
         self._keys = cuda.to_device(store["row_keys"][: self.training])
+        self._dither_keys = cuda.to_device(store["dither_keys"])
         self._bag = cuda.device_array((len(self._keys), 1), np.uint8)
 
     def reset(self, saved: np.ndarray) -> None:
@@ -45,8 +46,9 @@ class GpuRows(ScoredRows):
     def derive(self, iteration: int, scale: np.ndarray, top: float) -> tuple[Message, None]:
         loss, sums = self._problem.loss, cuda.to_device(np.zeros(SUM_WORDS, np.int64))
         given = self._labels, self._weights, float(loss.shape), tuple(np.ldexp(1.0, scale))
+        dithers = self._dither_keys, self._turn(iteration)
         kernel = deriving_kernel(loss.__class__)  # type: ignore[arg-type]  # classes do hash
-        card.launch(kernel, 1, self.training, self.scores, *given, self.pairs, sums)
+        card.launch(kernel, 1, self.training, self.scores, *given, *dithers, self.pairs, sums)
         magnitudes = [carried(own) for own in sums.copy_to_host().reshape(-1, DIGITS)]
         return {MAGNITUDES: np.array(magnitudes)}, None
 

@@ -18,7 +18,7 @@ from spark_hist_boost.trees.problem import Problem
 from spark_hist_boost.trees.protocol import ListedSplit, Step
 from spark_hist_boost.trees.shard import TreeShard
 
-_ROW_BYTES, _OUTPUT_BYTES = 41, 32  # besides the bins, at most
+_ROW_BYTES, _OUTPUT_BYTES = 43, 32  # besides the bins, at most
 _SPARE_BYTES = 1 << 29  # for a round's histograms, the kernels and their local arrays
 
 

@@ -1,5 +1,10 @@
-"""Gradients as integers, whose sums are the same in any order."""
+"""Gradients as integers, whose sums are the same in any order.
 
+At full precision they are as large as their sum allows. At low precision the mean one has 11 bits,
+and each is rounded up or down by its row's *dither*, so that the errors cancel in a sum.
+"""
+
+import math
 from fractions import Fraction
 
 import numpy as np
@@ -11,6 +16,7 @@ _SUM_BITS = 62  # rounding adds at most half a unit a row, which the 63rd bit ab
 _LIMIT = 2.0**_SUM_BITS
 _STEP = 4  # scales lie this many bits apart, so one tree's scale nearly always suits the next
 _MAX_BITS = 960  # keeps 2.0**bits and its inverse normal floats
+_MEAN_BITS = 11
 
 
 def scale_bits(magnitude: Fraction) -> int:
@@ -20,24 +26,46 @@ def scale_bits(magnitude: Fraction) -> int:
     return min((_SUM_BITS - exponent) // _STEP * _STEP, _MAX_BITS)
 
 
+def low_scale_bits(magnitude: Fraction, count: int) -> int:
+    """As `scale_bits`, for `count` values at low precision."""
+    return min(_MEAN_BITS - math.frexp(magnitude / count)[1], _MAX_BITS)
+
+
 def whole_weights(weights: np.ndarray, total: Fraction) -> np.ndarray:
     """int64, in proportion to these weights, which are some of those that add up to `total`."""
     return np.rint(np.ldexp(weights, scale_bits(total))).astype(np.int64)
 
 
+def turn_of(iteration: int) -> int:
+    """By the golden ratio, so that a row's dithers spread evenly over the iterations."""
+    return iteration * 40503 % 65536
+
+
 @helper
-def quantised(value: float, factor: float) -> np.int64:
+def dither(key: int, turn: int) -> float:
+    """Between -0.5 and 0.5, from 16 bits of a row's hash."""
+    return ((key + turn & 0xFFFF) - 32767.5) / 65536
+
+
+@helper
+def quantised(value: float, factor: float, added: float) -> np.int64:
     """Clipping only happens under a scale that gets rejected."""
-    return nearest_whole(min(_LIMIT, max(-_LIMIT, value * factor)))
+    return nearest_whole(min(_LIMIT, max(-_LIMIT, value * factor + added)))
 
 
 @kernel
 def quantise(
-    gradients: np.ndarray, hessians: np.ndarray, factors: np.ndarray, pairs: np.ndarray
+    gradients: np.ndarray,
+    hessians: np.ndarray,
+    factors: np.ndarray,
+    keys: np.ndarray,
+    turn: int,
+    pairs: np.ndarray,
 ) -> None:
-    """Round to `pairs`, int64 (rows, 2)."""
-    gradient_factor, hessian_factor = factors[0], factors[1]
+    """Round to `pairs`, int64 (rows, 2). Without `keys`, to the nearest."""
+    gradient_factor, hessian_factor, is_dithered = factors[0], factors[1], len(keys) > 0
     flat = pairs.reshape(-1)  # the loop runs on vectors only if it knows the stride
     for i in range(len(gradients)):
-        flat[2 * i] = quantised(gradients[i], gradient_factor)
-        flat[2 * i + 1] = quantised(hessians[i], hessian_factor)
+        added = dither(keys[i], turn) if is_dithered else 0.0
+        flat[2 * i] = quantised(gradients[i], gradient_factor, added)
+        flat[2 * i + 1] = quantised(hessians[i], hessian_factor, added)

@@ -8,7 +8,7 @@ from spark_hist_boost.ml import checks
 from spark_hist_boost.ml.params import CheckpointParams, ColumnParams, ExecutionParams
 from spark_hist_boost.ml.stage_params import setting
 from spark_hist_boost.trees.limits import MOST_DEPTH, MOST_LEAVES
-from spark_hist_boost.trees.settings import TreeSettings
+from spark_hist_boost.trees.settings import LOW_PRECISION_ROWS, TreeSettings
 
 _DEFAULT = TreeSettings()
 
@@ -33,7 +33,9 @@ class TreeParams(ColumnParams, ExecutionParams, CheckpointParams):
         _DEFAULT.max_depth, checks.whole(-1, MOST_DEPTH), "most splits above a leaf; -1: any"
     )
     maxBins = setting(
-        _DEFAULT.max_bins, checks.whole(2, 65535), "most bins for a feature, besides missing values"
+        _DEFAULT.max_bins,
+        checks.whole(2, 65535),
+        "most bins for a numeric feature, besides missing values",
     )
     minInstancesPerNode = setting(
         _DEFAULT.min_instances_per_node, checks.whole(1), "fewest rows in a leaf"
@@ -119,7 +121,7 @@ class TreeParams(ColumnParams, ExecutionParams, CheckpointParams):
     validationTol = setting(
         _DEFAULT.validation_tol,
         checks.at_least_zero,
-        "the share of the best metric by which a better one must beat it",
+        "the share of the best metric (or of 0.01, if that is more) by which a better one must beat it",
     )
     treeLearner = setting(
         _DEFAULT.tree_learner,
@@ -132,6 +134,13 @@ class TreeParams(ColumnParams, ExecutionParams, CheckpointParams):
         _DEFAULT.split_method,
         checks.one_of("hist", "exact"),
         "hist: between bins; exact: between any two values, which implies the column learner",
+    )
+    gradientPrecision = setting(
+        _DEFAULT.gradient_precision,
+        checks.one_of("auto", "full", "low"),
+        "low: gradients are rounded to about 11 bits, which is faster; auto: low from "
+        f"{LOW_PRECISION_ROWS:,} rows, unless splits are exact. The absolute, Huber and quantile "
+        "losses always have full precision",
     )
     device = setting(
         "cpu", checks.one_of("cpu", "cuda"), "cpu, or cuda for GPUs; it never changes the model"

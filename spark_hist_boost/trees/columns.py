@@ -21,22 +21,22 @@ Marks = AbstractContextManager[tuple[np.ndarray, np.ndarray]]
 def lay_out_columns(layout: Layout, block: ArrayBlock, store: Store) -> None:
     """Takes the bins out of `block`, so that they are freed as soon as they are copied."""
     by_column = columns_from(block.by_row.pop("bins"))
-    store["by_column"], store["by_row"] = by_column, layout.packing.rows_from(by_column)
+    store["by_column"], store["slabs"] = by_column, layout.packing.slabs_from(by_column)
     if layout.has_sparse:
         lay_out_sparse(layout, block.by_row[LENGTHS], block.by_entry.pop("cells"), store)
 
 
 class Columns:
-    def __init__(self, layout: Layout, store: Store) -> None:
+    def __init__(self, layout: Layout, store: Store, *, low_precision: bool) -> None:
         self._layout, self._by_column = layout, store["by_column"]
-        self._dense = DenseBuilder(store["by_row"], layout.packing)
+        self._dense = DenseBuilder(store["slabs"], layout.packing, in_words=low_precision)
         self._sparse = SparseColumns(store) if layout.has_sparse else None
         rows = self._by_column.shape[1]
         self._marks = np.zeros(rows * layout.has_sparse, self._by_column.dtype)
 
     def histogram(self, rows: np.ndarray, pairs: np.ndarray, draw: np.ndarray) -> Histogram:
         tree = self._layout.of_tree(draw)
-        dense = self._dense.build(rows, pairs, tree.places, tree.starts)
+        dense = self._dense.build(rows, pairs, tree.starts)
         if len(dense):
             total = _sum_of_bins(dense[: tree.starts[tree.places[0] + 1]])
         else:

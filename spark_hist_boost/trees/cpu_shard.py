@@ -19,7 +19,8 @@ from spark_hist_boost.trees.shard import TreeShard
 class CpuShard(TreeShard):
     def __init__(self, problem: Problem, store: Store, layout: Layout) -> None:
         super().__init__(problem, store, ScoredRows(problem, store))
-        self._layout, self._columns, self._order = layout, Columns(layout, store), store["order"]
+        self._layout, self._order = layout, store["order"]
+        self._columns = Columns(layout, store, low_precision=problem.low_precision)
         self._spare = np.empty(self.rows, np.uint32)
 
     @abstractmethod

@@ -7,7 +7,6 @@ import numpy as np
 
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.losses.exact import DIGITS, from_digits
-from spark_hist_boost.losses.fixed_point import scale_bits
 from spark_hist_boost.losses.regression import RobustLoss
 from spark_hist_boost.rounds.message import Message, with_prefix
 from spark_hist_boost.rounds.roles import Exchange, expected
@@ -76,10 +75,11 @@ class Iteration:
                     f"The gradients overflowed after {self._number} iterations. Scale down the "
                     "label, weight or offset column, lower stepSize, or set maxLeafStep."
                 )
-            guess, self.scale = self.scale, np.array([scale_bits(gradients), scale_bits(hessians)])
+            shifts = [self._problem.scale_for(own) for own in (gradients, hessians)]
+            guess, self.scale = self.scale, np.array(shifts)
             if self._by_gradient:
                 self._top = bagging.least_top_importance(self._problem.settings, result)
-            if not roots or guess.tolist() == self.scale.tolist():
+            if not roots or guess.tolist() == shifts:
                 self.rules = self._problem.rules(self.scale)
                 return loss, result
 

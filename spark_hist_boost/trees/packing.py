@@ -2,6 +2,8 @@
 
 A histogram costs one add for each byte of a row. So in the row copy, columns with few bins share a
 byte, as the digits of one number. Their own histograms are the margins of their group's.
+
+The row copy is cut into *slabs* of a few groups each, whose cells fit in the CPU's cache together.
 """
 
 from typing import NamedTuple
@@ -10,6 +12,7 @@ import numpy as np
 
 from spark_hist_boost.data.runs import offsets_of
 
+SLAB = 32  # groups, at most
 _VALUES_IN_A_BYTE = 256
 _CELLS_AT_ONCE = 1 << 16  # transposed in pieces that stay in the CPU's cache
 
@@ -19,7 +22,6 @@ class Packing(NamedTuple):
 
     members: np.ndarray
     bounds: np.ndarray
-    groups: np.ndarray  # of each column
     factors: np.ndarray  # of each column: the place value of its digit
     sizes: np.ndarray  # of each group: how many values it can have
 
@@ -36,19 +38,23 @@ class Packing(NamedTuple):
             groups[column], factors[column] = len(sizes) - 1, sizes[-1]
             sizes[-1] *= count
         bounds = offsets_of(np.bincount(groups))
-        return cls(members, bounds, groups, factors, np.array(sizes, np.int64))
+        return cls(members, bounds, factors, np.array(sizes, np.int64))
 
-    def rows_from(self, by_column: np.ndarray) -> np.ndarray:
-        """(rows, groups), from (columns, rows)."""
-        by_row = np.empty((by_column.shape[1], len(self.sizes)), by_column.dtype)
+    def slabs_from(self, by_column: np.ndarray) -> np.ndarray:
+        """(slabs, rows, groups in each), from (columns, rows). The last slab may end in zeros."""
+        count = max(-(-len(self.sizes) // SLAB), 1)
+        width = -(-len(self.sizes) // count)
+        slabs = np.zeros((count, by_column.shape[1], width), by_column.dtype)
         factors, counts = self.factors.astype(by_column.dtype)[:, None], np.diff(self.bounds)
-        for rows in _pieces(*by_column.shape[::-1]):
+        for rows in _pieces(by_column.shape[1], width):
             packed = by_column[self.members[self.bounds[:-1]], rows]
             for digit in range(1, counts.max(initial=0)):
                 columns = self.members[self.bounds[:-1][counts > digit] + digit]
                 packed[counts > digit] += by_column[columns, rows] * factors[columns]
-            by_row[rows] = packed.T
-        return by_row
+            for number, slab in enumerate(slabs):
+                own = packed[number * width : (number + 1) * width]
+                slab[rows, : len(own)] = own.T
+        return slabs
 
 
 def columns_from(bins: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from spark_hist_boost.data.blocks import GROUPS, HASHES, HELD_OUT, Arrays
 from spark_hist_boost.data.runs import run_bounds
 from spark_hist_boost.errors import FitError
 from spark_hist_boost.losses.exact import ExactSum
-from spark_hist_boost.losses.fixed_point import quantise
+from spark_hist_boost.losses.fixed_point import quantise, turn_of
 from spark_hist_boost.losses.loss import Derivatives, Truth
 from spark_hist_boost.rounds.message import Message
 from spark_hist_boost.rounds.roles import Store
@@ -36,6 +36,8 @@ def lay_out_rows(problem: Problem, by_row: Arrays, store: Store) -> None:
     queries = np.union1d(run_bounds(groups), [training]) if len(groups) else np.empty(0, np.int64)
     sampled = problem.settings.samples_rows
     store["row_keys"] = bagging.row_keys(hashes, groups, queries) if sampled else hashes[:0].copy()
+    content = hashes ^ groups if len(groups) else hashes  # a query's id does not count
+    store["dither_keys"] = content[: training * problem.low_precision].astype(np.uint16)
     store["training"], store["queries"] = np.array([training]), queries
     store["labels"], store["starts"] = by_row["labels"], by_row["starts"]
     store["weights"] = _weights(by_row, problem.class_weights, training)
@@ -83,8 +85,9 @@ class ScoredRows:
                     importances[rows] = bagging.importances(derivatives)
                 if top:
                     bag[rows] = self._amplify(derivatives, importances[rows] < top, rows, iteration)
+                dithers = self._store["dither_keys"][rows], self._turn(iteration)
                 for gradients, hessians, pairs in zip(*derivatives[:2], self.pairs, strict=True):
-                    quantise(gradients, hessians, factors, pairs[rows])
+                    quantise(gradients, hessians, factors, *dithers, pairs[rows])
         reports = {MAGNITUDES: np.array([total.digits() for total in sums])}
         if by_gradient and not top:
             reports |= bagging.importance_report(importances)
@@ -116,6 +119,9 @@ class ScoredRows:
 
     def _overall(self, iteration: int) -> int:
         return self._problem.earlier_iterations + iteration
+
+    def _turn(self, iteration: int) -> int:
+        return turn_of(self._overall(iteration))
 
     def _drawn(self, rows: slice, rate: float, iteration: int) -> np.ndarray:
         return bagging.is_kept(self._store["row_keys"][rows], *self._draw(rate, iteration))

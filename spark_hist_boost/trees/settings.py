@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+LOW_PRECISION_ROWS = 100_000  # with fewer, building histograms is a small part of a fit
+
 
 @dataclass(frozen=True)
 class TreeSettings:
@@ -34,6 +36,7 @@ class TreeSettings:
     interaction_constraints: Sequence[Sequence[int]] = ()  # groups of slots
     tree_learner: str = "data"
     split_method: str = "hist"
+    gradient_precision: str = "auto"
     top_k: int = 20
     max_memory_in_mb: int = 512
 

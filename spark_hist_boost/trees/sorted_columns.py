@@ -16,7 +16,7 @@ from spark_hist_boost.trees.exact_splits import ALL_PRESENT, ZERO, best_boundary
 from spark_hist_boost.trees.gain import Rules, Sums, bars
 from spark_hist_boost.trees.packing import Packing
 from spark_hist_boost.trees.search import Candidate
-from spark_hist_boost.trees.sorting import COLUMN, MISSING, NEGATIVE, RANK_SHIFT, STOP, STRETCHES
+from spark_hist_boost.trees.sorting import COLUMN, MISSING, NEGATIVE, RANK_SHIFT, STOP
 
 _ROW_BITS = np.uint64(0xFFFFFFFF)
 
@@ -38,7 +38,7 @@ class SortedColumns:
         self._store, self._entries, self._order = store, store["entries"], store["entry_order"]
         self._bounds, self._values = store["bounds"], store["rank_values"]
         self._rank_columns = store["rank_columns"]
-        self._starts = np.arange(store["stretches"].shape[1] + 1) * STRETCHES
+        self._starts = store["stretch_starts"]
         self._builder = DenseBuilder(store["stretches"], Packing.of(self._starts))
         self._spare = np.empty(len(self._entries), np.uint64)
         self._marks = np.empty(rows, np.uint8)
@@ -62,7 +62,7 @@ class SortedColumns:
 
     def stretches(self, rows: np.ndarray, pairs: np.ndarray) -> np.ndarray:
         """The sums of these rows in each stretch."""
-        return self._builder.build(rows, pairs, np.arange(len(self._starts) - 1), self._starts)
+        return self._builder.build(rows, pairs, self._starts)
 
     def best(self, node: int, search: Search, widest: int) -> list[Candidate]:
         """The node's best split, if it has one."""

@@ -16,6 +16,7 @@ from spark_hist_boost.data.column_blocks import ColumnBlock
 from spark_hist_boost.data.runs import run_bounds
 from spark_hist_boost.errors import FitError
 from spark_hist_boost.rounds.roles import Store
+from spark_hist_boost.trees.packing import Packing
 
 RANK_SHIFT = np.uint64(32)
 STRETCHES = 256
@@ -46,7 +47,8 @@ def lay_out_sorted(block: ColumnBlock, outputs: int, store: Store) -> None:
     lengths = table[:, STOP] - table[:, NEGATIVE]
     store["rank_columns"] = np.arange(len(table), dtype=np.uint32).repeat(lengths)
     store["peaks"] = np.zeros(outputs, np.int64)
-    store["stretches"] = stretches.T.copy()
+    starts = store["stretch_starts"] = np.arange(len(stretches) + 1) * STRETCHES
+    store["stretches"] = Packing.of(starts).slabs_from(stretches)
     store["rank_values"] = np.concatenate(distinct, dtype=np.float64)
     store["entries"], store["entry_order"] = entries, np.zeros((outputs, used), np.uint64)
 

@@ -62,7 +62,17 @@ def test_kernels_compile(kernel, types):
 
 @pytest.mark.parametrize("loss", LOSSES)
 def test_gradients_round_as_on_the_cpu(loss):
-    types = [SCORES, FLOATS, FLOATS, float64, UniTuple(float64, 2), PAIRS, WORDS]
+    types = [
+        SCORES,
+        FLOATS,
+        FLOATS,
+        float64,
+        UniTuple(float64, 2),
+        uint16[::1],
+        int64,
+        PAIRS,
+        WORDS,
+    ]
     ptx = ptx_of(deriving_kernel(loss), types)
     assert "mul.rn.f64" in ptx
     assert not fusable(ptx)

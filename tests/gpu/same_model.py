@@ -71,6 +71,11 @@ def test_classes_with_sampling_and_validation(classes):
     check(*sample(ROWS, classes=classes), classify=True, **sampling, **validation)
 
 
+@pytest.mark.parametrize("precision", ["low", "full"])
+def test_gradient_precision(precision):
+    check(*sample(ROWS, classes=2), weights=WEIGHTS, classify=True, gradient_precision=precision)
+
+
 def test_float32_values_sparse_vectors_and_wide_bins():
     x, y = sample(max(ROWS, 300))
     check(x.astype(np.float32), y, max_bins=1000, max_iter=1, min_instances_per_node=1, parts=2)
@@ -108,7 +113,8 @@ def test_magnitudes_are_exact_at_every_exponent():
     sums = cuda.to_device(np.zeros(SUM_WORDS, np.int64))
     given = map(cuda.to_device, (values[None], np.zeros(len(values)), np.ones(1)))
     pairs = cuda.device_array((1, len(values), 2), np.int64)
-    card.launch(deriving_kernel(AbsoluteLoss), 1, len(values), *given, 0.0, (1.0, 1.0), pairs, sums)
+    rounding = (1.0, 1.0), cuda.device_array(0, np.uint16), 0
+    card.launch(deriving_kernel(AbsoluteLoss), 1, len(values), *given, 0.0, *rounding, pairs, sums)
     losses = from_digits(sums.copy_to_host().reshape(3, -1)[2])
     assert losses == ExactSum(absolute=True).add(values).total()
 

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -6,24 +7,36 @@ from spark_hist_boost.trees.dense_builder import DenseBuilder
 from spark_hist_boost.trees.packing import Packing, columns_from
 
 
+@pytest.mark.parametrize("in_words", [False, True])
 @given(st.integers(0, 999), st.integers(1, 70), st.sampled_from([3, 20, 256, 700]), st.booleans())
-def test_histograms_equal_naive_sums(seed, width, widest, all_columns):
+def test_histograms_equal_naive_sums(in_words, seed, width, widest, all_columns):
     rng = np.random.default_rng(seed)
     sizes = rng.integers(1, widest + 1, width)
     starts = np.append(0, np.cumsum(sizes))
     bins = rng.integers(0, sizes, (200, width)).astype(np.uint8 if widest <= 256 else np.uint16)
-    pairs = rng.integers(-(2**50), 2**50, (200, 2))
+    pairs = rng.integers(-(2**50), 2**50, (200, 2)) >> rng.choice([0, 26, 28, 40, 40, 40], (200, 2))
     columns = np.flatnonzero(rng.random(width) < (1 if all_columns else 0.5))
     packing = Packing.of(starts)
-    builder = DenseBuilder(packing.rows_from(columns_from(bins)), packing)
+    builder = DenseBuilder(packing.slabs_from(columns_from(bins)), packing, in_words=in_words)
     wanted = np.repeat(np.isin(range(width), columns), sizes)
     for share in (0.6, 0, 0.05):
         rows = np.flatnonzero(rng.random(200) < share).astype(np.uint32)
         expected = np.zeros((starts[-1], 3), np.int64)
-        built = builder.build(rows, pairs, columns, np.append(0, np.cumsum(wanted))[starts])
+        built = builder.build(rows, pairs, np.append(0, np.cumsum(wanted))[starts])
         for row in rows:
             expected[starts[columns] + bins[row, columns]] += [*pairs[row], 1]
         np.testing.assert_array_equal(built, expected[wanted])
+
+
+@pytest.mark.parametrize("signs", [(1, 1), (1, -1), (-1, 1), (-1, -1)])
+@pytest.mark.parametrize("size", [0, 1, 1024, 2048, 2**24 - 1, 2**24])
+def test_no_word_overflows_when_all_rows_share_a_bin(signs, size):
+    rows, starts, pair = 40_000, np.array([0, 200]), np.array(signs) * size
+    packing = Packing.of(starts)
+    builder = DenseBuilder(packing.slabs_from(np.ones((1, rows), np.uint8)), packing, in_words=True)
+    built = builder.build(np.arange(rows, dtype=np.uint32), np.tile(pair, (rows, 1)), starts)
+    assert built[1].tolist() == [*(pair * rows), rows]
+    assert not built[0].any()
 
 
 def test_narrow_columns_share_bytes():

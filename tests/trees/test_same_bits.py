@@ -22,15 +22,17 @@ SAMPLED = {"subsampling_rate": 0.6, "feature_fraction": 0.8, "feature_subset_str
     parts=st.integers(1, 9),
     workers=st.integers(1, 5),
     sparse=st.booleans(),
+    precision=st.sampled_from(["full", "low"]),
 )
 def test_order_chunks_workers_and_sparsity_change_nothing(
-    seed, classes, params, parts, workers, sparse
+    seed, classes, params, parts, workers, sparse, precision
 ):
     rng = np.random.default_rng(seed)
     x, y = sample(700, seed, classes)
     weights = np.exp(rng.normal(0, 2, 700))
     repeated = rng.integers(0, 700, 1500)
     train = partial(fit, classify=classes > 0, categorical=[4], max_iter=4, **params)
+    train = partial(train, gradient_precision=precision)
     alone = train(x[repeated], y[repeated], weights[repeated])
     order = rng.permutation(repeated)
     transport = partial(LocalTransport, threads=workers)

@@ -72,3 +72,13 @@ def test_voting_learns_nearly_as_much(name):
     voted = fit_variant(name, transport=THREE, tree_learner="voting").learner.objective_history
     assert voted[0] == start
     assert start - voted[-1] > 0.8 * (start - end) > 0
+
+
+def test_low_precision_is_the_same_on_any_workers_and_near_to_full_precision(name):
+    low = partial(fit_variant, name, gradient_precision="low", shuffled=True, parts=4)
+    expected = reference(name, gradient_precision="low")
+    assert low(transport=failing(4, 11)).same_as(expected)
+    assert low(transport=THREE, tree_learner="column").same_as(expected)
+    full = reference(name)
+    assert expected.same_as(full) == (name in ("absolute", "huber", "forest"))  # robust losses
+    assert expected.learner.objective_history == pytest.approx(full.learner.objective_history, 0.02)
