@@ -98,10 +98,13 @@ class StepShard(Shard):
 
 
 def _described(error: Exception) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
+    """Our frames are told by their module, since a user's folder may have the package's name."""
+    frames = list(traceback.walk_tb(error.__traceback__))
     theirs = [
-        frame for frame in frames if "spark_hist_boost" not in frame.filename.split("/")[-3:-1]
+        (frame, line)
+        for frame, line in frames
+        if not frame.f_globals.get("__name__", "").startswith("spark_hist_boost.")
     ]
-    place = (theirs or frames)[0]
+    frame, line = (theirs or frames)[0]
     cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-    return f"A step failed at {place.filename}, line {place.lineno}. {cause}"
+    return f"A step failed at {frame.f_code.co_filename}, line {line}. {cause}"

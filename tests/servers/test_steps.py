@@ -116,3 +116,9 @@ def test_a_push_counts_once_however_often_it_is_computed(monkeypatch):
 def test_a_failing_step_is_reported_with_its_line(step, complaint):
     with pytest.raises(FitError, match=rf"test_steps.py, line \d+\. .*{complaint}"):
         partial(run, workers=3)(step)
+
+
+def test_a_step_in_a_folder_named_like_the_package_is_the_users():
+    step = eval(compile("lambda batch, servers: 1 / 0", "spark_hist_boost/jobs/mine.py", "eval"))
+    with pytest.raises(FitError, match=r"mine.py, line 1\. ZeroDivisionError"):
+        run(step)
