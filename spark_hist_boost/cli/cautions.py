@@ -28,7 +28,7 @@ def warn_of_features(
     rows: DataFrame, features: list[str], label: str, task: Task, total: int
 ) -> list[str]:
     kinds = {name: kind_of(rows.schema[name].dataType) for name in [*features, label]}
-    plain = [name for name in kinds if kinds[name] not in (Kind.VECTOR, Kind.TIME)]
+    plain = [name for name in kinds if kinds[name] in (Kind.NUMBER, Kind.BOOLEAN, Kind.TEXT)]
     if plain == [label] or total < _FEWEST_ROWS:
         return []
     size = min(_SAMPLE_ROWS, _SAMPLE_CELLS // len(plain) + _FEWEST_ROWS)

@@ -5,6 +5,7 @@ import pytest
 from pyspark.ml.linalg import Vectors
 
 from spark_hist_boost import InputError
+from spark_hist_boost.cli.estimators import make_estimator
 from spark_hist_boost.cli.features import choose_features, refuse_doubtful
 from spark_hist_boost.cli.files.table import Kind, Table
 from spark_hist_boost.cli.labels import resolve_label
@@ -137,3 +138,14 @@ def test_ids_leaks_and_later_times_get_warnings(spark, tmp_path, capsys):
     printed = capsys.readouterr().out
     for words in ("an id", "a leak", "(2024-01-01 to 2024-02-17)", "label True: train 0."):
         assert words in printed
+
+
+def test_a_nested_column_named_as_a_feature_is_left_to_the_estimator(spark, tmp_path):
+    rows = spark.range(100).selectExpr("id", "array(id > 9) as flags", "struct(id) as parts")
+    rows.write.parquet(str(tmp_path / "rows"))
+    flags = "--label id --set featuresCols=flags,parts"
+    with (
+        prepared(spark, options(flags, tmp_path / "rows")) as data,
+        pytest.raises(InputError, match="'parts' has type struct"),
+    ):
+        make_estimator(data).fit(data.train)
