@@ -20,7 +20,14 @@ _TREES = {
     "regression": HistBoostRegressor,
     "ranking": HistBoostRanker,
 }
-_OUTPUT_PARAMS = ("predictionCol", "rawPredictionCol", "probabilityCol", "predictedLabelCol")
+_OUTPUT_PARAMS = (
+    "predictionCol",
+    "rawPredictionCol",
+    "probabilityCol",
+    "predictedLabelCol",
+    "leafCol",
+    "contributionCol",
+)
 _READ_BY_METRICS = ("labelCol", "weightCol", "predictionCol", "probabilityCol", "groupCol")
 _LOSS_SHAPES = ("alpha", "huberDelta", "variancePower")
 

@@ -149,3 +149,11 @@ def test_a_nested_column_named_as_a_feature_is_left_to_the_estimator(spark, tmp_
         pytest.raises(InputError, match="'parts' has type struct"),
     ):
         make_estimator(data).fit(data.train)
+
+
+def test_an_output_cannot_take_the_name_of_a_column(spark, data):
+    with (
+        prepared(spark, options("--label delay --set contributionCol=X", data)) as rows,
+        pytest.raises(InputError, match="--set contributionCol=ANOTHER_NAME"),
+    ):
+        make_estimator(rows)
