@@ -4,8 +4,8 @@ spark-submit --properties-file conf/local.conf jobs/mushrooms.py agaricus.txt.tr
 """
 
 import argparse
+import posixpath
 import sys
-from pathlib import PurePosixPath
 
 import pandas as pd
 from pyspark.sql import DataFrame
@@ -36,10 +36,8 @@ def main() -> None:
     parser.add_argument("--names", help="XGBoost's feature map; by default featmap.txt beside it")
     parser.add_argument("--workers", type=int, default=3)
     options = parser.parse_args()
-    rows = read_table(
-        Request(start_spark("mushrooms"), options.data, Spelling(format="libsvm"))
-    ).rows
-    rows = named(rows, options.names or f"{PurePosixPath(options.data).parent}/featmap.txt*")
+    table = read_table(Request(start_spark("mushrooms"), options.data, Spelling(format="libsvm")))
+    rows = named(table.rows, options.names or map_beside(options.data))
     tables = []
     for workers in (1, options.workers):
         model = HistBoostClassifier(**PARAMS, numWorkers=workers).fit(rows)
@@ -49,6 +47,11 @@ def main() -> None:
     if not tables[0].equals(tables[1]):
         raise FitError("The trees differ.")
     say("\nThe same trees, bit for bit.")
+
+
+def map_beside(data: str) -> str:
+    """pathlib would turn hdfs://host into hdfs:/host."""
+    return posixpath.join(posixpath.dirname(data), "featmap.txt*")
 
 
 def named(rows: DataFrame, path: str) -> DataFrame:
