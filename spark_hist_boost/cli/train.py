@@ -109,17 +109,27 @@ def _record(data: Prepared, model: Any, test: dict[str, float], seconds: float) 
 
 
 def _test_metrics(data: Prepared, model: Any, test: DataFrame) -> dict[str, float]:
-    """Faulty test rows, or AUC on one class, cost the metric but not the model."""
-    scored = model.transform(test).persist()
-    metrics = {}
+    """Faulty test rows cost the metrics, but not the model."""
+    scored, metrics = model.transform(test).persist(), {}
     try:
-        for name in estimators.metric_names(model, data):
-            try:
-                with blaming_input("cannot score the test rows"):
-                    metrics[name] = estimators.make_evaluator(model, name).evaluate(scored)
-            except InputError as error:
-                data.warnings.append(warn(f"no test {name}: {error}"))
+        with blaming_input("cannot score the test rows"):
+            scored.count()
+        metrics = _defined_metrics(data, model, scored)
+    except InputError as error:
+        data.warnings.append(warn(f"no test metrics: {error}"))
     finally:
         scored.unpersist()
     say(f"Test: {', '.join(f'{name} {own:.6g}' for name, own in metrics.items()) or 'nothing'}")
+    return metrics
+
+
+def _defined_metrics(data: Prepared, model: Any, scored: DataFrame) -> dict[str, float]:
+    """One that is undefined, such as AUC on one class, is left out."""
+    metrics = {}
+    for name in estimators.metric_names(model, data):
+        try:
+            with blaming_input("cannot compute it"):
+                metrics[name] = estimators.make_evaluator(model, name).evaluate(scored)
+        except InputError as error:
+            data.warnings.append(warn(f"no test {name}: {error}"))
     return metrics

@@ -154,7 +154,7 @@ def test_faulty_test_rows_do_not_cost_the_model(spark, tmp_path):
     flags = ["--data", tmp_path / "train", "--test", tmp_path / "test", "--label", "even"]
     assert run(train, *flags, "--output", tmp_path, *QUICK) == 0
     assert metrics_of(tmp_path)["test"] == {}
-    assert "has 2 features, but" in (tmp_path / "report.html").read_text()
+    assert (tmp_path / "report.html").read_text().count("has 2 features, but") == 1
     assert PipelineModel.load(str(tmp_path / "model")).stages
 
 
