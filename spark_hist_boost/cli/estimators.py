@@ -98,7 +98,7 @@ def fit(estimator: Any, data: Prepared) -> tuple[Any, dict[str, Any] | None]:
         estimatorParamMaps=points,
         evaluator=make_evaluator(estimator, metric),
         numFolds=data.options.folds,
-        foldCol=data.train.columns[-1],
+        foldCol=data.fold_column,
     ).fit(data.train)
     results = []
     for point, mean, spread in zip(points, validator.avgMetrics, validator.stdMetrics, strict=True):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
@@ -29,8 +29,9 @@ from spark_hist_boost.errors import InputError
 
 @dataclass(frozen=True)
 class Prepared:
-    train: DataFrame  # with the validation rows; its last column is the fold
+    train: DataFrame  # with the validation rows
     test: DataFrame
+    fold_column: str
     row_counts: dict[str, int]
     format: str
     task: Task
@@ -38,6 +39,12 @@ class Prepared:
     layout: Layout  # of the rows to score
     options: TrainOptions  # with what was told from the data
     warnings: list[str]
+
+
+class _Marked(NamedTuple):
+    rows: DataFrame  # the estimator's columns, and these two
+    fold_column: str
+    role_column: str
 
 
 @contextmanager
@@ -50,11 +57,12 @@ def prepared(spark: SparkSession, options: TrainOptions) -> Iterator[Prepared]:
     features = choose_features(table, label, options)
     refuse_doubtful(table, label, features, options)
     with blaming_input("cannot select the rows"):
-        rows = _marked_rows(table, label, features, options).persist()
+        marked = _marked_rows(table, label, features, options)
+        marked.rows.persist()
     try:
-        yield _prepared(rows, table, label, features, options)
+        yield _prepared(marked, table, label, features, options)
     finally:
-        rows.unpersist()
+        marked.rows.unpersist()
 
 
 def _columns_asked_for(
@@ -93,35 +101,32 @@ def _layout(table: Table, label: Label, names: list[str], options: TrainOptions)
     return Layout(kinds, table.width, table.first_index, positions, label.sources, spelling)
 
 
-def _marked_rows(
-    table: Table, label: Label, features: Features, options: TrainOptions
-) -> DataFrame:
-    """The estimator's columns, then the fold, then the role."""
+def _marked_rows(table: Table, label: Label, features: Features, options: TrainOptions) -> _Marked:
     spark, where = table.rows.sparkSession, options.where or "true"
     inputs = list(dict.fromkeys([*features.columns, *options.side_columns.values()]))
-    marks = [unused_name(name, [*inputs, label.name]) for name in ("fold", "role")]
+    fold_column, role_column = (unused_name(n, [*inputs, label.name]) for n in ("fold", "role"))
 
     def marked(rows: DataFrame, fold: Column, role: Column) -> DataFrame:
-        own = label.value.alias(label.name), fold.alias(marks[0]), role.alias(marks[1])
+        own = label.value.alias(label.name), fold.alias(fold_column), role.alias(role_column)
         return rows.where(where).select(*map(column, inputs), *own)
 
     drawn = split(table, table.rows.where(where), options)
     rows = marked(table.rows, drawn.fold, drawn.role)
-    if not options.test:
-        return rows
-    needed = [*inputs, *label.sources, *columns_read(spark, where, table.rows.columns, "--where")]
-    test = read_table(Request(spark, options.test, options, _layout(table, label, needed, options)))
-    return rows.union(marked(test.rows, F.lit(0), F.lit("test")))
+    if options.test:
+        filtered_by = columns_read(spark, where, table.rows.columns, "--where")
+        layout = _layout(table, label, [*inputs, *label.sources, *filtered_by], options)
+        test = read_table(Request(spark, options.test, options, layout))
+        rows = rows.union(marked(test.rows, F.lit(0), F.lit("test")))
+    return _Marked(rows, fold_column, role_column)
 
 
 def _prepared(
-    rows: DataFrame, table: Table, label: Label, features: Features, options: TrainOptions
+    marked: _Marked, table: Table, label: Label, features: Features, options: TrainOptions
 ) -> Prepared:
-    role_name = rows.columns[-1]
-    role = F.col(role_name)
-    counts = count_rows(rows, label, role, options)
-    rows = rows.where(column(label.name).isNotNull())
-    train, test = rows.where(role != "test"), rows.where(role == "test").drop(role_name)
+    role = F.col(marked.role_column)
+    counts = count_rows(marked.rows, label, role, options)
+    rows = marked.rows.where(column(label.name).isNotNull())
+    train, test = rows.where(role != "test"), rows.where(role == "test")
     task = choose_task(train if options.test else rows, label, options.task)
     say(f"Task: {task}" + ("" if options.task else " (told from the labels; --task sets it)"))
     say_label_rates(rows, label, role, task)
@@ -131,15 +136,34 @@ def _prepared(
     warnings += warn_of_features(train, features.columns, label.name, task, counts["train"])
     ranges = time_ranges(rows.where(role == "train"), features.columns)
     warnings += warn_of_times(rows.where(role != "train"), ranges, "validation or test rows")
+    validation_column = marked.role_column if "validation" in counts else None
+    return Prepared(
+        train=train.withColumn(marked.role_column, role == "validation"),
+        test=test.drop(marked.role_column),
+        fold_column=marked.fold_column,
+        row_counts=counts,
+        format=table.format,
+        task=task,
+        column_params=_column_params(label, features, validation_column),
+        layout=replace(_scoring_layout(table, label, features, options), time_ranges=ranges),
+        options=replace(options, task=task.name),
+        warnings=warnings,
+    )
+
+
+def _column_params(
+    label: Label, features: Features, validation_column: str | None
+) -> dict[str, Any]:
     params = features.params | {"labelCol": label.name}
     if label.kind is not Kind.NUMBER:
         params["predictedLabelCol"] = "predictedLabel"
-    if "validation" in counts:
-        params["validationIndicatorCol"] = role_name
-    train = train.select(
-        *map(column, rows.columns[:-2]), (role == "validation").alias(role_name), rows.columns[-2]
-    )
+    if validation_column:
+        params["validationIndicatorCol"] = validation_column
+    return params
+
+
+def _scoring_layout(
+    table: Table, label: Label, features: Features, options: TrainOptions
+) -> Layout:
     offset = [name for role, name in options.side_columns.items() if role == "offset"]
-    layout = _layout(table, label, [*features.columns, *offset], options)
-    layout, options = replace(layout, time_ranges=ranges), replace(options, task=task.name)
-    return Prepared(train, test, counts, table.format, task, params, layout, options, warnings)
+    return _layout(table, label, [*features.columns, *offset], options)
