@@ -129,6 +129,14 @@ class FetchPushLogisticRegressionModel(
         return cls(Classes(**state["classes"]), coefficients, state["multinomial"], space)
 
 
+def largest_coefficients(model: FetchPushLogisticRegressionModel, count: int) -> dict[str, float]:
+    """By feature, the largest in magnitude first. Of several classes', each feature's largest."""
+    slots, values = model._coefficients.slots, model._coefficients.values
+    largest = values[np.arange(len(slots)), np.abs(values).argmax(axis=1)]
+    order = np.argsort(-np.abs(largest), kind="stable")[:count]
+    return {model._space.name_of(int(slots[place])): float(largest[place]) for place in order}
+
+
 def _checked_scores(
     coefficients: Coefficients, space: FeatureSpace, features: Features
 ) -> np.ndarray:

@@ -14,6 +14,7 @@ from spark_hist_boost import (
     FetchPushLogisticRegressionModel,
     InputError,
 )
+from spark_hist_boost.ml.logistic_model import largest_coefficients
 from tests.frames import column, frame, halves, sparse_rows, vector_rows
 from tests.linear.local import linear_sample
 
@@ -165,3 +166,9 @@ def test_the_threshold_holds_where_a_class_has_no_rows(spark):
     model = Ours(featuresCols=["x"], maxIter=5).fit(rows)
     assert model.trainedClasses == [1, 2]
     assert [model.setThreshold(own).predict([0.5]) for own in (0.1, 0.9)] == [2, 1]
+
+
+def test_the_largest_coefficients_keep_their_signs(model):
+    named = zip(model.featureNames, model.coefficients.toArray(), strict=True)
+    expected = sorted(named, key=lambda pair: -abs(pair[1]))[:5]
+    assert list(largest_coefficients(model, 5).items()) == expected

@@ -9,6 +9,7 @@ from pyspark.sql import DataFrame
 
 from spark_hist_boost.cli.holdout import sampled
 from spark_hist_boost.cli.names import column, unused_name
+from spark_hist_boost.ml.logistic_model import largest_coefficients
 
 SCORED_ROWS, EXPLAINED_ROWS = 20_000, 300
 _MOST_FEATURES = 15
@@ -61,10 +62,7 @@ def importances(model: Any) -> tuple[str, dict[str, float]]:
         table = model.importancesToPandas()
         shares = (table["gain"] / table["gain"].sum())[:_MOST_FEATURES]
         return "Share of the gain", dict(zip(table["featureName"], shares, strict=False))
-    slots, values = model._coefficients.slots, model._coefficients.values
-    largest = values[np.arange(len(slots)), np.abs(values).argmax(axis=1)]
-    order = np.argsort(-np.abs(largest), kind="stable")[:_MOST_FEATURES]
-    return "Largest coefficients", {model._space.name_of(int(slots[i])): largest[i] for i in order}
+    return "Largest coefficients", largest_coefficients(model, _MOST_FEATURES)
 
 
 def shap_summary(model: Any, test: DataFrame) -> dict[str, tuple[np.ndarray, np.ndarray]]:
