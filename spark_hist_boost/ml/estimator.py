@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import Any, Self
+from typing import Any
 
 from pyspark.sql import DataFrame
 
@@ -11,16 +11,10 @@ from spark_hist_boost.cluster.placement import Placement
 from spark_hist_boost.ml.checks import CUSTOM
 from spark_hist_boost.ml.params import ExecutionParams
 from spark_hist_boost.ml.persistence import Saveable
+from spark_hist_boost.ml.stage_params import KeywordParams
 
 
-class Trainer(ExecutionParams, Saveable):
-    def __init__(self, **params: Any) -> None:
-        super().__init__()
-        self._set(**params)
-
-    def setParams(self, **params: Any) -> Self:
-        return self._set(**params)
-
+class Trainer(KeywordParams, ExecutionParams, Saveable):
     @contextmanager
     def _placed(self, rows: DataFrame) -> Iterator[Placement]:
         with short_errors(rows), closing(Placement(rows, self._wishes())) as placement:

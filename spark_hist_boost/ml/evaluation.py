@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 from pyspark.ml.evaluation import Evaluator
 from pyspark.ml.functions import vector_to_array
@@ -20,7 +20,7 @@ from spark_hist_boost.ml.columns import Found, find_column
 from spark_hist_boost.ml.frame_metrics import PLAIN_METRICS, is_refused, mean_loss, ndcg
 from spark_hist_boost.ml.loss_params import NDCG, NUMBER_METRICS, LossShapes, is_among
 from spark_hist_boost.ml.persistence import Saveable
-from spark_hist_boost.ml.stage_params import setting
+from spark_hist_boost.ml.stage_params import KeywordParams, setting
 
 _OF_PROBABILITIES = {"auc", "aucpr", "logloss"}
 _OF_CLASSES = {*_OF_PROBABILITIES, "accuracy", "error"}
@@ -34,7 +34,7 @@ def _metric_name(value: Any) -> str:
     raise ValueError("one of " + ", ".join(map(repr, _NAMES)))
 
 
-class HistBoostEvaluator(LossShapes, Saveable, Evaluator):
+class HistBoostEvaluator(KeywordParams, LossShapes, Saveable, Evaluator):
     """Scores a model's output against labels that are numbers, booleans or strings.
 
     ==================  ==============  ======================================================
@@ -63,13 +63,6 @@ class HistBoostEvaluator(LossShapes, Saveable, Evaluator):
     groupCol = setting("group", checks.text, "column of query ids, for ndcg")
     weightCol = setting(None, checks.text, "column of row weights; rows of weight 0 are left out")
 
-    def __init__(self, **params: Any) -> None:
-        super().__init__()
-        self.setParams(**params)
-
-    def setParams(self, **params: Any) -> Self:
-        return self._set(**params)
-
     def isLargerBetter(self) -> bool:
         return self._value("metricName") in _LARGER_IS_BETTER or self._positions() is not None
 
@@ -91,12 +84,9 @@ class HistBoostEvaluator(LossShapes, Saveable, Evaluator):
         rows = self._project(dataset).persist()
         try:
             self._check_values(rows)
-            (measure, refused), weighted = self._metric(), rows.where(rows.weight > 0)
-            counts = Counter(
-                {k: weighted.where(is_refused(k, rows.label)).count() for k in refused}
-            )
-            user = f"metricName='{self._value('metricName')}'"
-            refuse_labels(counts, refused, self._value("labelCol"), user)
+            measure, refused = self._metric()
+            weighted = rows.where(rows.weight > 0)
+            self._check_labels(weighted, refused)
             return measure(weighted)
         finally:
             rows.unpersist()
@@ -139,6 +129,11 @@ class HistBoostEvaluator(LossShapes, Saveable, Evaluator):
                 )
         if not weighted:
             raise InputError("There are no rows with a weight above 0 to evaluate.")
+
+    def _check_labels(self, rows: DataFrame, refused: tuple[str, ...]) -> None:
+        counts = {kind: rows.where(is_refused(kind, rows.label)).count() for kind in refused}
+        user = f"metricName='{self._value('metricName')}'"
+        refuse_labels(Counter(counts), refused, self._value("labelCol"), user)
 
 
 def _probabilities(output: Found) -> Column:

@@ -137,6 +137,17 @@ class StageParams(Params):
         return self
 
 
+class KeywordParams(StageParams):
+    """A stage that users make themselves, and so no model. Every param has a setter."""
+
+    def __init__(self, **params: Any) -> None:
+        super().__init__()
+        self._set(**params)
+
+    def setParams(self, **params: Any) -> Self:
+        return self._set(**params)
+
+
 def _offer(unknown: str, names: list[str]) -> str:
     ours = {name.lower(): name for name in names}
     ours |= {peer: name for name in names for peer in _PEERS_NAMES.get(name, "").split()}
