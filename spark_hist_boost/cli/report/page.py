@@ -19,6 +19,7 @@ svg{width:100%;font-size:12px}circle{opacity:.55}table{border-collapse:collapse}
 td,th{padding:.15em 1.5em .15em 0;text-align:left;vertical-align:top}th{font-weight:500;color:#555}
 .warning{background:#fff4dd;padding:.4em .8em;margin:.4em 0}
 """
+_SAMPLE = f"Up to {evidence.SCORED_ROWS:,} test rows, unweighted"
 _DOTS = 1500
 _DIAGONAL = [0, 1], [0, 1]
 
@@ -54,33 +55,32 @@ Figure = tuple[str, str, str]  # a title, a note and the chart
 def _test_results(record: dict[str, Any], model: Any, test: DataFrame | None) -> str:
     if test is None:
         return ""
-    return _table(record["test"].items()) + _figures(_quality(record, model, test))
-
-
-def _quality(record: dict[str, Any], model: Any, test: DataFrame) -> Iterator[Figure]:
-    outcomes, scores = evidence.predictions(model, test)
-    note = f"Up to {evidence.SCORED_ROWS:,} test rows, unweighted"
-    groups = evidence.deciles(scores)
+    table = _table(record["test"].items())
     if "classes" in record:
-        shown = evidence.charted_classes(model)
-        note += f"; {shown[0]} is positive" if len(shown) == 1 else "; all classes pooled"
-        curve = evidence.roc(outcomes, scores)
-        axes = "false positive rate", "true positive rate"
-        yield "ROC curve", note, charts.plot(curve, *axes, guide=_DIAGONAL)
-        means = evidence.group_means(outcomes, scores, np.minimum(scores * 10 // 1, 9))
-        yield (
-            "Calibration",
-            note,
-            charts.plot(means, "probability", "observed rate", guide=_DIAGONAL),
-        )
-        return
-    if record["task"] == "regression":
+        return table + _figures(_class_charts(model, test))
+    return table + _figures(_value_charts(record["task"], model, test))
+
+
+def _class_charts(model: Any, test: DataFrame) -> Iterator[Figure]:
+    outcomes, scores = evidence.predictions(model, test)
+    shown = evidence.charted_classes(model)
+    note = _SAMPLE + (f"; {shown[0]} is positive" if len(shown) == 1 else "; all classes pooled")
+    curve, axes = evidence.roc(outcomes, scores), ("false positive rate", "true positive rate")
+    yield "ROC curve", note, charts.plot(curve, *axes, guide=_DIAGONAL)
+    means = evidence.group_means(outcomes, scores, np.minimum(scores * 10 // 1, 9))
+    yield "Calibration", note, charts.plot(means, "probability", "observed rate", guide=_DIAGONAL)
+
+
+def _value_charts(task: str, model: Any, test: DataFrame) -> Iterator[Figure]:
+    outcomes, scores = evidence.predictions(model, test)
+    if task == "regression":
         dots = (scores[:_DOTS], (outcomes - scores)[:_DOTS])
         level = [scores.min(), scores.max()], [0, 0]
         chart = charts.plot(dots, "prediction", "label - prediction", dots=True, guide=level)
         yield "Residuals", f"Up to {_DOTS:,} test rows", chart
-    means = evidence.group_means(outcomes, scores, groups)
-    yield "Labels by decile of the prediction", note, charts.plot(means, "prediction", "mean label")
+    means = evidence.group_means(outcomes, scores, evidence.deciles(scores))
+    chart = charts.plot(means, "prediction", "mean label")
+    yield "Labels by decile of the prediction", _SAMPLE, chart
 
 
 def _learning(record: dict[str, Any]) -> Iterator[Figure]:
