@@ -61,6 +61,7 @@ def measure(name: str, scale: float) -> list[str]:
     def fit(rows: Any) -> Any:
         if name != "resident":
             return contender.fit(rows, contender.settings)
+        # Our contender refuses a fit that changes its transport, as one may after a loss.
         params = contender.settings.for_hist_boost()
         return HistBoostClassifier(execution=name, numWorkers=CORES, **params).fit(rows)
 
@@ -68,10 +69,8 @@ def measure(name: str, scale: float) -> list[str]:
     fit(contender.load(workloads.training_folder(WARM_UP_SCALE)))
     rows = contender.load(workloads.training_folder(scale))
     calm, expected = timed(lambda: fit(rows))
-    strike, giving_up = (
-        Strike(calm / 2),
-        threading.Timer(MOST_SLOWDOWN * calm, context.cancelAllJobs),
-    )
+    strike = Strike(calm / 2)
+    giving_up = threading.Timer(MOST_SLOWDOWN * calm, context.cancelAllJobs)
     seconds, outcome = timed(lambda: fit(rows), strike, giving_up)
     strike.join()
     rows.unpersist()

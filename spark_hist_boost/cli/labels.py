@@ -25,10 +25,8 @@ class Label:
 def resolve_label(table: Table, text: str | None) -> Label:
     rows, names = table.rows, table.rows.columns
     text = text or "label"
-    value, sources = (
-        expression(text, names),
-        columns_read(rows.sparkSession, text, names, "--label"),
-    )
+    value = expression(text, names)
+    sources = columns_read(rows.sparkSession, text, names, "--label")
     if not sources:
         raise InputError(f"--label {text!r} reads no column. {hint(text, names)}")
     with blaming_input(f"cannot use --label {text!r}"):

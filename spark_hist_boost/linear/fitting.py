@@ -30,9 +30,8 @@ class LogisticFit:
             survey.features, total, schema, centring=settings.fit_intercept
         )
         self.to_blocks = partial(self._space.blocks, classes=labels)
-        intercepts = (
-            SoftmaxLoss() if multinomial or self.is_constant else LogisticLoss()
-        ).initial_scores(by_class)
+        loss = SoftmaxLoss() if multinomial or self.is_constant else LogisticLoss()
+        intercepts = loss.initial_scores(by_class)
         start = np.zeros((len(self._space), len(intercepts)))
         start[0] = np.multiply(intercepts, settings.fit_intercept)
         problem = Problem(
@@ -59,10 +58,8 @@ class LogisticFit:
         if self.is_constant:
             return Coefficients(np.empty(0, np.int32), np.empty((0, 1)), np.array([CERTAIN]))
         weights = self.learner.weights
-        intercepts, values = (
-            weights[0] - space.centres @ weights[1:][: len(space.centres)],
-            weights[1:],
-        )
+        values = weights[1:]
+        intercepts = weights[0] - space.centres @ values[: len(space.centres)]
         if len(intercepts) > 1:  # a softmax ignores what all classes share; MLlib takes it out too
             intercepts = intercepts - intercepts.mean()
             values = values if self._settings.reg_param else values - values.mean(axis=1)[:, None]

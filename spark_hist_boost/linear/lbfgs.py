@@ -35,11 +35,8 @@ class LbfgsLearner:
         self.program = ServerProgram(
             Gradient(problem), tables, WHOLE_SHARD, settings.num_servers, may_live_in_tasks=False
         )
-        self._shape, self._iterations, self._total_weight = (
-            start.shape,
-            settings.max_iter,
-            total_weight,
-        )
+        self._shape, self._iterations = start.shape, settings.max_iter
+        self._total_weight = total_weight
         l1, l2 = (array.repeat(problem.outputs) for array in Penalties.of(settings, spreads))
         self._units = (_LOSS_CURVATURE * spreads.mean_squares.repeat(problem.outputs) + l2) ** -0.5
         self._mean_units, self._l2 = self._units / total_weight, l2 * self._units**2

@@ -35,16 +35,16 @@ class HistBoostRegressor(TreeEstimator, RegressionLossParams, Regressor):
         refuse_labels(survey.labels.unusual, loss.refused_labels, source.schema.label_column, user)
         task: Task = next((task for task in LOGARITHMIC if task == loss.name), "regression")
         self._check_link(task)
-        if self.isSet("alpha") and "quantile" not in [
-            loss.name,
-            *(m.name for m in self._metrics()),
-        ]:
-            message = "alpha is the quantile, and is not used here. The L1 penalty is regAlpha."
-            warnings.warn(message, stacklevel=2)
+        self._warn_of_unused_alpha(loss)
         if function := self._loss_function():
             loss = PythonLoss(function, loss)
         target = Target.of_numbers(loss, dataset, survey, self._prior())
         return Goal(target, partial(HistBoostRegressionModel, task=task))
+
+    def _warn_of_unused_alpha(self, loss: Loss) -> None:
+        if self.isSet("alpha") and all(own.name != "quantile" for own in [loss, *self._metrics()]):
+            message = "alpha is the quantile, and is not used here. The L1 penalty is regAlpha."
+            warnings.warn(message, stacklevel=2)
 
     def _check_link(self, task: Task) -> None:
         if self._initial_model is not None:

@@ -128,8 +128,8 @@ def _names_among(row: Row, words: set[str], width: int) -> int:
 
 def _is_title(row: Row, width: int) -> bool:
     """Spreadsheets pad a title with empty cells."""
-    filled = sum(map(bool, row))
-    return (filled == 1 and len(row) != width) or (filled == 1 and width > 2) or row[0] == "sep="
+    has_one_cell = sum(map(bool, row)) == 1
+    return (has_one_cell and (len(row) != width or width > 2)) or row[0] == "sep="
 
 
 def _looks_like_names(row: Row) -> bool:

@@ -17,14 +17,14 @@ from spark_hist_boost.cluster.tasks import guarded
 from spark_hist_boost.errors import InputError
 
 QUERY = "qid"
-_SURVEYED = "rows long, queried long, least long, largest long"
+_SURVEYED = ["rows", "queried", "least", "largest"]
 _LONGEST_QUERY_FILE = 1 << 28
 
 
 def read_libsvm(request: Request) -> Table:
     """A file's width is its highest index, so files of one data set can differ in it."""
     lines = request.spark.read.text(request.path).select("value")
-    survey = lines.mapInArrow(guarded(_survey), _SURVEYED)
+    survey = lines.mapInArrow(guarded(_survey), ", ".join(f"{name} long" for name in _SURVEYED))
     rows, queried, least, largest = survey.agg(
         F.sum("rows"), F.sum("queried"), F.min("least"), F.max("largest")
     ).collect()[0]
@@ -78,7 +78,7 @@ def _survey(batches: Batches) -> Batches:
         span = (lines.indices.min(), lines.indices.max()) if len(lines.indices) else (None, None)
         counts = len(lines.labels), len(lines.labels) - lines.queries.null_count
         columns = [pa.array([value], pa.int64()) for value in (*counts, *span)]
-        yield pa.RecordBatch.from_arrays(columns, _SURVEYED.replace(" long", "").split(", "))
+        yield pa.RecordBatch.from_arrays(columns, _SURVEYED)
 
 
 def _read(first_index: int, width: int, ends: np.ndarray | None, batches: Batches) -> Batches:

@@ -63,10 +63,8 @@ def strips(rows: Mapping[str, tuple[np.ndarray, np.ndarray]], x: str) -> str:
 
 
 def _rows(names: list[str], values: np.ndarray, x: str) -> tuple[_Scale, int, list[str]]:
-    scale, height = (
-        _Scale(values, _NAME_MARGIN, _WIDTH - _RIGHT),
-        _TOP + _ROW * len(names) + _BOTTOM,
-    )
+    scale = _Scale(values, _NAME_MARGIN, _WIDTH - _RIGHT)
+    height = _TOP + _ROW * len(names) + _BOTTOM
     parts = list(_x_axis(scale, x, height))
     for place, name in enumerate(names):
         short = name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 1] + "\u2026"
