@@ -107,6 +107,7 @@ def test_regression_matches_scikit_learn(spark, metric, reference):
         (lambda rows: rows.where("label = 1"), "auc", "two distinct labels.*only one"),
         (lambda rows: rows.withColumn("label", rows.label * 7), "auc", "no class of the model"),
         (lambda rows: rows.limit(0), "rmse", "no rows"),
+        (lambda rows: rows, "gamma", "is 0 in .* metricName='gamma' does not allow"),
         (lambda rows: rows.drop("probability"), "auc", "no column 'probability'"),
         (lambda rows: rows.withColumn("label", F.lit("a")), "mae", "must be numeric"),
         (lambda rows: rows.withColumn("label", F.lit("a")), "accuracy", "list its classes"),
