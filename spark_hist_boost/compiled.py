@@ -69,6 +69,17 @@ def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any
 
 
 @intrinsic
+def use_widest_vectors(_typing: Any) -> Any:
+    """For the calling kernel. LLVM otherwise keeps to 256 bits, on CPUs that have 512."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, _args: Any) -> None:
+        # llvmlite's own `add` knows no attributes with values.
+        set.add(builder.function.attributes, '"prefer-vector-width"="512"')
+
+    return types.void(), emit
+
+
+@intrinsic
 def float_bits(_typing: Any, _value: Any) -> Any:
     """A float64's bits, as an int64."""
     return types.int64(types.float64), lambda _c, builder, _s, args: builder.bitcast(args[0], _WORD)

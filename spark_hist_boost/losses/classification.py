@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 
-from spark_hist_boost.compiled import helper, kernel
+from spark_hist_boost.compiled import helper, kernel, use_widest_vectors
 from spark_hist_boost.losses.elementary import exp, exp_of, log, log_of_fraction
 from spark_hist_boost.losses.loss import Derivatives, Loss, Terms
 
@@ -46,17 +45,17 @@ class SoftmaxLoss(Loss):
 
     def derivatives(self, scores: np.ndarray, labels: np.ndarray) -> Derivatives:
         probabilities, log_totals = softmax(scores)
-        labelled = labels == np.arange(len(scores))[:, None]
-        gradients, hessians = class_terms(probabilities, labelled, len(scores))
-        own_scores = scores[labels.astype(np.intp), np.arange(len(labels))]
-        return Derivatives(gradients, hessians, log_totals - own_scores)
+        out = Derivatives(probabilities, np.empty(scores.shape), log_totals)
+        _softmax_terms(np.ascontiguousarray(scores), labels, *out)
+        return out
 
     def predictions(self, scores: np.ndarray) -> np.ndarray:
         return softmax(scores)[0].T
 
 
-def class_terms(probability: Any, is_labelled: Any, classes: int) -> tuple[Any, Any]:
-    """The gradient and the hessian of one output, for arrays and for single rows."""
+@helper
+def class_terms(probability: float, is_labelled: bool, classes: int) -> tuple[float, float]:
+    """The gradient and the hessian of one output."""
     # Friedman's factor, as in LightGBM: the outputs have one degree of freedom too many.
     factor = classes / max(classes - 1, 1)
     return probability - is_labelled, probability * (1.0 - probability) * factor
@@ -94,6 +93,7 @@ def _logistic(
     losses: np.ndarray,
 ) -> None:
     """`logistic_row` in short loops, whose steps the CPU can overlap: that halves the time."""
+    use_widest_vectors()
     for i in range(len(labels)):
         hessians[i] = exp(-abs(scores[i]))
     for i in range(len(labels)):
@@ -107,6 +107,7 @@ def _logistic(
 def _softmax(
     scores: np.ndarray, peaks: np.ndarray, probabilities: np.ndarray, totals: np.ndarray
 ) -> None:
+    use_widest_vectors()
     for output in range(scores.shape[0]):
         for i in range(len(peaks)):
             probabilities[output, i] = exp(scores[output, i] - peaks[i])
@@ -116,3 +117,21 @@ def _softmax(
             probabilities[output, i] /= totals[i]
     for i in range(len(peaks)):
         totals[i] = peaks[i] + log(totals[i])
+
+
+@kernel
+def _softmax_terms(
+    scores: np.ndarray,
+    labels: np.ndarray,
+    gradients: np.ndarray,
+    hessians: np.ndarray,
+    losses: np.ndarray,
+) -> None:
+    """`gradients` comes with the probabilities, and `losses` with the logs of their totals."""
+    for output in range(len(scores)):
+        own_gradients, own_hessians = gradients[output], hessians[output]
+        for i in range(len(labels)):
+            is_labelled = labels[i] == output
+            terms = class_terms(own_gradients[i], is_labelled, len(scores))
+            own_gradients[i], own_hessians[i] = terms
+            losses[i] -= scores[output, i] if is_labelled else 0.0

@@ -121,7 +121,7 @@ class TreeParams(ColumnParams, ExecutionParams, CheckpointParams):
     validationTol = setting(
         _DEFAULT.validation_tol,
         checks.at_least_zero,
-        "the share of the best metric (or of 0.01, if that is more) by which a better one must beat it",
+        "the share of the best metric (of at least 0.01) by which a better one must beat it",
     )
     treeLearner = setting(
         _DEFAULT.tree_learner,

@@ -22,7 +22,7 @@ from spark_hist_boost.trees.reports import SUMS
 
 MOST_ROWS = 2**32 - 1  # in one shard, which numbers them as uint32
 MAGNITUDES = f"{SUMS}.magnitudes"  # of the gradients, hessians and losses, as exact digits
-_SCORES_AT_ONCE = 1 << 13  # their derivatives stay in the CPU's cache, and in the same pages
+_SCORES_AT_ONCE = 1 << 14  # their derivatives stay in the CPU's cache, and in the same pages
 
 
 def lay_out_rows(problem: Problem, by_row: Arrays, store: Store) -> None:
