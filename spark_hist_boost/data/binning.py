@@ -18,6 +18,7 @@ from spark_hist_boost.data.features import is_text
 from spark_hist_boost.data.names import name_of
 from spark_hist_boost.data.profile import sketch_capacity, sketch_of
 from spark_hist_boost.data.rows import Rows
+from spark_hist_boost.data.runs import places_in_runs
 from spark_hist_boost.data.sketch import Sketch, merge_sketches, sketch_values
 from spark_hist_boost.data.slots import SlotIndex
 from spark_hist_boost.data.survey import Schema, Survey
@@ -108,8 +109,9 @@ class _SharedSketches:
         return merge_sketches(first, second, self.capacity)
 
     def cut(self, sketch: Sketch, shares: int) -> list[Sketch]:
-        hashes = sketch.group.astype(np.uint64)
-        return [sketch.where(buckets) for buckets in dealt_rows(hashes, shares, salt=0)]
+        slots, starts, stops = sketch.runs()
+        hands = dealt_rows(slots.astype(np.uint64), shares, salt=0)
+        return [sketch.where(places_in_runs(starts[own], (stops - starts)[own])) for own in hands]
 
 
 class _Counter(_SharedSketches):

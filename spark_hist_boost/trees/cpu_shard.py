@@ -28,7 +28,7 @@ class CpuShard(TreeShard):
         """How a split parts the rows of the node that has this record."""
 
     def _put_in_roots(self, bag: np.ndarray | None) -> int:
-        self._order[:] = np.arange(self.rows, dtype=np.uint32)
+        partition.number_rows(self._order)
         if bag is None:
             return self._rows.training
         bagged = int(np.count_nonzero(bag))

@@ -66,6 +66,23 @@ def _scan(
     return best, (best_left, last, missing_left)
 
 
+@helper
+def _is_hopeful(bins: np.ndarray, total: Sums, rules: Rules, bar: float, lefts: np.ndarray) -> bool:
+    """Whether `_scan` may find anything in a dense column. It runs on vectors, as that cannot."""
+    found, tile = False, uint64(_TILE)
+    for with_missing in range(2 if bins[0, COUNT] else 1):
+        left = plus(NOTHING, bins, 0) if with_missing else NOTHING
+        for first in range(1, len(bins), _TILE):
+            own = bins[first : first + _TILE]
+            for cell in range(uint64(len(own))):
+                left = plus(left, own, cell)
+                lefts[cell], lefts[tile + cell], lefts[tile + tile + cell] = left
+            for cell in range(uint64(len(own))):
+                sums = lefts[cell], lefts[tile + cell], lefts[tile + tile + cell]
+                found |= may_beat(sums, total, bar, rules)
+    return found
+
+
 @kernel
 def best_dense_thresholds(
     bins: np.ndarray,
@@ -77,12 +94,13 @@ def best_dense_thresholds(
     columns: np.ndarray,
 ) -> Threshold:
     """Ranks the columns into `scores` and `columns`, and returns the first one's split."""
-    best = NOTHING, _NONE, False
+    best, lefts = (NOTHING, _NONE, False), np.empty(3 * _TILE, np.int64)
     for span in range(len(spans)):
         column, start, stop = spans[span, 0], spans[span, 1], spans[span, 2]
-        if is_drawn(column, draw):
+        own, bar = bins[start:stop], scores[-1]
+        if is_drawn(column, draw) and _is_hopeful(own, total, rules, bar, lefts):
             run, missing = (start + 1, stop, stop), plus(NOTHING, bins, start)
-            score, split = _scan(bins, run, missing, NOTHING, total, column, rules, scores[-1])
+            score, split = _scan(bins, run, missing, NOTHING, total, column, rules, bar)
             left, last, side = split
             if last != _NONE and rank(score, column, scores, columns) == 0:
                 best = left, last - start if last >= 0 else last, side

@@ -13,6 +13,7 @@ from spark_hist_boost.compiled import kernel
 TREE, START, STOP, UNUSED_START, UNUSED_STOP, PARENT = range(6)
 
 MARKED_GO_LEFT = np.array([0, 1], np.uint8)
+_WINDOW = 1 << 16
 
 
 def root_records(trees: int, bagged: int, rows: int) -> np.ndarray:
@@ -70,9 +71,23 @@ def add_leaf_values(
     leaves: np.ndarray,
     values: np.ndarray,
 ) -> None:
-    for index in range(len(leaves)):
-        record, value = records[leaves[index]], values[index]
-        tree_scores, rows = scores[record[TREE]], order[record[TREE]]
-        for field in (START, UNUSED_START):
-            for i in range(uint64(record[field]), uint64(record[field + 1])):
-                tree_scores[rows[i]] += value
+    """A window of rows at a time, so that their scores are loaded once, not by each leaf."""
+    cursors = np.empty((len(leaves), 2), np.int64)
+    for index, leaf in enumerate(leaves):
+        cursors[index, 0], cursors[index, 1] = records[leaf, START], records[leaf, UNUSED_START]
+    for limit in range(_WINDOW, order.shape[1] + _WINDOW, _WINDOW):
+        for index, leaf in enumerate(leaves):
+            tree_scores, rows = scores[records[leaf, TREE]], order[records[leaf, TREE]]
+            for side, field in enumerate((STOP, UNUSED_STOP)):
+                i, stop, value = cursors[index, side], records[leaf, field], values[index]
+                while i < stop and rows[uint64(i)] < limit:
+                    tree_scores[rows[uint64(i)]] += value
+                    i += 1
+                cursors[index, side] = i
+
+
+@kernel
+def number_rows(order: np.ndarray) -> None:
+    for rows in order:
+        for row in range(len(rows)):
+            rows[row] = row
