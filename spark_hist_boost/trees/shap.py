@@ -49,7 +49,8 @@ class Explainer:
     @classmethod
     def of(cls, ensemble: Ensemble, predictor: Predictor) -> "Explainer":
         features, trees, rows = map(ensemble.column, ("feature", "tree", "rows"))
-        rows = rows if rows.any() else np.maximum(ensemble.column("cover"), _LEAST_COVER)
+        counted = rows[ensemble.roots][trees] > 0  # by tree, as ours may follow imported ones
+        rows = np.where(counted, rows, np.maximum(ensemble.column("cover"), _LEAST_COVER))
         parents, earlier, shares, most_features = _paths(ensemble, rows.tolist())
         values = np.where(features == LEAF, ensemble.column("value"), 0.0)
         edges = _Edges(
@@ -61,8 +62,7 @@ class Explainer:
             values,
             *_tables(shares[:, None], shares[earlier, None], most_features),
         )
-        root_rows, outputs = rows[ensemble.roots][trees], len(ensemble.initial_scores)
-        means = values * np.divide(rows, root_rows, out=np.ones(len(rows)), where=root_rows > 0)
+        means, outputs = values * (rows / rows[ensemble.roots][trees]), len(ensemble.initial_scores)
         biases = ensemble.initial_scores + np.bincount(trees % outputs, means, outputs)
         return cls(predictor, edges, biases)
 

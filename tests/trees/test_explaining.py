@@ -6,9 +6,12 @@ from xml.etree import ElementTree
 import lightgbm
 import numpy as np
 import pytest
+import xgboost
 
 from spark_hist_boost.trees.describe import importance_table, trees_table
 from spark_hist_boost.trees.drawing import draw
+from spark_hist_boost.trees.ensemble import Ensemble, TreeNode
+from spark_hist_boost.trees.formats.from_xgboost import from_xgboost
 from spark_hist_boost.trees.formats.portable import Portable
 from spark_hist_boost.trees.formats.to_lightgbm import to_lightgbm
 from spark_hist_boost.trees.predictor import Predictor
@@ -84,6 +87,17 @@ def test_contributions_are_shapley_values():
         for order in permutations(range(4)):
             shapley[list(order)] += np.diff([expected(row, order[:n]) for n in range(5)]) / 24
         np.testing.assert_allclose(values[0, :4], shapley, atol=1e-12)
+
+
+def test_trees_that_go_on_from_xgboosts_add_their_contributions():
+    x, y = sample(500)
+    booster = xgboost.train({"max_depth": 3, "nthread": 1}, xgboost.DMatrix(x, y), 2)
+    prior = from_xgboost(bytes(booster.save_raw("json"))).ensemble
+    both = fit(x, y, prior=prior, max_iter=2).learner.ensemble()
+    ours = [TreeNode(**node) for node in both.nodes.to_pylist() if node["tree"] >= 2]
+    later = Ensemble.of([node._replace(tree=node.tree - 2) for node in ours], np.zeros(1), {})
+    apart = explained(prior, x)[1] + explained(later, x)[1]
+    np.testing.assert_allclose(explained(both, x)[1], apart, rtol=0, atol=1e-12)
 
 
 def test_a_model_without_trees_is_all_bias():
