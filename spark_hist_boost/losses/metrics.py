@@ -19,7 +19,7 @@ from spark_hist_boost.losses.regression import AbsoluteLoss, SquaredLoss, Tweedi
 LEAST_PROBABILITY = sys.float_info.epsilon
 LEAST_MEAN = 1e-10
 
-Terms = tuple[np.ndarray, np.ndarray]  # values, and their weights (empty where all are 1)
+Weighted = tuple[np.ndarray, np.ndarray]  # values, and their weights (empty where all are 1)
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Mean:
     """A weighted mean over rows or queries, or a function of one."""
 
     name: str
-    terms: Callable[[np.ndarray, Truth], Terms]
+    terms: Callable[[np.ndarray, Truth], Weighted]
     finish: Callable[[float], float] = float
     larger_is_better: bool = False
     refused_labels: tuple[str, ...] = ()
@@ -56,7 +56,7 @@ def _average_precision(misses: np.ndarray, hits: np.ndarray) -> float:
     return float(ExactSum().add(hits / hits.sum() * precisions).total())
 
 
-def _log_losses(predictions: np.ndarray, truth: Truth) -> Terms:
+def _log_losses(predictions: np.ndarray, truth: Truth) -> Weighted:
     labels = truth.labels.astype(np.intp)
     if predictions.ndim == 1:
         own = np.where(labels == 1, predictions, 1.0 - predictions)
@@ -65,7 +65,7 @@ def _log_losses(predictions: np.ndarray, truth: Truth) -> Terms:
     return -log_of(np.maximum(own * (labels != NO_CLASS), LEAST_PROBABILITY)), truth.weights
 
 
-def _errors(predictions: np.ndarray, truth: Truth) -> Terms:
+def _errors(predictions: np.ndarray, truth: Truth) -> Weighted:
     chosen = predictions > 0.5 if predictions.ndim == 1 else predictions.argmax(axis=1)
     return (chosen != truth.labels).astype(np.float64), truth.weights
 
@@ -74,13 +74,13 @@ def _complement(share: float) -> float:
     return 1.0 - share
 
 
-def _losses(loss: Loss, factor: float, predictions: np.ndarray, truth: Truth) -> Terms:
+def _losses(loss: Loss, factor: float, predictions: np.ndarray, truth: Truth) -> Weighted:
     if isinstance(loss, TweedieLoss):
         predictions = log_of(np.maximum(predictions, LEAST_MEAN))
     return factor * loss.derivatives(predictions[None], truth.labels).losses, truth.weights
 
 
-def _ndcg_terms(positions: int, predictions: np.ndarray, truth: Truth) -> Terms:
+def _ndcg_terms(positions: int, predictions: np.ndarray, truth: Truth) -> Weighted:
     """A query's weight is the mean of its rows'."""
     weights = truth.weights
     if len(weights):
@@ -88,7 +88,7 @@ def _ndcg_terms(positions: int, predictions: np.ndarray, truth: Truth) -> Terms:
     return ndcg(predictions, truth, positions), weights
 
 
-def _custom_terms(function: Function, predictions: np.ndarray, truth: Truth) -> Terms:
+def _custom_terms(function: Function, predictions: np.ndarray, truth: Truth) -> Weighted:
     return metric_values(function, truth.labels, predictions), truth.weights
 
 
