@@ -31,8 +31,7 @@ class LabelMean:
 
     @classmethod
     def of(cls, rows: Rows) -> "LabelMean":
-        labels = to_floats(rows.labels)
-        weights = np.ones(rows.row_count) if rows.weights is None else rows.weights
+        labels, weights = to_floats(rows.labels), rows.weights_or_ones
         ungraded = labels != np.rint(labels).clip(0, TOP_GRADE)
         kinds = {NEGATIVE: labels < 0, ZERO: labels == 0, UNGRADED: ungraded}
         unusual = Counter({kind: int(np.count_nonzero(own)) for kind, own in kinds.items()})

@@ -40,6 +40,10 @@ class Rows:
     def row_count(self) -> int:
         return len(self.hashes)
 
+    @property
+    def weights_or_ones(self) -> np.ndarray:
+        return np.ones(self.row_count) if self.weights is None else self.weights
+
 
 @dataclass(frozen=True)
 class Flaws:

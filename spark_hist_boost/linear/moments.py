@@ -25,8 +25,7 @@ class Moments(NamedTuple):
 @dataclass(frozen=True)
 class MomentFinder:
     def summarise(self, rows: Rows) -> Moments:
-        numbers = rows.features.numbers
-        weights = np.ones(rows.row_count) if rows.weights is None else rows.weights
+        numbers, weights = rows.features.numbers, rows.weights_or_ones
         if isinstance(numbers, DenseMatrix):
             slots, sums = np.arange(numbers.width, dtype=np.int32), np.zeros((numbers.width, 3))
             _add_dense(numbers.values, weights, sums)

@@ -76,10 +76,6 @@ def _offsets(rows: Rows) -> np.ndarray:
     return np.zeros(rows.row_count) if rows.offsets is None else rows.offsets
 
 
-def _weights(rows: Rows) -> np.ndarray:
-    return np.ones(rows.row_count) if rows.weights is None else rows.weights
-
-
 def _sums(dataset: Dataset, terms: Callable) -> list[Fraction]:
     return dataset.aggregate(_Sums(terms)) or []
 
@@ -90,7 +86,7 @@ class _Sums:
 
     def summarise(self, rows: Rows) -> list[Fraction]:
         with np.errstate(all="ignore"):
-            return [weighted_sum(own, _weights(rows)).total() for own in self.terms(rows)]
+            return [weighted_sum(own, rows.weights_or_ones).total() for own in self.terms(rows)]
 
     def merge(self, first: list[Fraction], second: list[Fraction]) -> list[Fraction]:
         return [one + other for one, other in zip(first, second, strict=True)]
@@ -109,7 +105,7 @@ class _Residuals:
 
     def summarise(self, rows: Rows) -> Sketch:
         residuals = to_floats(rows.labels) - _offsets(rows)
-        part = residuals, whole_weights(_weights(rows), self.total_weight)
+        part = residuals, whole_weights(rows.weights_or_ones, self.total_weight)
         return sketch_within([part], self.ranges, _CAPACITY)
 
     def merge(self, first: Sketch, second: Sketch) -> Sketch:
