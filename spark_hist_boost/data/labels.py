@@ -53,10 +53,14 @@ class ClassWeights:
         encoded = rows.labels.dictionary_encode()
         labels = encoded.dictionary[: MAX_CLASSES + 1].to_pylist()
         codes = encoded.indices.to_numpy()
+        counts = np.bincount(codes)[: len(labels)]
         if rows.weights is None:
-            totals = [Fraction(count) for count in np.bincount(codes)[: len(labels)].tolist()]
+            totals = [Fraction(count) for count in counts.tolist()]
         else:
-            totals = [ExactSum().add(rows.weights[codes == c]).total() for c in range(len(labels))]
+            short_codes = np.minimum(codes, len(labels)).astype(np.uint16)  # these sort by radix
+            ordered = rows.weights[short_codes.argsort(kind="stable")]
+            *by_class, _uncounted = np.split(ordered, counts.cumsum())
+            totals = [ExactSum().add(weights).total() for weights in by_class]
         return cls(dict(zip(labels, totals, strict=True)))
 
     @property

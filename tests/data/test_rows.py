@@ -5,7 +5,7 @@ import pytest
 from spark_hist_boost import InputError
 from spark_hist_boost.data.blocks import HASHES, LENGTHS, ArrayBlock
 from spark_hist_boost.data.hashing import hash_strings, number_repeats
-from spark_hist_boost.data.labels import class_list
+from spark_hist_boost.data.labels import MAX_CLASSES, ClassWeights, class_list
 from spark_hist_boost.data.rows import read_rows
 from tests.local import chunked, sparse_vectors
 
@@ -92,3 +92,13 @@ def test_classes(seen, classes):
 def test_prices_and_ids_are_no_classes(seen):
     with pytest.raises(InputError, match=r"'y' has .* ids or amounts"):
         class_list(sorted(seen), 100, "y")
+
+
+@pytest.mark.parametrize("distinct", [1, 7, 70_000])
+def test_each_class_has_the_weight_of_its_rows(distinct):
+    places = np.arange(80_000)
+    labels, weights = places * 11.0 % distinct, places % 5 + 0.5
+    (rows,) = chunked(np.zeros((len(labels), 1)), labels, weights)
+    counted = labels[: min(distinct, MAX_CLASSES + 1)]
+    totals = np.bincount(labels.astype(int), weights)
+    assert ClassWeights.of(rows).by_label == {label: totals[int(label)] for label in counted}
