@@ -176,7 +176,8 @@ class ResidentTransport:
             yield
         except (OSError, ValueError, LookupError, TypeError) as error:  # or a misshapen answer
             self._check_job()
-            raise StateLost(f"a worker was lost: {error}") from None
+            cause = str(error) if isinstance(error, OSError) else repr(error)
+            raise StateLost(f"a worker was lost: {cause}") from error
         self._healthy = True
 
     def _send(self, channel: Channel, message: Message) -> None:

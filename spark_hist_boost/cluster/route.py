@@ -41,6 +41,7 @@ class SparkRoute:
     def __call__(self, loss: StateLost | None) -> Transport:
         settings = self._engine.settings
         if loss is not None:
+            logger.debug("Where the round was lost:", exc_info=loss)
             self._step_down(loss)
             logger.warning("Going on with %s from the last snapshot: %s", self._transport, loss)
         elif self._shortcut is not None:

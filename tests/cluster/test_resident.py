@@ -10,11 +10,14 @@ import pytest
 
 from spark_hist_boost.cluster.resident import ResidentTransport
 from spark_hist_boost.cluster.settings import ClusterSettings
+from spark_hist_boost.rounds.loop import train
+from spark_hist_boost.rounds.owners import DriverOwners
 from spark_hist_boost.rounds.roles import StateLost
 from spark_hist_boost.rounds.worker import Worker
 from spark_hist_boost.trees import program
 from spark_hist_boost.trees.scored_rows import MAGNITUDES
-from tests.local import fit, wide_sample
+from spark_hist_boost.trees.settings import TreeSettings
+from tests.local import chunked, fit, prepare, sample, wide_sample
 
 SETTINGS = ClusterSettings("127.0.0.1", "127.0.0.1", range(1), 20, False, False, 1 << 30)
 
@@ -86,6 +89,24 @@ def test_a_misshapen_answer_is_refused_and_the_fit_goes_on(
     monkeypatch.setattr(Worker, "answer", misshapen)
     assert grow(transport=transport).same_as(expected)
     assert len(attempts) == len(names) + 1
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_loss_keeps_the_error_that_caused_it(monkeypatch):
+    def settle(*_):
+        raise KeyError("totals")
+
+    def route(loss):
+        if loss:
+            raise loss
+        return ResidentTransport(partial(Threads, blocks), 1, SETTINGS)
+
+    learner, blocks, tally = prepare(chunked(*sample(100)), TreeSettings())
+    monkeypatch.setattr(program, "SHARED_FROM_BYTES", 1 << 40)
+    monkeypatch.setattr(DriverOwners, "settle", settle)
+    with pytest.raises(StateLost, match=r"lost: KeyError\('totals'\)") as lost:
+        train(learner, learner.program, route, tally)
+    assert isinstance(lost.value.__cause__, KeyError)
 
 
 @pytest.mark.parametrize("intrusion", ["no token", "wrong token", "stale attempt", "oversized"])
