@@ -67,6 +67,14 @@ class Fitted(ColumnParams, Saveable):
             raise InputError(f"The data has no column '{name}' (offsetCol).")
         return checked_offsets(pa.array(data[name]), name)
 
+    def _row_scores(self, value: Vector | Sequence[Any]) -> np.ndarray:
+        if name := self._value("offsetCol"):
+            raise InputError(
+                f"The model adds column '{name}' (offsetCol) to its score, and a row of features "
+                "has no offset. Use transform or scoreLocal, or setOffsetCol(None) to add none."
+            )
+        return self._scores(self._space.read_row(value))
+
     def _local_outputs(self, scores: np.ndarray) -> dict[str, np.ndarray]:
         """By their params."""
         raise NotImplementedError
@@ -105,7 +113,7 @@ class FittedClassifier(Fitted, ClassParams):
         return DenseVector(self._score_row(value, "probabilities"))
 
     def _score_row(self, value: Vector | Sequence[Any], output: str) -> Any:
-        return self._outputs()(self._scores(self._space.read_row(value)))[output][0]
+        return self._outputs()(self._row_scores(value))[output][0]
 
     def _outputs(self) -> Callable[[np.ndarray], Outputs]:
         thresholds = self._thresholds(self.numClasses, self._classes.trained)

@@ -32,7 +32,7 @@ class ValueModel(TreeModel):
         self._outputs = partial(_outputs, task in LOGARITHMIC)
 
     def predict(self, value: Vector | Sequence[Any]) -> float:
-        return float(self._outputs(self._scores(self._space.read_row(value)))["prediction"][0])
+        return float(self._outputs(self._row_scores(value))["prediction"][0])
 
     def _task(self) -> Task:
         return self._kind

@@ -206,3 +206,19 @@ def test_a_path_or_a_cut_model_is_refused(library):
     for text in "model.txt", whole[: len(whole) // 2], None:
         with pytest.raises(InputError, match=f"not a whole model in {library}'s"):
             getattr(HistBoostRegressionModel, f"from{library}")(text)
+
+
+@pytest.mark.parametrize(
+    ("classes", "method"),
+    [(0, "predict"), (2, "predict"), (2, "predictRaw"), (2, "predictProbability")],
+)
+def test_one_row_is_not_scored_without_its_offset(classes, method):
+    x, y = sample(100, classes=classes)
+    params = {"objective": "binary" if classes else "regression", "verbose": -1, "num_threads": 1}
+    booster = lightgbm.train(params, lightgbm.Dataset(x, y), 1)
+    model, row = KINDS[classes].fromLightGBM(booster.model_to_string()), x[0].tolist()
+    plain = getattr(model, method)(row)
+    with pytest.raises(InputError, match=r"'exposure' \(offsetCol\)"):
+        getattr(model.setOffsetCol("exposure"), method)(row)
+    assert len(model.predictLeaf(row)) == 1
+    assert getattr(model.setOffsetCol(None), method)(row) == plain
