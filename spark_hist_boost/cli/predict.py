@@ -15,9 +15,10 @@ from spark_hist_boost.cli.files.table import Request
 from spark_hist_boost.cli.job import exit_code_of, start_spark
 from spark_hist_boost.cli.names import column, unused_name
 from spark_hist_boost.cli.options import PredictOptions, parse_predict_options
+from spark_hist_boost.cli.results import writing_results
 from spark_hist_boost.cli.saved import load_layout, load_stages
 from spark_hist_boost.cluster.failures import blaming_input
-from spark_hist_boost.cluster.storage import HadoopPath, replacing
+from spark_hist_boost.cluster.storage import HadoopPath
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.model import FittedClassifier
 
@@ -34,7 +35,7 @@ def predict(spark: SparkSession, options: PredictOptions) -> None:
     output = HadoopPath(spark, options.output)
     if output.is_folder() and output.child_names() and not (output / "_SUCCESS").exists():
         raise InputError(f"{output} is a folder of other files than predictions: name a new one")
-    with replacing(output.parent, [output.name], options.overwrite) as scratch:
+    with writing_results(output.parent, [output.name], options.overwrite) as scratch:
         model, layout = load_stages(spark, options.model)[-1], load_layout(spark, options.model)
         spelling = options.inheriting(layout.spelling)
         rows = read_table(Request(spark, options.data, spelling, layout)).rows

@@ -16,6 +16,7 @@ from spark_hist_boost.cli.job import exit_code_of, start_spark
 from spark_hist_boost.cli.options import TrainOptions, parse_train_options
 from spark_hist_boost.cli.preparing import Prepared, prepared
 from spark_hist_boost.cli.report.page import report_page
+from spark_hist_boost.cli.results import writing_results
 from spark_hist_boost.cli.saved import save_model
 from spark_hist_boost.cluster.failures import blaming_input
 from spark_hist_boost.cluster.storage import HadoopPath, replacing
@@ -43,7 +44,7 @@ def dry_run(spark: SparkSession, options: TrainOptions) -> None:
     if (folder / "model").exists():  # its own config stays with it
         say("Dry run: nothing was trained or written")
         return
-    with replacing(folder, [_CONFIG], overwrite=True) as scratch:
+    with replacing(folder, [_CONFIG]) as scratch:
         (scratch / _CONFIG).write_text(config)
     say(f"Dry run: nothing was trained. To train, pass --config {folder / _CONFIG}")
 
@@ -51,7 +52,7 @@ def dry_run(spark: SparkSession, options: TrainOptions) -> None:
 def train(spark: SparkSession, options: TrainOptions) -> None:
     folder, started = HadoopPath(spark, options.output), time.monotonic()
     with (
-        replacing(folder, _RESULTS, options.overwrite, also=[_CONFIG]) as scratch,
+        writing_results(folder, _RESULTS, options.overwrite, also=[_CONFIG]) as scratch,
         prepared(spark, options) as data,
     ):
         estimator, ready = estimators.make_estimator(data), time.monotonic()

@@ -2,7 +2,7 @@
 
 import re
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, Self
 
@@ -140,14 +140,14 @@ def _as_os_error() -> Iterator[None]:
 
 @contextmanager
 def replacing(
-    folder: HadoopPath, names: Sequence[str], overwrite: bool, *, also: Sequence[str] = ()
+    folder: HadoopPath, names: Sequence[str], check: Callable[[], None] = lambda: None
 ) -> Iterator[HadoopPath]:
     """Yields a scratch folder in which to write `names`; they move to `folder` on success.
 
-    Entering proves that the results can be written, so enter before any long work. The names in
-    `also` are replaced whatever `overwrite` says.
+    Entering proves that the results can be written, so enter before any long work. `check` may
+    raise to stop it, on entering and again before the move; the scratch folder is then kept.
     """
-    _refuse_existing(folder, names, overwrite)
+    check()
     folder_is_new = not folder.exists()
     scratch = folder / f"incomplete-{uuid.uuid4().hex[:8]}"
     with blaming_input(f"cannot write in {folder}"):
@@ -159,9 +159,9 @@ def replacing(
         if folder_is_new and not folder.child_names():
             folder.unlink()
         raise
-    _refuse_existing(folder, names, overwrite)  # another run may have finished meanwhile
+    check()  # another run may have finished meanwhile
     with ExitStack() as undoing:  # should a rename fail, the scratch folder keeps the new results
-        for name in [*names, *also]:
+        for name in names:
             moves = [(folder / name, scratch / f"earlier-{name}"), (scratch / name, folder / name)]
             for source, target in moves if (folder / name).exists() else moves[1:]:
                 source.rename(target)
@@ -169,9 +169,3 @@ def replacing(
             (folder / f".{name}.crc").unlink()  # see `_unchecked`
         undoing.pop_all()
     scratch.unlink()
-
-
-def _refuse_existing(folder: HadoopPath, names: Sequence[str], overwrite: bool) -> None:
-    for name in names:
-        if not overwrite and (folder / name).exists():
-            raise InputError(f"{folder / name} exists already: pass --overwrite to replace it")

@@ -86,7 +86,7 @@ class _Writer(MLWriter):
         if not self.shouldOverwrite:
             self.saveImpl(os.fspath(path))
         elif isinstance(target := path_on(self.sparkSession, os.fspath(path)), HadoopPath):
-            with replacing(target.parent, [target.name], overwrite=True) as scratch:
+            with replacing(target.parent, [target.name]) as scratch:
                 self.saveImpl(str(scratch / target.name))
         else:
             self._overwrite_remotely(target)

@@ -4,8 +4,8 @@ from spark_hist_boost import InputError
 from spark_hist_boost.cluster.storage import HadoopPath, replacing
 
 
-def write(spark, folder, text, overwrite=False, error=None):
-    with replacing(HadoopPath(spark, str(folder)), ["result"], overwrite) as scratch:
+def write(spark, folder, text, error=None):
+    with replacing(HadoopPath(spark, str(folder)), ["result"]) as scratch:
         (scratch / "result").write_text(text)
         if error:
             raise error
@@ -15,15 +15,13 @@ def content(folder):
     return {file.name: file.read_text() for file in folder.iterdir()}
 
 
-def test_results_are_replaced_only_on_request_and_on_success(spark, tmp_path):
+def test_results_are_replaced_only_on_success(spark, tmp_path):
     (tmp_path / "notes").write_text("mine")
     write(spark, f"file://{tmp_path}", "first")
-    with pytest.raises(InputError, match="--overwrite"):
-        write(spark, tmp_path, "second")
     with pytest.raises(KeyboardInterrupt):
-        write(spark, tmp_path, "second", overwrite=True, error=KeyboardInterrupt())
+        write(spark, tmp_path, "second", error=KeyboardInterrupt())
     assert content(tmp_path) == {"notes": "mine", "result": "first"}
-    write(spark, tmp_path, "second", overwrite=True)
+    write(spark, tmp_path, "second")
     assert content(tmp_path) == {"notes": "mine", "result": "second"}
 
 
