@@ -7,6 +7,7 @@ from pyspark.ml.util import DefaultParamsReader
 from pyspark.sql import SparkSession
 
 from spark_hist_boost.cli.files.table import Layout
+from spark_hist_boost.cli.saved_classes import check_classes
 from spark_hist_boost.cluster.failures import blaming_input
 from spark_hist_boost.cluster.storage import HadoopPath
 from spark_hist_boost.cluster.versions import metadata_context
@@ -27,6 +28,7 @@ def load_stages(spark: SparkSession, path: str) -> list[Any]:
         nearby = f" Did you mean {folder / 'model'}?" if (folder / "model").exists() else ""
         raise InputError(f"{path} is not a saved model.{nearby}")
     with blaming_input(f"cannot load the model {path}"):
+        check_classes(spark, folder)
         if (folder / "stages").exists():
             return PipelineModel.load(path).stages
         return [DefaultParamsReader.loadParamsInstance(path, metadata_context(spark))]
