@@ -105,7 +105,9 @@ class ParameterServer(Trainer, ServerParams):
                 rows = int(size.tally[0])
             with clock.phase("training"):
                 placement.collect_if_small(size.nbytes // 8)
-                route = placement.route(as_it_is, size.nbytes, needs_dealing=True)
+                route = placement.route(
+                    as_it_is, size.nbytes, needs_dealing=True, workers_matter=True
+                )
                 learner = PassLearner(self._values, schedule, rows, rows)
                 traffic = train(learner, program, route, size.tally)
         self._values = learner.values

@@ -76,16 +76,20 @@ class Placement:
         if self._wishes.suits_driver(cells):
             self._collected = self._rows.collect()
 
-    def route(self, to_blocks: ToBlocks, shard_bytes: int, needs_dealing: bool) -> Route:
+    def route(
+        self, to_blocks: ToBlocks, shard_bytes: int, *, needs_dealing: bool, workers_matter: bool
+    ) -> Route:
         """Turn the rows into blocks. `shard_bytes` is the memory that all shards need together.
 
         Without `needs_dealing`, a shard may keep the blocks of the partition at hand.
+        `workers_matter` says that another number of them changes the model by more than rounding.
         """
         if self._collected is None:
             return self._spark_route(to_blocks, self._plan(shard_bytes, needs_dealing))
         blocks = self._collected.flat_map(to_blocks)
         self._collected = self._collected if self._reused else None
-        return lambda _loss: LocalTransport(blocks, self._wishes.workers or 1)
+        threads = self._wishes.on_driver(workers_matter)
+        return lambda _loss: LocalTransport(blocks, threads)
 
     def _plan(self, shard_bytes: int, needs_dealing: bool) -> _Plan:
         sizes = self._rows.sizes

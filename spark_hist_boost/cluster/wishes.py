@@ -1,6 +1,7 @@
 """Where a fit is to run: the user's params, and the rules that settle what they leave open."""
 
 import math
+import os
 from dataclasses import dataclass
 
 from spark_hist_boost.cluster.engine import Engine
@@ -21,6 +22,11 @@ class Wishes:
     def suits_driver(self, cells: int) -> bool:
         is_small = cells <= _DRIVER_CELLS and not self.on_gpus
         return self.execution == "driver" or (self.execution == "auto" and is_small)
+
+    def on_driver(self, workers_matter: bool) -> int:
+        """How many threads. Their cost is quadratic, and those beyond the CPUs gain nothing."""
+        workers = self.workers or 1
+        return workers if workers_matter else min(workers, os.cpu_count() or 1)
 
     def on_spark(self, engine: Engine, rows: int, shard_bytes: int) -> tuple[str, int]:
         """The first transport, and how many shards."""

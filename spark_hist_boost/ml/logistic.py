@@ -43,7 +43,12 @@ class FetchPushLogisticRegression(Resumable, LogisticParams, ProbabilisticClassi
                 traffic = Traffic()
                 if not fit.is_constant:
                     placement.collect_if_small(survey.entries * len(classes.trained) // 2)
-                    route = placement.route(fit.to_blocks, fit.shard_bytes(), fit.shuffles)
+                    route = placement.route(
+                        fit.to_blocks,
+                        fit.shard_bytes(),
+                        needs_dealing=fit.shuffles,
+                        workers_matter=fit.shuffles,
+                    )
                     learner, kept = fit.learner, self._checkpoints(dataset, survey.tally)
                     traffic = train(learner, learner.program, route, survey.tally, kept)
         summary = clock.summary(

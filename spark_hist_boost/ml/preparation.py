@@ -53,13 +53,18 @@ class Preparation:
             lambda: find_bins(self.rows, survey, schema, *limits, exact=exact),
         )
 
-    def route(self, learner: TreeLearner, bins: Bins, *, by_column: bool) -> Route:
+    def route(self, learner: TreeLearner, bins: Bins, settings: TreeSettings) -> Route:
         """Other limits often give the same bins, and so the same blocks."""
         dealing = self._shared or learner.needs_dealing
         content = bins.digest() if self._shared else ""
         pristine = self._once(
-            ("blocks", content, by_column),
-            lambda: self.rows.route(learner.to_blocks, learner.shard_bytes, dealing),
+            ("blocks", content, settings.by_column, settings.votes),
+            lambda: self.rows.route(
+                learner.to_blocks,
+                learner.shard_bytes,
+                needs_dealing=dealing,
+                workers_matter=settings.votes,
+            ),
         )
         return copy.copy(pristine)  # a route remembers its fit's losses
 

@@ -77,7 +77,7 @@ class TreeEstimator(Continuing, TreeParams):
                 learner = TreeLearner(settings, survey, bins, target, validation)
                 if self._value("device") == "cuda":
                     move_to_gpu(learner, assigned_gpu)
-                route = preparation.route(learner, bins, by_column=settings.by_column)
+                route = preparation.route(learner, bins, settings)
         with clock.phase("training"):
             checkpoints = self._checkpoints(source.frame, survey.tally)
             traffic = train(learner, learner.program, route, survey.tally, checkpoints)
