@@ -76,6 +76,10 @@ class Placement:
         if self._wishes.suits_driver(cells):
             self._collected = self._rows.collect()
 
+    def starts_with_jobs(self, shard_bytes: int) -> bool:
+        """Whether `route` will, for the same bytes."""
+        return self._collected is None and self._plan(shard_bytes, False).transport == "jobs"
+
     def route(
         self, to_blocks: ToBlocks, shard_bytes: int, *, needs_dealing: bool, workers_matter: bool
     ) -> Route:

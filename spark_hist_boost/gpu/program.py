@@ -23,19 +23,23 @@ from spark_hist_boost.trees.problem import Problem
 from spark_hist_boost.trees.program import TreeProgram
 from spark_hist_boost.trees.shard import lay_out_state
 
+_UNDER_JOBS = "under execution='jobs', nothing stays on a GPU from one round to the next"
+
 FindGpu = Callable[[], str | None]  # called in a task: the address that Spark assigned to it
 
 
-def move_to_gpu(learner: TreeLearner, find_gpu: FindGpu) -> None:
+def move_to_gpu(learner: TreeLearner, find_gpu: FindGpu, *, under_jobs: bool = False) -> None:
     """Have its blocks and shards made on GPUs, or else warn that they are not."""
-    for reason in _obstacles(learner.problem):
+    for reason in _obstacles(learner.problem, under_jobs):
         return _stay_on_cpu(reason)
     learner.program = GpuProgram(learner.problem, find_gpu)
     learner.to_blocks = partial(learner.to_blocks, dense_bins=partial(_dense_bins, find_gpu))
 
 
-def _obstacles(problem: Problem) -> Iterator[str]:
+def _obstacles(problem: Problem, under_jobs: bool) -> Iterator[str]:
     settings = problem.settings
+    if under_jobs:
+        yield _UNDER_JOBS
     if settings.by_column or settings.votes:
         yield "only treeLearner='data' with splitMethod='hist' runs on a GPU"
     if settings.boosting_type != "gbdt":
@@ -63,7 +67,8 @@ class GpuProgram(TreeProgram):
         return _with_cuda("shard").GpuShard(self.problem, store, self.find_gpu())
 
     def for_short_tasks(self) -> Program:
-        _stay_on_cpu("under execution='jobs', nothing stays on a GPU from one round to the next")
+        """For a fit that falls back to `jobs`."""
+        _stay_on_cpu(_UNDER_JOBS)
         return TreeProgram(self.problem)
 
 

@@ -76,7 +76,8 @@ class TreeEstimator(Continuing, TreeParams):
                 bins = preparation.bins(survey, settings, len(target.initial_scores))
                 learner = TreeLearner(settings, survey, bins, target, validation)
                 if self._value("device") == "cuda":
-                    move_to_gpu(learner, assigned_gpu)
+                    under_jobs = preparation.rows.starts_with_jobs(learner.shard_bytes)
+                    move_to_gpu(learner, assigned_gpu, under_jobs=under_jobs)
                 route = preparation.route(learner, bins, settings)
         with clock.phase("training"):
             checkpoints = self._checkpoints(source.frame, survey.tally)

@@ -89,6 +89,13 @@ def test_auto_keeps_to_sparks_encryption(spark, fit, configure, monkeypatch):
     assert seen == [[]]
 
 
+@pytest.mark.parametrize("execution", ["jobs", "auto"])
+def test_a_fit_that_starts_with_jobs_needs_no_gpu(fit, configure, caplog, execution):
+    configure(encrypts_network=True)
+    assert fit(execution, device="cuda") == ["jobs"]
+    assert caplog.text.count("Training on the CPU") == 1
+
+
 @pytest.fixture(scope="module")
 def large(spark):
     """Enough rows for their chunks to wait in scratch files."""

@@ -37,7 +37,7 @@ def test_the_kernels_compile_without_fused_products():
     run(*PYTEST, "tests/gpu/compiled_code.py")
 
 
-@pytest.mark.parametrize("execution", ["driver", "resident", "jobs"])
+@pytest.mark.parametrize("execution", ["driver", "resident"])
 def test_a_missing_gpu_is_named(spark, has_gpu, execution):
     if has_gpu:
         pytest.skip("there is a GPU")
