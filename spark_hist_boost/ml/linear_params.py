@@ -28,6 +28,12 @@ class ServerParams(ExecutionParams):
 
 
 class LogisticParams(ColumnParams, ClassParams, ServerParams, CheckpointParams):
+    featuresCols = setting(
+        None,
+        checks.column_names,
+        "columns of numbers, booleans, times, arrays or vectors, in place of featuresCol",
+        scoring=True,
+    )
     solver = setting(_DEFAULT.solver, checks.one_of("l-bfgs", "sgd"), "l-bfgs or sgd")
     family = setting(
         "auto",

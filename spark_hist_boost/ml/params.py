@@ -23,7 +23,10 @@ class ColumnParams(StageParams, HasWeightCol):  # OneVsRest passes weights only 
     labelCol = setting("label", checks.text, "column of labels")
     weightCol = setting(None, checks.text, "column of row weights; rows of weight 0 are left out")
     offsetCol = setting(
-        None, checks.text, "column that is added to the score; not for many classes", scoring=True
+        None,
+        checks.text,
+        "column that is added to the score; not for more than two classes",
+        scoring=True,
     )
     predictionCol = setting(
         "prediction", checks.text, "output column; empty for none", scoring=True
