@@ -15,7 +15,7 @@ PARAMS = {"maxIter": 1, "numWorkers": 5}
 
 @pytest.fixture(scope="module")
 def rows(spark):
-    return frame(spark, [vector_rows(*linear_sample(200, 4))])
+    return frame(spark, [vector_rows(*linear_sample(200, 6))])
 
 
 @pytest.fixture
