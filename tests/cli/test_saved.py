@@ -81,3 +81,11 @@ def test_a_tuner_is_loaded_unless_its_grid_leads_out_of_the_folder(spark, tmp_pa
     edit(path, lead_out)
     with pytest.raises(InputError, match="no plain folder name"):
         load_stages(spark, str(path))
+
+
+def test_what_the_jvm_saved_is_loaded(spark, tmp_path):
+    logistic, evaluator = LogisticRegression(), BinaryClassificationEvaluator()
+    grid = [{logistic.maxIter: 1}]
+    tuner = TrainValidationSplit(estimator=logistic, estimatorParamMaps=grid, evaluator=evaluator)
+    tuner.save(str(tmp_path / "tuner"))
+    assert isinstance(*load_stages(spark, str(tmp_path / "tuner")), TrainValidationSplit)
