@@ -25,6 +25,7 @@ _SHARED_SOURCES = (
     "compiled.py",
     "data/hashing.py",
     "losses/elementary.py",
+    "losses/loss.py",
     "trees/gain.py",
     "trees/histogram.py",
     "trees/packing.py",

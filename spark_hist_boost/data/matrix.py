@@ -13,7 +13,7 @@ from spark_hist_boost.data.runs import offsets_of, places_in_runs, run_bounds
 from spark_hist_boost.data.slots import ABSENT, SlotIndex
 
 
-class SortedColumns(NamedTuple):
+class SortedValues(NamedTuple):
     """`values[starts[i] : starts[i + 1]]` are the entries of `slots[i]`, ascending, NaN last."""
 
     slots: np.ndarray
@@ -77,11 +77,11 @@ class DenseMatrix:
         values, slots = self.values[stored].astype(np.float64), stored.nonzero()[1]
         return Entries(values, slots.astype(np.int32), offsets_of(stored.sum(axis=1)))
 
-    def sorted_columns(self) -> SortedColumns:
+    def sorted_columns(self) -> SortedValues:
         columns = self.values.T.copy()
         columns.sort(axis=1)
         starts = np.arange(self.width + 1) * len(self)
-        return SortedColumns(np.arange(self.width), starts, columns.ravel().astype(np.float64))
+        return SortedValues(np.arange(self.width), starts, columns.ravel().astype(np.float64))
 
     def hashes(self) -> np.ndarray:
         offsets = np.arange(len(self) + 1) * self.width
@@ -128,14 +128,14 @@ class SparseMatrix:
     def entries(self) -> Entries:
         return Entries(self.values.astype(np.float64), self.slots, self.offsets)
 
-    def sorted_columns(self) -> SortedColumns:
+    def sorted_columns(self) -> SortedValues:
         # Two sorts of plain numbers are ten times as fast as `lexsort`.
         by_value = np.argsort(self.values)
         keys = self.slots[by_value].astype(np.int64) << 32 | np.arange(len(by_value))
         keys.sort()
         slots = keys >> 32
         starts, values = run_bounds(slots), self.values[by_value][keys & 0xFFFFFFFF]
-        return SortedColumns(slots[starts[:-1]], starts, values.astype(np.float64))
+        return SortedValues(slots[starts[:-1]], starts, values.astype(np.float64))
 
     def hashes(self) -> np.ndarray:
         return hash_rows(_read_only(self.values), self.slots, self.offsets)

@@ -1,5 +1,6 @@
 """Training rows as they are read from Arrow, before anything is known of the whole set."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,6 +22,8 @@ VALIDATION = "validationIndicator"  # booleans
 ROLES = LABEL, WEIGHT, OFFSET, GROUP, VALIDATION
 
 _CHUNK_BYTES = 8 << 20
+# Long rows get larger chunks: merging two sketches costs as much as making one from 8,000 rows.
+_CHUNK_ROWS, _MOST_CHUNK_BYTES = 8000, 32 << 20
 _HELD_OUT = key_of("validation")
 
 
@@ -80,11 +83,13 @@ def rechunked(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """Join small batches and cut large ones: a chunk is the unit of memory and of overhead."""
     held, held_bytes = [], 0
     for batch in batches:
-        step = max(len(batch) * _CHUNK_BYTES // max(batch.nbytes, 1), 1)
+        row_bytes = max(batch.nbytes, 1) / max(len(batch), 1)
+        wanted = min(max(_CHUNK_ROWS * row_bytes, _CHUNK_BYTES), _MOST_CHUNK_BYTES)
+        step = math.ceil(wanted / row_bytes)
         for start in range(0, len(batch), step):
             held.append(batch.slice(start, step))
             held_bytes += held[-1].nbytes
-            if held_bytes >= _CHUNK_BYTES:
+            if held_bytes >= wanted * 0.9:  # so that a full slice does not wait for the next
                 yield pa.concat_batches(held)
                 held, held_bytes = [], 0
     if held:

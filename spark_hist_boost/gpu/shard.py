@@ -15,7 +15,7 @@ from spark_hist_boost.rounds.roles import Store
 from spark_hist_boost.trees.histogram import NO_CELLS, Histogram, as_message
 from spark_hist_boost.trees.partition import MARKED_GO_LEFT
 from spark_hist_boost.trees.problem import Problem
-from spark_hist_boost.trees.protocol import ListedSplit, Step
+from spark_hist_boost.trees.protocol import ListedSplit, Request, Step
 from spark_hist_boost.trees.shard import TreeShard
 
 _ROW_BYTES, _OUTPUT_BYTES = 43, 32  # besides the bins, at most
@@ -47,11 +47,11 @@ class GpuShard(TreeShard):
         with card.using(self._address):
             return super().answer(request)
 
-    def _report(self, request: Message) -> Message:
-        runs, built = self._store["records"][request["build.nodes"], :3], {}
+    def _report(self, request: Request) -> Message:
+        runs, built = self._store["records"][request.builds[:, 0], :3], {}
         for tree in np.unique(runs[:, 0]):
             places = np.flatnonzero(runs[:, 0] == tree).tolist()
-            layout = self._problem.layout.of_tree(request["draws"][tree])
+            layout = self._problem.layout.of_tree(request.draws[tree])
             arrays = self._bins, self._order.rows, self._rows.pairs
             for place, own in zip(
                 places, histograms.build(runs[places], layout, *arrays), strict=True

@@ -83,6 +83,6 @@ class Host:
 
 def combine_hosted(program: Program, results: list[Message]) -> tuple[Message, int]:
     """A round's result from every host's, and the bytes that moved between them."""
-    tally = np.sum([result.pop(TALLY) for result in results], axis=0)
+    tally = reduce(np.add, [result.pop(TALLY) for result in results])
     sent = sum(int(result.pop(_SENT)) for result in results)
     return program.combine(results[: hosted_shares(program, len(results))]) | {TALLY: tally}, sent

@@ -65,7 +65,7 @@ class Shard(Protocol):
         """The keys to fetch."""
         return {}
 
-    def answer(self, request: Message) -> Message:
+    def answer(self, request: Message, /) -> Message:
         """A request names the state that it wants, so answering it twice is harmless."""
 
     def restore(self, snapshot: Message) -> None:
@@ -79,7 +79,7 @@ class Owner(Protocol):
         """What a shard has asked to fetch."""
         return {}
 
-    def settle(self, request: Message, merged: Message) -> Message:
+    def settle(self, request: Message, merged: Message, /) -> Message:
         """Turn its share of the merged answers into what the learner needs to know."""
 
     def consult(self, part: Message) -> Message:

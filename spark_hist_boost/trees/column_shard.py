@@ -23,7 +23,7 @@ from spark_hist_boost.trees.layout import Spans
 from spark_hist_boost.trees.own_histograms import OwnHistograms
 from spark_hist_boost.trees.partition import MARKED_GO_LEFT, ranges_of
 from spark_hist_boost.trees.problem import Problem
-from spark_hist_boost.trees.protocol import SIDES
+from spark_hist_boost.trees.protocol import SIDES, Request
 from spark_hist_boost.trees.search import Candidate, as_found, best_columns
 from spark_hist_boost.trees.shard import lay_out_state
 from spark_hist_boost.trees.sorting import lay_out_sorted
@@ -56,25 +56,25 @@ class ColumnShard(CpuShard):
         self._marked[rows] = np.resize(bits, len(rows))  # of other rows, the tally will tell
         return nullcontext((self._marked, MARKED_GO_LEFT))
 
-    def _report(self, request: Message) -> Message:
+    def _report(self, request: Request) -> Message:
         self._own.trim(request)
         histograms = self._own.searched(request, self._histogram)
         listed = enumerate(zip(histograms, self._problem.rules_by_search(request), strict=True))
         best = [self._search(request, place, *search) for place, search in listed]
         answer = as_found(self._layout, histograms, best)._asdict()
-        for place, node in enumerate(request["search.nodes"].tolist()):
+        for place, node in enumerate(request.searches.nodes.tolist()):
             if best[place]:
                 answer[f"{SIDES}.{place}"] = np.packbits(self._sides(node, best[place][0]))
         return answer
 
-    def _spans(self, request: Message, place: int) -> Spans:
-        draw = request["draws"][request["search.outputs"][place]]
+    def _spans(self, request: Request, place: int) -> Spans:
+        draw = request.draws[request.searches.outputs[place]]
         return self._layout.of_tree(draw).shares(1)[0].spans
 
     def _search(
-        self, request: Message, place: int, histogram: Histogram, rules: Rules
+        self, request: Request, place: int, histogram: Histogram, rules: Rules
     ) -> list[Candidate]:
-        spans, draw = self._spans(request, place), request["search.draws"][place]
+        spans, draw = self._spans(request, place), request.searches.draws[place]
         return best_columns(self._layout, histogram, spans, rules, draw, 1)
 
     def _sides(self, node: int, split: Candidate) -> np.ndarray:

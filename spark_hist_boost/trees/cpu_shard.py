@@ -4,14 +4,13 @@ from abc import abstractmethod
 
 import numpy as np
 
-from spark_hist_boost.rounds.message import Message
 from spark_hist_boost.rounds.roles import Store
 from spark_hist_boost.trees import partition
 from spark_hist_boost.trees.columns import Columns, Marks
 from spark_hist_boost.trees.histogram import Histogram
 from spark_hist_boost.trees.layout import Layout
 from spark_hist_boost.trees.problem import Problem
-from spark_hist_boost.trees.protocol import ListedSplit, Step
+from spark_hist_boost.trees.protocol import ListedSplit, Request, Step
 from spark_hist_boost.trees.scored_rows import ScoredRows
 from spark_hist_boost.trees.shard import TreeShard
 
@@ -50,6 +49,6 @@ class CpuShard(TreeShard):
         tree, start, stop, *_ = self._store["records"][node].tolist()
         return tree, self._order[tree, start:stop]
 
-    def _histogram(self, node: int, request: Message) -> Histogram:
+    def _histogram(self, node: int, request: Request) -> Histogram:
         tree, rows = self._bagged(node)
-        return self._columns.histogram(rows, self._rows.pairs[tree], request["draws"][tree])
+        return self._columns.histogram(rows, self._rows.pairs[tree], request.draws[tree])

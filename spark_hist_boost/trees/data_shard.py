@@ -12,6 +12,7 @@ from spark_hist_boost.trees.columns import Marks, lay_out_columns
 from spark_hist_boost.trees.cpu_shard import CpuShard
 from spark_hist_boost.trees.histogram import as_message
 from spark_hist_boost.trees.problem import Problem
+from spark_hist_boost.trees.protocol import Request
 from spark_hist_boost.trees.shard import lay_out_state
 
 
@@ -30,8 +31,8 @@ class DataShard(CpuShard):
     def __init__(self, problem: Problem, store: Store) -> None:
         super().__init__(problem, store, problem.layout)
 
-    def _report(self, request: Message) -> Message:
-        histograms = [self._histogram(node, request) for node in request["build.nodes"].tolist()]
+    def _report(self, request: Request) -> Message:
+        histograms = [self._histogram(node, request) for node in request.builds[:, 0].tolist()]
         return as_message(histograms, sparse=self._layout.has_sparse)
 
     def _marks(self, node: np.ndarray, column: int, bits: np.ndarray) -> Marks:

@@ -8,6 +8,7 @@ from spark_hist_boost.trees.column_shard import ColumnShard
 from spark_hist_boost.trees.gain import Rules
 from spark_hist_boost.trees.histogram import GRADIENT, Histogram
 from spark_hist_boost.trees.problem import Problem
+from spark_hist_boost.trees.protocol import Request
 from spark_hist_boost.trees.search import Candidate, ranked
 from spark_hist_boost.trees.sorted_columns import Search, SortedColumns
 
@@ -27,13 +28,13 @@ class ExactShard(ColumnShard):
         finally:  # the report of a user's faulty loss comes with a search
             self._store["peaks"] = np.abs(self._rows.pairs[:, :, GRADIENT]).max(axis=1)
 
-    def _report(self, request: Message) -> Message:
-        if len(request["search.nodes"]):
+    def _report(self, request: Request) -> Message:
+        if len(request.searches.nodes):
             with self._changing():
                 self._sorted.follow(self._order, self._store["records"])
         return super()._report(request)
 
-    def _histogram(self, node: int, request: Message) -> Histogram:
+    def _histogram(self, node: int, request: Request) -> Histogram:
         """The stretches follow the bins."""
         histogram, (tree, rows) = super()._histogram(node, request), self._bagged(node)
         stretches = self._sorted.stretches(rows, self._rows.pairs[tree])
@@ -41,17 +42,17 @@ class ExactShard(ColumnShard):
         return histogram
 
     def _search(
-        self, request: Message, place: int, histogram: Histogram, rules: Rules
+        self, request: Request, place: int, histogram: Histogram, rules: Rules
     ) -> list[Candidate]:
-        node, output = request["search.nodes"][place], request["search.outputs"][place]
+        node, output = request.searches.nodes[place], request.searches.outputs[place]
         search = Search(
             self._rows.pairs[output],
             histogram.dense[self._spans(request, place).bins :],
             self._store["peaks"][output],
             tuple(histogram.total.tolist()),
             rules,
-            request["draws"][output],
-            request["search.draws"][place],
+            request.draws[output],
+            request.searches.draws[place],
         )
         binned = super()._search(request, place, histogram, rules)
         return ranked(binned + self._sorted.best(node, search, self._layout.widest))

@@ -41,6 +41,7 @@ class Node:
     bounds: tuple[float, float] = (-math.inf, math.inf)  # of the steps of it and all below it
     used: frozenset[int] = frozenset()  # the columns that the path splits on
     split: Split | None = None  # the best one, whether or not it is taken
+    needs_search: bool = False  # whether the children of that split could be split in turn
     children: tuple["Node", ...] = ()  # once expanded
     taken: bool = False
 
@@ -86,7 +87,7 @@ class Grower:
 
         `cutoff` is that of a like tree, or 0.
         """
-        self._settings, self._expand, self._like_cutoff = settings, expand, cutoff
+        self._expand, self._like_cutoff = expand, cutoff
         self._least_gain = math.inf
         self._splits_left = settings.max_leaves - 1
         self._queue: Queue = []
@@ -131,6 +132,4 @@ class Grower:
 
     def _awaits_search(self, node: Node, splits_left: int) -> bool:
         """Whether taking this split would leave us needing to know its children's."""
-        if node.children or splits_left == 1:
-            return False
-        return children_can_split(self._settings, node)
+        return node.needs_search and not node.children and splits_left > 1

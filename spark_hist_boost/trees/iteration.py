@@ -8,7 +8,7 @@ import numpy as np
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.losses.exact import DIGITS, from_digits
 from spark_hist_boost.losses.regression import RobustLoss
-from spark_hist_boost.rounds.message import Message, with_prefix
+from spark_hist_boost.rounds.message import Message
 from spark_hist_boost.rounds.roles import Exchange, expected
 from spark_hist_boost.trees import bagging
 from spark_hist_boost.trees.constraints import widest_bounds
@@ -17,7 +17,7 @@ from spark_hist_boost.trees.grower import Grower, Node, Split, can_split, childr
 from spark_hist_boost.trees.histogram import COUNT
 from spark_hist_boost.trees.pacing import Pacing
 from spark_hist_boost.trees.problem import Problem
-from spark_hist_boost.trees.protocol import ASK, NO_NODE, SIDES, Found, Searches, Splits, Step
+from spark_hist_boost.trees.protocol import NO_NODE, SIDES, Found, Request, Searches, Splits, Step
 from spark_hist_boost.trees.reports import raise_fault
 from spark_hist_boost.trees.retention import Retention
 from spark_hist_boost.trees.sampling import TreeSample, as_draws
@@ -44,6 +44,7 @@ class Iteration:
         self._expanded: list[Node] = []
         self.sent = 0  # how many of their splits the shards have
         self._samples = [TreeSample(settings, len(problem.layout), r.tree) for r in self.roots]
+        self._tree_draws = np.array([sample.draw for sample in self._samples])
         self._retention = Retention(settings.max_memory_in_mb << 20)
         self._root_batches = list(self._batches(self.roots))
         if self._by_gradient:  # the opening round only tells which rows to sample
@@ -58,13 +59,10 @@ class Iteration:
         that the guess is wrong and the round has to be repeated.
         """
         asked = dict.fromkeys(["opening", *["saving"] * saving], np.empty(0))
-        opening = with_prefix(ASK, asked) | with_prefix(
-            "previous", previous._asdict() if previous else {}
-        )
         roots = self._root_batches[0] if growing else []
         while True:
             self._retention.clear()
-            result = self._search(roots, opening)
+            result = self._search(roots, asked, previous)
             magnitudes = expected(result[MAGNITUDES], np.int64, (3, DIGITS))
             gradients, hessians, loss = map(from_digits, magnitudes)
             if self._by_gradient:
@@ -101,7 +99,7 @@ class Iteration:
     def ask(self, questions: Message) -> Message:
         """A round for reports alone, once the trees are grown."""
         self._retention.clear()
-        return self._search([], with_prefix(ASK, questions))
+        return self._search([], questions)
 
     def splits(self, earlier: int = 0) -> Splits:
         """Without the first few."""
@@ -146,25 +144,26 @@ class Iteration:
             used += size
         yield batch
 
-    def _search(self, nodes: list[Node], extra: Message) -> Message:
+    def _search(self, nodes: list[Node], asked: Message, previous: Step | None = None) -> Message:
         """One round: find the splits of these roots, or of these expanded nodes' children."""
         keep = self._retention.trimmed()
         built, searched, searches = self._plan(nodes)
-        request = {
-            "iteration": np.array(self._number),
-            "scale": self.scale,
-            "draws": np.array([sample.draw for sample in self._samples]),
-            "build.nodes": np.array([node.number for node in built], np.int64),
-            "build.outputs": np.array([self._output(node) for node in built], np.int64),
-            "keep": keep,
-            **with_prefix("split", self.splits(self.sent)._asdict()),
-            **with_prefix("search", searches._asdict()),
-            **extra,
-        }
+        builds = np.array([(node.number, self._output(node)) for node in built], np.int64)
+        request = Request(
+            iteration=self._number,
+            scale=self.scale,
+            draws=self._tree_draws,
+            builds=builds.reshape(-1, 2),
+            keep=keep,
+            splits=self.splits(self.sent),
+            searches=searches,
+            previous=previous,
+            asked=asked,
+        )
         if self._problem.settings.votes:
             result = ask_by_vote(self._exchange, request)
         else:
-            result = self._exchange.ask(request)
+            result = self._exchange.ask(request.packed())
         raise_fault(result)
         self.sent = len(self._expanded)
         if searched:
@@ -202,7 +201,8 @@ class Iteration:
 
     def _record(self, nodes: list[Node], result: Message) -> None:
         found = Found(*(result[name] for name in Found._fields))
-        plain = (array.tolist() for array in (*found[1:5], found.thresholds, found.sizes))
+        numbers = found.gains, found.columns, found.totals, found.lefts, found.thresholds
+        plain = (own.tolist() for own in (*numbers, found.sizes))
         listed = enumerate(zip(nodes, *plain, found.masks, strict=True))
         for place, (node, gain, column, total, left, threshold, size, mask) in listed:
             node.sums, node.split = tuple(total), None
@@ -210,5 +210,6 @@ class Iteration:
                 mask, sides = mask.copy(), result.get(f"{SIDES}.{place}")  # copies free the message
                 bitmap = mask if sides is None else sides.copy()
                 node.split = Split(gain, column, tuple(left), mask, threshold, bitmap)
-                if children_can_split(self._problem.settings, node):
+                node.needs_search = children_can_split(self._problem.settings, node)
+                if node.needs_search:
                     self._retention.add(node, size)

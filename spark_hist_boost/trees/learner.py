@@ -45,18 +45,18 @@ class TreeLearner:
         outputs, coder = len(target.initial_scores), target.coder()
         limits.check_size(settings, survey.rows, outputs)
         self.problem = Problem(
-            settings,
-            target.loss,
-            np.array(target.initial_scores),
-            np.array(target.class_weights),
-            len(target.prior.roots) // outputs if target.prior else 0,
-            validation,
-            Constraints.of(settings, bins.slots),
-            Layout.of(bins, outputs),
-            bins.empty_block(coder),
-            survey.rows,
-            survey.all_rows,
-            survey.entries / survey.rows * (len(bins.dense) < len(bins.slots)),
+            settings=settings,
+            loss=target.loss,
+            initial_scores=np.array(target.initial_scores),
+            class_weights=np.array(target.class_weights),
+            earlier_iterations=len(target.prior.roots) // outputs if target.prior else 0,
+            validation=validation,
+            constraints=Constraints.of(settings, bins.slots),
+            layout=Layout.of(bins, outputs),
+            empty_block=bins.empty_block(coder),
+            rows=survey.rows,
+            all_rows=survey.all_rows,
+            entries_a_row=survey.entries / survey.rows * (len(bins.dense) < len(bins.slots)),
         )
         self.program: Program = (ColumnProgram if settings.by_column else TreeProgram)(self.problem)
         binning = ColumnBinning(bins) if settings.by_column else bins

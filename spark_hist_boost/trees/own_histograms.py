@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 
-from spark_hist_boost.rounds.message import Message, under_prefix
 from spark_hist_boost.trees.histogram import Histogram
-from spark_hist_boost.trees.protocol import NO_NODE, Searches
+from spark_hist_boost.trees.protocol import NO_NODE, Request
 
-Build = Callable[[int, Message], Histogram]
+Build = Callable[[int, Request], Histogram]
 
 
 class OwnHistograms:
@@ -15,17 +14,17 @@ class OwnHistograms:
     def __init__(self) -> None:
         self._kept: dict[int, Histogram] = {}
 
-    def trim(self, request: Message) -> None:
-        kept = set(request["keep"].tolist())
+    def trim(self, request: Request) -> None:
+        kept = set(request.keep.tolist())
         self._kept = {node: each for node, each in self._kept.items() if node in kept}
 
-    def searched(self, request: Message, build: Build) -> list[Histogram]:
+    def searched(self, request: Request, build: Build) -> list[Histogram]:
         def of(node: int) -> Histogram:
             if node not in self._kept:
                 self._kept[node] = build(node, request)
             return self._kept[node]
 
-        searches, built = Searches(**under_prefix("search", request)), request["build.nodes"]
+        searches, built = request.searches, request.builds[:, 0]
         listed = searches.nodes.tolist(), built[searches.built].tolist(), searches.parents.tolist()
         for node, sibling, parent in zip(*listed, strict=True):
             if parent != NO_NODE and parent in self._kept:

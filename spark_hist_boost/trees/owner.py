@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from spark_hist_boost.rounds.message import Message, under_prefix
+from spark_hist_boost.rounds.message import Message
 from spark_hist_boost.rounds.roles import Owner, expected
 from spark_hist_boost.trees.histogram import Histogram
 from spark_hist_boost.trees.layout import Spans
 from spark_hist_boost.trees.problem import Problem
-from spark_hist_boost.trees.protocol import NO_NODE, Found, Searches
+from spark_hist_boost.trees.protocol import NO_NODE, Found, Request
 from spark_hist_boost.trees.reports import passed_on
 from spark_hist_boost.trees.search import as_found, best_columns
 
@@ -17,11 +17,13 @@ class TreeOwner(Owner):
         self._problem, self._share, self._shares = problem, share, shares
         self._kept: dict[int, Histogram] = {}  # by node
 
-    def settle(self, request: Message, merged: Message) -> Message:
-        self._kept = {node: self._kept[node] for node in request["keep"].tolist()}
-        searches = Searches(**under_prefix("search", request))
+    def settle(self, message: Message, merged: Message) -> Message:
+        request = Request.unpacked(message)
+        self._kept = {node: self._kept[node] for node in request.keep.tolist()}
+        searches = request.searches
         spans = [self._spans(request, output) for output in searches.outputs.tolist()]
-        listed = zip(*(array.tolist() for array in searches[:3]), spans, strict=True)
+        sources = searches.nodes, searches.built, searches.parents
+        listed = zip(*(array.tolist() for array in sources), spans, strict=True)
         for node, built, parent, own in listed:
             histogram = _received(merged, built, own)
             if parent != NO_NODE:
@@ -30,8 +32,8 @@ class TreeOwner(Owner):
         histograms = [self._kept[node] for node in searches.nodes.tolist()]
         return passed_on(merged) | find_splits(self._problem, request, histograms, spans)._asdict()
 
-    def _spans(self, request: Message, output: int) -> Spans:
-        tree = self._problem.layout.of_tree(request["draws"][output])
+    def _spans(self, request: Request, output: int) -> Spans:
+        tree = self._problem.layout.of_tree(request.draws[output])
         return tree.shares(self._shares)[self._share].spans
 
 
@@ -42,10 +44,10 @@ def _received(merged: Message, place: int, spans: Spans) -> Histogram:
 
 
 def find_splits(
-    problem: Problem, request: Message, histograms: list[Histogram], spans: list[Spans]
+    problem: Problem, request: Request, histograms: list[Histogram], spans: list[Spans]
 ) -> Found:
     """For the nodes that a request has to be searched."""
-    rules, draws = problem.rules_by_search(request), request["search.draws"]
+    rules, draws = problem.rules_by_search(request), request.searches.draws
     listed = zip(histograms, spans, rules, draws, strict=True)
     best = [best_columns(problem.layout, *search, 1) for search in listed]
     return as_found(problem.layout, histograms, best)

@@ -1,13 +1,13 @@
 """How much to ask in a round. It weighs work that may be wasted, and never changes the model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from spark_hist_boost.rounds.roles import Costs
 from spark_hist_boost.trees.grower import Node
 from spark_hist_boost.trees.histogram import COUNT
 from spark_hist_boost.trees.problem import Problem
 
-_SECONDS_A_CELL = 1.5e-9
+_SECONDS_A_CELL = 1.2e-9
 _SECONDS_AN_ENTRY = 1e-8
 _SECONDS_A_BYTE = 4e-9  # of a histogram: to send, merge, subtract and search
 _SECONDS_A_BYTE_SEARCHED = 1e-10
@@ -15,12 +15,17 @@ _SECONDS_A_BYTE_SEARCHED = 1e-10
 
 @dataclass(frozen=True)
 class Pacing:
+    """For one iteration."""
+
     problem: Problem
     costs: Costs
+    _seconds_by_node: dict[Node, float] = field(default_factory=dict)
 
     def is_worth_expanding(self, parent: Node, odds_against: float) -> bool:
         trees = len(self.problem.initial_scores)  # they share a round's cost
-        return odds_against * self._seconds(parent) <= self.costs.round_seconds / trees
+        if parent not in self._seconds_by_node:
+            self._seconds_by_node[parent] = self._seconds(parent)
+        return odds_against * self._seconds_by_node[parent] <= self.costs.round_seconds / trees
 
     def answer_bytes(self, node: Node, *, subtracting: bool) -> int:
         if subtracting or not node.children:
@@ -37,5 +42,7 @@ class Pacing:
 
     def _rows_to_build(self, node: Node) -> float:
         """On one worker, for a root or for a parent's children."""
-        rows = min(sums[COUNT] for sums in node.child_sums()) if node.split else self.problem.rows
-        return rows / self.costs.workers
+        if node.split is None:
+            return self.problem.rows / self.costs.workers
+        left = node.split.left[COUNT]
+        return min(left, node.sums[COUNT] - left) / self.costs.workers

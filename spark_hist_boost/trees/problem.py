@@ -10,10 +10,10 @@ from spark_hist_boost.data.blocks import ArrayBlock
 from spark_hist_boost.losses.fixed_point import low_scale_bits, scale_bits
 from spark_hist_boost.losses.loss import Loss
 from spark_hist_boost.losses.regression import RobustLoss
-from spark_hist_boost.rounds.message import Message
 from spark_hist_boost.trees.constraints import Constraints
 from spark_hist_boost.trees.gain import Rules
 from spark_hist_boost.trees.layout import Layout
+from spark_hist_boost.trees.protocol import Request
 from spark_hist_boost.trees.settings import LOW_PRECISION_ROWS, TreeSettings
 from spark_hist_boost.trees.validation import Validation
 
@@ -49,9 +49,9 @@ class Problem:
     def rules(self, scale: np.ndarray) -> Rules:
         return Rules.of(self.settings, scale, self.constraints.directions)
 
-    def rules_by_search(self, request: Message) -> list[Rules]:
-        rules = self.rules(request["scale"])
-        return [rules.within(*bounds) for bounds in request["search.bounds"].tolist()]
+    def rules_by_search(self, request: Request) -> list[Rules]:
+        rules = self.rules(request.scale)
+        return [rules.within(*bounds) for bounds in request.searches.bounds.tolist()]
 
     def shard_bytes(self) -> int:
         """Roughly what all shards take together, with each row's own state counted once."""

@@ -12,7 +12,7 @@ from spark_hist_boost.trees.data_shard import DataShard, lay_out
 from spark_hist_boost.trees.histogram import CELLS, Histogram, as_message, merge_cells
 from spark_hist_boost.trees.owner import TreeOwner
 from spark_hist_boost.trees.problem import Problem
-from spark_hist_boost.trees.protocol import best_of
+from spark_hist_boost.trees.protocol import Request, best_of
 from spark_hist_boost.trees.reports import merge_reports, passed_on
 from spark_hist_boost.trees.voting import VOTES, VotingOwner, VotingShard
 
@@ -53,9 +53,10 @@ class TreeProgram(Program):
     def cut(self, request: Message, message: Message, shares: int) -> list[Message]:
         if shares == 1:
             return [message]
-        layout, outputs = self.problem.layout, request["build.outputs"].tolist()
+        layout, asked = self.problem.layout, Request.unpacked(request)
+        outputs = asked.builds[:, 1].tolist()
         histograms = [Histogram.received(message, place) for place in range(len(outputs))]
-        by_node = [layout.of_tree(request["draws"][output]).shares(shares) for output in outputs]
+        by_node = [layout.of_tree(asked.draws[output]).shares(shares) for output in outputs]
         parts = [
             [own[share].of(each) for own, each in zip(by_node, histograms, strict=True)]
             for share in range(shares)

@@ -3,20 +3,6 @@
 One iteration grows one tree for each of the loss's outputs. Its nodes are numbered together: the
 roots from 0, then two children for each split, in the order in which splits were first sent.
 
-A request has:
-    iteration    how many iterations are finished
-    scale        the shifts that turn gradients and hessians into integers
-    split.*      this iteration's splits that no earlier round has sent, as `Splits`
-    draws        uint64 (outputs, 2): each tree's sample of the columns, as a `Draw`
-    build.*      `nodes` whose histograms are wanted (there may be none), and their `outputs`
-    search.*     for the owners: the nodes to find splits for, as `Searches`
-    keep         for the owners: the nodes whose histograms are still needed
-    previous.*   only when opening an iteration: the rest of the one just finished, as a `Step`
-    ask.*        questions that are answered by reports:
-        opening      the sums of |gradient|, hessian and loss, the metrics, and GOSS's sketch
-        saving       all rows' scores, under the column learner
-        leaves       their residuals: a sketch within `ranges`, or the sums about `centres`
-
 An answer has the built nodes' histograms, as `histogram.as_message` names them, and a result has
 `Found`'s arrays. Both have the reports (`reports.py`). `voting.py` and `column_shard.py` have their
 own answers.
@@ -26,10 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from spark_hist_boost.rounds.message import Message
+from spark_hist_boost.rounds.message import Message, under_prefix, with_prefix
 
 NO_NODE = -1
-ASK = "ask"
 SIDES = "sides"  # the prefix of a searched node's bitmap, by its place in the search
 
 ListedSplit = tuple[int, int, np.ndarray]  # its node, its column and its bitmap
@@ -69,7 +54,7 @@ class Step(NamedTuple):
 
 
 class Searches(NamedTuple):
-    """A node's histogram is `build.nodes[built]`'s, or else its parent's less that one."""
+    """A node's histogram is that of `builds[built]`, or else its parent's less that one."""
 
     nodes: np.ndarray
     built: np.ndarray
@@ -77,6 +62,59 @@ class Searches(NamedTuple):
     outputs: np.ndarray
     draws: np.ndarray  # uint64 (nodes, 2 or more), as `is_drawn` takes them
     bounds: np.ndarray  # (nodes, 2): the least and the greatest step that a child may take
+
+
+_SPLIT_NAMES, _SEARCH_NAMES, _STEP_NAMES = (
+    [f"{prefix}.{name}" for name in kind._fields]
+    for prefix, kind in (("split", Splits), ("search", Searches), ("previous", Step))
+)
+
+
+class Request(NamedTuple):
+    """`asked` has questions that are answered by reports:
+
+    opening   the sums of |gradient|, hessian and loss, the metrics, and GOSS's sketch
+    saving    all rows' scores, under the column learner
+    leaves    their residuals: a sketch within `ranges`, or the sums about `centres`
+    """
+
+    iteration: int  # how many are finished
+    scale: np.ndarray  # the shifts that turn gradients and hessians into integers
+    draws: np.ndarray  # uint64 (outputs, 2): each tree's sample of the columns, as a `Draw`
+    builds: np.ndarray  # (nodes, 2): those whose histograms are wanted, and their outputs
+    keep: np.ndarray  # for the owners: the nodes whose histograms are still needed
+    splits: Splits  # those of this iteration that no earlier round has sent
+    searches: Searches  # for the owners
+    previous: Step | None  # when opening an iteration: the rest of the one just finished
+    asked: Message
+
+    def packed(self) -> Message:
+        return {
+            "iteration": np.array(self.iteration),
+            "scale": self.scale,
+            "draws": self.draws,
+            "builds": self.builds,
+            "keep": self.keep,
+            **dict(zip(_SPLIT_NAMES, self.splits, strict=True)),
+            **dict(zip(_SEARCH_NAMES, self.searches, strict=True)),
+            **dict(zip(_STEP_NAMES, self.previous or (), strict=False)),
+            **with_prefix("ask", self.asked),
+        }
+
+    @classmethod
+    def unpacked(cls, message: Message) -> "Request":
+        get = message.__getitem__
+        return cls(
+            int(message["iteration"]),
+            message["scale"],
+            message["draws"],
+            message["builds"],
+            message["keep"],
+            Splits._make(map(get, _SPLIT_NAMES)),
+            Searches._make(map(get, _SEARCH_NAMES)),
+            Step._make(map(get, _STEP_NAMES)) if _STEP_NAMES[0] in message else None,
+            under_prefix("ask", message),
+        )
 
 
 class Found(NamedTuple):

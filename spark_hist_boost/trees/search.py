@@ -72,9 +72,9 @@ def as_found(layout: Layout, histograms: list[Histogram], best: list[list[Candid
     for place, (histogram, candidates) in enumerate(zip(histograms, best, strict=True)):
         found.totals[place], found.sizes[place] = histogram.total, histogram.nbytes
         for first in candidates[:1]:
-            found.scores[place], found.gains[place], found.columns[place] = first[:3]
+            found.scores[place], found.gains[place] = first.score, first.gain
             found.lefts[place], found.masks[place] = first.left, np.packbits(first.goes_left)
-            found.thresholds[place] = first.threshold
+            found.columns[place], found.thresholds[place] = first.column, first.threshold
     return found
 
 

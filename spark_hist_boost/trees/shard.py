@@ -13,7 +13,7 @@ from spark_hist_boost.rounds.roles import OutOfStep, Shard, Store
 from spark_hist_boost.trees import partition
 from spark_hist_boost.trees.history import History
 from spark_hist_boost.trees.problem import Problem
-from spark_hist_boost.trees.protocol import ASK, ListedSplit, Splits, Step
+from spark_hist_boost.trees.protocol import ListedSplit, Request, Splits, Step
 from spark_hist_boost.trees.refit import residual_report
 from spark_hist_boost.trees.reports import SCORES, fault_report
 from spark_hist_boost.trees.scored_rows import ScoredRows, lay_out_rows
@@ -48,18 +48,18 @@ class TreeShard(Shard):
             if under_way := under_prefix("split", snapshot):
                 self._replay(Splits(**under_way), stamp)
 
-    def answer(self, request: Message) -> Message:
-        asked = under_prefix(ASK, request)
+    def answer(self, message: Message) -> Message:
+        request = Request.unpacked(message)
         try:
-            reports = self._advance(request, opening="opening" in asked)
+            reports = self._advance(request)
             if self._reports:
-                reports |= self._answers(asked, int(request["iteration"]))
+                reports |= self._answers(request.asked, request.iteration)
         except InputError as error:
             return fault_report(error) | self._report(request)
         return (reports if self._reports else {}) | self._report(request)
 
     @abstractmethod
-    def _report(self, request: Message) -> Message:
+    def _report(self, request: Request) -> Message:
         """The answer to the searches, once the state is the one that the request names."""
 
     @abstractmethod
@@ -77,16 +77,16 @@ class TreeShard(Shard):
     def _bagged(self, node: int) -> tuple[int, np.ndarray]:
         """Its tree, and its rows that are in the bag."""
 
-    def _advance(self, request: Message, *, opening: bool) -> Message:
-        iteration, previous = int(request["iteration"]), under_prefix("previous", request)
+    def _advance(self, request: Request) -> Message:
+        iteration, previous, splits = request.iteration, request.previous, request.splits
         if self._stamp[_ITERATION] not in (iteration, iteration - bool(previous)):
             raise OutOfStep
-        reports, splits = {}, Splits(**under_prefix("split", request))
+        reports, opening = {}, "opening" in request.asked
         with self._changing() as stamp:
-            if stamp[_ITERATION] < iteration:
-                self._finish(Step(**previous), stamp)
-            if opening or stamp[_TOP:].tolist() != [splits.top[0], *request["scale"].tolist()]:
-                reports = self._derive(request["scale"], splits.top[0], stamp)
+            if previous and stamp[_ITERATION] < iteration:
+                self._finish(previous, stamp)
+            if opening or stamp[_TOP:].tolist() != [splits.top[0], *request.scale.tolist()]:
+                reports = self._derive(request.scale, splits.top[0], stamp)
             self._apply(splits)
         return reports if opening else {}
 

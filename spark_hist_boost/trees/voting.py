@@ -18,7 +18,7 @@ from spark_hist_boost.trees.layout import Layout, Spans, TreeLayout
 from spark_hist_boost.trees.own_histograms import OwnHistograms
 from spark_hist_boost.trees.owner import find_splits
 from spark_hist_boost.trees.problem import Problem
-from spark_hist_boost.trees.protocol import ASK
+from spark_hist_boost.trees.protocol import Request
 from spark_hist_boost.trees.reports import passed_on, raise_fault
 from spark_hist_boost.trees.search import best_columns
 
@@ -29,13 +29,12 @@ _RIVAL = 2 / 3  # a column with less than this share of the leader's votes is no
 _NO_BINS = np.empty((0, 3), np.int64)
 
 
-def ask_by_vote(exchange: Exchange, request: Message) -> Message:
-    election = exchange.ask(request)
+def ask_by_vote(exchange: Exchange, request: Request) -> Message:
+    election = exchange.ask(request.packed())
     raise_fault(election)
-    if not len(request["search.nodes"]):
+    if not len(request.searches.nodes):
         return election
-    opened = {name: array for name, array in request.items() if not name.startswith(ASK)}
-    found = exchange.ask(opened | {_ELECTED: election.pop(_ELECTED)})
+    found = exchange.ask(request._replace(asked={_ELECTED: election.pop(_ELECTED)}).packed())
     return found | election | {"sizes": election["sizes"] // exchange.costs.workers}
 
 
@@ -44,25 +43,25 @@ class VotingShard(DataShard):
         super().__init__(problem, store)
         self._own = OwnHistograms()
 
-    def _report(self, request: Message) -> Message:
-        if _ELECTED not in request:
+    def _report(self, request: Request) -> Message:
+        if _ELECTED not in request.asked:
             self._own.trim(request)
         histograms = self._own.searched(request, self._histogram)
-        trees = [self._layout.of_tree(draw) for draw in request["draws"][request["search.outputs"]]]
-        if _ELECTED not in request:
+        trees = [self._layout.of_tree(draw) for draw in request.draws[request.searches.outputs]]
+        if _ELECTED not in request.asked:
             return self._nominations(request, histograms, trees)
-        elected = (columns[columns >= 0] for columns in request[_ELECTED])
+        elected = (columns[columns >= 0] for columns in request.asked[_ELECTED])
         listed = zip(histograms, trees, elected, strict=True)
         return as_message([_listed(self._layout, *each) for each in listed], sparse=True)
 
     def _nominations(
-        self, request: Message, histograms: list[Histogram], trees: list[TreeLayout]
+        self, request: Request, histograms: list[Histogram], trees: list[TreeLayout]
     ) -> Message:
         problem, votes = self._problem, []
         listed = zip(histograms, trees, problem.rules_by_search(request), strict=True)
         for place, (histogram, tree, whole) in enumerate(listed):
             rules = _for_share(whole, self._rows.training / problem.rows)
-            search = histogram, tree.shares(1)[0].spans, rules, request["search.draws"][place]
+            search = histogram, tree.shares(1)[0].spans, rules, request.searches.draws[place]
             best = best_columns(problem.layout, *search, _NOMINEES_A_SEAT * problem.settings.top_k)
             votes += [(place, candidate.column, candidate.gain) for candidate in best]
         sizes = np.array([histogram.nbytes for histogram in histograms], np.int64)
@@ -110,11 +109,12 @@ class VotingOwner(Owner):
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
 
-    def settle(self, request: Message, merged: Message) -> Message:
-        if _ELECTED not in request:
+    def settle(self, message: Message, merged: Message) -> Message:
+        request = Request.unpacked(message)
+        if _ELECTED not in request.asked:
             elected = _elect(merged[VOTES], len(merged["sizes"]), self._problem.settings.top_k)
             return passed_on(merged) | {_ELECTED: elected, "sizes": merged["sizes"]}
-        spans = [self._problem.layout.spans(columns[columns >= 0]) for columns in request[_ELECTED]]
+        spans = [self._problem.layout.spans(own[own >= 0]) for own in request.asked[_ELECTED]]
         histograms = [_spread(merged, place, own) for place, own in enumerate(spans)]
         return find_splits(self._problem, request, histograms, spans)._asdict()
 
