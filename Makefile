@@ -14,7 +14,7 @@ export PYSPARK_PYTHON := $(BIN)/python
 export SPARK_LOCAL_IP := 127.0.0.1
 unexport SPARK_HOME
 
-.PHONY: demo test test-slow test-spark3 lint bench accuracy scaling shap faults java clean
+.PHONY: demo test test-slow test-spark3 lint bench limits accuracy scaling shap faults java clean
 
 demo: java $(VENV)/.has-demo
 	$(BIN)/python jobs/demo.py
@@ -36,6 +36,9 @@ lint: $(VENV)/.has-lint
 
 bench: java $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+limits: java $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.limits $(ARGS)
 
 accuracy: java $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.accuracy $(ARGS)

@@ -59,6 +59,7 @@ _DELTA = 30.0  # bikes: about the median error
 
 OBJECTIVES = [
     Objective("plain", [*_MIXED, *_CLASSES]),
+    Objective("low-precision", [*_MIXED, "letter", "sparse_text"], {"gradientPrecision": "low"}),
     Objective(
         "absolute",
         _NUMBERS,

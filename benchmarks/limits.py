@@ -1,0 +1,127 @@
+"""Three parts of a fit on `dense`, each beside the least that the machine or Spark allows."""
+
+import argparse
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from operator import add
+from statistics import median
+from typing import Any
+
+import numpy as np
+from numba import uint64
+from pyspark.sql import DataFrame
+from pyspark.sql.functions import lit, unwrap_udt
+
+from benchmarks import CORES, workloads
+from benchmarks.races import CONTENDERS
+from benchmarks.report import describe_machine, print_table
+from benchmarks.session import local_spark
+from spark_hist_boost.compiled import add_lanes, kernel
+from spark_hist_boost.trees.dense_builder import DenseBuilder, aligned_zeros
+from spark_hist_boost.trees.packing import Packing
+
+COLUMNS = len(workloads.DENSE_FEATURES)
+BINS = 255
+STRIDE = 258  # as in the product's kernel
+CACHED_ROWS = 256  # few enough for the first cache
+NODE_SHARES = (1, 8, 64)  # a node has one row in so many
+KERNEL_REPEATS = 21
+
+
+def interleaved(calls: dict[str, Callable[[], object]], repeats: int) -> dict[str, float]:
+    """Median seconds, after one call of each to warm up."""
+    seconds: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(repeats + 1):
+        for name, call in calls.items():
+            started = time.perf_counter()
+            call()
+            seconds[name].append(time.perf_counter() - started)
+    return {name: median(own[1:]) for name, own in seconds.items()}
+
+
+@kernel
+def bare_updates(bins: np.ndarray, rows: int, cells: np.ndarray, lanes: tuple) -> None:
+    """What no histogram can do without: for each byte of a row, a cell's load, add and store."""
+    for row in range(uint64(rows)):
+        values = bins[row % uint64(CACHED_ROWS)]
+        for j in range(uint64(COLUMNS)):
+            add_lanes(cells, (j * uint64(STRIDE) + uint64(values[j])) * uint64(len(lanes)), lanes)
+
+
+def time_kernel(rows: int, *, in_words: bool) -> list[str]:
+    """Nanoseconds a row: of the bare updates, and of nodes of each share."""
+    rng = np.random.default_rng(0)
+    bins = rng.integers(BINS, size=(rows, COLUMNS), dtype=np.uint8)
+    pairs = rng.integers(-(2**11), 2**11, size=(rows, 2))
+    starts = np.arange(COLUMNS + 1) * BINS
+    builder = DenseBuilder(bins[None], Packing.of(starts), in_words=in_words)
+    lanes = (1,) if in_words else (1, 2, 3, 4)
+    cells = aligned_zeros(COLUMNS * STRIDE * len(lanes))
+
+    def build_all(nodes: list[np.ndarray]) -> None:
+        for node in nodes:
+            builder.build(node, pairs, starts)
+
+    calls: dict[str, Any] = {"bare": partial(bare_updates, bins, rows, cells, lanes)}
+    for share in NODE_SHARES:
+        node_of = rng.integers(share, size=rows)
+        nodes = [np.flatnonzero(node_of == node).astype(np.uint32) for node in range(share)]
+        calls[str(share)] = partial(build_all, nodes)
+    return [f"{s / rows * 1e9:.1f}" for s in interleaved(calls, KERNEL_REPEATS).values()]
+
+
+def _drain(batches: Iterator) -> Iterator:
+    for _ in batches:
+        pass
+    yield from ()
+
+
+def hand_over(rows: DataFrame) -> None:
+    """The bare values reach Python as Arrow, and nothing is done with them."""
+    values = rows.select(unwrap_udt("features")["values"].alias("values"), "label")
+    values.mapInArrow(_drain, "nothing int").collect()
+
+
+def empty_rounds(stubs: DataFrame, rounds: int) -> None:
+    """The shape of a round under `jobs`, with nothing to compute or to carry."""
+    for _ in range(rounds):
+        shared = local_spark().sparkContext.broadcast(0)
+
+        def answer(frames: Iterator, shared: Any = shared) -> Iterator:
+            return (frame + shared.value for frame in frames)
+
+        answers = stubs.mapInPandas(answer, stubs.schema)
+        answers.rdd.treeAggregate(0, lambda total, row: total + row[0], add)
+        shared.destroy()
+
+
+def time_on_spark(scale: float, repeats: int) -> dict[str, float]:
+    jobs = CONTENDERS["jobs"]
+    rows = jobs.load(workloads.training_folder(scale))
+    rounds = jobs.fit(rows, jobs.settings).summary.rounds
+    stubs = local_spark().range(CORES, numPartitions=CORES).select(lit(1)).cache()
+    calls: dict[str, Any] = {
+        "handing the rows to Python": partial(hand_over, rows),
+        f"{rounds} empty rounds": partial(empty_rounds, stubs, rounds),
+        f"the fit under jobs, of {rounds} rounds": partial(jobs.fit, rows, jobs.settings),
+    }
+    return interleaved(calls, repeats)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.limits", description=__doc__)
+    parser.add_argument("--scale", type=float, default=1.0, help="of the workload's rows")
+    parser.add_argument("--repeats", type=int, default=3, help="of each figure on Spark")
+    options = parser.parse_args()
+    print(describe_machine())
+    rows = workloads.training_rows(options.scale) // CORES
+    header = ["precision", "bare updates, ns a row", *(f"nodes of 1/{n}" for n in NODE_SHARES)]
+    kernels = [[name, *time_kernel(rows, in_words=name == "low")] for name in ("low", "full")]
+    print_table(header, kernels)
+    on_spark = time_on_spark(options.scale, options.repeats)
+    print_table(["on Spark", "seconds"], ([name, f"{s:.2f}"] for name, s in on_spark.items()))
+
+
+if __name__ == "__main__":
+    main()
