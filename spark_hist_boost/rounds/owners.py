@@ -5,7 +5,7 @@ from functools import partial, reduce
 
 import numpy as np
 
-from spark_hist_boost.rounds.message import Message, size_of
+from spark_hist_boost.rounds.message import Message, add_into, size_of
 from spark_hist_boost.rounds.roles import Program
 from spark_hist_boost.rounds.worker import TALLY, Worker, merge_answers
 
@@ -83,6 +83,6 @@ class Host:
 
 def combine_hosted(program: Program, results: list[Message]) -> tuple[Message, int]:
     """A round's result from every host's, and the bytes that moved between them."""
-    tally = reduce(np.add, [result.pop(TALLY) for result in results])
+    tally = reduce(add_into, [{TALLY: result.pop(TALLY)} for result in results])
     sent = sum(int(result.pop(_SENT)) for result in results)
-    return program.combine(results[: hosted_shares(program, len(results))]) | {TALLY: tally}, sent
+    return program.combine(results[: hosted_shares(program, len(results))]) | tally, sent
