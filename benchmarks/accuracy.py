@@ -1,4 +1,4 @@
-"""Held-out accuracy beside LightGBM with the same settings, over five seeded splits."""
+"""Held-out accuracy beside LightGBM with the same settings, over seeded splits."""
 
 import argparse
 import os
@@ -16,7 +16,6 @@ from benchmarks.objectives import OBJECTIVES, Metric, Objective
 from benchmarks.predictions import predict_with_lightgbm, predict_with_ours
 from benchmarks.report import describe_machine, print_table
 
-SPLITS = 5
 HELD_OUT_SHARE = 0.2
 
 
@@ -48,7 +47,7 @@ def main() -> None:
     comparisons = []
     for objective in (each for each in OBJECTIVES if each.name in options.objectives):
         for name, data in load([n for n in objective.datasets if n in options.only], options.scale):
-            for comparison in compare(objective, name, data):
+            for comparison in compare(objective, name, data, options.splits):
                 print(*table_row(comparison), sep=", ", file=sys.stderr)  # a run takes minutes
                 comparisons.append(comparison)
     if not comparisons:
@@ -66,7 +65,11 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--scale", type=float, default=1.0, help="of dense: 1 is 2,000,000 rows")
     parser.add_argument("--only", nargs="+", choices=sets, default=sets)
     parser.add_argument("--objectives", nargs="+", choices=objectives, default=objectives)
-    return parser.parse_args()
+    parser.add_argument("--splits", type=int, default=5, help="of each data set")
+    options = parser.parse_args()
+    if options.splits < 2:
+        parser.error("--splits must be at least 2, to give a standard error")
+    return options
 
 
 def load(names: list[str], scale: float) -> Iterator[tuple[str, Dataset]]:
@@ -79,10 +82,10 @@ def load(names: list[str], scale: float) -> Iterator[tuple[str, Dataset]]:
             print(f"Skipping {name}: {DATA_VARIABLE} is not set.", file=sys.stderr)
 
 
-def compare(objective: Objective, name: str, data: Dataset) -> list[Comparison]:
+def compare(objective: Objective, name: str, data: Dataset, splits: int) -> list[Comparison]:
     chosen = objective.metrics(data)
-    scores = np.empty((len(chosen), 2, SPLITS))
-    for seed in range(SPLITS):  # also the libraries', or one draw's luck would count five times
+    scores = np.empty((len(chosen), 2, splits))
+    for seed in range(splits):  # also the libraries', or one draw's luck would count in each
         train, test = split(data, seed)
         for library, predict in enumerate((predict_with_ours, predict_with_lightgbm)):
             predictions = predict(objective, train, test, seed)
