@@ -17,6 +17,7 @@ _LIMIT = 2.0**_SUM_BITS
 _STEP = 4  # scales lie this many bits apart, so one tree's scale nearly always suits the next
 _MAX_BITS = 960  # keeps 2.0**bits and its inverse normal floats
 _MEAN_BITS = 11
+_DITHER_STEP = 2.0**-16  # a factor, since CUDA turns a division by 65536 into a fusable product
 
 
 def scale_bits(magnitude: Fraction) -> int:
@@ -44,7 +45,7 @@ def turn_of(iteration: int) -> int:
 @helper
 def dither(key: int, turn: int) -> float:
     """Between -0.5 and 0.5, from 16 bits of a row's hash."""
-    return ((key + turn & 0xFFFF) - 32767.5) / 65536
+    return ((key + turn & 0xFFFF) - 32767.5) * _DITHER_STEP
 
 
 @helper
