@@ -17,6 +17,7 @@ from benchmarks import CORES, workloads
 from benchmarks.races import CONTENDERS
 from benchmarks.report import describe_machine, print_table
 from benchmarks.session import local_spark
+from spark_hist_boost.cluster.tasks import shorten_collections
 from spark_hist_boost.compiled import add_lanes, kernel
 from spark_hist_boost.trees.dense_builder import DenseBuilder, aligned_zeros
 from spark_hist_boost.trees.packing import Packing
@@ -83,16 +84,25 @@ def hand_over(rows: DataFrame) -> None:
     values.mapInArrow(_drain, "nothing int").collect()
 
 
+def _fold(total: int, row: tuple) -> int:
+    shorten_collections()
+    return total + row[0]
+
+
 def empty_rounds(stubs: DataFrame, rounds: int) -> None:
-    """The shape of a round under `jobs`, with nothing to compute or to carry."""
+    """The shape of a round under `jobs`, with nothing to compute or to carry.
+
+    Its tasks shorten Spark's collections of garbage as ours do, or they would be the slower.
+    """
     for _ in range(rounds):
         shared = local_spark().sparkContext.broadcast(0)
 
         def answer(frames: Iterator, shared: Any = shared) -> Iterator:
+            shorten_collections()
             return (frame + shared.value for frame in frames)
 
         answers = stubs.mapInPandas(answer, stubs.schema)
-        answers.rdd.treeAggregate(0, lambda total, row: total + row[0], add)
+        answers.rdd.treeAggregate(0, _fold, add)
         shared.destroy()
 
 
