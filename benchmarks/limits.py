@@ -50,9 +50,9 @@ def bare_updates(bins: np.ndarray, rows: int, cells: np.ndarray, lanes: tuple) -
             add_lanes(cells, (j * uint64(STRIDE) + uint64(values[j])) * uint64(len(lanes)), lanes)
 
 
-def time_kernel(rows: int, *, in_words: bool) -> list[str]:
-    """Nanoseconds a row: of the bare updates, and of nodes of each share."""
-    rng = np.random.default_rng(0)
+def kernel_calls(rows: int, precision: str) -> dict[str, Any]:
+    """The bare updates, then the nodes of each share. Every call visits all rows."""
+    rng, in_words = np.random.default_rng(0), precision == "low"
     bins = rng.integers(BINS, size=(rows, COLUMNS), dtype=np.uint8)
     pairs = rng.integers(-(2**11), 2**11, size=(rows, 2))
     starts = np.arange(COLUMNS + 1) * BINS
@@ -64,12 +64,22 @@ def time_kernel(rows: int, *, in_words: bool) -> list[str]:
         for node in nodes:
             builder.build(node, pairs, starts)
 
-    calls: dict[str, Any] = {"bare": partial(bare_updates, bins, rows, cells, lanes)}
+    calls: dict[str, Any] = {precision: partial(bare_updates, bins, rows, cells, lanes)}
     for share in NODE_SHARES:
         node_of = rng.integers(share, size=rows)
         nodes = [np.flatnonzero(node_of == node).astype(np.uint32) for node in range(share)]
-        calls[str(share)] = partial(build_all, nodes)
-    return [f"{s / rows * 1e9:.1f}" for s in interleaved(calls, KERNEL_REPEATS).values()]
+        calls[f"{precision} {share}"] = partial(build_all, nodes)
+    return calls
+
+
+def time_kernels(rows: int) -> list[list[str]]:
+    """Nanoseconds a row. The precisions are interleaved too, so that they can be compared."""
+    calls = {precision: kernel_calls(rows, precision) for precision in ("low", "full")}
+    seconds = interleaved(calls["low"] | calls["full"], KERNEL_REPEATS)
+    return [
+        [precision, *(f"{seconds[name] / rows * 1e9:.1f}" for name in own)]
+        for precision, own in calls.items()
+    ]
 
 
 def _drain(batches: Iterator) -> Iterator:
@@ -127,8 +137,7 @@ def main() -> None:
     print(describe_machine())
     rows = workloads.training_rows(options.scale) // CORES
     header = ["precision", "bare updates, ns a row", *(f"nodes of 1/{n}" for n in NODE_SHARES)]
-    kernels = [[name, *time_kernel(rows, in_words=name == "low")] for name in ("low", "full")]
-    print_table(header, kernels)
+    print_table(header, time_kernels(rows))
     on_spark = time_on_spark(options.scale, options.repeats)
     print_table(["on Spark", "seconds"], ([name, f"{s:.2f}"] for name, s in on_spark.items()))
 
