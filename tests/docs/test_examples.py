@@ -66,7 +66,7 @@ def test_the_own_loss_trains(readme):
 
 def test_the_onnx_model_scores_as_ours(readme):
     flights = pd.read_csv("flights.csv", nrows=200)
-    names = run_page("docs/models.md", readme | {"flights": flights})
+    names = run_page("docs/exchange.md", run_page("docs/models.md", readme | {"flights": flights}))
     model = names["model"]
     rows = flights[model.featureNames].copy()
     for name, listed in model.exportedCategories.items():
