@@ -12,8 +12,9 @@ from pyspark.sql import functions as F
 from spark_hist_boost.cli.cautions import time_ranges, warn_of_features, warn_of_times
 from spark_hist_boost.cli.console import say
 from spark_hist_boost.cli.counting import check_test_classes, count_rows, say_label_rates
+from spark_hist_boost.cli.doubts import refuse_doubtful
 from spark_hist_boost.cli.expressions import columns_read
-from spark_hist_boost.cli.features import Features, choose_features, refuse_doubtful
+from spark_hist_boost.cli.features import Features, choose_features
 from spark_hist_boost.cli.files.libsvm_reader import QUERY
 from spark_hist_boost.cli.files.reading import read_table
 from spark_hist_boost.cli.files.spelling import INHERITED

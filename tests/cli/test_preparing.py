@@ -5,8 +5,9 @@ import pytest
 from pyspark.ml.linalg import Vectors
 
 from spark_hist_boost import InputError
+from spark_hist_boost.cli.doubts import refuse_doubtful
 from spark_hist_boost.cli.estimators import make_estimator
-from spark_hist_boost.cli.features import choose_features, refuse_doubtful
+from spark_hist_boost.cli.features import choose_features
 from spark_hist_boost.cli.files.table import Kind, Table
 from spark_hist_boost.cli.labels import resolve_label
 from spark_hist_boost.cli.options import parse_train_options

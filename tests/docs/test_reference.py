@@ -19,7 +19,7 @@ def test_the_param_reference_is_current():
 
 
 def test_every_flag_is_described():
-    page = (ROOT / "docs/jobs.md").read_text()
+    page = (ROOT / "docs/jobs.md").read_text() + (ROOT / "docs/files.md").read_text()
     names = {field.name for kind in (TrainOptions, PredictOptions) for field in fields(kind)}
     assert [name for name in names if f"`--{name.replace('_', '-')}" not in page] == ["grid"]
 
