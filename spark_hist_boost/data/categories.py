@@ -1,7 +1,8 @@
-"""Exact counts of a feature's categories, and the choice of those that get a bin."""
+"""A feature's categories: their exact counts, those that get a bin, and finding them again."""
 
 from typing import TypeAlias
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -35,3 +36,28 @@ def choose_vocabulary(counts: pa.Table, max_bins: int, min_rows: float) -> pa.Ar
     frequent = int((ranked["counts"].to_numpy() >= min_rows).sum())
     kept = max(max_bins, min(frequent, _MAX_KEPT))
     return ranked["values"][:kept].combine_chunks().sort()
+
+
+def find_categories(values: pa.Array, vocabulary: pa.Array, *, exact: bool = False) -> pa.Array:
+    """Each value's place in the vocabulary, or null.
+
+    A string that is not there as written takes the place of the one word that differs from it
+    only in letter case, outer spaces or Unicode form. If there are two such words, it has none.
+    """
+    places = pc.index_in(values, value_set=vocabulary)
+    if exact or places.null_count == values.null_count or not pa.types.is_string(values.type):
+        return places
+    strays = pc.if_else(places.is_null(), values, None).dictionary_encode()
+    words = _folded(vocabulary)
+    firsts = pc.index_in(words, value_set=words).to_numpy()
+    alone = np.flatnonzero(np.bincount(firsts) == 1).astype(np.int32)
+    found = pa.array(alone).take(pc.index_in(_folded(strays.dictionary), words.take(alone)))
+    return pc.coalesce(places, found.take(strays.indices))
+
+
+def _folded(words: pa.Array) -> pa.Array:
+    """Upper case comes first since Greek has two small sigmas. Arrow keeps ß, which is SS."""
+    if pc.all(pc.string_is_ascii(words)).as_py():
+        return pc.ascii_lower(pc.utf8_trim_whitespace(words))
+    lower = pc.utf8_lower(pc.utf8_upper(pc.utf8_normalize(words, "NFKD")))
+    return pc.replace_substring(pc.utf8_trim_whitespace(lower), "ß", "ss")

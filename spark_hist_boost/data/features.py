@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from spark_hist_boost.data.categories import find_categories
 from spark_hist_boost.data.hashing import hash_strings, mix
 from spark_hist_boost.data.matrix import DenseMatrix, Matrix, SparseMatrix, side_by_side
 from spark_hist_boost.data.runs import offsets_of
@@ -19,6 +20,7 @@ SPARSE_VECTOR, DENSE_VECTOR = 0, 1  # the `type` field of Spark's VectorUDT
 class Features:
     numbers: Matrix  # a text slot holds zeros
     text: dict[int, pa.Array] = field(default_factory=dict)
+    exact: bool = False  # whether a category must be spelt as the vocabulary has it
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -31,7 +33,7 @@ class Features:
 
     def codes(self, slot: int, vocabulary: pa.Array) -> np.ndarray:
         """Each category's place in the vocabulary, or NaN if it is not there."""
-        return to_floats(pc.index_in(self.categories(slot), value_set=vocabulary))
+        return to_floats(find_categories(self.categories(slot), vocabulary, exact=self.exact))
 
     def tiles(
         self, slots: np.ndarray, vocabularies: Mapping[int, pa.Array]

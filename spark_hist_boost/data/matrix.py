@@ -158,3 +158,45 @@ def side_by_side(parts: list[Matrix]) -> Matrix:
         values[places], slots[places] = own.values, own.slots + width
         free, width = free + np.diff(own.offsets), width + part.width
     return SparseMatrix(values, slots, offsets, width)
+
+
+def with_slots_moved(matrix: Matrix, moved: dict[int, int]) -> Matrix:
+    """`moved` maps some slots, from the old to the new, onto those same slots."""
+    if not moved:
+        return matrix
+    old, new = np.array(sorted(moved.items())).T
+    if isinstance(matrix, DenseMatrix):
+        values = matrix.values.copy()
+        values[:, new] = matrix.values[:, old]
+        return DenseMatrix(values)
+    places = SlotIndex(old).find(matrix.slots)
+    slots = np.where(places == ABSENT, matrix.slots, new[places])
+    return _compressed(matrix, _rows_of(matrix), slots, matrix.values)
+
+
+def with_columns(matrix: Matrix, slots: np.ndarray, columns: np.ndarray) -> Matrix:
+    """With other values in these ascending slots. `columns` is (rows, slots)."""
+    if isinstance(matrix, DenseMatrix):
+        values = matrix.values.astype(np.float64)
+        values[:, slots] = columns
+        return DenseMatrix(values)
+    kept, (rows, places) = SlotIndex(slots).find(matrix.slots) == ABSENT, columns.nonzero()
+    return _compressed(
+        matrix,
+        np.append(_rows_of(matrix)[kept], rows),
+        np.append(matrix.slots[kept], slots[places]),
+        np.append(matrix.values[kept], columns[rows, places]),
+    )
+
+
+def _rows_of(matrix: SparseMatrix) -> np.ndarray:
+    return np.repeat(np.arange(len(matrix)), np.diff(matrix.offsets))
+
+
+def _compressed(
+    like: SparseMatrix, rows: np.ndarray, slots: np.ndarray, values: np.ndarray
+) -> SparseMatrix:
+    """A row's slots must ascend, since a linear model's sums depend on their order."""
+    order = np.argsort(rows << 32 | slots)
+    offsets = offsets_of(np.bincount(rows, minlength=len(like)))
+    return SparseMatrix(values[order], slots[order].astype(np.int32), offsets, like.width)

@@ -11,7 +11,6 @@ from spark_hist_boost.data.survey import Survey
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.class_weights import class_weights
 from spark_hist_boost.ml.classes import Classes
-from spark_hist_boost.ml.feature_space import FeatureSpace
 from spark_hist_boost.ml.loss_params import ClassLossParams
 from spark_hist_boost.ml.model import FittedClassifier
 from spark_hist_boost.ml.params import ClassParams
@@ -19,6 +18,7 @@ from spark_hist_boost.ml.summary import TrainingSummary
 from spark_hist_boost.ml.training_input import TrainingInput
 from spark_hist_boost.ml.tree_estimator import Goal, TreeEstimator
 from spark_hist_boost.ml.tree_model import TreeModel
+from spark_hist_boost.serving.schema import InputSchema
 from spark_hist_boost.trees.ensemble import Ensemble
 from spark_hist_boost.trees.formats.portable import Portable, Task
 from spark_hist_boost.trees.targets import Target
@@ -33,7 +33,7 @@ class HistBoostClassificationModel(
         self,
         classes: Classes,
         ensemble: Ensemble,
-        space: FeatureSpace,
+        space: InputSchema,
         summary: TrainingSummary | None = None,
     ) -> None:
         super().__init__(ensemble, space, summary)
@@ -49,12 +49,12 @@ class HistBoostClassificationModel(
         return "binary" if self._classes.share(len(self._ensemble.initial_scores)) else "multiclass"
 
     @classmethod
-    def _of_portable(cls, found: Portable, space: FeatureSpace) -> Self:
+    def _of_portable(cls, found: Portable, space: InputSchema) -> Self:
         places = list(range(max(len(found.ensemble.initial_scores), 2)))
         return cls(Classes([float(p) for p in places], places, "double", {}), found.ensemble, space)
 
     @classmethod
-    def _of_saved(cls, state: dict[str, Any], ensemble: Ensemble, space: FeatureSpace) -> Self:
+    def _of_saved(cls, state: dict[str, Any], ensemble: Ensemble, space: InputSchema) -> Self:
         return cls(Classes(**state["classes"]), ensemble, space)
 
 

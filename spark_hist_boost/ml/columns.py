@@ -57,6 +57,11 @@ class Found:
         return InputError(f"{role} '{self.field.name}' has type {kind}, but must be {wanted}.")
 
 
+def is_distributed(data: object) -> bool:
+    """Whether it is a Spark DataFrame, of a classic session or of Connect."""
+    return hasattr(type(data), "isStreaming")
+
+
 def quoted(name: str) -> str:
     """So that Spark takes the name as written, whatever dots or spaces it has."""
     return "`" + name.replace("`", "``") + "`"

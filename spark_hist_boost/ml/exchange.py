@@ -5,8 +5,8 @@ from typing import Any, Self
 
 import spark_hist_boost
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.ml.feature_space import FeatureSpace
 from spark_hist_boost.ml.model import Fitted
+from spark_hist_boost.serving.schema import InputSchema
 from spark_hist_boost.trees.ensemble import Ensemble
 from spark_hist_boost.trees.formats.from_lightgbm import from_lightgbm
 from spark_hist_boost.trees.formats.from_xgboost import from_xgboost
@@ -58,11 +58,12 @@ class Exchangeable(Fitted):
         wanted = _MODELS.get(found.task, "HistBoostRegressionModel")
         if not issubclass(cls, getattr(spark_hist_boost, wanted)):
             raise InputError(f"This model's task is {found.task}. Use {wanted}.")
-        model = cls._of_portable(found, FeatureSpace(found.width, found.names, found.text_slots))
+        space = InputSchema(found.width, found.names, found.text_slots, exact_categories=True)
+        model = cls._of_portable(found, space)
         return model._set(featuresCols=model.featureNames) if found.text_slots else model
 
     @classmethod
-    def _of_portable(cls, found: Portable, space: FeatureSpace) -> Self:
+    def _of_portable(cls, found: Portable, space: InputSchema) -> Self:
         raise NotImplementedError
 
     def _portable(self) -> Portable:

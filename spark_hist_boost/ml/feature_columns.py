@@ -1,70 +1,76 @@
-"""The user's feature columns, selected in the form that `data/` reads."""
+"""The user's feature columns: selected for Arrow, and described in the terms of `serving/`."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from typing import Any
 
 from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import Column, DataFrame, types
 from pyspark.sql import functions as sql
 
-from spark_hist_boost.data.names import PLAIN, SlotNames, name_of
+from spark_hist_boost.data.names import name_of
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.ml.columns import NUMBERS, TEXT, TIMES, Found, find_column, find_columns
+from spark_hist_boost.ml.columns import NUMBERS, TEXT, Found, find_column, find_columns
 from spark_hist_boost.ml.params import ColumnParams
+from spark_hist_boost.serving.schema import TIMES, InputColumn, Inputs, Kind
 
-WidthOf = Callable[[int, Found], int]  # of a column of vectors, and its place, without metadata
+_KINDS: list[tuple[Any, Kind]] = [
+    (types.FloatType, Kind.FLOAT),
+    (types.NumericType, Kind.NUMBER),
+    (types.BooleanType, Kind.BOOLEAN),
+    (TEXT, Kind.TEXT),
+    (types.DateType, Kind.DATE),
+    (types.TimestampType, Kind.TIMESTAMP),
+    (types.TimestampNTZType, Kind.TIMESTAMP_NTZ),
+    (types.DayTimeIntervalType, Kind.INTERVAL),
+    (types.NullType, Kind.NULL),
+]
 
 
 @dataclass(frozen=True)
 class FeatureColumns:
     columns: list[Column]
-    title: str  # for messages
-    width: int | None  # where the schema tells it
-    names: SlotNames  # empty where no slot has a name
-    nominal: list[int]  # slots
-    text: list[int]
+    inputs: Inputs
+    found: list[Found]
+    time_zone: str  # the session's, if a column holds times
 
     @classmethod
-    def of(
-        cls, frame: DataFrame, params: ColumnParams, width_of: WidthOf | None = None
-    ) -> "FeatureColumns":
-        """Without `width_of`, a job may look at a row."""
+    def of(cls, frame: DataFrame, params: ColumnParams) -> "FeatureColumns":
+        """This starts no job."""
         names = params._value("featuresCols")
         if names is None:
-            return cls._of_vectors(find_column(frame, params, "featuresCol"))
-        if params.isSet("featuresCol"):
+            found = [find_column(frame, params, "featuresCol")]
+            if not _is_nested(found[0]):
+                wanted = "a vector or a numeric array; featuresCols takes plain columns"
+                raise found[0].wrong_type("Features column", wanted)
+        elif params.isSet("featuresCol"):
             raise InputError("featuresCol and featuresCols are both set. Set only one of them.")
-        found = find_columns(frame, names, "featuresCols")
-        return cls._of_columns(names, found, width_of or partial(_first_width, frame))
+        else:
+            found = find_columns(frame, names, "featuresCols")
+        kinds, zone = list(map(_kind, found)), "UTC"
+        if TIMES.intersection(kinds):
+            zone = frame.sparkSession.conf.get("spark.sql.session.timeZone") or zone
+        listed = list(zip(names or [found[0].field.name], kinds, found, strict=True))
+        described = [_described(name, kind, one, zone) for name, kind, one in listed]
+        title = "featuresCols" if names else found[0].field.name
+        inputs = Inputs(described, title, assembled=names is None)
+        return cls([_selected(kind, one) for _, kind, one in listed], inputs, found, zone)
 
-    @classmethod
-    def _of_columns(
-        cls, names: list[str], found: list[Found], width_of: WidthOf
-    ) -> "FeatureColumns":
-        columns = [_vectors(one) if _is_nested(one) else _values(one) for one in found]
-        widths = [
-            one.attribute.get("num_attrs") or width_of(place, one) if _is_nested(one) else PLAIN
-            for place, one in enumerate(found)
+    def measured(self, frame: DataFrame) -> Inputs:
+        """With the width of every vector in `featuresCols`, for which a job may look at a row."""
+        if self.inputs.assembled:
+            return self.inputs
+        columns = [
+            replace(column, width=_first_width(frame, found)) if column.width is None else column
+            for column, found in zip(self.inputs.columns, self.found, strict=True)
         ]
-        slots = SlotNames(list(names), widths if any(widths) else [])
-        if len(slots) >= 2**31:
-            raise InputError(f"featuresCols has {len(slots):,} slots, and the most is 2^31 - 1.")
-        listed = list(zip(slots.starts.tolist(), found, strict=False))
-        nominal = [start + slot for start, one in listed for slot in _nominal_slots(one)]
-        text = [start for start, one in listed if one.is_text]
-        return cls(columns, "featuresCols", len(slots), slots, nominal, text)
+        return replace(self.inputs, columns=columns)
 
-    @classmethod
-    def _of_vectors(cls, found: Found) -> "FeatureColumns":
-        if not _is_nested(found):
-            wanted = "a vector or a numeric array; featuresCols takes plain columns"
-            raise found.wrong_type("Features column", wanted)
-        width, groups = found.attribute.get("num_attrs"), found.attribute.get("attrs", {})
-        named = {s["idx"]: s["name"] for group in groups.values() for s in group if "name" in s}
-        names = [named.get(slot, name_of(slot)) for slot in range(width or 0)] if named else []
-        parts = found.field.name, width, SlotNames(names, []), _nominal_slots(found)
-        return cls([_vectors(found)], *parts, [])
+
+def categorical_slots(found: Found) -> list[int]:
+    """Within the column. Nominal metadata need not list the values."""
+    if found.is_text or found.attribute.get("type") == "nominal":
+        return [0]
+    return [slot["idx"] for slot in found.attribute.get("attrs", {}).get("nominal", [])]
 
 
 def _is_nested(found: Found) -> bool:
@@ -73,14 +79,38 @@ def _is_nested(found: Found) -> bool:
     return is_array or isinstance(kind, VectorUDT)
 
 
-def _values(found: Found) -> Column:
-    kind = found.field.dataType
-    if not isinstance(kind, (*NUMBERS, *TEXT, *TIMES, types.NullType)):
-        wanted = "numeric, boolean, string, a date or time, a numeric array or a vector"
-        raise found.wrong_type("Feature column", wanted)
-    if isinstance(kind, types.TimestampType):  # a pandas UDF would shift it to the session's zone
+def _kind(found: Found) -> Kind:
+    if _is_nested(found):
+        return Kind.VECTOR
+    for spark_type, kind in _KINDS:
+        if isinstance(found.field.dataType, spark_type):
+            return kind
+    wanted = "numeric, boolean, string, a date or time, a numeric array or a vector"
+    raise found.wrong_type("Feature column", wanted)
+
+
+def _described(name: str, kind: Kind, found: Found, zone: str) -> InputColumn:
+    column = InputColumn(name, kind, found.field.dataType.simpleString(), zone=zone)
+    slots: list[dict[str, Any]] = [] if kind is Kind.TEXT else [found.attribute | {"idx": 0}]
+    if kind is Kind.VECTOR:
+        width = found.attribute.get("num_attrs") or None
+        slots = [slot for group in found.attribute.get("attrs", {}).values() for slot in group]
+        named = {slot["idx"]: slot["name"] for slot in slots if "name" in slot}
+        names = [named.get(slot, name_of(slot)) for slot in range(width or 0)] if named else []
+        column = replace(column, width=width, slot_names=names)
+    nominal = {slot["idx"]: slot["vals"] for slot in slots if slot.get("vals")}
+    ordinal = [slot["idx"] for slot in slots if slot.get("vals") and slot.get("ord")]
+    return replace(column, nominal=nominal, ordinal=ordinal)
+
+
+def _selected(kind: Kind, found: Found) -> Column:
+    if kind is Kind.VECTOR:
+        return _vectors(found)
+    if kind is Kind.TIMESTAMP:  # a pandas UDF would shift it to the session's zone
         return sql.unix_micros(found.column) / 1e6
-    return found.column if isinstance(kind, TIMES) else found.plain("Feature column", text=True)
+    if kind in (*TIMES, Kind.INTERVAL):
+        return found.column
+    return found.plain("Feature column", text=True)
 
 
 def _vectors(found: Found) -> Column:
@@ -94,13 +124,7 @@ def _vectors(found: Found) -> Column:
     return vector.withField("indices", sql.coalesce(vector["indices"], no_indices))
 
 
-def _nominal_slots(found: Found) -> list[int]:
-    if found.attribute.get("type") == "nominal":
-        return [0]
-    return [slot["idx"] for slot in found.attribute.get("attrs", {}).get("nominal", [])]
-
-
-def _first_width(frame: DataFrame, _place: int, found: Found) -> int:
+def _first_width(frame: DataFrame, found: Found) -> int:
     """Reading checks all rows against it."""
     width = sql.size(found.column)
     if isinstance(found.field.dataType, VectorUDT):

@@ -20,6 +20,7 @@ from spark_hist_boost.ml.resuming import Resumable
 from spark_hist_boost.ml.summary import PhaseClock
 from spark_hist_boost.ml.training_input import TrainingInput
 from spark_hist_boost.rounds.loop import Traffic, train
+from spark_hist_boost.serving.schema import Kind
 
 
 class FetchPushLogisticRegression(Resumable, LogisticParams, ProbabilisticClassifier):
@@ -60,10 +61,7 @@ class FetchPushLogisticRegression(Resumable, LogisticParams, ProbabilisticClassi
     def _source(self, dataset: DataFrame) -> TrainingInput:
         with short_errors(dataset):
             source = TrainingInput.of(dataset, self, text_labels=True)
-        if source.text_slots:
-            names = ", ".join(
-                f"'{source.schema.feature_names[slot]}'" for slot in source.text_slots
-            )
+        if names := ", ".join(f"'{c.name}'" for c in source.inputs.columns if c.kind is Kind.TEXT):
             raise InputError(
                 f"Logistic regression needs numeric features, but these hold strings: {names}. "
                 "Leave them out, or encode them with OneHotEncoder or FeatureHasher."

@@ -17,10 +17,10 @@ from spark_hist_boost.linear.coefficients import Coefficients
 from spark_hist_boost.linear.space import not_finite
 from spark_hist_boost.losses.classification import CERTAIN
 from spark_hist_boost.ml.classes import Classes
-from spark_hist_boost.ml.feature_space import FeatureSpace
 from spark_hist_boost.ml.linear_params import LogisticParams
 from spark_hist_boost.ml.model import FittedClassifier
 from spark_hist_boost.ml.summary import TrainingSummary
+from spark_hist_boost.serving.schema import InputSchema
 
 _SPARSE_BYTES = 1.5  # of a sparse entry, against a dense one
 
@@ -66,7 +66,7 @@ class FetchPushLogisticRegressionModel(
         classes: Classes,
         coefficients: Coefficients,
         multinomial: bool,
-        space: FeatureSpace,
+        space: InputSchema,
         summary: TrainingSummary | None = None,
     ) -> None:
         super().__init__(space, summary)
@@ -121,7 +121,10 @@ class FetchPushLogisticRegressionModel(
 
     @classmethod
     def _from_state(cls, state: dict[str, Any], table: pa.Table) -> Self:
-        space, intercepts = FeatureSpace(**state["features"]), np.array(state["intercepts"], float)
+        space, intercepts = (
+            InputSchema.from_state(state["features"]),
+            np.array(state["intercepts"], float),
+        )
         columns = [table[f"output{output}"].to_numpy() for output in range(len(intercepts))]
         coefficients = Coefficients(table["slot"].to_numpy(), np.column_stack(columns), intercepts)
         if len(table) != state["slots"] or not coefficients.is_sound(space.width):
@@ -138,7 +141,7 @@ def largest_coefficients(model: FetchPushLogisticRegressionModel, count: int) ->
 
 
 def _checked_scores(
-    coefficients: Coefficients, space: FeatureSpace, features: Features
+    coefficients: Coefficients, space: InputSchema, features: Features
 ) -> np.ndarray:
     numbers = features.numbers
     if (flawed := ~np.isfinite(numbers.values)).any():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
@@ -9,25 +10,32 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 from pyspark.ml.linalg import DenseVector, Vector
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, Row
 
 from spark_hist_boost.data.features import Features
 from spark_hist_boost.data.labels import Label
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.classes import OUTPUT_TYPES, Classes
-from spark_hist_boost.ml.feature_space import FeatureSpace
+from spark_hist_boost.ml.columns import is_distributed
 from spark_hist_boost.ml.params import ClassParams, ColumnParams
 from spark_hist_boost.ml.persistence import Saveable
 from spark_hist_boost.ml.scoring import Outputs, Scoring, Vectors, checked_offsets
 from spark_hist_boost.ml.summary import TrainingSummary
+from spark_hist_boost.serving import local
+from spark_hist_boost.serving.conversion import FeatureReader
+from spark_hist_boost.serving.schema import NUMBERS, InputSchema, Kind
 
 
 class Fitted(ColumnParams, Saveable):
     _scores: Callable[[Features], np.ndarray]  # refers to nothing but what an executor needs
 
-    def __init__(self, space: FeatureSpace, summary: TrainingSummary | None) -> None:
+    def __init__(self, space: InputSchema, summary: TrainingSummary | None) -> None:
         super().__init__()
-        self._space, self._summary = space, summary
+        self._reader, self._summary = FeatureReader(space), summary
+
+    @property
+    def _space(self) -> InputSchema:
+        return self._reader.schema
 
     @property
     def numFeatures(self) -> int:
@@ -55,17 +63,48 @@ class Fitted(ColumnParams, Saveable):
 
     def scoreLocal(self, data: pd.DataFrame | np.ndarray) -> dict[str, np.ndarray]:
         """`transform` without Spark: an array for each output column, with a row for each row."""
-        features = self._space.read_local(data)
+        features = self._read_local(data)
         outputs = self._local_outputs(self._scores(features) + self._local_offsets(data))
         outputs |= {param: own(features).to_numpy() for param, own in self._vectors().items()}
         return {name: array for param, array in outputs.items() if (name := self._value(param))}
 
+    def _read_local(self, data: Any) -> Features:
+        """What `scoreLocal` takes, as the features of training."""
+        if is_distributed(data):
+            raise InputError("This takes a pandas DataFrame. For one of Spark's, use transform.")
+        return local.read_rows(self._reader, data, *self._feature_params())
+
+    def _read_row(self, value: Vector | Sequence[Any]) -> Features:
+        if isinstance(value, Row):
+            value = self._collected(value)
+        return local.read_row(self._reader, value, *self._feature_params())
+
+    def _collected(self, row: Row) -> Any:
+        """PySpark shows a Row's instants in this process's zone, whatever the session's is."""
+        names, schema = getattr(row, "__fields__", None), self._space
+        by_name = names and schema.names and not set(names).isdisjoint(schema.names)
+        instants = [slot for slot, kind in schema.typed_slots.items() if kind is Kind.TIMESTAMP]
+        zoned = set(map(schema.name_of, instants) if by_name else instants)
+        cells = {
+            key: own.astimezone(UTC) if key in zoned and isinstance(own, datetime) else own
+            for key, own in (row.asDict().items() if by_name else enumerate(row))
+        }
+        return cells if by_name else list(cells.values())
+
+    def _feature_params(self) -> tuple[list[str] | None, str]:
+        return self._value("featuresCols"), self._value("featuresCol")
+
     def _local_offsets(self, data: pd.DataFrame | np.ndarray) -> np.ndarray | float:
         if not (name := self._value("offsetCol")):
             return 0.0
-        if not isinstance(data, pd.DataFrame) or name not in data:
+        frame = local.as_frame(data)
+        found = local.find_columns(frame, [name])[0] if isinstance(frame, pd.DataFrame) else None
+        if found is None:
             raise InputError(f"The data has no column '{name}' (offsetCol).")
-        return checked_offsets(pa.array(data[name]), name)
+        column, values = local.typed(name, found)
+        if column.kind not in (*NUMBERS, Kind.NULL):
+            raise InputError(f"Offset column '{name}' is {column.type_in_words}, not numeric.")
+        return checked_offsets(values, name)
 
     def _row_scores(self, value: Vector | Sequence[Any]) -> np.ndarray:
         if name := self._value("offsetCol"):
@@ -73,7 +112,7 @@ class Fitted(ColumnParams, Saveable):
                 f"The model adds column '{name}' (offsetCol) to its score, and a row of features "
                 "has no offset. Use transform or scoreLocal, or setOffsetCol(None) to add none."
             )
-        return self._scores(self._space.read_row(value))
+        return self._scores(self._read_row(value))
 
     def _local_outputs(self, scores: np.ndarray) -> dict[str, np.ndarray]:
         """By their params."""
@@ -83,7 +122,7 @@ class Fitted(ColumnParams, Saveable):
         return {}
 
     def _state(self) -> tuple[dict[str, Any], pa.Table | None]:
-        return {"features": asdict(self._space)}, None
+        return {"features": self._space.to_state()}, None
 
 
 class FittedClassifier(Fitted, ClassParams):
@@ -129,7 +168,9 @@ class FittedClassifier(Fitted, ClassParams):
         }
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
-        scoring = Scoring(self._space, self._scores, self._outputs(), OUTPUT_TYPES, self._vectors())
+        scoring = Scoring(
+            self._reader, self._scores, self._outputs(), OUTPUT_TYPES, self._vectors()
+        )
         return scoring.transform(dataset, self, self._classes.columns)
 
     def _state(self) -> tuple[dict[str, Any], pa.Table | None]:

@@ -26,7 +26,7 @@ from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.checksum import checksum
 from spark_hist_boost.ml.stage_params import StageParams
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _OURS = "sparkHistBoost"  # our part of Spark's metadata
 _DAMAGE = (
     LookupError,

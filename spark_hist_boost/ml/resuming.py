@@ -38,12 +38,20 @@ class Resumable(Trainer, CheckpointParams):
         files = [path_on(rows.sparkSession, f"{folder}/{name}") for name in FILE_NAMES]
         return Checkpoints(files, interval, identity)
 
+    def _initial_digest(self) -> str:
+        """Of what the initial model had in format version 1, so that its checkpoints still fit."""
+        state, table = self._state()
+        if model := state.get("initialModel"):
+            layout = "width", "names", "text_slots", "widths"
+            model["features"] = {key: model["features"][key] for key in layout}
+        return checksum(state, table)
+
     def _identity(self) -> dict[str, Any]:
         learning = (s for s in self._settings() if not s.scoring or s.name in _READ_IN_SCORING_TOO)
         names = (setting.name for setting in learning if setting.name not in _WHERE_IT_RUNS)
         return {
             "the estimator": type(self).__name__,
-            "the initial model": checksum(*self._state()),
+            "the initial model": self._initial_digest(),
             **{name: _plain(self._value(name)) for name in names},
         }
 

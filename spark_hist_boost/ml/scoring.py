@@ -14,13 +14,13 @@ from pyspark.sql.types import DataType, StructField, StructType
 
 from spark_hist_boost.data import features as reading
 from spark_hist_boost.data.features import Features
-from spark_hist_boost.data.names import SlotNames
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.columns import find_column
-from spark_hist_boost.ml.feature_space import FeatureSpace
+from spark_hist_boost.ml.feature_columns import FeatureColumns
 from spark_hist_boost.ml.params import ColumnParams
 from spark_hist_boost.ml.udfs import applied
 from spark_hist_boost.ml.vectors import RowVectors
+from spark_hist_boost.serving.conversion import Conversion, FeatureReader
 
 Outputs = dict[str, np.ndarray]  # float64: (rows,), or (rows, k) for a vector
 Vectors = dict[str, Callable[[Features], RowVectors]]  # further output columns, by their params
@@ -30,7 +30,7 @@ Vectors = dict[str, Callable[[Features], RowVectors]]  # further output columns,
 class Scoring:
     """Scores a DataFrame through one UDF. Only the features and offsets leave the JVM."""
 
-    space: FeatureSpace
+    reader: FeatureReader
     score: Callable[[Features], np.ndarray]  # (outputs, rows)
     finish: Callable[[np.ndarray], Outputs]
     types: dict[str, DataType]  # of the outputs
@@ -43,7 +43,8 @@ class Scoring:
         describe: Callable[[Column], dict[str, tuple[Column, dict]]],
     ) -> DataFrame:
         """`describe` gives each output param's column and metadata, from the struct of outputs."""
-        features = self.space.columns_in(dataset, params)
+        features = FeatureColumns.of(dataset, params)
+        conversion = self.reader.conversion(features.inputs)
         # Given a columnar scan, Spark 4.3 fails to carry vector columns past an Arrow UDF. A
         # projection in between hands it rows, and the optimiser keeps one that is used twice.
         marker = f"marker_{uuid.uuid4().hex}"
@@ -55,19 +56,19 @@ class Scoring:
         struct = sql.struct(*(column.alias(f"f{place}") for place, column in enumerate(inputs)))
         kinds = self.types | dict.fromkeys(self.vectors, VectorUDT())
         returned = StructType([StructField(name, kind) for name, kind in kinds.items()])
-        task = partial(self._score_batches, features.title, features.names, offset_name)
+        task = partial(self._score_batches, conversion, offset_name)
         scored = applied(task, marked, struct, returned)
         outputs = describe(scored)
         outputs.update((param, (scored[param], {})) for param in self.vectors)
         return marked.select("*", *_named(outputs, params, dataset.columns)).drop(marker)
 
     def _score_batches(
-        self, title: str, names: SlotNames, offset_name: str | None, batches: Iterator[pa.Array]
+        self, conversion: Conversion, offset_name: str | None, batches: Iterator[pa.Array]
     ) -> Iterator[pa.Array]:
         for batch in batches:
             *columns, _marker = batch.flatten()
             offsets = checked_offsets(columns.pop(), offset_name) if offset_name else 0.0
-            features = self.space.read(columns, title, names)
+            features = conversion.read(columns)
             outputs = self.finish(self.score(features) + offsets)
             arrays = [_to_arrow(outputs[name]) for name in self.types]
             arrays += [vectors_of(features).to_arrow() for vectors_of in self.vectors.values()]

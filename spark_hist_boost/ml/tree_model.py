@@ -13,10 +13,11 @@ from pyspark.ml.linalg import DenseVector, SparseVector, Vector
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.exchange import Exchangeable
 from spark_hist_boost.ml.explaining import Contributions, leaf_vectors
-from spark_hist_boost.ml.feature_space import FeatureSpace
 from spark_hist_boost.ml.scoring import Vectors
 from spark_hist_boost.ml.summary import TrainingSummary
 from spark_hist_boost.ml.tree_params import TreeParams
+from spark_hist_boost.serving.conversion import FeatureReader
+from spark_hist_boost.serving.schema import TIMES, InputSchema
 from spark_hist_boost.trees.describe import debug_lines, importance_table, trees_table
 from spark_hist_boost.trees.drawing import Svg, draw
 from spark_hist_boost.trees.ensemble import NODE_SCHEMA, Ensemble
@@ -27,11 +28,14 @@ from spark_hist_boost.trees.validation import MetricHistory
 
 class TreeModel(Exchangeable, TreeParams):
     def __init__(
-        self, ensemble: Ensemble, space: FeatureSpace, summary: TrainingSummary | None = None
+        self, ensemble: Ensemble, space: InputSchema, summary: TrainingSummary | None = None
     ) -> None:
         super().__init__(space, summary)
         self._ensemble, self._predictor = ensemble, Predictor.of(ensemble)
         self._scores = self._predictor.scores
+        times = (slot for slot, kind in space.typed_slots.items() if kind in TIMES)
+        thresholds = {slot: ensemble.thresholds_of(slot) for slot in times}
+        self._reader = FeatureReader(space, ensemble.vocabularies, thresholds)
         self._validation = MetricHistory()
         if summary is not None:
             self._validation = MetricHistory(summary.metricHistory, summary.bestIteration)
@@ -93,7 +97,7 @@ class TreeModel(Exchangeable, TreeParams):
 
     def predictLeaf(self, value: Vector | Sequence[Any]) -> DenseVector:
         """The leaf that the row reaches in each tree, counted in preorder."""
-        return DenseVector(self._predictor.leaves(self._space.read_row(value))[:, 0])
+        return DenseVector(self._predictor.leaves(self._read_row(value))[:, 0])
 
     def _score_blocks(self) -> tuple[int, list[int]]:
         """As `Contributions` has them."""
@@ -128,7 +132,7 @@ class TreeModel(Exchangeable, TreeParams):
 
     @classmethod
     def _from_state(cls, state: dict[str, Any], table: pa.Table) -> Self:
-        space = FeatureSpace(**state["features"])
+        space = InputSchema.from_state(state["features"])
         vocabularies = {int(slot): pa.array(words) for slot, words in state["vocabularies"].items()}
         ensemble = Ensemble(table.cast(NODE_SCHEMA), np.array(state["initialScores"]), vocabularies)
         if len(table) != state["nodes"] or not ensemble.is_sound(space.width):
@@ -138,5 +142,5 @@ class TreeModel(Exchangeable, TreeParams):
         return model
 
     @classmethod
-    def _of_saved(cls, state: dict[str, Any], ensemble: Ensemble, space: FeatureSpace) -> Self:
+    def _of_saved(cls, state: dict[str, Any], ensemble: Ensemble, space: InputSchema) -> Self:
         raise NotImplementedError

@@ -11,10 +11,10 @@ from pyspark.sql import DataFrame
 from pyspark.sql.types import DataType, DoubleType
 
 from spark_hist_boost.losses.elementary import exp_of
-from spark_hist_boost.ml.feature_space import FeatureSpace
 from spark_hist_boost.ml.scoring import Outputs, Scoring
 from spark_hist_boost.ml.summary import TrainingSummary
 from spark_hist_boost.ml.tree_model import TreeModel
+from spark_hist_boost.serving.schema import InputSchema
 from spark_hist_boost.trees.ensemble import Ensemble
 from spark_hist_boost.trees.formats.portable import LOGARITHMIC, Portable, Task
 
@@ -23,7 +23,7 @@ class ValueModel(TreeModel):
     def __init__(
         self,
         ensemble: Ensemble,
-        space: FeatureSpace,
+        space: InputSchema,
         summary: TrainingSummary | None = None,
         task: Task = "regression",
     ) -> None:
@@ -42,7 +42,7 @@ class ValueModel(TreeModel):
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         types: dict[str, DataType] = {"prediction": DoubleType()}
-        scoring = Scoring(self._space, self._scores, self._outputs, types, self._vectors())
+        scoring = Scoring(self._reader, self._scores, self._outputs, types, self._vectors())
         return scoring.transform(dataset, self, lambda out: {"predictionCol": (out.prediction, {})})
 
     def _state(self) -> tuple[dict[str, Any], pa.Table]:
@@ -50,13 +50,13 @@ class ValueModel(TreeModel):
         return state | {"task": self._kind}, table
 
     @classmethod
-    def _of_saved(cls, state: dict[str, Any], ensemble: Ensemble, space: FeatureSpace) -> Self:
+    def _of_saved(cls, state: dict[str, Any], ensemble: Ensemble, space: InputSchema) -> Self:
         if (task := state.get("task", "regression")) not in get_args(Task):
             raise ValueError(f"its task is {task!r}")
         return cls(ensemble, space, task=task)
 
     @classmethod
-    def _of_portable(cls, found: Portable, space: FeatureSpace) -> Self:
+    def _of_portable(cls, found: Portable, space: InputSchema) -> Self:
         return cls(found.ensemble, space, task=found.task)
 
 

@@ -99,6 +99,10 @@ class Ensemble:
             return slot not in self.vocabularies and places is None
         return all(0 <= place < len(self.vocabularies[slot]) for place in places)
 
+    def thresholds_of(self, slot: int) -> np.ndarray:
+        """Ascending. No split tells two values apart that have none of these between them."""
+        return np.unique(self.column("threshold")[self.column("feature") == slot])
+
     def gain_by_feature(self) -> dict[int, float]:
         features = self.column("feature")
         splits = features != LEAF

@@ -12,7 +12,7 @@ from spark_hist_boost import (
     HistBoostRegressionModel,
     InputError,
 )
-from spark_hist_boost.ml.feature_space import FeatureSpace
+from spark_hist_boost.serving.schema import InputSchema
 from tests.local import fit, sample
 
 KINDS = {
@@ -143,7 +143,7 @@ def test_float64_values_round_as_in_xgboost():
 
 def ours(x, y, **params):
     return HistBoostRegressionModel(
-        fit(x, y, **params).learner.ensemble(), FeatureSpace(x.shape[1], [], [])
+        fit(x, y, **params).learner.ensemble(), InputSchema(x.shape[1], [], [])
     )
 
 

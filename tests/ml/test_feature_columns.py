@@ -50,7 +50,7 @@ def test_they_score_alike_without_spark(spark, rows, model):
     zone = spark.conf.get("spark.sql.session.timeZone")
     table["moment"] = table["moment"].dt.tz_localize(zone).dt.tz_convert("Asia/Tokyo")
     np.testing.assert_array_equal(model.scoreLocal(table)["prediction"], expected)
-    early, late = ([date(2024, month, 1), *[0] * 7, "1"] for month in (2, 4))
+    early, late = ([date(2024, month, 1), None, *[0] * 6, "1"] for month in (2, 4))
     assert model.predict(late) - model.predict(early) == pytest.approx(1, abs=0.1)
 
 

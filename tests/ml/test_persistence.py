@@ -130,7 +130,7 @@ def editable(saved, tmp_path):
 
 def test_a_newer_format_is_refused(editable):
     (file,) = (editable / "metadata").glob("part-*")
-    file.write_text(file.read_text().replace('"formatVersion":1', '"formatVersion":99'))
+    file.write_text(file.read_text().replace('"formatVersion":2', '"formatVersion":99'))
     with pytest.raises(InputError, match="format version 99"):
         HistBoostClassificationModel.load(editable)
 
