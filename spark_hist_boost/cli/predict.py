@@ -6,7 +6,6 @@ from typing import Any
 from pyspark.ml.functions import vector_to_array
 from pyspark.sql import Column, DataFrame, SparkSession
 
-from spark_hist_boost.cli.categories import in_trained_case
 from spark_hist_boost.cli.cautions import warn_of_times
 from spark_hist_boost.cli.console import say
 from spark_hist_boost.cli.files.csv_writer import write_csv
@@ -41,24 +40,12 @@ def predict(spark: SparkSession, options: PredictOptions) -> None:
         rows = read_table(Request(spark, options.data, spelling, layout)).rows
         with blaming_input(f"cannot score {options.data}"):
             warn_of_times(rows, layout.time_ranges, "rows")
-            scored = _scored(rows, model)
+            scored = model.transform(rows)
             if output.name.lower().endswith(".csv"):
                 write_csv(_with_plain_probabilities(scored, model), scratch / output.name)
             else:
                 scored.write.parquet(str(scratch / output.name))
     say(f"Wrote {output}")
-
-
-def _scored(rows: DataFrame, model: Any) -> DataFrame:
-    """The categories come out as they were written."""
-    texts = getattr(model, "textCategories", {})
-    copies = {
-        name: unused_name(f"written_{place}", rows.columns) for place, name in enumerate(texts)
-    }
-    rows = rows.withColumns({copy: column(name) for name, copy in copies.items()})
-    scored = model.transform(in_trained_case(rows, model))
-    written = {name: column(copy) for name, copy in copies.items()}
-    return scored.withColumns(written).drop(*copies.values())
 
 
 def _with_plain_probabilities(scored: DataFrame, model: Any) -> DataFrame:

@@ -10,7 +10,6 @@ from pyspark.sql import DataFrame, SparkSession
 
 import spark_hist_boost
 from spark_hist_boost.cli import estimators
-from spark_hist_boost.cli.categories import in_trained_case
 from spark_hist_boost.cli.console import say, showing_progress, warn
 from spark_hist_boost.cli.job import exit_code_of, start_spark
 from spark_hist_boost.cli.options import TrainOptions, parse_train_options
@@ -60,7 +59,7 @@ def train(spark: SparkSession, options: TrainOptions) -> None:
             model, tuning = estimators.fit(estimator, data)
         fitted = time.monotonic()
         say(f"Trained in {fitted - ready:.1f} s on {', then '.join(model.summary.transports)}")
-        test = in_trained_case(data.test, model)
+        test = data.test
         record = _record(data, model, _test_metrics(data, model, test), fitted - ready)
         record["seconds"] = {"preparing": ready - started, "testing": time.monotonic() - fitted}
         record |= {"crossValidation": tuning} if tuning else {}
