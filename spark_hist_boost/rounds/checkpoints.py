@@ -20,6 +20,7 @@ from spark_hist_boost.rounds.roles import Learner
 FORMAT_VERSION = 1
 FILE_NAMES = ("checkpoint-a", "checkpoint-b")
 _DIGEST_BYTES = 32
+_OPENING, _OPENING_AT = b'[["about"', _DIGEST_BYTES + 8  # of the message's header
 
 
 class File(Protocol):
@@ -92,6 +93,15 @@ def _read(file: File) -> tuple[dict[str, Any], Message] | None:
         raise InputError(f"checkpointDir cannot be read: {error}") from None
     digest, rest = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:].copy()
     if hashlib.sha256(rest.data).digest() != digest.tobytes():
+        if not _could_be_torn(content[: _OPENING_AT + len(_OPENING)].tobytes()):
+            raise InputError(f"{file} is no checkpoint. Move it, or set another checkpointDir.")
         return None
     decoded = message.decode(rest)
     return from_json(decoded["about"]), under_prefix("state", decoded)
+
+
+def _could_be_torn(start: bytes) -> bool:
+    """Whether a file begins as a checkpoint does, or with the zeros that a crash can leave."""
+    start = start.rstrip(b"\0")
+    is_text = bool(start) and start[:_DIGEST_BYTES].isascii()
+    return not is_text and _OPENING.startswith(start[_OPENING_AT:])

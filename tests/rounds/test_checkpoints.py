@@ -72,6 +72,14 @@ def test_a_half_written_checkpoint_is_passed_over(tmp_path, kept, caplog):
     assert "checkpoint-a, after 1 iterations" in caplog.text
 
 
+@pytest.mark.parametrize("content", [b"mine", b"a,b\n" * 50, bytes(range(255, 0, -1))])
+def test_another_file_of_a_checkpoints_name_is_refused_and_kept(tmp_path, content):
+    (tmp_path / FILE_NAMES[1]).write_bytes(content)
+    with pytest.raises(InputError, match="is no checkpoint"):
+        fit_variant("huber", checkpoints=in_folder(tmp_path))
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [content]
+
+
 def test_another_fits_checkpoint_is_refused_and_kept(tmp_path, monkeypatch):
     fit = partial(fit_variant, "huber")
     interrupt(fit, tmp_path)
