@@ -20,7 +20,13 @@ from pyspark.ml.util import (
 
 import spark_hist_boost
 from spark_hist_boost.cluster.failures import SPARK_ERRORS, cause_of
-from spark_hist_boost.cluster.storage import HadoopPath, RemotePath, path_on, replacing
+from spark_hist_boost.cluster.storage import (
+    HadoopPath,
+    RemotePath,
+    path_on,
+    refuse_unless_stage,
+    replacing,
+)
 from spark_hist_boost.cluster.versions import from_arrow, metadata_context, to_arrow
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.checksum import checksum
@@ -83,6 +89,7 @@ class _Writer(MLWriter):
                 f"{param.name} has a Python function, and nothing saved holds code. Clear it "
                 "before saving. The fitted model can be saved."
             )
+        refuse_unless_stage(self.sparkSession, os.fspath(path))
         if not self.shouldOverwrite:
             self.saveImpl(os.fspath(path))
         elif isinstance(target := path_on(self.sparkSession, os.fspath(path)), HadoopPath):

@@ -1,7 +1,7 @@
 import pytest
 
-from spark_hist_boost import InputError
-from spark_hist_boost.cluster.storage import HadoopPath, replacing
+from spark_hist_boost import HistBoostClassifier, InputError
+from spark_hist_boost.cluster.storage import HadoopPath, real_parts, replacing
 
 
 def write(spark, folder, text, error=None):
@@ -44,3 +44,23 @@ def test_a_bare_name_stays_in_the_working_folder(spark, given):
     path = HadoopPath(spark, given)
     assert (path.parent / path.name).absolute == path.absolute
     assert (HadoopPath(spark, ".") / path.name).absolute == path.absolute
+
+
+def test_a_store_is_the_same_with_or_without_its_port():
+    assert real_parts("hdfs://NN:8020/a/b/") == real_parts("hdfs://nn/a/b") == ("nn", "a", "b")
+    assert real_parts("s3a://one/a") != real_parts("s3a://other/a")
+
+
+def test_saving_replaces_a_saved_stage_and_nothing_else(spark, tmp_path):
+    estimator, stage = HistBoostClassifier(), tmp_path / "stage[1]"
+    estimator.save(stage)
+    estimator.write().overwrite().save(stage)
+    for name in ("stage[1]/data/notes", "lake/part-0", "lake2/metadata/part-0", "rows.csv"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("mine")
+    before = sorted(tmp_path.rglob("*"))
+    for name in ("stage[1]", "lake", "lake2", "rows.csv", "lake/.."):
+        for writer in (estimator.write(), estimator.write().overwrite()):
+            with pytest.raises(InputError, match="is not just a saved model"):
+                writer.save(tmp_path / name)
+    assert sorted(tmp_path.rglob("*")) == before

@@ -57,6 +57,8 @@ def as_a_client(folder, port):
         HistBoostClassifier(**PARAMS, execution="resident").fit(rows)
     model.save(f"{folder}/connect")
     model.write().overwrite().save(f"{folder}/connect")
+    with pytest.raises(InputError, match="not just a saved model"):
+        model.write().overwrite().save(folder)
     Pipeline(stages=[HistBoostClassifier(**PARAMS)]).fit(rows).save(f"{folder}/pipeline")
     auc = HistBoostEvaluator().evaluate(PipelineModel.load(f"{folder}/pipeline").transform(rows))
     with open(f"{folder}/found.json", "w") as file:
