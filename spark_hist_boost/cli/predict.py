@@ -14,11 +14,10 @@ from spark_hist_boost.cli.files.table import Request
 from spark_hist_boost.cli.job import exit_code_of, start_spark
 from spark_hist_boost.cli.names import column, unused_name
 from spark_hist_boost.cli.options import PredictOptions, parse_predict_options
-from spark_hist_boost.cli.results import writing_results
+from spark_hist_boost.cli.results import input_of, writing_results
 from spark_hist_boost.cli.saved import load_layout, load_stages
 from spark_hist_boost.cluster.failures import blaming_input
 from spark_hist_boost.cluster.storage import HadoopPath
-from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.model import FittedClassifier
 
 
@@ -31,10 +30,15 @@ def main(argv: Sequence[str], prog: str = "predict.py") -> int:
 
 
 def predict(spark: SparkSession, options: PredictOptions) -> None:
-    output = HadoopPath(spark, options.output)
-    if output.is_folder() and output.child_names() and not (output / "_SUCCESS").exists():
-        raise InputError(f"{output} is a folder of other files than predictions: name a new one")
-    with writing_results(output.parent, [output.name], options.overwrite) as scratch:
+    given = HadoopPath(spark, options.output)
+    output = HadoopPath(spark, given.absolute) if given.name in ("", "..") else given
+    inputs = [
+        input_of(spark, "--data", options.data, options.format),
+        input_of(spark, "--model", options.model),
+    ]
+    names = [output.name]
+    replaceable = names if options.overwrite else []
+    with writing_results("predict", output.parent, names, inputs, replaceable) as scratch:
         model, layout = load_stages(spark, options.model)[-1], load_layout(spark, options.model)
         spelling = options.inheriting(layout.spelling)
         rows = read_table(Request(spark, options.data, spelling, layout)).rows

@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,14 +16,20 @@ from spark_hist_boost.cli.job import exit_code_of, start_spark
 from spark_hist_boost.cli.options import TrainOptions, parse_train_options
 from spark_hist_boost.cli.preparing import Prepared, prepared
 from spark_hist_boost.cli.report.page import report_page
-from spark_hist_boost.cli.results import writing_results
+from spark_hist_boost.cli.results import (
+    CONFIG,
+    METRICS,
+    MODEL,
+    REPORT,
+    came_from,
+    input_of,
+    writing_results,
+)
 from spark_hist_boost.cli.saved import save_model
 from spark_hist_boost.cluster.failures import blaming_input
-from spark_hist_boost.cluster.storage import HadoopPath, replacing
+from spark_hist_boost.cluster.storage import HadoopPath
 from spark_hist_boost.errors import InputError
 
-_RESULTS = ["model", "metrics.json", "report.html"]
-_CONFIG = "resolved.toml"
 # Columns follow from the flags. Setting the others, even to their defaults, can conflict.
 _NOT_SPELT_OUT = ("Col", "Cols", "treeLearner", "threshold", "alpha")
 
@@ -38,22 +45,23 @@ def main(argv: Sequence[str], prog: str = "train.py") -> int:
 
 def dry_run(spark: SparkSession, options: TrainOptions) -> None:
     folder = HadoopPath(spark, options.output)
-    with prepared(spark, options) as data:
-        config = _resolved_config(spark, data, estimators.make_estimator(data))
-    if (folder / "model").exists():  # its own config stays with it
+    if (folder / MODEL).exists():  # its own config stays with it
+        with prepared(spark, options) as data:
+            estimators.make_estimator(data)
         say("Dry run: nothing was trained or written")
         return
-    with replacing(folder, [_CONFIG]) as scratch:
-        (scratch / _CONFIG).write_text(config)
-    say(f"Dry run: nothing was trained. To train, pass --config {folder / _CONFIG}")
+    names = _config_to_write(folder, options)
+    with _writing(spark, options, names) as scratch, prepared(spark, options) as data:
+        config = _resolved_config(spark, data, estimators.make_estimator(data))
+        for name in names:
+            (scratch / name).write_text(config)
+    say(f"Dry run: nothing was trained. To train, pass --config {folder / CONFIG}")
 
 
 def train(spark: SparkSession, options: TrainOptions) -> None:
     folder, started = HadoopPath(spark, options.output), time.monotonic()
-    with (
-        writing_results(folder, _RESULTS, options.overwrite, also=[_CONFIG]) as scratch,
-        prepared(spark, options) as data,
-    ):
+    names = [MODEL, METRICS, REPORT, *_config_to_write(folder, options)]
+    with _writing(spark, options, names) as scratch, prepared(spark, options) as data:
         estimator, ready = estimators.make_estimator(data), time.monotonic()
         with showing_progress(spark):
             model, tuning = estimators.fit(estimator, data)
@@ -63,11 +71,35 @@ def train(spark: SparkSession, options: TrainOptions) -> None:
         record = _record(data, model, _test_metrics(data, model, test), fitted - ready)
         record["seconds"] = {"preparing": ready - started, "testing": time.monotonic() - fitted}
         record |= {"crossValidation": tuning} if tuning else {}
-        save_model(model, data.layout, scratch / "model")
-        (scratch / "metrics.json").write_text(json.dumps(record, indent=2) + "\n")
-        (scratch / "report.html").write_text(report_page(record, model, test))
-        (scratch / _CONFIG).write_text(_resolved_config(spark, data, estimator))
-    say(f"Wrote {', '.join(_RESULTS)} and {_CONFIG} in {folder}")
+        save_model(model, data.layout, scratch / MODEL)
+        (scratch / METRICS).write_text(json.dumps(record, indent=2) + "\n")
+        (scratch / REPORT).write_text(report_page(record, model, test))
+        if CONFIG in names:
+            (scratch / CONFIG).write_text(_resolved_config(spark, data, estimator))
+    say(f"Wrote {', '.join(names[:-1])} and {names[-1]} in {folder}")
+
+
+def _writing(
+    spark: SparkSession, options: TrainOptions, names: list[str]
+) -> AbstractContextManager[HadoopPath]:
+    """A dry run's config gives way without --overwrite, since it is there to be trained from."""
+    paths = {"--data": options.data, "--test": options.test}
+    inputs = [input_of(spark, flag, path, options.format) for flag, path in paths.items() if path]
+    folder, replaceable = (
+        HadoopPath(spark, options.output),
+        names if options.overwrite else [CONFIG],
+    )
+    return writing_results("train", folder, names, inputs, replaceable)
+
+
+def _config_to_write(folder: HadoopPath, options: TrainOptions) -> list[str]:
+    """Nothing, if an earlier run's config describes this run: the user may have edited it to."""
+    file = folder / CONFIG
+    if file.local and came_from("train", file):
+        with suppress(InputError):
+            if parse_train_options(["--config", str(file.local)]).to_toml() == options.to_toml():
+                return []
+    return [CONFIG]
 
 
 def _resolved_config(spark: SparkSession, data: Prepared, estimator: Any) -> str:

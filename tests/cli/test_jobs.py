@@ -108,8 +108,8 @@ def test_wrong_calls_stop_before_any_data_is_read(trained, capsys):
     for job, flags, message in [
         (train, train_flags(trained), "pass --overwrite"),
         (train, [*train_flags(trained), "--set", "maxLeafs=3"], "maxLeaves"),
-        (predict, [*scoring, "--output", trained / "train.csv"], "pass --overwrite"),
-        (predict, [*scoring, "--output", trained, "--overwrite"], "a folder of other files"),
+        (predict, [*scoring, "--output", trained / "train.csv"], "not written by the predict"),
+        (predict, [*scoring, "--output", trained, "--overwrite"], "holds what the job reads"),
         (predict, [*scoring, "--model", trained / "out"], "Did you mean"),
     ]:
         assert run(job, *flags) == 2
@@ -247,7 +247,7 @@ def test_a_dry_run_leaves_the_config_that_repeats_a_grid_search(trained, tmp_pat
     flags = [*train_flags(trained), "--output", tmp_path / "a", "--config", tmp_path / "job.toml"]
     assert run(train, *flags, "--validation-fraction", "0.1", "--dry-run") == 0
     assert "separated by commas, with a header" in capsys.readouterr().out
-    assert os.listdir(tmp_path / "a") == ["resolved.toml"]
+    assert sorted(os.listdir(tmp_path / "a")) == [".resolved.toml.written", "resolved.toml"]
     assert run(train, "--config", tmp_path / "a/resolved.toml") == 0
     assert run(train, "--config", tmp_path / "a/resolved.toml", "--output", tmp_path / "b") == 0
     first, again = metrics_of(tmp_path / "a"), metrics_of(tmp_path / "b")
