@@ -12,7 +12,7 @@ from pyspark.sql import functions as sql
 from spark_hist_boost.cluster.dataset import as_it_is
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml import checks
-from spark_hist_boost.ml.columns import Found, quoted
+from spark_hist_boost.ml.columns import Found, quoted, require_spark
 from spark_hist_boost.ml.estimator import Trainer
 from spark_hist_boost.ml.functions import Shipped
 from spark_hist_boost.ml.linear_params import ServerParams
@@ -92,6 +92,7 @@ class ParameterServer(Trainer, ServerParams):
         divided by the rows, is a pass's entry in `objectiveHistory`. A further run goes on from the
         values that this one leaves; one that fails changes nothing.
         """
+        require_spark(dataset, "run")
         if dataset.isStreaming or not self._tables:
             raise InputError("A run needs at least one table, and a DataFrame that is no stream.")
         clock, names = PhaseClock(), ("maxIter", "batchSize", "localSteps")

@@ -9,9 +9,11 @@ from pyspark.sql import Column, types
 from pyspark.sql import functions as sql
 
 from spark_hist_boost.data.labels import MAX_CLASSES, Label, class_list
+from spark_hist_boost.errors import InputError
 from spark_hist_boost.losses.classification import CERTAIN, softmax
 from spark_hist_boost.ml.columns import Found
 from spark_hist_boost.ml.scoring import Outputs
+from spark_hist_boost.serving.matching import UNKNOWN
 
 OUTPUT_TYPES: dict[str, types.DataType] = {
     "margins": VectorUDT(),
@@ -41,6 +43,16 @@ class Classes:
         label_type = "string" if column.is_text else kind.simpleString()
         return cls(labels, [labels.index(label) for label in seen], label_type, attribute)
 
+    def check_codes(self, column: Found) -> None:
+        """Trees that go on from these classes' must have labels that mean the same."""
+        before, now = self.label_attribute.get("vals", ()), column.attribute.get("vals", ())
+        for code, (was, given) in enumerate(zip(before, now, strict=False)):
+            if was != given and UNKNOWN not in (was, given):
+                raise InputError(
+                    f"Label column '{column.field.name}' has the code {code} for {given!r}, and "
+                    f"the initial model for {was!r}. Index it with that model's fitted indexer."
+                )
+
     def share(self, outputs: int) -> bool:
         """Whether two classes share one score: the second's log-odds."""
         return outputs < len(self.trained)
@@ -66,7 +78,8 @@ class Classes:
 
     def columns(self, outputs: Column) -> dict[str, tuple[Column, dict]]:
         """Each output param's column and metadata, from a struct of `outputs`."""
-        ours = {"spark_hist_boost": {"classes": self.labels}}  # for HistBoostEvaluator
+        values = {"values": own} if (own := self.label_attribute.get("vals")) else {}
+        ours = {"spark_hist_boost": {"classes": self.labels, **values}}  # for HistBoostEvaluator
         vector = ours | {"ml_attr": {"num_attrs": len(self.labels)}}
         nominal = ours | ({"ml_attr": self.label_attribute} if self.label_attribute else {})
         labels = sql.lit(self.labels).cast(f"array<{self.label_type}>")

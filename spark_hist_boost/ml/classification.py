@@ -68,7 +68,9 @@ class HistBoostClassifier(TreeEstimator, ClassParams, ClassLossParams, Probabili
         classes, labels = self._classes_of(source, survey)
         self._thresholds(len(classes.labels), classes.trained)
         factors = class_weights(self._value("classWeights"), classes, survey.labels.by_label)
-        target = Target.of_classes(labels, factors, dataset, survey, self._prior())
+        target = Target.of_classes(
+            labels, factors, dataset, survey, self._prior(source, survey.width)
+        )
         if survey.has_offsets and len(target.initial_scores) > 1:
             raise InputError("offsetCol needs two classes: it would shift all of more alike.")
         if function := self._loss_function():
@@ -81,6 +83,7 @@ class HistBoostClassifier(TreeEstimator, ClassParams, ClassLossParams, Probabili
         if self._initial_model is None:
             return Classes.of(seen, survey.rows, source.label), seen
         classes = self._initial_model._classes
+        classes.check_codes(source.label)
         known = [classes.labels[place] for place in classes.trained]
         labels: list[Label] = [own if isinstance(own, str) else float(own) for own in known]
         for label in (label for label in seen if label not in labels):

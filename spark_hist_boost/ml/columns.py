@@ -62,6 +62,15 @@ def is_distributed(data: object) -> bool:
     return hasattr(type(data), "isStreaming")
 
 
+def require_spark(data: object, method: str, remedy: str = "") -> None:
+    if not is_distributed(data):
+        kind = type(data)
+        make = "data.to_spark()" if hasattr(kind, "to_spark") else "spark.createDataFrame(data)"
+        library = kind.__module__.removeprefix("pyspark.").partition(".")[0]
+        given = kind.__name__ if library == "builtins" else f"{library} {kind.__name__}"
+        raise InputError(f"{method} takes a Spark DataFrame, not a {given}. Pass {make}{remedy}.")
+
+
 def quoted(name: str) -> str:
     """So that Spark takes the name as written, whatever dots or spaces it has."""
     return "`" + name.replace("`", "``") + "`"

@@ -9,9 +9,12 @@ from pyspark.sql import DataFrame
 from spark_hist_boost.cluster.failures import short_errors
 from spark_hist_boost.cluster.placement import Placement
 from spark_hist_boost.ml.checks import CUSTOM
+from spark_hist_boost.ml.one_vs_rest import check_one_vs_rest
 from spark_hist_boost.ml.params import ExecutionParams
 from spark_hist_boost.ml.persistence import Saveable
 from spark_hist_boost.ml.stage_params import KeywordParams
+
+check_one_vs_rest()
 
 
 class Trainer(KeywordParams, ExecutionParams, Saveable):

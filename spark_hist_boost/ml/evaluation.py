@@ -16,11 +16,12 @@ from spark_hist_boost.errors import InputError
 from spark_hist_boost.losses.loss import UNGRADED
 from spark_hist_boost.losses.metrics import ndcg_positions
 from spark_hist_boost.ml import checks
-from spark_hist_boost.ml.columns import Found, find_column
+from spark_hist_boost.ml.columns import Found, find_column, require_spark
 from spark_hist_boost.ml.frame_metrics import PLAIN_METRICS, is_refused, mean_loss, ndcg
 from spark_hist_boost.ml.loss_params import NDCG, NUMBER_METRICS, LossShapes, is_among
 from spark_hist_boost.ml.persistence import Saveable
 from spark_hist_boost.ml.stage_params import KeywordParams, setting
+from spark_hist_boost.serving.matching import find_names
 
 _OF_PROBABILITIES = {"auc", "aucpr", "logloss"}
 _OF_CLASSES = {*_OF_PROBABILITIES, "accuracy", "error"}
@@ -80,6 +81,7 @@ class HistBoostEvaluator(KeywordParams, LossShapes, Saveable, Evaluator):
         return partial(mean_loss, loss), loss.refused_labels
 
     def _evaluate(self, dataset: DataFrame) -> float:
+        require_spark(dataset, "evaluate")
         # Metrics take several passes, and the model should score the rows only once.
         rows = self._project(dataset).persist()
         try:
@@ -145,7 +147,12 @@ def _probabilities(output: Found) -> Column:
 def _comparable_label(label: Found, output: Found, metric: str) -> Column:
     """The label in the terms of the model's output: a number, or the index of its class."""
     value = label.plain("Label column", text=metric in _OF_CLASSES)
-    if classes := output.field.metadata.get("spark_hist_boost", {}).get("classes"):
+    ours = output.field.metadata.get("spark_hist_boost", {})
+    trained, given = ours.get("values"), label.attribute.get("vals")
+    if trained and given and given != trained and not label.is_text:  # from another indexer
+        codes = [-1.0 if code is None else float(code) for code in find_names(given, trained)]
+        value = F.get(F.lit(codes), F.when(_is_finite(value), value).cast("int"))
+    if classes := ours.get("classes"):
         if label.is_text != isinstance(classes[0], str):
             raise label.wrong_type("Label column", f"like the model's class {classes[0]!r}")
         if label.is_text or metric in _OF_PROBABILITIES:

@@ -1,5 +1,6 @@
-"""An estimator's initial model: kept, saved with it, and checked against the features."""
+"""An estimator's initial model: kept, saved with it, and matched to the new rows' features."""
 
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import pyarrow as pa
@@ -7,7 +8,10 @@ import pyarrow as pa
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.resuming import Resumable
 from spark_hist_boost.ml.training_input import TrainingInput
+from spark_hist_boost.serving.matching import Match
+from spark_hist_boost.serving.schema import NUMBERS, InputSchema, Kind, in_words
 from spark_hist_boost.trees.ensemble import LEAF, Ensemble
+from spark_hist_boost.trees.warm_start import translated
 
 
 class Continuing(Resumable):
@@ -32,29 +36,53 @@ class Continuing(Resumable):
             self.setInitialModel(values.pop("initialModel"))
         return super()._set(**values)
 
-    def _prior(self) -> Ensemble | None:
-        return None if self._initial_model is None else self._initial_model._ensemble
-
-    def _check_initial_model(self, source: TrainingInput, width: int) -> None:
+    def _prior(self, source: TrainingInput, width: int) -> Ensemble | None:
+        """The initial model's trees, with the slots and the codes that these rows have."""
         if self._initial_model is None:
-            return
+            return None
         if self._value("boostingType") == "rf":
             raise InputError("boostingType='rf' cannot go on from an initial model.")
-        before, now = self._initial_model._space, source.space(width)
-        if before.width != width:
-            raise InputError(f"The initial model has {before.width} features, not {width}.")
-        ensemble, categorical = self._initial_model._ensemble, set(source.schema.categorical)
-        for slot in sorted(set(ensemble.column("feature").tolist()) - {LEAF}):
+        before, ensemble = self._initial_model._space, self._initial_model._ensemble
+        match, now = self._match(source, width), source.space(width)
+        used = sorted(set(ensemble.column("feature").tolist()) - {LEAF})
+        slots = dict(zip(used, match.given_slots(used), strict=True))
+        categorical = set(source.schema.categorical)
+        for old, slot in slots.items():
             name = now.name_of(slot)
-            if before.names and now.names and before.name_of(slot) != name:
+            if match.is_renamed(old):
                 raise InputError(
-                    f"The initial model has '{before.name_of(slot)}' in place of '{name}'."
+                    f"The initial model has '{before.name_of(old)}' in place of '{name}'."
                 )
-            was = _kind(slot in before.text_slots, slot in ensemble.vocabularies)
-            if was != (kind := _kind(slot in now.text_slots, slot in categorical)):
+            was = _kind(before.kind_of(old), old in ensemble.vocabularies)
+            kind = _kind(now.kind_of(slot), slot in categorical)
+            if was != kind and (before.kind_of(old) or {was, kind} & {"a string", "categorical"}):
                 raise InputError(
                     f"Feature '{name}' is {was} in the initial model, but {kind} here."
                 )
+            if old in match.recodings and old not in ensemble.vocabularies:
+                raise InputError(f"Feature '{name}' has other codes than in the initial model.")
+        codes = {old: own.completed for old, own in match.recodings.items() if old in slots}
+        return translated(ensemble, slots, codes)
+
+    def _input_schema(self, source: TrainingInput, width: int) -> InputSchema:
+        """That of these rows. Values that only the initial model knew get codes after theirs."""
+        now = source.space(width)
+        if self._initial_model is None:
+            return now
+        match, known = self._match(source, width), self._initial_model._space.nominal
+        nominal = dict(now.nominal)
+        for old, slot in zip(known, match.given_slots(list(known)), strict=True):
+            if recoding := match.recodings.get(old):
+                nominal[slot] = [*nominal[slot], *(known[old][code] for code in recoding.lacked)]
+            else:
+                nominal[slot] = known[old]
+        return replace(now, nominal=nominal)
+
+    def _match(self, source: TrainingInput, width: int) -> Match:
+        before = self._initial_model._space
+        if before.width != width:
+            raise InputError(f"The initial model has {before.width} features, not {width}.")
+        return Match.of(before, source.inputs_of(width))
 
     def _state(self) -> tuple[dict[str, Any], pa.Table | None]:
         if self._initial_model is None:
@@ -68,5 +96,7 @@ class Continuing(Resumable):
         return cls(initialModel=saved and cls._model_class._from_state(saved, table))
 
 
-def _kind(is_text: bool, is_categorical: bool) -> str:
-    return "a string" if is_text else "categorical" if is_categorical else "numeric"
+def _kind(kind: Kind | None, is_categorical: bool) -> str:
+    if kind in (*NUMBERS, None):
+        return "categorical" if is_categorical else "numeric"
+    return in_words(kind)

@@ -171,6 +171,24 @@ class _Reader(MLReader):
 
 
 class _LocalReader(_Reader):
+    def load(self, path: str | os.PathLike[str]) -> Saveable:
+        """A pipeline of one stage, such as the train job's, stands for that stage."""
+        folder = Path(os.fspath(path).removeprefix("file:")).expanduser()
+        if not folder.exists():
+            remedy = "Copy it here, or use load" if "://" in str(path) else "Check the path"
+            raise InputError(f"{path} does not exist on this machine. {remedy}.")
+        if not (folder / "metadata").is_dir():
+            inner = [own.parent for own in sorted(folder.glob("*/metadata"))]
+            remedy = f"Did you mean {inner[0]}?" if inner else "Give the folder that save wrote."
+            raise InputError(f"{path} has no metadata/ of a saved model. {remedy}")
+        stages = sorted(own.parent for own in folder.glob("stages/*/metadata"))
+        if len(stages) > 1:
+            raise InputError(
+                f"{path} is a pipeline of {len(stages)} stages, and loadLocal reads one. Give it "
+                f"the model's folder under {folder / 'stages'}, and apply the others yourself."
+            )
+        return super().load(stages[0] if stages else folder)
+
     def _read_metadata(self, path: str) -> dict[str, Any]:
         return json.loads(b"".join(map(Path.read_bytes, Path(path).glob("metadata/part-*"))))
 

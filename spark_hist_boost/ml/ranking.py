@@ -33,5 +33,5 @@ class HistBoostRanker(TreeEstimator, RankingLossParams, Predictor):
         refuse_labels(
             survey.labels.unusual, loss.refused_labels, source.schema.label_column, "ranking"
         )
-        target = Target.of_numbers(loss, dataset, survey, self._prior())
+        target = Target.of_numbers(loss, dataset, survey, self._prior(source, survey.width))
         return Goal(target, partial(HistBoostRankingModel, task="ranking"))

@@ -38,7 +38,7 @@ class HistBoostRegressor(TreeEstimator, RegressionLossParams, Regressor):
         self._warn_of_unused_alpha(loss)
         if function := self._loss_function():
             loss = PythonLoss(function, loss)
-        target = Target.of_numbers(loss, dataset, survey, self._prior())
+        target = Target.of_numbers(loss, dataset, survey, self._prior(source, survey.width))
         return Goal(target, partial(HistBoostRegressionModel, task=task))
 
     def _warn_of_unused_alpha(self, loss: Loss) -> None:

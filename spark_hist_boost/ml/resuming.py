@@ -7,6 +7,7 @@ from pyspark.sql import DataFrame
 
 from spark_hist_boost.cluster.storage import path_on
 from spark_hist_boost.ml.checksum import checksum
+from spark_hist_boost.ml.columns import require_spark
 from spark_hist_boost.ml.estimator import Trainer
 from spark_hist_boost.ml.functions import fingerprint
 from spark_hist_boost.ml.params import CheckpointParams
@@ -22,6 +23,10 @@ _READ_IN_SCORING_TOO = {"featuresCol", "featuresCols", "offsetCol"}
 
 class Resumable(Trainer, CheckpointParams):
     _is_one_of_many = False
+
+    def fit(self, dataset: DataFrame, params: Any = None) -> Any:
+        require_spark(dataset, "fit")  # first, since scikit-learn's users pass labels as `params`
+        return super().fit(dataset, params)  # type: ignore[misc]
 
     def _one_of_many(self, params: dict | None = None) -> Self:
         """A copy that keeps its checkpoints in a subfolder, named by its rows and params."""

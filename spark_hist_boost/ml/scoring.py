@@ -15,7 +15,7 @@ from pyspark.sql.types import DataType, StructField, StructType
 from spark_hist_boost.data import features as reading
 from spark_hist_boost.data.features import Features
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.ml.columns import find_column
+from spark_hist_boost.ml.columns import find_column, require_spark
 from spark_hist_boost.ml.feature_columns import FeatureColumns
 from spark_hist_boost.ml.params import ColumnParams
 from spark_hist_boost.ml.udfs import applied
@@ -43,6 +43,7 @@ class Scoring:
         describe: Callable[[Column], dict[str, tuple[Column, dict]]],
     ) -> DataFrame:
         """`describe` gives each output param's column and metadata, from the struct of outputs."""
+        require_spark(dataset, "transform", ", or use scoreLocal")
         features = FeatureColumns.of(dataset, params)
         conversion = self.reader.conversion(features.inputs)
         # Given a columnar scan, Spark 4.3 fails to carry vector columns past an Arrow UDF. A

@@ -68,10 +68,20 @@ class _Setting(Param):
         self.default, self.scoring, self._check = default, scoring, check
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
+        self.name, self._owner = name, owner
+
+    def __reduce__(self) -> tuple:
+        """By where it is declared, since most checks are closures, which pickle refuses."""
+        return _declared, (self._owner, self.name, self.parent)
 
     def _convert(self, value: Any) -> Any:
         return checked(self.name, value, self._check)
+
+
+def _declared(owner: type, name: str, parent: str) -> _Setting:
+    param = object.__new__(_Setting)
+    vars(param).update(vars(vars(owner)[name]), parent=parent)
+    return param
 
 
 def _getter(name: str) -> Callable[[Any], Any]:

@@ -69,7 +69,6 @@ class TreeEstimator(Continuing, TreeParams):
             with clock.phase("reading"):
                 survey = preparation.survey(self._label_summary, settings.max_bins)
                 settings = constrained_settings(self, source.schema, survey.width)
-                self._check_initial_model(source, survey.width)
                 target, make_model = self._goal(source, preparation.rows, survey)
                 validation = Validation.of(metrics, survey, source.schema, target.labels)
             with clock.phase("binning"):
@@ -87,4 +86,5 @@ class TreeEstimator(Continuing, TreeParams):
             metricHistory=learner.metric_history.values,
             bestIteration=learner.metric_history.best_iteration,
         )
-        return self._adopt(make_model(learner.ensemble(), source.space(survey.width), summary))
+        schema = self._input_schema(source, survey.width)
+        return self._adopt(make_model(learner.ensemble(), schema, summary))

@@ -17,7 +17,6 @@ import pyarrow.compute as pc
 from spark_hist_boost.data import features as reading
 from spark_hist_boost.data.features import Features, to_floats
 from spark_hist_boost.data.matrix import Matrix, with_columns, with_slots_moved
-from spark_hist_boost.data.names import SlotNames
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.serving import cells, zones
 from spark_hist_boost.serving.matching import Match, Recoding, listing
@@ -34,6 +33,9 @@ from spark_hist_boost.serving.schema import (
 Step = Callable[[pa.Array], pa.Array]
 
 _EXACT_UP_TO = 2**53  # beyond it, a double stands for several whole numbers
+_NAN_IN_PANDAS = pa.array(
+    ["NA", "N/A", "n/a", "<NA>", "#N/A", "None", "NULL", "null", "NaN", "nan"]
+)
 _AS_TEXT = "Read the column as text, in pandas with dtype=str."
 
 
@@ -46,11 +48,11 @@ class FeatureReader:
 
     def conversion(self, inputs: Inputs) -> "Conversion":
         match = Match.of(self.schema, inputs)
-        starts = SlotNames((), match.widths).starts
         steps, floats = {}, {s for s, kind in self.schema.typed_slots.items() if kind is Kind.FLOAT}
         plain = {}
-        for place, (start, column) in enumerate(zip(starts.tolist(), match.columns, strict=False)):
+        for place, column in enumerate(match.columns):
             if column.kind is not Kind.VECTOR:
+                start = int(match.starts[place])
                 plain[slot := match.moved.get(start, start)] = column
                 if step := self._step(slot, column):
                     steps[place] = step
@@ -64,6 +66,8 @@ class FeatureReader:
         """What turns a plain column into the type of training; None if it needs nothing."""
         trained, given = self.schema.kind_of(slot), column.kind
         from_file = self.schema.cells is not None  # so a CSV reader's guess of the type is undone
+        if trained is Kind.TEXT and from_file and column.has_nan:
+            self._check_lost_words(slot)
         if given is trained or (given in NUMBERS and trained in (*NUMBERS, None)):
             return None
         if given is Kind.NULL:
@@ -72,18 +76,30 @@ class FeatureReader:
             return None
         if trained in TIMES and given in TIMES:
             return partial(self._from_times, slot, column)
-        if given is Kind.TEXT and trained in (*TIMES, None):
+        is_written = given in (Kind.TEXT, Kind.MIXED)
+        are_digits = given is Kind.NUMBER and cells.is_compact(self._time_pattern(slot))
+        if (is_written or are_digits) and trained in (*TIMES, None):
             return partial(self._times_from_text, slot)
-        if given is Kind.TEXT and (trained is Kind.BOOLEAN or (trained in NUMBERS and from_file)):
+        if is_written and (trained is Kind.BOOLEAN or (trained in NUMBERS and from_file)):
             return partial(self._numbers_from_text, slot)
         if trained is Kind.TEXT and given in NUMBERS and from_file:
             return partial(self._text_from_numbers, slot, column)
-        raise self._mismatch(slot, column.type_in_words)
+        lost_text = trained is Kind.TEXT and given in (Kind.NUMBER, Kind.MIXED)
+        raise self._mismatch(slot, column.type_in_words, _AS_TEXT * lost_text)
 
     def _mismatch(self, slot: int, given: str, remedy: str = "") -> InputError:
         name, trained = self.schema.name_of(slot), in_words(self.schema.kind_of(slot))
         message = f"Feature '{name}' was {trained} in training, not {given}. {remedy}"
         return InputError(message.strip())
+
+    def _check_lost_words(self, slot: int) -> None:
+        words = self.vocabularies.get(slot, pa.array([], pa.string()))
+        for word in words.filter(pc.is_in(words, _NAN_IN_PANDAS))[:1].to_pylist():
+            raise InputError(
+                f"Feature '{self.schema.name_of(slot)}' has the category {word!r}, which pandas "
+                "reads as NaN, like an empty cell. Read the file with keep_default_na=False, or "
+                "give None for a missing value."
+            )
 
     def _from_times(self, slot: int, column: InputColumn, times: pa.Array) -> pa.Array:
         seconds = to_floats(times)
@@ -121,9 +137,10 @@ class FeatureReader:
         return cuts.searchsorted(one) != cuts.searchsorted(other)
 
     def _times_from_text(self, slot: int, text: pa.Array) -> pa.Array:
-        written, own = self._present(text), self.schema.cells
-        pattern = own.time_patterns.get(self.schema.name_of(slot)) if own else None
-        seconds, zoned = cells.read_times(written, pattern)
+        pattern = self._time_pattern(slot)
+        text = text if reading.is_text(text) else cells.as_digits(text, len(pattern))
+        written = self._present(text)
+        seconds, zoned = cells.read_times(written, pattern or None)
         self._check_read(slot, written, seconds, "Parse it first, or write it as 2024-01-31 18:00.")
         seconds[~zoned] = self._from_readings(slot, seconds[~zoned])
         if self.schema.kind_of(slot) is not Kind.TIMESTAMP:
@@ -132,10 +149,18 @@ class FeatureReader:
         return pa.array(seconds)
 
     def _numbers_from_text(self, slot: int, text: pa.Array) -> pa.Array:
-        written, is_flag = self._present(text), self.schema.kind_of(slot) is Kind.BOOLEAN
-        numbers = (cells.read_booleans if is_flag else cells.read_numbers)(written)
+        written, own = self._present(text), self.schema.cells
+        if own is None:
+            numbers = cells.read_booleans(written)
+        else:
+            has_commas = self.schema.name_of(slot) in own.comma_columns
+            numbers = cells.read_numbers(written, decimal_comma=has_commas)
         self._check_read(slot, written, numbers, "Convert the column first.")
         return pa.array(numbers)
+
+    def _time_pattern(self, slot: int) -> str:
+        own = self.schema.cells
+        return own.time_patterns.get(self.schema.name_of(slot), "") if own else ""
 
     def _present(self, text: pa.Array) -> pa.Array:
         return cells.present(text, self.schema.cells.missing if self.schema.cells else ())
@@ -213,7 +238,7 @@ class Conversion:
         return numbers
 
     def _recoded(self, slot: int, recoding: Recoding, codes: np.ndarray) -> np.ndarray:
-        if (codes == recoding.doubtful).any():
+        if len(recoding.lacked) and (codes == recoding.unknown).any():
             raise InputError(
                 f"Feature '{self.schema.name_of(slot)}' has its indexer's code for any other "
                 "value, and that indexer lacks values which training had. Use that of training."

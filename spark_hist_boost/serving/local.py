@@ -7,7 +7,8 @@ vectors and SciPy's matrices are known by their members, so neither library is i
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from datetime import datetime
+from dataclasses import replace
+from datetime import date, datetime
 from decimal import Decimal
 from itertools import groupby
 from numbers import Real
@@ -142,6 +143,14 @@ def _takes_vectors(reader: FeatureReader) -> bool:
 
 
 def typed(name: str, values: pd.Series) -> Typed:
+    column, array = _typed(name, values)
+    if array.null_count and column.kind in (Kind.TEXT, Kind.NULL):
+        absent = values[values.isna()].to_numpy(object)
+        column = replace(column, has_nan=any(isinstance(own, float) for own in absent))
+    return column, array
+
+
+def _typed(name: str, values: pd.Series) -> Typed:
     if values.dtype != object:
         with suppress(pa.ArrowException, TypeError):
             array = pa.array(values, from_pandas=True)
@@ -166,7 +175,11 @@ def _objects(name: str, values: np.ndarray) -> Typed:
     if len({own.tzinfo is None for own in present} if are_times else kinds) == 1:
         with suppress(pa.ArrowException, TypeError, ValueError):
             return _plain(name, pa.array(values, mask=absent, from_pandas=True), type_name)
-    return _plain(name, pa.array(list(map(str, values)), pa.string(), mask=absent), type_name)
+    written = pa.array(list(map(str, values)), pa.string(), mask=absent)
+    if all(issubclass(kind, str) for kind in kinds):
+        return _plain(name, written, type_name)
+    readable = all(issubclass(kind, str | Real | Decimal | date) for kind in kinds)
+    return InputColumn(name, Kind.MIXED if readable else Kind.OTHER, type_name), written
 
 
 def _plain(name: str, values: pa.Array | pa.ChunkedArray, type_name: str) -> Typed:

@@ -8,6 +8,7 @@ no names, the position decides, and where either has no values, the code.
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -26,23 +27,29 @@ _MOST_LISTED = 8
 
 class Recoding(NamedTuple):
     codes: np.ndarray  # for each given code, that of training or NaN
-    # A given code for "any other value", where that could be a value which training told apart.
-    doubtful: int | None
+    lacked: np.ndarray  # the codes of training that no given one stands for
+    unknown: int | None  # the given code for any other value
+
+    @property
+    def completed(self) -> np.ndarray:
+        """With further codes for the lacked ones."""
+        return np.append(self.codes, self.lacked)
 
 
 @dataclass(frozen=True)
 class Match:
     order: list[int]  # the places of the given columns, in the order of training
     columns: list[InputColumn]  # in that order, with their widths
+    renamed: set[int]  # the places of those among them that had another name in training
     moved: dict[int, int]  # from a slot of those columns to the model's, where the two differ
     recodings: dict[int, Recoding]  # by the model's slot
 
     @classmethod
     def of(cls, schema: InputSchema, inputs: Inputs) -> "Match":
         order, columns = list(range(len(inputs.columns))), list(inputs.columns)
-        names = [column.name for column in columns]
+        names, renamed = [column.name for column in columns], set[int]()
         if len(names) == len(schema.names) and all(names) and not inputs.assembled:
-            order = _column_order(schema.names, names, inputs.title)
+            order, renamed = _column_order(schema.names, names, inputs.title)
             columns = [
                 replace(columns[place], name=name)
                 for place, name in zip(order, schema.names, strict=True)
@@ -61,21 +68,27 @@ class Match:
             for slot, trained in schema.nominal.items()
             if slot in values and values[slot] != trained[: len(values[slot])]
         }
-        return cls(order, columns, moved, recodings)
+        return cls(order, columns, renamed, moved, recodings)
 
-    @property
+    @cached_property
     def widths(self) -> list[int]:
         return [column.width or PLAIN for column in self.columns]
 
-    def given_slots(self, slots: np.ndarray) -> np.ndarray:
+    @cached_property
+    def starts(self) -> np.ndarray:
+        """Each column's first slot, and then the number of slots."""
+        return offsets_of(np.maximum(self.widths, 1))
+
+    def is_renamed(self, slot: int) -> bool:
+        return int(self.starts.searchsorted(slot, "right")) - 1 in self.renamed
+
+    def given_slots(self, slots: list[int]) -> list[int]:
         """Where these slots of the model lie in the inputs, as those were given."""
         back = {trained: slot for slot, trained in self.moved.items()}
-        ordered = np.array([back.get(slot, slot) for slot in slots.tolist()], np.int64)
-        widths = np.maximum(self.widths, 1)
-        starts = offsets_of(widths)
-        given_starts = offsets_of(widths[np.argsort(self.order)])
-        places = starts.searchsorted(ordered, "right") - 1
-        return given_starts[np.array(self.order)[places]] + ordered - starts[places]
+        ordered = np.array([back.get(slot, slot) for slot in slots], np.int64)
+        places = self.starts.searchsorted(ordered, "right") - 1
+        given_starts = offsets_of(np.diff(self.starts)[np.argsort(self.order)])
+        return (given_starts[np.take(self.order, places)] + ordered - self.starts[places]).tolist()
 
 
 def find_names(wanted: Sequence[str], names: Sequence[str]) -> list[int | None]:
@@ -88,16 +101,16 @@ def listing(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names[:_MOST_LISTED])) + ", ..." * (len(names) > _MOST_LISTED)
 
 
-def _column_order(trained: list[str], names: list[str], title: str) -> list[int]:
+def _column_order(trained: list[str], names: list[str], title: str) -> tuple[list[int], set[int]]:
     """Whoever sets `featuresCols` to new names says that they stand for the old ones, in order."""
     if names == trained:
-        return list(range(len(names)))
+        return list(range(len(names))), set()
     places = find_names(trained, names)
     found = [place for place in places if place is not None]
     if len(set(found)) == len(names):
-        return found
+        return found, set()
     if all(place in (None, own) for own, place in enumerate(places)):
-        return list(range(len(names)))
+        return list(range(len(names))), {own for own, place in enumerate(places) if place is None}
     raise _unmatched(title, trained, names)
 
 
@@ -152,4 +165,4 @@ def _recoding(schema: InputSchema, slot: int, values: list[str]) -> Recoding:
     if UNKNOWN in trained:
         codes = np.nan_to_num(codes, nan=trained.index(UNKNOWN))
     lacked = np.setdiff1d(np.arange(len(trained)), codes)
-    return Recoding(codes, values.index(UNKNOWN) if UNKNOWN in values and len(lacked) else None)
+    return Recoding(codes, lacked, values.index(UNKNOWN) if UNKNOWN in values else None)

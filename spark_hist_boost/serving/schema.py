@@ -28,6 +28,7 @@ class Kind(StrEnum):
     INTERVAL = "interval"
     VECTOR = "vector"
     NULL = "null"  # missing in every row
+    MIXED = "mixed"  # Python objects of several types, each written as text
     OTHER = "other"
 
 
@@ -59,11 +60,14 @@ class InputColumn:
     nominal: Mapping[int, list[str]] = field(default_factory=dict)
     ordinal: Sequence[int] = ()  # the nominal slots whose values are ranges, as a Bucketizer's
     zone: str | None = None  # in which a column of instants is shown
+    has_nan: bool = False  # which is what pandas makes of words such as `None` in a file
 
     @property
     def type_in_words(self) -> str:
         if self.kind in (Kind.NUMBER, Kind.FLOAT, Kind.VECTOR):
             return f"numeric ({self.type_name})"
+        if self.kind is Kind.MIXED:
+            return f"a mix of {self.type_name}"
         return _IN_WORDS.get(self.kind, self.type_name)
 
 
@@ -81,6 +85,7 @@ class CellFormat:
 
     missing: list[str]  # the cells that count as empty, in any letter case
     time_patterns: dict[str, str] = field(default_factory=dict)  # by column, as in `read_times`
+    comma_columns: list[str] = field(default_factory=list)  # those with decimal commas
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,32 @@
-"""One ensemble from an earlier one and the trees that go on from it."""
+"""An earlier ensemble in the terms of new rows, and joined with the trees that go on from it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from spark_hist_boost.trees.ensemble import Ensemble, TreeNode
+from spark_hist_boost.data.categories import find_categories
+from spark_hist_boost.data.features import to_floats
+from spark_hist_boost.trees.ensemble import LEAF, Ensemble, TreeNode
+
+
+def translated(
+    prior: Ensemble, slots: Mapping[int, int], codes: Mapping[int, np.ndarray]
+) -> Ensemble:
+    """The same trees, for rows whose features have moved or whose categories have new codes.
+
+    Both are by old slot. `slots` has the new slot, and `codes` the old code for each new one.
+    """
+    vocabularies, places = dict(prior.vocabularies), {}
+    for slot, old_codes in codes.items():
+        found = to_floats(find_categories(pa.array(old_codes), prior.vocabularies[slot]))
+        known = np.flatnonzero(~np.isnan(found))
+        vocabularies[slot], places[slot] = pa.array(known.astype(float)), found[known]
+    nodes = [
+        node._replace(feature=slots.get(node.feature, LEAF)) for node in _recoded(prior, places)
+    ]
+    moved = {slots[slot]: words for slot, words in vocabularies.items()}
+    return Ensemble.of(nodes, prior.initial_scores, moved)
 
 
 def continued(prior: Ensemble, new: Ensemble) -> Ensemble:
@@ -15,20 +35,20 @@ def continued(prior: Ensemble, new: Ensemble) -> Ensemble:
     for slot in prior.vocabularies.keys() & new.vocabularies.keys():
         both = pa.concat_arrays([prior.vocabularies[slot], new.vocabularies[slot]])
         vocabularies[slot] = both.unique().sort()
-    nodes = [node for part in (prior, new) for node in _recoded(part, vocabularies)]
+    nodes: list[TreeNode] = []
+    for part in prior, new:
+        own = part.vocabularies.items()
+        nodes += _recoded(part, {s: to_floats(find_categories(vocabularies[s], v)) for s, v in own})
     return Ensemble.of(nodes, prior.initial_scores, vocabularies)
 
 
-def _recoded(ensemble: Ensemble, vocabularies: dict[int, pa.Array]) -> Iterator[TreeNode]:
-    """The categories that a tree did not know still go with the missing values."""
-    places, unknown = {}, {}
-    for slot, words in ensemble.vocabularies.items():
-        places[slot] = pc.index_in(words, value_set=vocabularies[slot]).to_numpy()
-        unknown[slot] = np.setdiff1d(np.arange(len(vocabularies[slot])), places[slot]).tolist()
+def _recoded(ensemble: Ensemble, places: Mapping[int, np.ndarray]) -> Iterator[TreeNode]:
+    """`places` has, for each word of a slot's new vocabulary, its place in the old one.
+
+    NaN is a word that the trees did not know, and it still goes with the missing values.
+    """
     for node in (TreeNode(**fields) for fields in ensemble.nodes.to_pylist()):
-        if node.categories is not None:
-            left = places[node.feature][node.categories].tolist()
-            node = node._replace(
-                categories=sorted(left + unknown[node.feature] * node.missing_left)
-            )
+        if node.categories is not None and (old := places.get(node.feature)) is not None:
+            left = np.isin(old, node.categories) | (np.isnan(old) & node.missing_left)
+            node = node._replace(categories=np.flatnonzero(left).tolist())
         yield node

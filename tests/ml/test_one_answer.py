@@ -1,0 +1,268 @@
+"""A model gives one answer, or names the column, however its input is arranged and typed."""
+
+import copy
+import pickle
+from contextlib import contextmanager
+
+import numpy as np
+import pandas as pd
+import pytest
+from pyspark import cloudpickle
+from pyspark.ml.classification import OneVsRest
+from pyspark.ml.feature import Bucketizer, OneHotEncoder, StringIndexer, VectorAssembler
+from pyspark.sql import functions as sql
+
+import spark_hist_boost
+from spark_hist_boost import (
+    FetchPushLogisticRegression,
+    HistBoostClassifier,
+    HistBoostEvaluator,
+    HistBoostRegressor,
+    InputError,
+)
+from tests.frames import column
+
+SMALL = {"maxIter": 4, "stepSize": 0.5, "minInstancesPerNode": 2, "minInstancesPerCategory": 2}
+COLOURS = ["red", "green", "blue", "Köln", "grey"]
+
+
+@pytest.fixture(scope="module")
+def rows(spark):
+    n = np.arange(300)
+    table = pd.DataFrame({"a": n % 7 * 1.0, "b": n % 11 * 1.0, "colour": np.take(COLOURS, n % 5)})
+    table["y"] = table.a - 2 * table.b + 9 * (n % 5) ** 2 % 13
+    table["label"] = (table.y + n % 3 > table.y.median()).astype(float)
+    return spark.createDataFrame(table).coalesce(1).localCheckpoint()
+
+
+def assembled(rows, *names):
+    return VectorAssembler(inputCols=list(names), outputCol="features").transform(rows)
+
+
+def indexed(rows, order, name="colour", output="code", **params):
+    indexer = StringIndexer(inputCol=name, outputCol=output, stringOrderType=order, **params)
+    return indexer.fit(rows).transform(rows)
+
+
+def one_hot(rows):
+    encoder = OneHotEncoder(inputCol="code", outputCol="hot", dropLast=False)
+    return encoder.fit(rows).transform(rows)
+
+
+def scores(model, rows):
+    return column(
+        model.transform(rows), "probability" if hasattr(model, "classes") else "prediction"
+    )
+
+
+def assert_same(found, expected):
+    assert len(np.unique(expected)) > 3
+    np.testing.assert_array_equal(found, expected)
+
+
+@contextmanager
+def in_zone(spark, zone):
+    before = spark.conf.get("spark.sql.session.timeZone")
+    spark.conf.set("spark.sql.session.timeZone", zone)
+    try:
+        yield
+    finally:
+        spark.conf.set("spark.sql.session.timeZone", before)
+
+
+@pytest.fixture(scope="module")
+def first(rows):
+    return indexed(rows, "alphabetAsc")
+
+
+@pytest.fixture(scope="module")
+def second(rows):
+    return indexed(rows, "alphabetDesc")
+
+
+@pytest.fixture(scope="module")
+def trees(first):
+    return HistBoostRegressor(labelCol="y", **SMALL).fit(assembled(first, "a", "b", "code"))
+
+
+@pytest.fixture(scope="module")
+def expected(trees, first):
+    return scores(trees, assembled(first, "a", "b", "code"))
+
+
+@pytest.fixture(scope="module")
+def logistic(first):
+    return FetchPushLogisticRegression(featuresCols=["a", "hot", "b"], maxIter=5).fit(
+        one_hot(first)
+    )
+
+
+def test_slots_are_matched_by_name_and_codes_by_value(trees, second, expected):
+    assert_same(scores(trees, assembled(second, "code", "b", "a")), expected)
+    by_columns = trees.copy().setFeaturesCols(["B", "code", "a"])
+    assert_same(scores(by_columns, second), expected)
+
+
+def test_one_hot_slots_are_matched_within_their_vector(logistic, first, second):
+    expected, anew = scores(logistic, one_hot(first)), one_hot(second)
+    assert_same(scores(logistic.copy().setFeaturesCols(["hot", "b", "a"]), anew), expected)
+    by_vector = logistic.copy().setFeaturesCols(None)
+    assert_same(scores(by_vector, assembled(anew, "b", "a", "hot")), expected)
+    assert_same(logistic.scoreLocal(one_hot(first).toPandas())["probability"], expected)
+
+
+def test_other_slots_are_refused_by_name(trees, first):
+    with pytest.raises(InputError, match="'features' has the features 'y', where training had 'b'"):
+        trees.transform(assembled(first, "y", "a", "code"))
+    with pytest.raises(InputError, match="'y', where training had 'a'"):
+        trees.copy().setFeaturesCols(["b", "y", "code"]).transform(first)
+
+
+def test_renamed_columns_stand_for_the_old_ones_in_order(trees, first, expected):
+    renamed = first.withColumnsRenamed({"a": "p", "b": "q"})
+    model = trees.copy().setFeaturesCols(["p", "q", "code"])
+    assert_same(scores(model, renamed), expected)
+    assert_same(model.scoreLocal(renamed.toPandas())["prediction"], expected)
+
+
+def test_other_buckets_are_refused(rows):
+    def buckets(middle):
+        return Bucketizer(splits=[0, 2, middle, 11], inputCol="b", outputCol="bin").transform(rows)
+
+    model = HistBoostRegressor(featuresCols=["bin"], labelCol="y", maxIter=0).fit(buckets(5))
+    with pytest.raises(InputError, match=r"'bin' has the ranges .*7\.0"):
+        model.transform(buckets(7))
+
+
+def test_a_warm_start_follows_moved_slots_and_new_codes(trees, rows, first, expected):
+    changed = rows.withColumn("colour", sql.expr("if(colour = 'red', 'amber', colour)"))
+    anew = assembled(indexed(changed, "alphabetDesc", handleInvalid="keep"), "code", "b", "a")
+    estimator = HistBoostRegressor(labelCol="y", **SMALL, initialModel=trees)
+    unchanged = estimator.copy().setMaxIter(0).fit(anew)
+    assert_same(scores(unchanged, anew), scores(trees, anew))
+    assert_same(scores(unchanged, assembled(first, "a", "b", "code")), expected)
+    longer, labels = estimator.fit(anew), column(anew, "y")
+    losses = [np.mean((scores(model, anew) - labels) ** 2) / 2 for model in (trees, longer)]
+    assert longer.summary.objectiveHistory[::4] == pytest.approx(losses)
+
+
+def test_labels_indexed_anew_are_evaluated_by_value_and_not_trained_on(rows):
+    rows = rows.withColumn("sold", sql.expr("if(label = 1, 'yes', 'no')"))
+    one, other = (indexed(rows, own, "sold", "index") for own in ("alphabetAsc", "alphabetDesc"))
+    estimator = HistBoostClassifier(featuresCols=["a", "b"], labelCol="index", **SMALL)
+    model = estimator.fit(one)
+    for metric in "auc", "accuracy":
+        evaluate = HistBoostEvaluator(labelCol="index", metricName=metric).evaluate
+        assert evaluate(model.transform(other)) == evaluate(model.transform(one)) > 0.7
+    with pytest.raises(InputError, match="'index' has the code 0 for 'yes'"):
+        estimator.setInitialModel(model).fit(other)
+
+
+def test_a_category_in_another_spelling_is_the_same_on_every_path(rows):
+    estimator = HistBoostRegressor(featuresCols=["colour", "a"], labelCol="y", **SMALL)
+    model = estimator.fit(rows)
+    expected = scores(model, rows)
+    spelt = sql.expr("concat(' ', upper(replace(colour, 'ö', 'o\u0308')), '\u00a0')")
+    shouted = rows.withColumn("colour", spelt)
+    assert_same(scores(model, shouted), expected)
+    assert_same(model.scoreLocal(shouted.toPandas())["prediction"], expected)
+    assert [model.predict([row.colour, row.a]) for row in shouted.head(5)] == list(expected[:5])
+    longer = estimator.setInitialModel(model).fit(shouted)
+    loss = np.mean((scores(longer, rows) - column(rows, "y")) ** 2) / 2
+    assert loss == pytest.approx(longer.summary.objectiveHistory[-1])
+
+
+@pytest.fixture(scope="module")
+def hours(spark):
+    return spark.range(0, 240, 1, 1).selectExpr(
+        "timestamp_seconds(1717200000 + id * 3600) as moment",
+        "date_add(date'2024-06-01', int(id % 9)) as day",
+        "id + id % 9 * 30 as label",
+    )
+
+
+@pytest.fixture(scope="module")
+def from_tokyo(spark, hours, tmp_path_factory):
+    path = tmp_path_factory.mktemp("tokyo") / "model"
+    with in_zone(spark, "Asia/Tokyo"):
+        model = HistBoostRegressor(featuresCols=["moment", "day"], **SMALL).fit(hours)
+    model.save(path)
+    return type(model).loadLocal(path)
+
+
+def test_times_without_a_zone_are_in_that_of_training(spark, hours, from_tokyo):
+    with in_zone(spark, "America/Lima"):
+        expected = scores(from_tokyo, hours)
+    with in_zone(spark, "Asia/Tokyo"):
+        table = hours.select("*").toPandas()
+        as_text = hours.selectExpr("string(moment) as moment", "string(day) as day")
+        swapped = hours.selectExpr("cast(moment as timestamp_ntz) moment", "timestamp(day) day")
+        for other in as_text, swapped:
+            assert_same(scores(from_tokyo, other), expected)
+        assert [from_tokyo.predict(row) for row in hours.collect()] == list(expected)
+    assert_same(from_tokyo.scoreLocal(table)["prediction"], expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("day", "20240601", r"'day' was a date in training, not numeric \(int\)"),
+        ("moment", "unix_millis(moment)", r"'moment' was a timestamp .* not numeric \(bigint\)"),
+        ("day", "interval 1 day", "'day' was a date in training, not an interval"),
+    ],
+)
+def test_a_number_is_no_time(hours, from_tokyo, name, value, message):
+    with pytest.raises(InputError, match=message):
+        from_tokyo.transform(hours.withColumn(name, sql.expr(value)))
+
+
+def test_a_warm_start_takes_no_number_for_a_time(hours, from_tokyo):
+    estimator = HistBoostRegressor(featuresCols=["day", "moment"], initialModel=from_tokyo)
+    with pytest.raises(InputError, match="'day' is a date in the initial model, but numeric here"):
+        estimator.fit(hours.withColumn("day", sql.unix_date("day")))
+
+
+COPIERS = [
+    lambda stage: pickle.loads(pickle.dumps(stage)),
+    lambda stage: cloudpickle.loads(cloudpickle.dumps(stage)),
+    copy.deepcopy,
+]
+UNFITTED = [
+    n for n in spark_hist_boost.__all__ if n[0] in "HF" and n[-5:] not in ("Model", "Error")
+]
+
+
+@pytest.mark.parametrize("copied", COPIERS)
+@pytest.mark.parametrize("name", UNFITTED)
+def test_a_copied_stage_keeps_its_params_and_their_checks(name, copied):
+    stage = getattr(spark_hist_boost, name)(labelCol="y")
+    twin = copied(stage)
+    assert twin.extractParamMap() == stage.extractParamMap()
+    assert twin.copy({stage.labelCol: "z"}).getLabelCol() == "z"
+    with pytest.raises(InputError, match="labelCol must be"):
+        twin.setLabelCol(3)
+
+
+@pytest.mark.parametrize("copied", COPIERS)
+def test_a_copied_model_scores_alike(trees, logistic, copied):
+    for model in trees, logistic:
+        x, twin = np.random.default_rng(0).integers(0, 5, (30, model.numFeatures)), copied(model)
+        np.testing.assert_equal(twin.scoreLocal(x), model.scoreLocal(x))
+        assert (twin.uid, twin.summary) == (model.uid, model.summary)
+    assert copied(HistBoostRegressor(initialModel=trees)).getInitialModel().getNumTrees == 4
+
+
+def test_the_wrong_kind_of_frame_gets_its_remedy(rows, trees):
+    table = pd.DataFrame({"a": [1.0], "label": [0.0]})
+    for call in HistBoostClassifier().fit, HistBoostEvaluator().evaluate, trees.transform:
+        with pytest.raises(InputError, match=r"not a pandas DataFrame. Pass spark.createDataFrame"):
+            call(table)
+    with pytest.raises(InputError, match="not a numpy ndarray"):
+        FetchPushLogisticRegression().fit(np.ones((2, 2)), np.ones(2))
+    with pytest.raises(InputError, match="use transform"):
+        trees.scoreLocal(rows)
+
+
+def test_one_vs_rest_with_plain_columns_gets_its_remedy(rows):
+    with pytest.raises(InputError, match=r"no featuresCols. Fit the HistBoostClassifier itself"):
+        OneVsRest(classifier=HistBoostClassifier(featuresCols=["a", "b"])).fit(rows)
