@@ -72,12 +72,15 @@ class Fitted(ColumnParams, Saveable):
         """What `scoreLocal` takes, as the features of training."""
         if is_distributed(data):
             raise InputError("This takes a pandas DataFrame. For one of Spark's, use transform.")
-        return local.read_rows(self._reader, data, *self._feature_params())
+        names, vectors = self._value("featuresCols"), self._value("featuresCol")
+        return local.read_rows(self._reader, data, names, vectors)
 
     def _read_row(self, value: Vector | Sequence[Any]) -> Features:
         if isinstance(value, Row):
             value = self._collected(value)
-        return local.read_row(self._reader, value, *self._feature_params())
+        if local.has_names(value, self._space):
+            return self._read_local(local.as_one_row(value))
+        return local.read_row(self._reader, value)
 
     def _collected(self, row: Row) -> Any:
         """PySpark shows a Row's instants in this process's zone, whatever the session's is."""
@@ -90,9 +93,6 @@ class Fitted(ColumnParams, Saveable):
             for key, own in (row.asDict().items() if by_name else enumerate(row))
         }
         return cells if by_name else list(cells.values())
-
-    def _feature_params(self) -> tuple[list[str] | None, str]:
-        return self._value("featuresCols"), self._value("featuresCol")
 
     def _local_offsets(self, data: pd.DataFrame | np.ndarray) -> np.ndarray | float:
         if not (name := self._value("offsetCol")):

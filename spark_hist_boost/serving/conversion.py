@@ -8,7 +8,7 @@ untouched, so the usual path costs nothing.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import pyarrow as pa
@@ -48,19 +48,31 @@ class FeatureReader:
 
     def conversion(self, inputs: Inputs) -> "Conversion":
         match = Match.of(self.schema, inputs)
-        steps, floats = {}, {s for s, kind in self.schema.typed_slots.items() if kind is Kind.FLOAT}
-        plain = {}
+        steps, plain = {}, {}
         for place, column in enumerate(match.columns):
             if column.kind is not Kind.VECTOR:
                 start = int(match.starts[place])
-                plain[slot := match.moved.get(start, start)] = column
+                slot = match.moved.get(start, start)
+                plain[slot] = column.kind
                 if step := self._step(slot, column):
                     steps[place] = step
-        for slot, kind in self.schema.typed_slots.items():
+        floats = []
+        for slot, kind in sorted(self.schema.typed_slots.items()):
             if slot not in plain and kind not in NUMBERS:
                 raise self._mismatch(slot, "part of a numeric vector")
-        floats -= {slot for slot, column in plain.items() if column.kind is Kind.FLOAT}
-        return Conversion(self.schema, inputs.title, inputs.assembled, match, steps, sorted(floats))
+            if kind is Kind.FLOAT and plain.get(slot) is not Kind.FLOAT:
+                floats.append(slot)
+        missing = _missing_numbers(self.schema)
+        return Conversion(self.schema, inputs, match, steps, floats, missing)
+
+    def read_matrix(self, numbers: Matrix, title: str) -> Features:
+        """Numbers by position, as a vector has them. One row takes microseconds."""
+        self.schema.check_width(numbers.width, title)
+        return self._of_vectors.finished(Features(numbers))
+
+    @cached_property
+    def _of_vectors(self) -> "Conversion":
+        return self.conversion(Inputs([InputColumn("", Kind.VECTOR, "vector", None)], "", True))
 
     def _step(self, slot: int, column: InputColumn) -> Step | None:
         """What turns a plain column into the type of training; None if it needs nothing."""
@@ -191,38 +203,25 @@ class FeatureReader:
 @dataclass(frozen=True)
 class Conversion:
     schema: InputSchema
-    title: str
-    assembled: bool
+    inputs: Inputs
     match: Match
     steps: dict[int, Step]  # by the place of a column in `match.columns`
     floats: list[int]  # the slots that had 32 bits in training, and may have more now
+    missing: list[float]  # the numbers that stand for a missing value
 
     def read(self, columns: Sequence[pa.Array]) -> Features:
         """`columns` are as in the inputs. A column of instants may hold seconds since 1970."""
-        match = self.match
-        columns = [columns[place] for place in match.order]
+        columns = [columns[place] for place in self.match.order]
         self._check_vectors(columns)
         for place, step in self.steps.items():
             columns[place] = step(columns[place])
-        features = reading.read_columns(columns, match.widths)
-        numbers = with_slots_moved(features.numbers, match.moved)
-        text = {match.moved.get(slot, slot): own for slot, own in features.text.items()}
-        return Features(self._as_in_training(numbers), text, self.schema.exact_categories)
+        return self.finished(reading.read_columns(columns, self.match.widths))
 
-    def _check_vectors(self, columns: list[pa.Array]) -> None:
-        for place in reading.misfits(columns, self.match.widths):
-            column = self.match.columns[place]
-            if not self.assembled:
-                fault = f"null or not {column.width} wide in some rows"
-                raise InputError(f"Feature column '{column.name}' is {fault}.")
-            for width in reading.widths_of(columns[place]):
-                self.schema.check_width(width, self.title)
-            raise InputError(f"Features column '{self.title}' is null in some rows.")
-
-    def _as_in_training(self, numbers: Matrix) -> Matrix:
-        """These steps go by slot, so they reach into vectors too."""
-        schema, recodings = self.schema, self.match.recodings
-        if missing := _missing_numbers(schema):
+    def finished(self, features: Features) -> Features:
+        """The steps that go by slot, and so reach into vectors too."""
+        schema, moved, recodings = self.schema, self.match.moved, self.match.recodings
+        numbers = with_slots_moved(features.numbers, moved)
+        if missing := self.missing:
             slots = [slot for slot in range(schema.width) if schema.kind_of(slot) in NUMBERS]
             numbers = _changed(numbers, slots, lambda x: np.where(np.isin(x, missing), np.nan, x))
         if self.floats:
@@ -235,7 +234,18 @@ class Conversion:
                 return np.column_stack([self._recoded(s, recodings[s], own) for s, own in listed])
 
             numbers = _changed(numbers, slots, recoded)
-        return numbers
+        text = {moved.get(slot, slot): own for slot, own in features.text.items()}
+        return Features(numbers, text, schema.exact_categories)
+
+    def _check_vectors(self, columns: list[pa.Array]) -> None:
+        for place in reading.misfits(columns, self.match.widths):
+            column, title = self.match.columns[place], self.inputs.title
+            if not self.inputs.assembled:
+                fault = f"null or not {column.width} wide in some rows"
+                raise InputError(f"Feature column '{column.name}' is {fault}.")
+            for width in reading.widths_of(columns[place]):
+                self.schema.check_width(width, title)
+            raise InputError(f"Features column '{title}' is null in some rows.")
 
     def _recoded(self, slot: int, recoding: Recoding, codes: np.ndarray) -> np.ndarray:
         if len(recoding.lacked) and (codes == recoding.unknown).any():

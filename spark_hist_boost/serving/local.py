@@ -12,6 +12,7 @@ from datetime import date, datetime
 from decimal import Decimal
 from itertools import groupby
 from numbers import Real
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -19,11 +20,12 @@ import pandas as pd
 import pyarrow as pa
 
 from spark_hist_boost.data.features import DENSE_VECTOR, SPARSE_VECTOR, Features
+from spark_hist_boost.data.matrix import DenseMatrix, SparseMatrix
 from spark_hist_boost.data.runs import offsets_of
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.serving.conversion import FeatureReader
 from spark_hist_boost.serving.matching import find_names
-from spark_hist_boost.serving.schema import NUMBERS, InputColumn, Inputs, Kind
+from spark_hist_boost.serving.schema import NUMBERS, InputColumn, Inputs, InputSchema, Kind
 
 Typed = tuple[InputColumn, pa.Array]
 
@@ -57,41 +59,61 @@ def read_rows(
     if isinstance(data, pd.DataFrame):
         return _read_frame(reader, data, columns, vectors)
     if hasattr(data, "tocsr"):
-        return _read(reader, [_sparse_rows(data.tocsr(copy=True))], title, assembled=True)
+        rows = data.tocsr(copy=True)
+        rows.sum_duplicates()  # which also sorts each row's slots
+        parts = rows.data.astype(float), rows.indices.astype(np.int32), rows.indptr.astype(np.int64)
+        return reader.read_matrix(SparseMatrix(*parts, rows.shape[1]), title)
     if hasattr(data, "columns") or np.ndim(data) != 2:
         raise InputError("The data must be a pandas DataFrame, or an array of rows.")
     if type(data) is np.ndarray and data.dtype.kind in "biuf" and _takes_vectors(reader):
-        reader.schema.check_width(data.shape[1], title)
-        return _read(reader, [_dense_rows(data)], title, assembled=True)
+        return reader.read_matrix(DenseMatrix(np.asarray(data, float)), title)
     return _read_by_position(reader, pd.DataFrame(data), title)
 
 
-def read_row(
-    reader: FeatureReader, row: Any, columns: Sequence[str] | None, vectors: str
-) -> Features:
-    """A vector, the slots' values in order, or a dict or Series that has the columns by name."""
+def has_names(row: Any, schema: InputSchema) -> bool:
+    """Whether the row is a dict or a Series whose keys are meant as names of columns."""
+    if isinstance(row, pd.Series):
+        return any(
+            place is not None for place in find_names(schema.names, list(map(str, row.index)))
+        )
+    return isinstance(row, Mapping)
+
+
+def as_one_row(row: Mapping | pd.Series) -> pd.DataFrame:
+    cells = np.fromiter((own for _, own in row.items()), object)
+    return pd.DataFrame(cells[None], columns=list(row.keys()), dtype=object)
+
+
+def read_row(reader: FeatureReader, row: Any) -> Features:
+    """A vector, or the slots' values in order."""
     schema, title = reader.schema, "the row"
-    is_named = isinstance(row, pd.Series) and schema.names and row.index.inferred_type == "string"
-    if is_named or isinstance(row, Mapping):
-        cells = pd.DataFrame({name: pd.Series([own], dtype=object) for name, own in row.items()})
-        return _read_frame(reader, cells, columns, vectors)
-    schema.check_width(len(row), title)
+    if hasattr(row, "toArray") and hasattr(row, "indices"):
+        offsets = np.array([0, len(row.indices)])
+        return reader.read_matrix(SparseMatrix(row.values, row.indices, offsets, len(row)), title)
     if hasattr(row, "toArray"):
-        return _read(reader, [_vectors("", [row])], title, assembled=True)
+        return reader.read_matrix(DenseMatrix(row.toArray()[None]), title)
+    if _takes_vectors(reader) and all(map(_is_number, set(map(type, row)))):
+        return reader.read_matrix(DenseMatrix(np.array([row], float)), title)
+    schema.check_width(len(row), title)
 
     def is_plain(placed: tuple[int, Any]) -> bool:
-        slot, value = placed
-        return schema.kind_of(slot) in (*NUMBERS, None) and isinstance(value, Real | None)
+        return schema.kind_of(placed[0]) in (*NUMBERS, None) and _is_number(type(placed[1]))
 
     # A run of numbers travels as one vector, since an Arrow array for each would be slow.
     parts = []
     for are_plain, run in groupby(enumerate(row), is_plain):
         values = [value for _, value in run]
         if are_plain:
-            parts.append(_dense_rows(np.array([values], float)))
+            column = InputColumn("", Kind.VECTOR, "vector", len(values))
+            parts.append((column, pa.array([np.array(values, float)])))
         else:
             parts += [_objects("", np.fromiter([value], object)) for value in values]
     return _read(reader, parts, title)
+
+
+def _is_number(kind: type) -> bool:
+    """Or None. NumPy counts its intervals among the whole numbers."""
+    return issubclass(kind, Real | Decimal | np.bool_ | NoneType) and kind is not np.timedelta64
 
 
 def find_columns(frame: pd.DataFrame, names: Sequence[str]) -> list[pd.Series | None]:
@@ -168,7 +190,7 @@ def _objects(name: str, values: np.ndarray) -> Typed:
         with suppress(TypeError, ValueError):
             return _vectors(name, [None if no else v for no, v in zip(absent, values, strict=True)])
     type_name = ", ".join(sorted(kind.__name__ for kind in kinds))
-    if all(issubclass(kind, Real | Decimal | np.bool_) for kind in kinds) and kinds != {bool}:
+    if all(map(_is_number, kinds)) and kinds != {bool}:
         numbers = np.where(absent, np.nan, values).astype(float)
         return _plain(name, pa.array(numbers, mask=absent), type_name)
     are_times = all(issubclass(kind, datetime) for kind in kinds)
@@ -205,23 +227,6 @@ def _vectors(name: str, rows: list[Any]) -> Typed:
         pa.ListArray.from_arrays(offsets_of(np.array(list(map(len, own)))), np.concatenate(own))
         for own in (slots, values)
     )
-    column = InputColumn(name, Kind.VECTOR, "vector", max(*sizes, 1))
-    return column, _vector_structs(np.where(sparse, SPARSE_VECTOR, DENSE_VECTOR), sizes, *lists)
-
-
-def _dense_rows(rows: np.ndarray) -> Typed:
-    column = InputColumn("", Kind.VECTOR, str(rows.dtype), rows.shape[1])
-    return column, pa.FixedSizeListArray.from_arrays(np.asarray(rows, float).ravel(), rows.shape[1])
-
-
-def _sparse_rows(rows: Any) -> Typed:
-    """From SciPy's compressed rows, which may be unsorted or repeat a slot."""
-    rows.sum_duplicates()
-    count, width = rows.shape
-    lists = (pa.LargeListArray.from_arrays(rows.indptr, own) for own in (rows.indices, rows.data))
-    structs = _vector_structs(np.full(count, SPARSE_VECTOR), np.full(count, width), *lists)
-    return InputColumn("", Kind.VECTOR, "sparse", width), structs
-
-
-def _vector_structs(*fields: Any) -> pa.Array:
-    return pa.StructArray.from_arrays(fields, ["type", "size", "indices", "values"])
+    fields = np.where(sparse, SPARSE_VECTOR, DENSE_VECTOR), sizes, *lists
+    structs = pa.StructArray.from_arrays(fields, ["type", "size", "indices", "values"])
+    return InputColumn(name, Kind.VECTOR, "vector", max(*sizes, 1)), structs

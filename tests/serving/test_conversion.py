@@ -45,7 +45,7 @@ def read(reader, values):
     frame = pd.DataFrame({"other": 0, "x": values})
     found = numbers(local.read_rows(reader, frame, None, "features"))
     for value, number in zip(frame.x, found, strict=True):
-        np.testing.assert_equal(numbers(local.read_row(reader, [value], None, "features")), number)
+        np.testing.assert_equal(numbers(local.read_row(reader, [value])), number)
     return found
 
 
@@ -179,12 +179,12 @@ def test_another_type_is_refused_with_both(kind, value, message):
         with pytest.raises(InputError, match=f"'x' was {message}"):
             local.read_rows(reader, data, None, "features")
     with pytest.raises(InputError, match=f"'x' was {message}"):
-        local.read_row(reader, [value], None, "features")
+        local.read_row(reader, [value])
 
 
 def test_a_vector_cannot_hold_a_date():
     with pytest.raises(InputError, match="'x' was a date in training, not part of a numeric"):
-        local.read_row(reader_of(Kind.DATE), Vectors.dense(20240601), None, "features")
+        local.read_row(reader_of(Kind.DATE), Vectors.dense(20240601))
 
 
 def from_csv(*cells):
@@ -234,7 +234,8 @@ def test_a_frames_columns_are_found_by_name():
     table = pa.table({"b": [1], "a": [2]})
     assert matrix(local.read_rows(reader, table, None, "features")).tolist() == [[2, 1]]
     for row in {"b": 1, "a": 2}, pd.Series({"b": 1, "a": 2}):
-        assert matrix(local.read_row(reader, row, None, "features")).tolist() == [[2, 1]]
+        assert local.has_names(row, reader.schema)
+        assert matrix(local.read_rows(reader, local.as_one_row(row), None, "")).tolist() == [[2, 1]]
     with pytest.raises(InputError, match="several columns named 'a'"):
         rows("a", "b", "a")
     with pytest.raises(InputError, match="lacks the features 'b'"):

@@ -1,0 +1,68 @@
+"""Each format version's input schema, and loading without Spark. No JVM is started."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from spark_hist_boost import HistBoostRegressionModel, HistBoostRegressor, InputError
+
+SAVED = Path(__file__).parent / "saved"
+# Both versions' `times` were trained on these columns, in a session in Tokyo.
+ROWS = pd.DataFrame(
+    {
+        "moment": pd.date_range("2024-06-01", periods=12, freq="8h"),
+        "colour": ["red", "green", "blue"] * 4,
+        "code": [0, 1, 2, 3] * 3,
+    }
+)
+
+
+def load(version):
+    return HistBoostRegressionModel.loadLocal(SAVED / f"format-{version}" / "times")
+
+
+def predictions(model, rows):
+    return model.scoreLocal(rows)["prediction"].tolist()
+
+
+def recorded(version):
+    return json.loads((SAVED / f"format-{version}" / "times.json").read_text())
+
+
+def test_format_1_knows_no_types_and_takes_times_as_utc_or_as_seconds():
+    seconds = ROWS.moment.astype("int64") / 1e9
+    for moments in ROWS.moment, ROWS.moment.dt.tz_localize("UTC"), seconds:
+        assert predictions(load(1), ROWS.assign(moment=moments)) == recorded(1)
+
+
+def test_format_2_keeps_its_types_and_its_zone():
+    for moments in ROWS.moment, ROWS.moment.dt.tz_localize("Asia/Tokyo"):
+        assert predictions(load(2), ROWS.assign(moment=moments)) == recorded(2) != recorded(1)
+    with pytest.raises(InputError, match="'moment' was a timestamp"):
+        load(2).scoreLocal(ROWS.assign(moment=0))
+
+
+def test_an_initial_model_still_fits_the_checkpoints_of_format_1():
+    digest = HistBoostRegressor(initialModel=load(1))._identity()["the initial model"]
+    assert digest == "1e137209e2396192f7490f39a4efce1140003c44c2e8892e6795aa009447bf0d"
+
+
+def test_a_pipeline_of_one_stage_loads_as_that_stage(tmp_path):
+    pipeline = tmp_path / "results" / "model"
+    (pipeline / "metadata").mkdir(parents=True)
+    shutil.copytree(SAVED / "format-2" / "times", pipeline / "stages" / "1_trees")
+    assert predictions(HistBoostRegressionModel.loadLocal(pipeline.as_uri()), ROWS) == recorded(2)
+    with pytest.raises(InputError, match=r"Did you mean .*results/model\?"):
+        HistBoostRegressionModel.loadLocal(pipeline.parent)
+    (pipeline / "stages" / "0_indexer" / "metadata").mkdir(parents=True)
+    with pytest.raises(InputError, match="a pipeline of 2 stages"):
+        HistBoostRegressionModel.loadLocal(pipeline)
+
+
+@pytest.mark.parametrize(("path", "remedy"), [("absent", "Check"), ("hdfs://x/m", "use load")])
+def test_an_absent_path_gets_its_remedy(path, remedy):
+    with pytest.raises(InputError, match=f"^{path} does not exist on this machine.*{remedy}"):
+        HistBoostRegressionModel.loadLocal(path)
