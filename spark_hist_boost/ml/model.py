@@ -1,6 +1,7 @@
 """What every model has: its features, its summary, and a step from features to scores."""
 
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import asdict
 from datetime import UTC, datetime
 from functools import partial
@@ -10,9 +11,9 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 from pyspark.ml.linalg import DenseVector, Vector
-from pyspark.sql import DataFrame, Row
+from pyspark.sql import DataFrame, Row, SparkSession
 
-from spark_hist_boost.data.features import Features
+from spark_hist_boost.data.features import Features, to_floats
 from spark_hist_boost.data.labels import Label
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.classes import OUTPUT_TYPES, Classes
@@ -24,6 +25,7 @@ from spark_hist_boost.ml.summary import TrainingSummary
 from spark_hist_boost.serving import local
 from spark_hist_boost.serving.conversion import FeatureReader
 from spark_hist_boost.serving.schema import NUMBERS, InputSchema, Kind
+from spark_hist_boost.serving.zones import to_instants
 
 
 class Fitted(ColumnParams, Saveable):
@@ -72,15 +74,43 @@ class Fitted(ColumnParams, Saveable):
         """What `scoreLocal` takes, as the features of training."""
         if is_distributed(data):
             raise InputError("This takes a pandas DataFrame. For one of Spark's, use transform.")
+        if isinstance(data, list) and data and isinstance(data[0], Row):
+            rows = list(map(self._collected, data))
+            data = pd.DataFrame(rows, dtype=object) if isinstance(rows[0], dict) else rows
+        if isinstance(data, pd.DataFrame):
+            self._warn_of_sessions_zone(data)
         names, vectors = self._value("featuresCols"), self._value("featuresCol")
         return local.read_rows(self._reader, data, names, vectors)
 
     def _read_row(self, value: Vector | Sequence[Any]) -> Features:
+        if is_distributed(value) or not isinstance(value, Sized) or getattr(value, "ndim", 1) != 1:
+            raise InputError(
+                f"This takes one row, not a {type(value).__name__}. For many rows use scoreLocal, "
+                "or transform in Spark."
+            )
         if isinstance(value, Row):
             value = self._collected(value)
         if local.has_names(value, self._space):
             return self._read_local(local.as_one_row(value))
         return local.read_row(self._reader, value)
+
+    def _warn_of_sessions_zone(self, frame: pd.DataFrame) -> None:
+        """`toPandas` writes instants in its session's zone, and the frame does not say which."""
+        schema = self._space
+        slots = [slot for slot, kind in schema.typed_slots.items() if kind is Kind.TIMESTAMP]
+        if not slots or not (spark := SparkSession.getActiveSession()):
+            return
+        zone = spark.conf.get("spark.sql.session.timeZone") or schema.time_zone
+        for values in local.find_columns(frame, list(map(schema.name_of, slots))):
+            if values is not None and pd.api.types.is_datetime64_dtype(values):
+                times = to_floats(pa.array(values))
+                ours, theirs = (to_instants(times, own)[0] for own in (schema.time_zone, zone))
+                if not np.array_equal(ours, theirs, equal_nan=True):
+                    warnings.warn(
+                        f"'{values.name}' has no zone, so it is read in {schema.time_zone}, as in "
+                        f"training. If toPandas() wrote it in {zone}, add that with tz_localize.",
+                        stacklevel=4,
+                    )
 
     def _collected(self, row: Row) -> Any:
         """PySpark shows a Row's instants in this process's zone, whatever the session's is."""

@@ -12,6 +12,7 @@ from pyspark.ml.classification import OneVsRest
 from pyspark.sql import DataFrame
 
 from spark_hist_boost.errors import InputError
+from spark_hist_boost.ml.columns import find_columns, require_spark
 from spark_hist_boost.ml.params import ColumnParams
 
 _fit = OneVsRest._fit
@@ -20,11 +21,17 @@ _fit = OneVsRest._fit
 @wraps(_fit)
 def _checked_fit(self: OneVsRest, dataset: DataFrame) -> Any:
     classifier = self.getClassifier()
-    if isinstance(classifier, ColumnParams) and classifier._value("featuresCols"):
-        raise InputError(
-            f"OneVsRest passes on one vector column, and no featuresCols. Fit the "
-            f"{type(classifier).__name__} itself, which takes many classes, or use VectorAssembler."
-        )
+    if isinstance(classifier, ColumnParams):
+        require_spark(dataset, "fit")
+        if classifier._value("featuresCols"):
+            raise InputError(
+                "OneVsRest passes on one vector column, and no featuresCols. Fit the "
+                f"{type(classifier).__name__} itself, which takes many classes, or use "
+                "VectorAssembler."
+            )
+        find_columns(dataset, [self.getFeaturesCol()], "OneVsRest's own featuresCol")
+        (label,) = find_columns(dataset, [self.getLabelCol()], "OneVsRest's own labelCol")
+        label.plain("Under OneVsRest, label column", text=False)
     return _fit(self, dataset)
 
 

@@ -134,18 +134,36 @@ def find_columns(frame: pd.DataFrame, names: Sequence[str]) -> list[pd.Series | 
 def _read_frame(
     reader: FeatureReader, frame: pd.DataFrame, columns: Sequence[str] | None, vectors: str
 ) -> Features:
+    """By the columns' names; else from the column of vectors; else by position."""
+    (found,) = find_columns(frame, [vectors])
+    assembled = [] if found is None else [typed("", found)]
+    assembled = [own for own in assembled if own[0].kind is Kind.VECTOR]
     absent: list[str] = []
     for names in filter(None, (columns, reader.schema.names)):
-        found = dict(zip(names, find_columns(frame, names), strict=True))
-        if not (lacked := [name for name, own in found.items() if own is None]):
-            return _read(reader, [typed(name, found[name]) for name in names], "the data")
-        absent = absent or lacked
-    (assembled,) = find_columns(frame, [vectors])
-    if assembled is not None and (own := typed("", assembled))[0].kind is Kind.VECTOR:
-        return _read(reader, [own], vectors, assembled=True)
+        named = dict(zip(names, find_columns(frame, names), strict=True))
+        if lacked := [name for name, own in named.items() if own is None]:
+            absent = absent or lacked
+            continue
+        features = _read(reader, [typed(name, named[name]) for name in names], "the data")
+        if assembled and not columns:
+            _check_alike(features, _read(reader, assembled, vectors, assembled=True), vectors)
+        return features
+    if assembled:
+        return _read(reader, assembled, vectors, assembled=True)
     if absent and reader.schema.names:
         raise InputError(f"The data lacks the features {', '.join(map(repr, absent))}.")
     return _read_by_position(reader, frame, "the data")
+
+
+def _check_alike(named: Features, assembled: Features, vectors: str) -> None:
+    """The vectors may be in another order. But `VectorIndexer` changes values, and keeps names."""
+    slots = np.arange(named.numbers.width)
+    one, other = (np.sort(own.numbers.columns(slots, 0, len(own))) for own in (named, assembled))
+    if not np.array_equal(one, other, equal_nan=True):
+        raise InputError(
+            f"The data has the features both as columns and in '{vectors}', with other values. "
+            "Drop those that the model is not to read."
+        )
 
 
 def _read_by_position(reader: FeatureReader, frame: pd.DataFrame, title: str) -> Features:

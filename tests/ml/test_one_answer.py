@@ -200,7 +200,10 @@ def test_times_without_a_zone_are_in_that_of_training(spark, hours, from_tokyo):
         for other in as_text, swapped:
             assert_same(scores(from_tokyo, other), expected)
         assert [from_tokyo.predict(row) for row in hours.collect()] == list(expected)
-    assert_same(from_tokyo.scoreLocal(table)["prediction"], expected)
+        for local in table, hours.select("day", "moment").collect():
+            assert_same(from_tokyo.scoreLocal(local)["prediction"], expected)
+    with in_zone(spark, "America/Lima"), pytest.warns(UserWarning, match="'moment'.*Tokyo.*Lima"):
+        assert_same(from_tokyo.scoreLocal(table)["prediction"], expected)
 
 
 @pytest.mark.parametrize(
@@ -261,8 +264,13 @@ def test_the_wrong_kind_of_frame_gets_its_remedy(rows, trees):
         FetchPushLogisticRegression().fit(np.ones((2, 2)), np.ones(2))
     with pytest.raises(InputError, match="use transform"):
         trees.scoreLocal(rows)
+    for many in rows, table, np.ones((3, 3)):
+        with pytest.raises(InputError, match="takes one row"):
+            trees.predict(many)
 
 
 def test_one_vs_rest_with_plain_columns_gets_its_remedy(rows):
     with pytest.raises(InputError, match=r"no featuresCols. Fit the HistBoostClassifier itself"):
         OneVsRest(classifier=HistBoostClassifier(featuresCols=["a", "b"])).fit(rows)
+    with pytest.raises(InputError, match=r"no column 'features' \(OneVsRest's own featuresCol\)"):
+        OneVsRest(classifier=HistBoostClassifier(featuresCol="vector")).fit(rows)

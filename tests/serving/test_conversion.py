@@ -242,6 +242,14 @@ def test_a_frames_columns_are_found_by_name():
         rows("a", "B", " b")
 
 
+def test_columns_beside_their_vectors_must_hold_the_same_values():
+    reader = FeatureReader(InputSchema(2, ["a", "b"], []))
+    frame = pd.DataFrame({"a": [5], "b": [7], "features": [Vectors.dense(7, 5)]})
+    assert matrix(local.read_rows(reader, frame, None, "features")).tolist() == [[5, 7]]
+    with pytest.raises(InputError, match="both as columns and in 'features'"):
+        local.read_rows(reader, frame.assign(a=1), None, "features")
+
+
 def test_sparse_rows_in_any_form():
     reader, x = FeatureReader(InputSchema(3, [], [])), np.array([[0, 2.0, 0], [1, 0, 3]])
     vectors = pd.DataFrame({"id": 0, "features": [Vectors.sparse(3, {1: 2}), Vectors.dense(x[1])]})
