@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from spark_hist_boost.data import features as reading
 from spark_hist_boost.data.features import Features
 from spark_hist_boost.data.hashing import hash_strings, key_of, mix
+from spark_hist_boost.data.matrix import SparseMatrix
 
 # A batch's columns: these (all but the first are optional), and the features under any other names.
 LABEL = "label"  # doubles or strings
@@ -37,6 +38,7 @@ class Rows:
     offsets: np.ndarray | None  # added to the margins
     groups: np.ndarray | None  # uint64
     hashes: np.ndarray  # of each row's whole content. Its group is xor-ed in last
+    was_sparse: bool  # whether some came as sparse vectors, however they are stored now
     validation: "Rows | None" = None
 
     @property
@@ -144,4 +146,5 @@ def _read(batch: pa.RecordBatch, widths: Sequence[int], salt: np.uint64) -> Rows
         groups = batch[GROUP].to_numpy().astype(np.uint64)
         hashes ^= groups
     compact = Features(features.numbers.compacted(), features.text)
-    return Rows(compact, labels, weights, offsets, groups, hashes)
+    was_sparse = isinstance(features.numbers, SparseMatrix)
+    return Rows(compact, labels, weights, offsets, groups, hashes, was_sparse)

@@ -40,6 +40,9 @@ class Survey:
     features: Any  # what the surveyor's `features` made of them
     validation_labels: Any  # as `labels`; None without a validation column
     has_offsets: bool
+    nonzeros: int
+    has_missing: bool  # in a numeric feature
+    has_sparse_vectors: bool
 
     @property
     def all_rows(self) -> int:
@@ -75,8 +78,19 @@ class Surveyor:
         if rows.validation is not None:
             tally += tally_of(rows.validation.hashes)
             held_out = self.label_summary.of(rows.validation)
-        sizes = numbers.width, rows.row_count, numbers.values.size
-        return Survey(*sizes, tally, labels, features, held_out, rows.offsets is not None)
+        return Survey(
+            numbers.width,
+            rows.row_count,
+            numbers.values.size,
+            tally,
+            labels,
+            features,
+            held_out,
+            has_offsets=rows.offsets is not None,
+            nonzeros=int(np.count_nonzero(numbers.values)),
+            has_missing=bool(np.isnan(numbers.values).any()),
+            has_sparse_vectors=rows.was_sparse,
+        )
 
     def merge(self, first: Survey | Flaws, second: Survey | Flaws) -> Survey | Flaws:
         if isinstance(first, Flaws) or isinstance(second, Flaws) or first.width != second.width:
@@ -90,6 +104,9 @@ class Surveyor:
             self.features.merge(first.features, second.features),
             first.validation_labels and first.validation_labels + second.validation_labels,
             first.has_offsets,
+            first.nonzeros + second.nonzeros,
+            first.has_missing or second.has_missing,
+            first.has_sparse_vectors or second.has_sparse_vectors,
         )
 
     def _describe(self, flaws: Flaws) -> str:

@@ -49,9 +49,13 @@ class HistBoostClassificationModel(
         return "binary" if self._classes.share(len(self._ensemble.initial_scores)) else "multiclass"
 
     @classmethod
-    def _of_portable(cls, found: Portable, space: InputSchema) -> Self:
+    def _of_portable(cls, found: Portable, space: InputSchema, labels: list[Label]) -> Self:
         places = list(range(max(len(found.ensemble.initial_scores), 2)))
-        return cls(Classes([float(p) for p in places], places, "double", {}), found.ensemble, space)
+        label_type = {str: "string", bool: "boolean"}.get(type(labels[0]) if labels else float)
+        labels = labels if label_type else [float(label) for label in labels or places]
+        if len(labels) != len(places):
+            raise InputError(f"The model has {len(places)} outputs, but the classes {labels}.")
+        return cls(Classes(labels, places, label_type or "double", {}), found.ensemble, space)
 
     @classmethod
     def _of_saved(cls, state: dict[str, Any], ensemble: Ensemble, space: InputSchema) -> Self:

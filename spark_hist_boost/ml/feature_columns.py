@@ -11,6 +11,7 @@ from spark_hist_boost.data.names import name_of
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.columns import NUMBERS, TEXT, Found, find_column, find_columns
 from spark_hist_boost.ml.params import ColumnParams
+from spark_hist_boost.serving.matching import find_features
 from spark_hist_boost.serving.schema import TIMES, InputColumn, Inputs, Kind
 
 _KINDS: list[tuple[Any, Kind]] = [
@@ -34,7 +35,9 @@ class FeatureColumns:
     time_zone: str  # the session's, if a column holds times
 
     @classmethod
-    def of(cls, frame: DataFrame, params: ColumnParams) -> "FeatureColumns":
+    def of(
+        cls, frame: DataFrame, params: ColumnParams, *, scoring: bool = False
+    ) -> "FeatureColumns":
         """This starts no job."""
         names = params._value("featuresCols")
         if names is None:
@@ -45,7 +48,8 @@ class FeatureColumns:
         elif params.isSet("featuresCol"):
             raise InputError("featuresCol and featuresCols are both set. Set only one of them.")
         else:
-            found = find_columns(frame, names, "featuresCols")
+            written = _as_written(names, frame.columns) if scoring else names
+            found = find_columns(frame, written, "featuresCols")
         kinds, zone = list(map(_kind, found)), "UTC"
         if TIMES.intersection(kinds):
             zone = frame.sparkSession.conf.get("spark.sql.session.timeZone") or zone
@@ -71,6 +75,11 @@ def categorical_slots(found: Found) -> list[int]:
     if found.is_text or found.attribute.get("type") == "nominal":
         return [0]
     return [slot["idx"] for slot in found.attribute.get("attrs", {}).get("nominal", [])]
+
+
+def _as_written(names: list[str], columns: list[str]) -> list[str]:
+    places = find_features(names, columns)
+    return [name if p is None else columns[p] for name, p in zip(names, places, strict=True)]
 
 
 def _is_nested(found: Found) -> bool:

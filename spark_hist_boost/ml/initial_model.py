@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Self
 
 import pyarrow as pa
 
+from spark_hist_boost.data.survey import Survey
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.resuming import Resumable
 from spark_hist_boost.ml.training_input import TrainingInput
@@ -64,10 +65,18 @@ class Continuing(Resumable):
         codes = {old: own.completed for old, own in match.recodings.items() if old in slots}
         return translated(ensemble, slots, codes)
 
-    def _input_schema(self, source: TrainingInput, width: int) -> InputSchema:
+    def _input_schema(self, source: TrainingInput, survey: Survey) -> InputSchema:
         """That of these rows. Values that only the initial model knew get codes after theirs."""
-        now = source.space(width)
-        if self._initial_model is None:
+        width, initial = survey.width, self._initial_model
+        has_missing = survey.has_missing or (initial is not None and initial._space.has_missing)
+        are_zeros = 2 * survey.nonzeros < survey.rows * width and not has_missing
+        now = replace(
+            source.space(width),
+            categorical=list(source.schema.categorical),
+            sparse=survey.has_sparse_vectors or are_zeros,
+            has_missing=has_missing,
+        )
+        if initial is None:
             return now
         match, known = self._match(source, width), self._initial_model._space.nominal
         nominal = dict(now.nominal)

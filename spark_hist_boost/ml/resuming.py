@@ -49,6 +49,8 @@ class Resumable(Trainer, CheckpointParams):
         if model := state.get("initialModel"):
             layout = "width", "names", "text_slots", "widths"
             model["features"] = {key: model["features"][key] for key in layout}
+            if missing := model.pop("conventions", {}).get("missing"):  # a string, if there is one
+                model["missing"] = missing
         return checksum(state, table)
 
     def _identity(self) -> dict[str, Any]:

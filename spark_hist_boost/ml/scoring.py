@@ -44,7 +44,7 @@ class Scoring:
     ) -> DataFrame:
         """`describe` gives each output param's column and metadata, from the struct of outputs."""
         require_spark(dataset, "transform", ", or use scoreLocal")
-        features = FeatureColumns.of(dataset, params)
+        features = FeatureColumns.of(dataset, params, scoring=True)
         conversion = self.reader.conversion(features.inputs)
         # Given a columnar scan, Spark 4.3 fails to carry vector columns past an Arrow UDF. A
         # projection in between hands it rows, and the optimiser keeps one that is used twice.

@@ -86,5 +86,5 @@ class TreeEstimator(Continuing, TreeParams):
             metricHistory=learner.metric_history.values,
             bestIteration=learner.metric_history.best_iteration,
         )
-        schema = self._input_schema(source, survey.width)
+        schema = self._input_schema(source, survey)
         return self._adopt(make_model(learner.ensemble(), schema, summary))

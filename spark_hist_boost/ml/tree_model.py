@@ -18,6 +18,7 @@ from spark_hist_boost.ml.summary import TrainingSummary
 from spark_hist_boost.ml.tree_params import TreeParams
 from spark_hist_boost.serving.conversion import FeatureReader
 from spark_hist_boost.serving.schema import TIMES, InputSchema
+from spark_hist_boost.trees.conventions import Conventions
 from spark_hist_boost.trees.describe import debug_lines, importance_table, trees_table
 from spark_hist_boost.trees.drawing import Svg, draw
 from spark_hist_boost.trees.ensemble import NODE_SCHEMA, Ensemble
@@ -125,6 +126,7 @@ class TreeModel(Exchangeable, TreeParams):
             "vocabularies": {
                 str(s): words.to_pylist() for s, words in ensemble.vocabularies.items()
             },
+            "conventions": ensemble.conventions.to_state(),
             "nodes": len(ensemble.nodes),
             "validation": asdict(self._validation),
         }
@@ -134,7 +136,9 @@ class TreeModel(Exchangeable, TreeParams):
     def _from_state(cls, state: dict[str, Any], table: pa.Table) -> Self:
         space = InputSchema.from_state(state["features"])
         vocabularies = {int(slot): pa.array(words) for slot, words in state["vocabularies"].items()}
-        ensemble = Ensemble(table.cast(NODE_SCHEMA), np.array(state["initialScores"]), vocabularies)
+        scores = np.array(state["initialScores"])
+        conventions = Conventions.from_state(state.get("conventions", {}))
+        ensemble = Ensemble(table.cast(NODE_SCHEMA), scores, vocabularies, conventions)
         if len(table) != state["nodes"] or not ensemble.is_sound(space.width):
             raise ValueError("its nodes do not form the trees that were saved")
         model = cls._of_saved(state, ensemble, space)

@@ -56,7 +56,7 @@ class ValueModel(TreeModel):
         return cls(ensemble, space, task=task)
 
     @classmethod
-    def _of_portable(cls, found: Portable, space: InputSchema) -> Self:
+    def _of_portable(cls, found: Portable, space: InputSchema, labels: list) -> Self:
         return cls(found.ensemble, space, task=found.task)
 
 

@@ -24,7 +24,7 @@ from spark_hist_boost.data.matrix import DenseMatrix, SparseMatrix
 from spark_hist_boost.data.runs import offsets_of
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.serving.conversion import FeatureReader
-from spark_hist_boost.serving.matching import find_names
+from spark_hist_boost.serving.matching import find_features
 from spark_hist_boost.serving.schema import NUMBERS, InputColumn, Inputs, InputSchema, Kind
 
 Typed = tuple[InputColumn, pa.Array]
@@ -73,9 +73,8 @@ def read_rows(
 def has_names(row: Any, schema: InputSchema) -> bool:
     """Whether the row is a dict or a Series whose keys are meant as names of columns."""
     if isinstance(row, pd.Series):
-        return any(
-            place is not None for place in find_names(schema.names, list(map(str, row.index)))
-        )
+        places = find_features(schema.names, list(map(str, row.index)))
+        return any(place is not None for place in places)
     return isinstance(row, Mapping)
 
 
@@ -121,7 +120,7 @@ def find_columns(frame: pd.DataFrame, names: Sequence[str]) -> list[pd.Series | 
     wanted = set(names)
     # Spark calls the columns of a file without a header _c0, _c1, ..., and pandas 0, 1, ...
     labels = [f"_c{own}" if f"_c{own}" in wanted else str(own) for own in frame.columns]
-    places, counts = find_names(names, labels), Counter(labels)
+    places, counts = find_features(names, labels), Counter(labels)
     for name in (name for name in names if counts[name] > 1):
         raise InputError(f"The data has several columns named '{name}'.")
     # A column that has one feature's very name does not stand in for another feature.

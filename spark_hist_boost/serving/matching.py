@@ -97,6 +97,16 @@ def find_names(wanted: Sequence[str], names: Sequence[str]) -> list[int | None]:
     return find_categories(pa.array(wanted, pa.string()), known).to_pylist()
 
 
+def find_features(wanted: Sequence[str], names: Sequence[str]) -> list[int | None]:
+    """As `find_names`. Failing that, `home_city` is `home city`, since LightGBM writes it so."""
+    places = find_names(wanted, names)
+    spaced = {name.replace(" ", "_"): place for place, name in enumerate(names) if " " in name}
+    free = {name: place for name, place in spaced.items() if place not in places}
+    return [
+        free.get(w) if place is None else place for w, place in zip(wanted, places, strict=True)
+    ]
+
+
 def listing(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names[:_MOST_LISTED])) + ", ..." * (len(names) > _MOST_LISTED)
 
@@ -105,7 +115,7 @@ def _column_order(trained: list[str], names: list[str], title: str) -> tuple[lis
     """Whoever sets `featuresCols` to new names says that they stand for the old ones, in order."""
     if names == trained:
         return list(range(len(names))), set()
-    places = find_names(trained, names)
+    places = find_features(trained, names)
     found = [place for place in places if place is not None]
     if len(set(found)) == len(names):
         return found, set()
@@ -135,7 +145,7 @@ def _moved_slots(schema: InputSchema, given: InputSchema, title: str) -> dict[in
     before, now = schema.assembled_names(), given.assembled_names()
     slots = [slot for slot, name in before.items() if now.get(slot, name) != name]
     trained, names = [before[slot] for slot in slots], [now[slot] for slot in slots]
-    places = [place for place in find_names(trained, names) if place is not None]
+    places = [place for place in find_features(trained, names) if place is not None]
     counts = Counter(before.values())
     if len(set(places)) < len(slots) or any(counts[name] > 1 for name in trained):
         raise _unmatched(title, trained, names)

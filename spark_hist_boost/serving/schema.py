@@ -103,6 +103,10 @@ class InputSchema:
     time_zone: str = "UTC"  # of times that have none
     exact_categories: bool = False  # as in other libraries, where `RED` is never `red`
     cells: CellFormat | None = None
+    # What an export of trees must know of training.
+    categorical: list[int] = field(default_factory=list)  # slots, those of text included
+    sparse: bool = False  # whether the rows were sparse vectors, or mostly zeros and without NaN
+    has_missing: bool = True  # whether the trees may have learned where NaN goes
 
     @classmethod
     def of(cls, inputs: Inputs, time_zone: str = "UTC") -> "InputSchema":

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from spark_hist_boost.trees.conventions import OTHER
 from spark_hist_boost.trees.ensemble import LEAF, Ensemble
 
 
@@ -47,12 +48,18 @@ def importance_table(trees: pd.DataFrame) -> pd.DataFrame:
 
 def _left_categories(ensemble: Ensemble) -> Iterator[tuple | None]:
     vocabularies = {
-        slot: [word if isinstance(word, str) else int(word) for word in words.to_pylist()]
+        slot: [_shown(word, slot in ensemble.conventions.code_slots) for word in words.to_pylist()]
         for slot, words in ensemble.vocabularies.items()
     }
     categories = ensemble.nodes["categories"].to_pylist()
     for slot, places in zip(ensemble.column("feature").tolist(), categories, strict=True):
         yield None if places is None else tuple(vocabularies[slot][place] for place in places)
+
+
+def _shown(word: str | float, is_code: bool) -> str | float:
+    if is_code and word == OTHER:
+        return "other"
+    return int(word) if isinstance(word, float) and word.is_integer() else word
 
 
 def debug_lines(table: pd.DataFrame) -> Iterator[str]:

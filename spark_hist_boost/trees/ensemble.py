@@ -1,12 +1,14 @@
 """Trained trees, in the features' own values. Nothing here knows of bins."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+
+from spark_hist_boost.trees.conventions import Conventions
 
 LEAF = -1
 
@@ -43,6 +45,7 @@ class Ensemble:
     nodes: pa.Table  # NODE_SCHEMA; tree after tree, each in preorder, which fixes its shape
     initial_scores: np.ndarray  # one for each output
     vocabularies: dict[int, pa.Array]  # the known categories, by slot; others count as missing
+    conventions: Conventions = field(default_factory=Conventions)
 
     @classmethod
     def of(

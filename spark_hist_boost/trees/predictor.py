@@ -17,6 +17,7 @@ from spark_hist_boost.data.features import Features
 from spark_hist_boost.data.matrix import DenseMatrix, Entries
 from spark_hist_boost.data.runs import offsets_of
 from spark_hist_boost.data.slots import SlotIndex
+from spark_hist_boost.trees.conventions import Conventions
 from spark_hist_boost.trees.ensemble import LEAF, Ensemble
 
 _WORD = 64
@@ -37,6 +38,10 @@ class _Walk(NamedTuple):
     afters: np.ndarray  # the next split that is not below it
     side_starts: np.ndarray  # where a categorical split's run of `sides` starts; else -1
     sides: np.ndarray  # for each category of a vocabulary, whether it goes left
+    # In the first `marked_splits`, the values in (missing_above, missing_up_to] are missing too.
+    marked_splits: int
+    missing_above: float
+    missing_up_to: float
 
     @classmethod
     def of(cls, ensemble: Ensemble, slots: np.ndarray) -> "_Walk":
@@ -49,8 +54,9 @@ class _Walk(NamedTuple):
         while (features[rightmost] != LEAF).any():
             rightmost = rightmost[rightmost]
         side_starts, sides = _category_sides(ensemble)
+        starts = splits_before[np.append(ensemble.roots, len(features))]
         return cls(
-            splits_before[np.append(ensemble.roots, len(features))],
+            starts,
             leftmost[ensemble.roots],
             ensemble.column("value").copy(),
             slots.searchsorted(features[splits]).astype(np.uint32),
@@ -62,6 +68,8 @@ class _Walk(NamedTuple):
             splits_before[rightmost[splits]],
             side_starts[splits],
             sides,
+            int(starts[ensemble.conventions.missing_trees]),
+            *ensemble.conventions.missing_range,
         )
 
 
@@ -72,6 +80,7 @@ class Predictor:
     initial_scores: np.ndarray
     walk: _Walk
     leaf_numbers: np.ndarray  # by node
+    conventions: Conventions
 
     @classmethod
     def of(cls, ensemble: Ensemble) -> "Predictor":
@@ -80,13 +89,21 @@ class Predictor:
         before = offsets_of(features == LEAF)
         numbers = (before[:-1] - before[ensemble.roots][ensemble.column("tree")]).astype(float)
         walk = _Walk.of(ensemble, slots)
-        return cls(slots, ensemble.vocabularies, ensemble.initial_scores, walk, numbers)
+        return cls(
+            slots,
+            ensemble.vocabularies,
+            ensemble.initial_scores,
+            walk,
+            numbers,
+            ensemble.conventions,
+        )
 
     def scores(self, features: Features, offsets: np.ndarray | None = None) -> np.ndarray:
         """float64 (outputs, rows). Offsets and then trees are added in order, as in training."""
         scores = np.repeat(self.initial_scores[:, None], len(features), axis=1)
         if offsets is not None:
             scores += offsets
+        features = self.conventions.read(features, self.vocabularies)
         tiled, entries = self._divided(features)
         for rows, tile in features.tiles(self.slots[tiled], self.vocabularies):
             _add_trees(tile, tiled, entries, len(self.slots), self.walk, scores, rows.start)
@@ -100,6 +117,7 @@ class Predictor:
 
     def turns(self, features: Features) -> Iterator[tuple[slice, np.ndarray]]:
         """For runs of rows, uint64 (groups of 64 rows, splits): which would go left, if there."""
+        features = self.conventions.read(features, self.vocabularies)
         tiled, entries = self._divided(features)
         for rows, tile in features.tiles(self.slots[tiled], self.vocabularies):
             words = np.empty((-(-len(tile) // _WORD), len(self.walk.places)), np.uint64)
@@ -154,13 +172,19 @@ def _scatter(
 @helper
 def _going_left(walk: _Walk, split: int, word: int, held: np.ndarray, missing: np.ndarray) -> int:
     place = uint64(walk.places[split])
-    left = missing[place] & uint64(0) - uint64(walk.missing_left[split])
+    first, if_missing = place * uint64(_WORD), uint64(0) - uint64(walk.missing_left[split])
+    left = missing[place] & if_missing
     if walk.side_starts[split] < 0:
-        return left | at_most_mask(held, place * uint64(_WORD), walk.thresholds[split])
+        left |= at_most_mask(held, first, walk.thresholds[split])
+        if split < uint64(walk.marked_splits):
+            marked = at_most_mask(held, first, walk.missing_up_to)
+            marked &= ~at_most_mask(held, first, walk.missing_above)
+            left = left & ~marked | marked & if_missing
+        return left
     present = word & ~missing[place]
     while present:
         row = lowest_bit(present)
-        code = uint64(walk.side_starts[split] + int(held[place * uint64(_WORD) + row]))
+        code = uint64(walk.side_starts[split] + int(held[first + row]))
         left |= uint64(walk.sides[code]) << row
         present &= present - uint64(1)
     return left

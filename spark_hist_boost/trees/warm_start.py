@@ -1,6 +1,7 @@
 """An earlier ensemble in the terms of new rows, and joined with the trees that go on from it."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -19,14 +20,15 @@ def translated(
     """
     vocabularies, places = dict(prior.vocabularies), {}
     for slot, old_codes in codes.items():
-        found = to_floats(find_categories(pa.array(old_codes), prior.vocabularies[slot]))
+        found = _places(prior, slot, pa.array(old_codes, from_pandas=True))
         known = np.flatnonzero(~np.isnan(found))
         vocabularies[slot], places[slot] = pa.array(known.astype(float)), found[known]
     nodes = [
         node._replace(feature=slots.get(node.feature, LEAF)) for node in _recoded(prior, places)
     ]
     moved = {slots[slot]: words for slot, words in vocabularies.items()}
-    return Ensemble.of(nodes, prior.initial_scores, moved)
+    ensemble = Ensemble.of(nodes, prior.initial_scores, moved)
+    return replace(ensemble, conventions=prior.conventions.moved(slots))
 
 
 def continued(prior: Ensemble, new: Ensemble) -> Ensemble:
@@ -37,9 +39,16 @@ def continued(prior: Ensemble, new: Ensemble) -> Ensemble:
         vocabularies[slot] = both.unique().sort()
     nodes: list[TreeNode] = []
     for part in prior, new:
-        own = part.vocabularies.items()
-        nodes += _recoded(part, {s: to_floats(find_categories(vocabularies[s], v)) for s, v in own})
-    return Ensemble.of(nodes, prior.initial_scores, vocabularies)
+        nodes += _recoded(part, {s: _places(part, s, vocabularies[s]) for s in part.vocabularies})
+    ensemble = Ensemble.of(nodes, prior.initial_scores, vocabularies)
+    return replace(ensemble, conventions=prior.conventions)
+
+
+def _places(ensemble: Ensemble, slot: int, words: pa.Array) -> np.ndarray:
+    """Where the ensemble finds these words in the slot's vocabulary; NaN if it does not."""
+    vocabulary = ensemble.vocabularies[slot]
+    known = ensemble.conventions.as_known(slot, words, vocabulary)
+    return to_floats(find_categories(known, vocabulary))
 
 
 def _recoded(ensemble: Ensemble, places: Mapping[int, np.ndarray]) -> Iterator[TreeNode]:

@@ -73,6 +73,7 @@ def test_the_onnx_model_scores_as_ours(readme):
         rows[name] = rows[name].map({own: code for code, own in enumerate(listed)})
     _, found = names["session"].run(None, {"rows": rows.to_numpy(np.float32)})
     np.testing.assert_allclose(found, model.scoreLocal(flights)["probability"], atol=1e-5)
+    np.testing.assert_allclose(names["in_lightgbm"].predict(names["given"]), found[:, 1], atol=1e-5)
 
 
 def test_mlflow_gives_the_pipeline_back_in_both_flavours(readme):

@@ -152,18 +152,17 @@ def test_numeric_categories_of_any_size_reach_both_libraries(shift):
     x, y = sample()
     x[:, :4], x[:, 4] = x[:, :4].astype(np.float32), x[:, 4] + shift
     model = ours(x, y, categorical=[4], max_iter=5)
-    rows = pd.DataFrame(x).astype({4: int}).astype({4: "category"} if shift else {})
+    rows = pd.DataFrame(x).astype({4: int}).astype({4: "category"})
     expected = raw_scores(model, x)
     assert list(model.exportedCategories) == ["f4"] * bool(shift)
     np.testing.assert_allclose(margins(in_xgboost(model), rows), expected, rtol=0, atol=1e-5)
     theirs = lightgbm.Booster(model_str=model.toLightGBM()).predict(rows)
     np.testing.assert_allclose(theirs, expected[:, 0], rtol=0, atol=1e-12)
-
-
-def test_the_export_warns_where_float32_merges_thresholds():
-    x = 1.7e9 + np.arange(120.0)[:, None]
-    with pytest.warns(UserWarning, match="merges some thresholds of f0"):
-        ours(x, np.arange(120.0), max_iter=1).toXGBoost()
+    for listed in model.exportedCategories.values():
+        x[:, 4] = np.searchsorted(listed, x[:, 4])
+    np.testing.assert_allclose(margins(in_xgboost(model), x), expected, rtol=0, atol=1e-5)
+    theirs = lightgbm.Booster(model_str=model.toLightGBM()).predict(x)
+    np.testing.assert_allclose(theirs, expected[:, 0], rtol=0, atol=1e-12)
 
 
 @pytest.mark.parametrize(
@@ -172,7 +171,6 @@ def test_the_export_warns_where_float32_merges_thresholds():
         ({"objective": "cross_entropy_lambda"}, "'cross_entropy_lambda' cannot be read"),
         ({"reg_sqrt": True}, "objective 'regression sqrt' cannot be read"),
         ({"linear_tree": True}, "linear trees"),
-        ({"zero_as_missing": True}, "zero_as_missing"),
         ({"objective": "binary"}, "Use HistBoostClassificationModel"),
     ],
 )

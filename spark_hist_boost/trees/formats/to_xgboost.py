@@ -1,15 +1,33 @@
-"""An ensemble in XGBoost's JSON format."""
+"""An ensemble in XGBoost's JSON format.
+
+XGBoost has one kind of missing value, which is NaN, an absent entry and the number `missing` at
+once. An export sends it the way of NaN, or else the way of that number.
+
+From version 3.1, XGBoost finds a pandas column's categories in the file's lists. Those lists get
+further entries here, which make up for two faults in its search; see `_Entries`.
+"""
 
 import json
-import warnings
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from spark_hist_boost.data.names import name_of
 from spark_hist_boost.data.runs import offsets_of
 from spark_hist_boost.trees.ensemble import LEAF, TreeNode
+from spark_hist_boost.trees.formats.export_input import (
+    Categories,
+    ExportInput,
+    as_xgboost_cuts,
+    conditions,
+    float32_ranges,
+    refuse,
+)
 from spark_hist_boost.trees.formats.portable import LOGARITHMIC, Portable
+
+CATEGORY_COUNTS = "spark_hist_boost_categories"  # an attribute: by slot, how many entries are real
 
 _OBJECTIVES = {
     "regression": "reg:squarederror",
@@ -23,15 +41,16 @@ _OBJECTIVES = {
 _AT_NO_SCORE = {"binary": "0.5", **dict.fromkeys(LOGARITHMIC, "1")}
 _NO_PARENT = 2**31 - 1
 _INT64_ARRAY = 15  # among the kinds of XGBoost's JSON values
+_LAST = b"\x7f" * 2  # XGBoost orders strings by their signed bytes
+_MOST_CUTS = 2000
+_FEWEST_STEPS = 1000  # of float32, across the thresholds of a feature that it rounds
 
 
-def to_xgboost(model: Portable) -> str:
-    _warn_of_merged_thresholds(model)
-    outputs, categorical = (
-        len(model.ensemble.initial_scores),
-        {*model.ensemble.vocabularies, *model.coded},
-    )
-    trees = [_tree(model, number, *tree) for number, tree in enumerate(model.trees())]
+def to_xgboost(model: Portable, accept: Sequence[str] = (), missing: float = np.nan) -> str:
+    inputs, outputs = ExportInput(model), len(model.ensemble.initial_scores)
+    _check_precision(inputs, accept)
+    writer = _Writer(inputs, missing)
+    trees = [writer.tree(number, *tree) for number, tree in enumerate(model.trees())]
     booster = {
         "gbtree_model_param": {"num_parallel_tree": "1", "num_trees": str(len(trees))},
         "tree_info": [number % outputs for number in range(len(trees))],
@@ -39,14 +58,17 @@ def to_xgboost(model: Portable) -> str:
     }
     classes = {"num_class": str(outputs if model.task == "multiclass" else 0)}
     sizes = {"num_feature": str(model.width), "num_target": "1"}
+    attributes = {} if np.isnan(missing) else {"missing": repr(missing)}
+    if categories := inputs.categories:
+        booster["cats"] = writer.encoding()
+        attributes[CATEGORY_COUNTS] = json.dumps({s: len(c.words) for s, c in categories.items()})
     learner = {
-        "attributes": {},
-        "feature_names": model.names,
+        "attributes": attributes,
+        "feature_names": inputs.names,
         "feature_types": [
-            "c" if slot in categorical else "float"
-            for slot in range(model.width * bool(categorical))
+            "c" if slot in categories else "float" for slot in range(model.width * bool(categories))
         ],
-        "gradient_booster": {"name": "gbtree", "model": booster | _encoding(model)},
+        "gradient_booster": {"name": "gbtree", "model": booster},
         "learner_model_param": {"base_score": _AT_NO_SCORE.get(model.task, "0")} | classes | sizes,
         "objective": {
             "name": _OBJECTIVES[model.task],
@@ -57,95 +79,180 @@ def to_xgboost(model: Portable) -> str:
             "softmax_multiclass_param": classes,
         },
     }
-    return json.dumps({"learner": learner, "version": [3, 1, 0]})
+    # XGBoost does not decode JSON's escapes of characters.
+    return json.dumps({"learner": learner, "version": [3, 1, 0]}, ensure_ascii=False)
 
 
-def _conditions(thresholds: np.ndarray) -> np.ndarray:
-    """A float32 is below its condition just if it is at most the threshold."""
-    with np.errstate(over="ignore"):
-        nearest = thresholds.astype(np.float32)
-        return np.where(nearest > thresholds, nearest, np.nextafter(nearest, np.float32(np.inf)))
+def telling_from_missing(inputs: ExportInput, value: float) -> set[int]:
+    """The slots in which some split sends this number and NaN different ways."""
+    writer = _Writer(inputs, float(value))
+    splits = (node for nodes, _ in inputs.model.trees() for node in nodes if node.feature != LEAF)
+    return {node.feature for node in splits if writer.missing_left(node) != node.missing_left}
 
 
-def _warn_of_merged_thresholds(model: Portable) -> None:
-    pairs = np.column_stack([model.ensemble.column(name) for name in ("feature", "threshold")])
-    slots, thresholds = np.unique(pairs[~np.isnan(pairs[:, 1])], axis=0).T
-    conditions = _conditions(thresholds)
-    merged = (slots[1:] == slots[:-1]) & (conditions[1:] == conditions[:-1])
-    if names := [name_of(int(slot), model.names) for slot in np.unique(slots[1:][merged])]:
-        warnings.warn(
-            f"XGBoost compares in float32, which merges some thresholds of {', '.join(names)}. "
-            "Values between them will get other scores.",
-            stacklevel=4,
-        )
+def _check_precision(inputs: ExportInput, accept: Sequence[str]) -> None:
+    """Refuses thresholds that float32 merges, or that part close whole numbers which it merges."""
+    for slot, thresholds in inputs.thresholds.items():
+        firsts, lasts = float32_ranges(thresholds)
+        # Between 0.15 and the float64 after it, which imports have, lies no value to get wrong.
+        with np.errstate(invalid="ignore", over="ignore"):
+            are_apart = ~(np.diff(thresholds) <= 4 * np.abs(np.spacing(thresholds[1:])))
+            finite = thresholds[np.isfinite(thresholds)]
+            steps = np.abs(np.spacing(finite.astype(np.float32)))
+        is_coarse = (steps > 1) & (finite % 1 == 0.5)
+        is_narrow = is_coarse.any() and np.ptp(finite) < _FEWEST_STEPS * steps[is_coarse].max()
+        if is_narrow or ((firsts > lasts) & np.r_[True, are_apart, True]).any():
+            fault = (
+                f"XGBoost compares in float32, which merges values of '{inputs.name_of(slot)}' "
+                "that the model tells apart. toLightGBM keeps them."
+            )
+            refuse("precision", accept, fault)
 
 
-def _tree(model: Portable, number: int, nodes: list[TreeNode], rights: list[int]) -> dict[str, Any]:
-    """Level by level, since a right child must follow its sibling."""
-    order, parents, lefts = [0], [_NO_PARENT], []
-    for at, place in enumerate(order):
-        node = nodes[place]
-        lefts.append(-1 if node.feature == LEAF else len(order))
-        if node.feature != LEAF:  # a set's members go right
-            swapped = node.categories is not None and not node.missing_left
-            order += [rights[place], place + 1] if swapped else [place + 1, rights[place]]
-            parents += [at, at]
-    nodes = [nodes[place] for place in order]
-    conditions = _conditions(np.array([node.threshold or 0.0 for node in nodes])).tolist()
-    sizes = {
-        "num_feature": model.width,
-        "num_nodes": len(nodes),
-        "num_deleted": 0,
-        "size_leaf_vector": 1,
-    }
-    return {
-        "id": number,
-        "tree_param": {name: str(size) for name, size in sizes.items()},
-        "parents": parents,
-        "left_children": lefts,
-        "right_children": [left + (left > 0) for left in lefts],
-        "split_indices": [max(node.feature, 0) for node in nodes],
-        "split_conditions": [
-            n.value if n.feature == LEAF else c for n, c in zip(nodes, conditions, strict=True)
-        ],
-        "default_left": [int(node.missing_left or node.categories is not None) for node in nodes],
-        "base_weights": [node.value for node in nodes],
-        "loss_changes": [node.gain for node in nodes],
-        "sum_hessian": [node.cover for node in nodes],
-        **_sets(model, nodes),
-    }
+class _Entries(NamedTuple):
+    """One slot's list in the file. The categories come first, so their codes stay.
+
+    Before version 3.4, XGBoost looks a pandas column's strings up by `as_xgboost_cuts`. So those
+    cuts are listed too, and go the way of the categories that they come from.
+
+    Before version 3.3, it takes a category that is not listed for the next one that is. So just
+    before each entry lies a *guard*, which goes the way of unknown categories.
+    """
+
+    values: list  # of bytes, or of whole numbers
+    codes: np.ndarray  # for the entries before the guards, the category that each stands for
+
+    @classmethod
+    def of(cls, categories: Categories) -> "_Entries":
+        words = categories.stand_ins or categories.words
+        if isinstance(words[0], str):
+            codes: dict[Any, int] = {word.encode(): code for code, word in enumerate(words)}
+            for code, cut in [*enumerate(as_xgboost_cuts(words)), *_cuts_of_sublists(words)]:
+                codes.setdefault(cut, code)
+            # A cut that is not listed had better be refused, which only one beyond all entries is.
+            guards = [*map(_just_before, codes), *[_LAST] * (len(codes) == len(words))]
+        else:
+            codes = {word: code for code, word in enumerate(words)}
+            guards = [*(word - 1 for word in words), 2**63 - 1]
+        return cls(list(dict.fromkeys([*codes, *guards])), np.array(list(codes.values())))
+
+    def encoding(self) -> tuple[dict[str, Any], list[int]]:
+        """With the order in which XGBoost searches them."""
+        keys, encoding = self.values, {"type": _INT64_ARRAY, "values": self.values}
+        if isinstance(self.values[0], bytes):
+            keys = [np.frombuffer(own, np.int8).tolist() for own in self.values]
+            offsets = offsets_of(np.array(list(map(len, keys)))).tolist()
+            encoding = {"offsets": offsets, "values": [byte for key in keys for byte in key]}
+        return encoding, sorted(range(len(keys)), key=keys.__getitem__)
 
 
-def _sets(model: Portable, nodes: list[TreeNode]) -> dict[str, list]:
-    sets = {at: model.members(n).tolist() for at, n in enumerate(nodes) if n.categories is not None}
-    sizes = list(map(len, sets.values()))
-    return {
-        "split_type": [int(at in sets) for at in range(len(nodes))],
-        "categories": [code for members in sets.values() for code in members],
-        "categories_nodes": list(sets),
-        "categories_segments": offsets_of(np.array(sizes, int))[:-1].tolist(),
-        "categories_sizes": sizes,
-    }
+def _just_before(spelt: bytes) -> bytes:
+    if spelt[-1:] in (b"", b"\x80"):
+        return spelt[:-1]
+    return spelt[:-1] + bytes([(spelt[-1] - 1) % 256]) + _LAST
 
 
-def _encoding(model: Portable) -> dict[str, Any]:
-    """What the codes stand for. XGBoost reads it from version 3.1."""
-    if not any(model.coded.values()):
-        return {}
-    lists = [model.coded.get(slot, []) for slot in range(model.width)]
-    encodings, orders = zip(*map(_encoded, lists), strict=True)
-    segments = offsets_of(np.array(list(map(len, lists)))).tolist()
-    ranked = [place for order in orders for place in order]
-    return {"cats": {"enc": encodings, "feature_segments": segments, "sorted_idx": ranked}}
+def _cuts_of_sublists(words: list[str]) -> Iterator[tuple[int, bytes]]:
+    """The codes and cuts of frames that have only some of the categories, if there are few."""
+    found: dict[bytes, set[int]] = {}
+    leftovers = {b""}  # the bytes that earlier words may have pushed into the next cut
+    for code, word in enumerate(words):
+        for spelt in [leftover + word.encode() for leftover in leftovers]:
+            found.setdefault(spelt[: len(word)], set()).add(code)
+            leftovers.add(spelt[len(word) :])
+        if len(found) + len(leftovers) > len(words) + _MOST_CUTS:
+            return
+    yield from sorted((min(codes), cut) for cut, codes in found.items() if len(codes) == 1)
 
 
-def _encoded(words: list) -> tuple[dict[str, Any], list[int]]:
-    """With the order in which XGBoost searches them: strings go by their signed bytes."""
-    if not words:
-        return {"offsets": [], "values": []}, []
-    if not isinstance(words[0], str):
-        return {"type": _INT64_ARRAY, "values": words}, list(range(len(words)))
-    spelt = [np.frombuffer(word.encode(), np.int8).tolist() for word in words]
-    offsets = offsets_of(np.array(list(map(len, spelt)))).tolist()
-    encoding = {"offsets": offsets, "values": [byte for word in spelt for byte in word]}
-    return encoding, sorted(range(len(words)), key=spelt.__getitem__)
+@dataclass(frozen=True)
+class _Writer:
+    inputs: ExportInput
+    missing: float
+
+    @cached_property
+    def entries(self) -> dict[int, _Entries]:
+        return {slot: _Entries.of(own) for slot, own in self.inputs.categories.items()}
+
+    def encoding(self) -> dict[str, Any]:
+        found = {slot: own.encoding() for slot, own in self.entries.items()}
+        numeric: tuple[dict, list] = {"offsets": [], "values": []}, []
+        slots = range(self.inputs.model.width)
+        encodings, orders = zip(*(found.get(slot, numeric) for slot in slots), strict=True)
+        segments = offsets_of(np.array(list(map(len, orders)))).tolist()
+        ranked = [place for order in orders for place in order]
+        return {"enc": encodings, "feature_segments": segments, "sorted_idx": ranked}
+
+    def missing_left(self, node: TreeNode) -> bool:
+        """Where XGBoost's missing values are to go, among our children."""
+        conventions = self.inputs.model.ensemble.conventions
+        if np.isnan(self.missing):
+            return node.missing_left
+        if node.threshold is None:
+            left = self.inputs.categories[node.feature].going_left(node)
+            is_code = self.missing.is_integer() and 0 <= self.missing < len(left)
+            return bool(left[int(self.missing)]) if is_code else node.missing_left
+        if node.tree < conventions.missing_trees and conventions.is_missing(self.missing):
+            return node.missing_left
+        return self.missing <= node.threshold
+
+    def is_swapped(self, node: TreeNode) -> bool:
+        """XGBoost's left is where unknown categories go, and no condition is above infinity."""
+        if node.threshold is None:
+            return not self.inputs.categories[node.feature].others_go_left(node)
+        return node.threshold == np.inf
+
+    def tree(self, number: int, nodes: list[TreeNode], rights: list[int]) -> dict[str, Any]:
+        """Level by level, since a right child must follow its sibling."""
+        order, parents, lefts, defaults = [0], [_NO_PARENT], [], []
+        for at, place in enumerate(order):
+            node = nodes[place]
+            lefts.append(-1 if node.feature == LEAF else len(order))
+            defaults.append(0)
+            if node.feature != LEAF:
+                swapped = self.is_swapped(node)
+                defaults[-1] = int(self.missing_left(node) != swapped)
+                order += [rights[place], place + 1] if swapped else [place + 1, rights[place]]
+                parents += [at, at]
+        nodes = [nodes[place] for place in order]
+        thresholds = np.array([node.threshold or 0.0 for node in nodes])
+        bounds = np.where(thresholds == np.inf, -np.inf, conditions(thresholds)).tolist()
+        sizes = {
+            "num_feature": self.inputs.model.width,
+            "num_nodes": len(nodes),
+            "num_deleted": 0,
+            "size_leaf_vector": 1,
+        }
+        return {
+            "id": number,
+            "tree_param": {name: str(size) for name, size in sizes.items()},
+            "parents": parents,
+            "left_children": lefts,
+            "right_children": [left + (left > 0) for left in lefts],
+            "split_indices": [max(node.feature, 0) for node in nodes],
+            "split_conditions": [
+                n.value if n.feature == LEAF else c for n, c in zip(nodes, bounds, strict=True)
+            ],
+            "default_left": defaults,
+            "base_weights": [node.value for node in nodes],
+            "loss_changes": [node.gain for node in nodes],
+            "sum_hessian": [node.cover for node in nodes],
+            **self._sets(nodes),
+        }
+
+    def _sets(self, nodes: list[TreeNode]) -> dict[str, list]:
+        sets = {at: self._members(n) for at, n in enumerate(nodes) if n.categories is not None}
+        sizes = list(map(len, sets.values()))
+        return {
+            "split_type": [int(at in sets) for at in range(len(nodes))],
+            "categories": [code for members in sets.values() for code in members],
+            "categories_nodes": list(sets),
+            "categories_segments": offsets_of(np.array(sizes, int))[:-1].tolist(),
+            "categories_sizes": sizes,
+        }
+
+    def _members(self, node: TreeNode) -> list[int]:
+        """The entries that go right. XGBoost takes no empty set, so that gets a code beyond all."""
+        categories, entries = self.inputs.categories[node.feature], self.entries[node.feature]
+        right = categories.going_left(node) != categories.others_go_left(node)
+        return np.flatnonzero(right[entries.codes]).tolist() or [len(entries.values) + (1 << 16)]
