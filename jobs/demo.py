@@ -19,6 +19,7 @@ from spark_hist_boost.cli.preparing import Prepared, prepared
 
 SPARK_FLAGS = ["--properties-file", "conf/local.conf"]
 JOB_FLAGS = ["--config", "conf/flights.toml", "--set", "execution=resident", "--overwrite"]
+JOB_FLAGS += ["--no-refit"]  # the saved model is scored on the test rows, so it must not see them
 TREES_TO_REPEAT = 3
 OTHER_PARTITIONS = 3
 
@@ -33,13 +34,13 @@ def main() -> None:
     if exit_code := subprocess.run(command).returncode:
         sys.exit(exit_code)
 
-    say("\n== Loading the saved model in a new Spark, and scoring the held-out flights")
+    say("\n== Loading the saved model in a new Spark, and scoring the latest fifth of the flights")
     os.environ["PYSPARK_SUBMIT_ARGS"] = " ".join([*SPARK_FLAGS, "pyspark-shell"])
     spark = start_spark("demo")
     pipeline = PipelineModel.load(f"{options.output}/model")
     with prepared(spark, options) as data:
         evaluator = HistBoostEvaluator(metricName="auc", labelCol=data.column_params["labelCol"])
-        say(f"Test AUC: {evaluator.evaluate(pipeline.transform(data.test)):.4f}")
+        say(f"AUC on later flights: {evaluator.evaluate(pipeline.transform(data.test)):.4f}")
         check_same_trees(pipeline.stages[-1], data)
 
 

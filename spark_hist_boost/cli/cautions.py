@@ -1,6 +1,5 @@
 """Warnings of columns that would make a model look better than it is."""
 
-import re
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 
@@ -17,8 +16,6 @@ from spark_hist_boost.cli.tasks import Task
 from spark_hist_boost.cluster.versions import to_arrow
 
 _SAMPLE_ROWS, _SAMPLE_CELLS, _FEWEST_ROWS = 10_000, 2_000_000, 50
-_DISTINCT_IN_AN_ID = 0.98
-_ID_NAME = re.compile(r"(\b|_)(?i:id|key|index)$|[a-z]I[dD]$")
 _EXPLAINED_BY_A_LEAK = 0.9
 _GROUPS = 64
 _NOTABLE_SHARE = 0.01
@@ -36,33 +33,22 @@ def warn_of_features(
     sample = to_arrow(sampled(rows.select(*values).toDF(*plain), size)).to_pandas()
     labels = sample.pop(label)
     target = pd.get_dummies(labels, dtype=float) if task.is_classification else labels.to_frame()
-    problems = ((name, _problem(name, own, target, total)) for name, own in sample.items())
+    problems = ((name, _problem(own, target)) for name, own in sample.items())
     return [warn(f"{name!r} {problem}") for name, problem in problems if problem]
 
 
-def _problem(name: str, values: pd.Series, target: pd.DataFrame, total: int) -> str | None:
+def _problem(values: pd.Series, target: pd.DataFrame) -> str | None:
     if (explained := _explained(values, target)) > _EXPLAINED_BY_A_LEAK:
         return (
             f"alone explains {explained:.0%} of the label, and may be a leak. "
             "If it is not known when you predict, --drop it"
         )
-    if _is_id(name, values, total):
-        return "differs in nearly every row, and looks like an id: --drop it"
     if values.dtype == object:
         words = sorted(values.dropna().unique(), key=str.lower)
         for one, other in pairwise(words):
             if one.lower() == other.lower():
                 return f"has {one!r} and {other!r}, which count as two categories"
     return None
-
-
-def _is_id(name: str, values: pd.Series, total: int) -> bool:
-    if values.nunique() < _DISTINCT_IN_AN_ID * len(values):
-        return False
-    if values.dtype == object:
-        return True
-    counts_rows = values.max() - values.min() < 2 * total
-    return bool((values.dropna() % 1 == 0).all() and (counts_rows or _ID_NAME.search(name)))
 
 
 def _explained(values: pd.Series, target: pd.DataFrame) -> float:

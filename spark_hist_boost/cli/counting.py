@@ -16,6 +16,7 @@ _PURPOSES = {
     "train": "to train on",
     "validation": "to validate on",
     "test": "to test on",
+    "overlapping": "set aside as later rows of an earlier query or copies of an earlier row",
     "skipped": "skipped for lack of a label",
 }
 _MOST_RATES = 5
@@ -33,6 +34,8 @@ def count_rows(
     counts = {name: found.get(name, 0) for name in _PURPOSES}
     if not (options.validation_condition or options.validation_time or options.validation_fraction):
         del counts["validation"]
+    if not counts["overlapping"]:
+        del counts["overlapping"]
     say("Rows: " + ", ".join(f"{count:,} {_PURPOSES[name]}" for name, count in counts.items()))
     if "infinite" in found:
         raise InputError(f"the label is infinite in {found['infinite']:,} rows")
@@ -40,14 +43,17 @@ def count_rows(
     return counts
 
 
+def no_rows(path: str | None, options: TrainOptions) -> InputError:
+    condition = " and meets --where" if options.where else ""
+    return InputError(f"{path} has no row that has a label{condition}")
+
+
 def _refuse_empty_splits(counts: dict[str, int], options: TrainOptions) -> None:
     learnt = counts["train"] + counts.get("validation", 0)
     if not options.test and bool(learnt) != bool(counts["test"]):
         raise InputError(f"{options.data} has too few rows to hold a fifth out: pass --test")
-    for count, path in ((learnt, options.data), (counts["test"], options.test)):
-        if not count:
-            condition = " and meets --where" if options.where else ""
-            raise InputError(f"{path} has no row that has a label{condition}")
+    if not counts["test"]:
+        raise no_rows(options.test, options)
     for name in ("train", "validation"):
         if counts.get(name) == 0:
             raise InputError(f"the validation split leaves no row {_PURPOSES[name]}")
@@ -65,7 +71,9 @@ def say_label_rates(rows: DataFrame, label: Label, role: Column, task: Task) -> 
         say(f"{title}: {', '.join(figures)}")
 
 
-def check_test_classes(train: DataFrame, test: DataFrame, label: Label, rows: int) -> list[str]:
+def check_test_classes(
+    train: DataFrame, test: DataFrame, label: Label, rows: int, *, by_time: bool
+) -> list[str]:
     value = column(label.name).alias("value")
     unseen = test.select(value).join(train.select(value).distinct(), "value", "anti")
     count, example = unseen.agg(F.count("*"), F.min("value")).collect()[0]
@@ -73,6 +81,10 @@ def check_test_classes(train: DataFrame, test: DataFrame, label: Label, rows: in
         f"{count:,} of {rows:,} test rows have a label that no training row has, "
         f"such as {example!r}"
     )
+    if count > rows / 2 and by_time:
+        raise InputError(
+            f"{problem}. They are the latest rows: --test-time none draws them instead"
+        )
     if count > rows / 2:
         raise InputError(
             f"{problem}: the label must name classes, the same in both. An expression can even "

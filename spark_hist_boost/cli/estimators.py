@@ -110,6 +110,19 @@ def fit(estimator: Any, data: Prepared) -> tuple[Any, dict[str, Any] | None]:
     return validator.bestModel, {"metric": metric, "best": best, "results": results}
 
 
+def refit(estimator: Any, tested: Any, data: Prepared) -> Any:
+    """The tested model's like from all rows: the grid's best point, and as many iterations."""
+    params = param_values(tested, list(data.options.grid))
+    if "validationIndicatorCol" in data.column_params:
+        params |= {"validationIndicatorCol": None, "earlyStoppingRounds": None}
+        if tested.getEarlyStoppingRounds():
+            params["maxIter"] = tested.bestIteration
+    # A run that is resumed starts with the first fit, which must not find this one's checkpoint.
+    if folder := param_values(estimator).get("checkpointDir"):
+        params["checkpointDir"] = f"{folder}/refit"
+    return estimator.copy().setParams(**params).fit(data.everything)
+
+
 def _with_grid(estimator: Any, grid: dict[str, list]) -> list[dict]:
     builder = ParamGridBuilder()
     for name, values in grid.items():

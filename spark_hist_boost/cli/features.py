@@ -1,7 +1,7 @@
 """Which columns the model learns from."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from spark_hist_boost.cli.console import say
@@ -19,6 +19,7 @@ _PLAIN = (Kind.NUMBER, Kind.BOOLEAN, Kind.TEXT, Kind.TIME)
 class Features:
     columns: list[str]
     is_vector: bool  # then there is one column
+    left_out: dict[str, str] = field(default_factory=dict)  # why, for each other column
 
     @property
     def params(self) -> dict[str, Any]:
@@ -28,17 +29,14 @@ class Features:
 
 
 def choose_features(table: Table, label: Label, options: TrainOptions) -> Features:
-    """Prints what becomes of every column."""
+    """As far as names and types tell. `identifiers.py` then looks at the values."""
     kinds, reasons = table.kinds, _reasons_to_leave_out(table, label, options)
     candidates = {name: kind for name, kind in kinds.items() if name not in reasons}
     features = _named_features(candidates, options.set) or _usable_features(candidates)
     for name in candidates.keys() - features.columns:
         usable = kinds[name] in _PLAIN
         reasons[name] = "not among the chosen features" if usable else f"holds {kinds[name].value}"
-    _describe(features, kinds, reasons)
-    if not features.columns:
-        raise InputError("no column is left to learn from")
-    return features
+    return replace(features, left_out=reasons)
 
 
 def _reasons_to_leave_out(table: Table, label: Label, options: TrainOptions) -> dict[str, str]:
@@ -75,11 +73,15 @@ def _usable_features(candidates: dict[str, Kind]) -> Features:
     return Features(plain, is_vector=False)
 
 
-def _describe(features: Features, kinds: dict[str, Kind], reasons: dict[str, str]) -> None:
+def account_for_columns(table: Table, features: Features) -> None:
+    """Prints what becomes of every column, and refuses a run that has no feature."""
+    kinds, reasons = table.kinds, features.left_out
     for kind in Kind:
         _say_group(f"Features, {kind.value}", [n for n in features.columns if kinds[n] is kind])
     for reason in dict.fromkeys(reasons[name] for name in kinds if name in reasons):
         _say_group(f"Left out, {reason}", [name for name in kinds if reasons.get(name) == reason])
+    if not features.columns:
+        raise InputError("no column is left to learn from")
 
 
 def _say_group(title: str, names: Sequence[str]) -> None:

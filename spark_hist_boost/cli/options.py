@@ -17,6 +17,7 @@ from spark_hist_boost.errors import InputError
 TASKS = ("classification", "regression", "ranking")
 ALGORITHMS = ("trees", "logistic")
 _LIST_PARAMS = {"categoricalFeatures", "featuresCols", "thresholds", "monotoneConstraints"}
+_TEST_ROWS = {"test", "test_time"}
 _DATA = "a file, a folder, a glob or a table"
 
 
@@ -50,9 +51,18 @@ class TrainOptions(Spelling):
     output: str = flag(str, "gets the model and its report", MISSING, metavar="FOLDER")
     label: str | None = flag(str, "the column to predict, or a SQL expression", metavar="COLUMN")
     test: str | None = flag(str, "default: a fifth of the data is held out", metavar="PATH")
+    test_time: str | None = flag(
+        str,
+        "test on the latest fifth by this column, or none; default: the first of dates or times",
+        metavar="COLUMN",
+    )
+    refit: bool | None = flag(
+        bool, "after the test, train on all rows; default: if the test rows were the latest"
+    )
     task: str | None = flag(str, "default: told from the labels", choices=TASKS)
     algorithm: str = flag(str, "default: trees", "trees", choices=ALGORITHMS)
     drop: list[str] = flag(list, "columns that are no features", [], metavar="COLUMN,...")
+    keep: list[str] = flag(list, "features that look like ids", [], metavar="COLUMN,...")
     where: str | None = flag(str, "use only the rows that meet this condition", metavar="SQL")
     validation_column: str | None = flag(
         str, "a column or condition that is true in the validation rows", metavar="COLUMN"
@@ -83,6 +93,8 @@ class TrainOptions(Spelling):
             raise InputError("choose the validation rows in one way: by column, time or fraction")
         if any(ways) and self.algorithm == "logistic":
             raise InputError("--algorithm logistic takes no validation rows")
+        if self.test and "--test-time" in self.named_times:
+            raise InputError("choose the test rows in one way: by --test or by --test-time")
         if self.folds < 2:
             raise InputError("--folds must be at least 2")
         for name, values in self.grid.items():
@@ -98,6 +110,17 @@ class TrainOptions(Spelling):
     @property
     def validation_condition(self) -> str | None:
         return self.validation_column or self.set.get("validationIndicatorCol")
+
+    @property
+    def tests_by_content(self) -> bool:
+        return (self.test_time or "").lower() == "none"
+
+    @property
+    def named_times(self) -> dict[str, str]:
+        """The columns that flags name to split by, by flag."""
+        test_time = None if self.tests_by_content else self.test_time
+        named = {"--test-time": test_time, "--validation-time": self.validation_time}
+        return {flag: name for flag, name in named.items() if name}
 
     def to_toml(self) -> str:
         own = {key_of(name): value for name, value in asdict(self).items() if value is not None}
@@ -122,6 +145,8 @@ def parse_train_options(argv: Sequence[str], prog: str = "train.py") -> TrainOpt
     parser.add_argument("--config", metavar="FILE.toml", help="has these flags as keys; flags win")
     flags = vars(parser.parse_args(argv))
     config = read_config(flags.pop("config"), TrainOptions) if "config" in flags else {}
+    if flags.keys() & _TEST_ROWS:  # flags win, also over the other way to choose the test rows
+        config = {name: own for name, own in config.items() if name not in _TEST_ROWS}
     given = dict(flags.get("set", []))
     grid = {name: values for name, values in config.get("grid", {}).items() if name not in given}
     return parser.build(config | flags | {"set": config.get("set", {}) | given, "grid": grid})

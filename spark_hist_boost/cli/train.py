@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,9 @@ from pyspark.sql import DataFrame, SparkSession
 
 import spark_hist_boost
 from spark_hist_boost.cli import estimators
+from spark_hist_boost.cli.cautions import time_ranges
 from spark_hist_boost.cli.console import say, showing_progress, warn
+from spark_hist_boost.cli.files.table import Layout
 from spark_hist_boost.cli.job import exit_code_of, start_spark
 from spark_hist_boost.cli.options import TrainOptions, parse_train_options
 from spark_hist_boost.cli.preparing import Prepared, prepared
@@ -67,16 +69,37 @@ def train(spark: SparkSession, options: TrainOptions) -> None:
             model, tuning = estimators.fit(estimator, data)
         fitted = time.monotonic()
         say(f"Trained in {fitted - ready:.1f} s on {', then '.join(model.summary.transports)}")
-        test = data.test
-        record = _record(data, model, _test_metrics(data, model, test), fitted - ready)
-        record["seconds"] = {"preparing": ready - started, "testing": time.monotonic() - fitted}
+        metrics, saved, layout = _test_metrics(data, model), model, data.layout
+        tested = time.monotonic()
+        failure = None if metrics else data.warnings[-1]
+        if data.refits and not failure:
+            try:
+                saved, layout = _refitted(spark, estimator, model, data)
+            except InputError as error:
+                failure = warn(f"cannot train on all rows: {error}")
+                data.warnings.append(failure)
+        record = _record(data, model, saved, metrics, fitted - ready)
+        record["seconds"] = {"preparing": ready - started, "testing": tested - fitted}
+        record["seconds"] |= {"refitting": time.monotonic() - tested} if record["refitted"] else {}
         record |= {"crossValidation": tuning} if tuning else {}
-        save_model(model, data.layout, scratch / MODEL)
+        save_model(saved, layout, scratch / MODEL)
         (scratch / METRICS).write_text(json.dumps(record, indent=2) + "\n")
-        (scratch / REPORT).write_text(report_page(record, model, test))
+        (scratch / REPORT).write_text(report_page(record, model, data.test))
         if CONFIG in names:
             (scratch / CONFIG).write_text(_resolved_config(spark, data, estimator))
     say(f"Wrote {', '.join(names[:-1])} and {names[-1]} in {folder}")
+    if failure:
+        raise InputError(f"{failure} (the model of the training rows is in {folder / MODEL})")
+
+
+def _refitted(
+    spark: SparkSession, estimator: Any, tested: Any, data: Prepared
+) -> tuple[Any, Layout]:
+    say("Training the model to save on all rows (--no-refit saves the tested one)")
+    with showing_progress(spark):
+        model = estimators.refit(estimator, tested, data)
+    ranges = time_ranges(data.everything, list(data.layout.kinds))
+    return model, replace(data.layout, time_ranges=ranges)
 
 
 def _writing(
@@ -85,10 +108,8 @@ def _writing(
     """A dry run's config gives way without --overwrite, since it is there to be trained from."""
     paths = {"--data": options.data, "--test": options.test}
     inputs = [input_of(spark, flag, path, options.format) for flag, path in paths.items() if path]
-    folder, replaceable = (
-        HadoopPath(spark, options.output),
-        names if options.overwrite else [CONFIG],
-    )
+    folder = HadoopPath(spark, options.output)
+    replaceable = names if options.overwrite else [CONFIG]
     return writing_results("train", folder, names, inputs, replaceable)
 
 
@@ -114,17 +135,21 @@ def _resolved_config(spark: SparkSession, data: Prepared, estimator: Any) -> str
     return replace(options, set=params | options.set, **absolute).to_toml()
 
 
-def _record(data: Prepared, model: Any, test: dict[str, float], seconds: float) -> dict[str, Any]:
-    """The content of metrics.json."""
+def _record(
+    data: Prepared, model: Any, saved: Any, test: dict[str, float], seconds: float
+) -> dict[str, Any]:
+    """The content of metrics.json. It describes the tested model, but the saved one's classes."""
     summary = model.summary
     validation = {"history": summary.metricHistory, "bestIteration": summary.bestIteration}
     return {
         "rows": data.row_counts,
         "test": test,
+        "testRows": data.test_rows,
+        "refitted": saved is not model,
         **({"validation": validation} if summary.metricHistory else {}),
         "task": data.task.name,
         "label": data.options.label or "label",
-        **({"classes": model.classes} if data.task.is_classification else {}),
+        **({"classes": saved.classes} if data.task.is_classification else {}),
         "format": data.format,
         "warnings": data.warnings,
         "params": estimators.param_values(model),
@@ -140,18 +165,19 @@ def _record(data: Prepared, model: Any, test: dict[str, float], seconds: float) 
     }
 
 
-def _test_metrics(data: Prepared, model: Any, test: DataFrame) -> dict[str, float]:
-    """Faulty test rows cost the metrics, but not the model."""
-    scored, metrics = model.transform(test).persist(), {}
+def _test_metrics(data: Prepared, model: Any) -> dict[str, float]:
+    """Faulty test rows cost the metrics, but not the model. The last warning then says why."""
+    metrics = {}
     try:
-        with blaming_input("cannot score the test rows"):
+        with blaming_input("cannot score the test rows"), ExitStack() as cached:
+            scored = model.transform(data.test).persist()
+            cached.callback(scored.unpersist)
             scored.count()
-        metrics = _defined_metrics(data, model, scored)
+            metrics = _defined_metrics(data, model, scored)
     except InputError as error:
         data.warnings.append(warn(f"no test metrics: {error}"))
-    finally:
-        scored.unpersist()
-    say(f"Test: {', '.join(f'{name} {own:.6g}' for name, own in metrics.items()) or 'nothing'}")
+    if metrics:
+        say(f"Test: {', '.join(f'{name} {own:.6g}' for name, own in metrics.items())}")
     return metrics
 
 

@@ -147,13 +147,14 @@ def test_parquet_vectors_of_another_width_are_refused(spark, tmp_path, capsys):
     assert (scored.probability_true > 0.5).equals(scored.even)
 
 
-def test_faulty_test_rows_do_not_cost_the_model(spark, tmp_path):
+def test_faulty_test_rows_fail_the_job_but_do_not_cost_the_model(spark, tmp_path, capsys):
     for name, values in (("train", "array(id % 2, id)"), ("test", "array(id)")):
         rows = spark.range(200).selectExpr("id % 2 = 0 as even", f"{values} as values")
         rows.write.parquet(str(tmp_path / name))
     flags = ["--data", tmp_path / "train", "--test", tmp_path / "test", "--label", "even"]
-    assert run(train, *flags, "--output", tmp_path, *QUICK) == 0
-    assert metrics_of(tmp_path)["test"] == {}
+    assert run(train, *flags, "--output", tmp_path, "--refit", *QUICK) == 2
+    assert re.fullmatch("error: no test metrics: .*has 2 features.*\n", capsys.readouterr().err)
+    assert (metrics_of(tmp_path)["test"], metrics_of(tmp_path)["refitted"]) == ({}, False)
     assert (tmp_path / "report.html").read_text().count("has 2 features, but") == 1
     assert PipelineModel.load(str(tmp_path / "model")).stages
 

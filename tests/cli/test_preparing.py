@@ -7,7 +7,7 @@ from pyspark.ml.linalg import Vectors
 from spark_hist_boost import InputError
 from spark_hist_boost.cli.doubts import refuse_doubtful
 from spark_hist_boost.cli.estimators import make_estimator
-from spark_hist_boost.cli.features import choose_features
+from spark_hist_boost.cli.features import account_for_columns, choose_features
 from spark_hist_boost.cli.files.table import Kind, Table
 from spark_hist_boost.cli.labels import resolve_label
 from spark_hist_boost.cli.options import parse_train_options
@@ -31,6 +31,7 @@ def features_of(table, flags):
     chosen = options(flags)
     label = resolve_label(table, chosen.label)
     features = choose_features(table, label, chosen)
+    account_for_columns(table, features)
     refuse_doubtful(table, label, features, chosen)
     return features.params
 
@@ -117,7 +118,7 @@ def test_unusable_rows(spark, data, flags, message):
     ("flags", "is_right"),
     [
         ("--validation-column 'x % 2'", lambda marked: marked == [x for x in marked if x % 2]),
-        ("--validation-time x --validation-fraction 0.3", lambda marked: min(marked) in (70, 71)),
+        ("--validation-time x --validation-fraction 0.3", lambda m: sorted(m) == [*range(57, 80)]),
         ("--validation-fraction 0.5", lambda marked: 30 < len(marked) < 50 and min(marked) < 20),
     ],
 )
@@ -130,14 +131,19 @@ def test_validation_rows(spark, data, flags, is_right):
     assert sum(rows.row_counts.values()) == 100
 
 
-def test_ids_leaks_and_later_times_get_warnings(spark, tmp_path, capsys):
+def test_ids_leaks_and_later_times_are_pointed_out(spark, tmp_path, capsys):
     columns = "id as row", "hash(id) % 2 = 0 as late", "rand(1) as noise", "hash(-id) as amount"
     more = "if(late, 30, 0) + rand(2) as delay", "date_add(date'2024-01-01', int(row / 10)) as day"
     spark.range(600).selectExpr(*columns).selectExpr("*", *more).write.orc(str(tmp_path / "rows"))
     with prepared(spark, options("--label LATE --validation-time day", tmp_path / "rows")) as rows:
-        assert [warning.split("'")[1] for warning in rows.warnings] == ["row", "delay", "day"]
+        assert [warning.split("'")[1] for warning in rows.warnings] == ["delay", "day"]
     printed = capsys.readouterr().out
-    for words in ("an id", "a leak", "(2024-01-01 to 2024-02-17)", "label True: train 0."):
+    for words in (
+        "--keep row): row",
+        "a leak",
+        "(2024-01-01 to 2024-02-07)",
+        "label True: train 0.",
+    ):
         assert words in printed
 
 

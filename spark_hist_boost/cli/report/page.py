@@ -8,6 +8,7 @@ import numpy as np
 from pyspark.sql import DataFrame
 
 from spark_hist_boost.cli.report import charts, evidence
+from spark_hist_boost.cli.splitting import describe_test_rows
 
 _STYLE = """
 body{font:15px/1.5 system-ui,sans-serif;color:#222;background:#fff;max-width:1040px;margin:2em auto;
@@ -39,6 +40,7 @@ def report_page(record: dict[str, Any], model: Any, test: DataFrame) -> str:
     }
     body = [
         f"<h1>{title}</h1><p>Rows: {rows}. spark-hist-boost {record['version']}.</p>",
+        f"<p>{escape(_method(record))}</p>",
         *(f'<p class="warning">{escape(warning)}</p>' for warning in record["warnings"]),
         *(f"<h2>{heading}</h2>{content}" for heading, content in sections.items() if content),
     ]
@@ -50,6 +52,13 @@ def report_page(record: dict[str, Any], model: Any, test: DataFrame) -> str:
 
 
 Figure = tuple[str, str, str]  # a title, a note and the chart
+
+
+def _method(record: dict[str, Any]) -> str:
+    saved = "The saved model is the one that was tested."
+    if record["refitted"]:
+        saved = "The saved model was then refitted on all rows; this page shows the tested one."
+    return f"Tested on {describe_test_rows(record['testRows'])}. {saved}"
 
 
 def _test_results(record: dict[str, Any], model: Any, test: DataFrame | None) -> str:
@@ -121,7 +130,7 @@ def _time(record: dict[str, Any]) -> Iterator[Figure]:
     rest = "cross-validation" if "crossValidation" in record else "fit: the rest"
     seconds = {"preparing": record["seconds"]["preparing"], **phases}
     seconds[rest] = max(training["seconds"] - sum(phases.values()), 0)
-    seconds["testing"] = record["seconds"]["testing"]
+    seconds |= record["seconds"]
     note = f"{training['rounds']:,} rounds on {', then '.join(training['transports'])}"
     yield "Seconds by phase", note, charts.bars(seconds, "seconds")
 

@@ -1,0 +1,153 @@
+"""The train job's score is one that new rows would give."""
+
+import json
+import shlex
+
+import numpy as np
+import pandas as pd
+import pytest
+from pyspark.ml import PipelineModel
+
+from spark_hist_boost import InputError
+from spark_hist_boost.cli import train
+from spark_hist_boost.cli.features import Features
+from spark_hist_boost.cli.holdout import draw_rows
+from spark_hist_boost.cli.identifiers import without_ids
+from spark_hist_boost.cli.names import column
+from spark_hist_boost.cli.options import parse_train_options
+from spark_hist_boost.cli.preparing import prepared
+from spark_hist_boost.cli.splitting import split
+
+DAY = "date_add(date'2024-01-01', int(id / 10))"
+
+
+def options(flags=""):
+    return parse_train_options(["--data", "unused", "--output", "unused", *shlex.split(flags)])
+
+
+def sides(spark, columns, flags="", times=("day",)):
+    """The first and last id of each role among 1,000 rows, and how the test rows were chosen."""
+    own = {"x": "hash(id) / 7", "y": "id % 2", "day": DAY, "mark": "false"} | columns
+    rows = spark.range(0, 1000, 1, 1).selectExpr("id", *(f"{v} as {k}" for k, v in own.items()))
+    chosen = options(flags)
+    draw = draw_rows(rows, ["x"], "y", chosen.side_columns.get("group"), "draw")
+    made = split(rows, draw, list(times), column("mark"), chosen)
+    ids = draw.rows.select("id", made.role.alias("role")).toPandas().groupby("role").id
+    return {role: (own.min(), own.max()) for role, own in ids}, made.test_rows
+
+
+def test_the_latest_fifth_is_tested_and_the_next_latest_validate(spark):
+    roles, how = sides(spark, {}, "--validation-time day")
+    assert roles == {"train": (0, 639), "validation": (640, 799), "test": (800, 999)}
+    assert how == {"by": "time", "column": "day", "from": "2024-03-21"}
+
+
+def test_ties_stay_together_and_rows_without_a_time_are_not_tested(spark):
+    day = "case when id >= 990 then double('nan') when id < 980 then int(id / 350) end"
+    roles, _ = sides(spark, {"day": day}, "--test-time day")
+    assert roles == {"train": (0, 999), "test": (700, 979)}
+
+
+def test_a_time_that_sets_no_rows_apart_is_passed_over_unless_it_is_named(spark):
+    columns = {"same": "date'2024-01-01'", "rare": f"if(id % 10 = 0, {DAY}, null)"}
+    assert sides(spark, columns, times=["same", "rare", "day"])[1]["column"] == "day"
+    with pytest.raises(InputError, match="'same' needs more values: pass --test-time none"):
+        sides(spark, columns, "--test-time same")
+
+
+def test_marked_validation_rows_are_not_all_taken_for_the_test(spark):
+    roles, _ = sides(spark, {"mark": "id >= 900"}, "--validation-column mark")
+    assert roles == {"train": (0, 899), "validation": (900, 949), "test": (950, 999)}
+
+
+def test_a_query_across_the_cut_is_not_tested(spark):
+    roles, _ = sides(spark, {"q": "int(id / 30)"}, "--set groupCol=q")
+    assert roles == {"train": (0, 799), "overlapping": (800, 809), "test": (810, 999)}
+
+
+def test_a_time_that_only_tells_copies_apart_is_passed_over(spark):
+    assert sides(spark, {"x": "hash(id % 200) / 7"})[1] == {"by": "content"}
+
+
+def test_a_series_for_each_shop_is_tested_on_its_future(spark):
+    roles, _ = sides(spark, {"x": "hash(id % 200) / 7", "y": "hash(id) % 2"})
+    assert roles == {"train": (0, 799), "test": (800, 999)}
+
+
+def test_one_flag_for_the_test_rows_overrides_the_other_in_a_config(tmp_path):
+    (tmp_path / "job.toml").write_text('test-time = "day"')
+    assert options(f"--config {tmp_path}/job.toml --test new.csv").test_time is None
+    with pytest.raises(InputError, match="in one way"):
+        options("--test new.csv --test-time day")
+
+
+def kept(spark, columns, flags="", copies=1):
+    rows = spark.range(0, 600 * copies, 1, 1).selectExpr("id % 600 as n")
+    rows = rows.selectExpr("n < 300 as y", *(f"{v} as `{k}`" for k, v in columns.items()))
+    return without_ids(rows, Features(list(columns), False), "y", options(flags), True).columns
+
+
+def test_row_numbers_and_unique_text_are_left_out_but_other_unique_values_are_not(spark):
+    ids = {"line": "n + 1.0", "orderId": "hash(n)", "name": "md5(string(n))"}
+    ids |= {"filtered": "n * 4 + n % 3", "_c0": "n * 50"}
+    others = {"size": "n / 7", "income": "n * 37", "year": "n + 1400", "shop": "string(n % 300)"}
+    assert kept(spark, ids | others) == list(others)
+
+
+def test_a_row_number_is_known_among_copies(spark):
+    assert kept(spark, {"line": "n", "x": "hash(n) / 7"}, copies=3) == ["x"]
+
+
+def test_a_lone_counter_stays_unless_it_has_an_ids_name(spark):
+    assert kept(spark, {"x": "n", "id": "n", "unit": "'cm'"}) == ["x", "unit"]
+
+
+def test_an_id_stays_if_the_user_asks_for_it(spark):
+    columns = {"a": "n", "b": "-n", "c": "n + 5", "x": "n % 3"}
+    assert kept(spark, columns, "--keep a --set 'monotoneConstraints={b=1}'") == ["a", "b", "x"]
+    with pytest.raises(InputError, match="counts the features"):
+        kept(spark, {"a": "n", "x": "n % 3"}, "--set categoricalFeatures=1")
+
+
+def test_amounts_with_a_stray_cell_are_refused_and_not_taken_for_unique_text(spark, tmp_path):
+    lines = "".join(f"{n / 7 if n else '-'},{n % 3},{n % 2}\n" for n in range(300))
+    (tmp_path / "rows.csv").write_text(f"amount,x,y\n{lines}")
+    chosen = options(f"--data {tmp_path}/rows.csv --label y")
+    with pytest.raises(InputError, match=r"'amount'.*'-'"), prepared(spark, chosen):
+        pass
+
+
+def run(folder, rows, flags):
+    rows.to_parquet(folder / "rows.parquet")
+    paths = ["--data", str(folder / "rows.parquet"), "--output", str(folder)]
+    assert train.main([*paths, "--label", "y", *shlex.split(flags)]) == 0
+    return json.loads((folder / "metrics.json").read_text())
+
+
+@pytest.mark.slow
+def test_coin_flips_score_as_chance_despite_copies_and_a_telling_id(spark, tmp_path, capsys):
+    random = np.random.default_rng(0)
+    rows = pd.DataFrame(random.normal(size=(1000, 5))).add_prefix("x")
+    rows = pd.concat([rows.assign(y=random.integers(2, size=1000))] * 5)
+    rows = rows.sort_values("y", ignore_index=True).reset_index(names="id")
+    metrics = run(tmp_path, rows, "--set maxIter=20 --set stepSize=0.5")
+    assert metrics["test"]["auc"] == pytest.approx(0.5, abs=0.1)
+    assert (metrics["testRows"], metrics["refitted"]) == ({"by": "content"}, False)
+    assert "pass --keep id): id" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_drifting_label_is_tested_on_later_days_and_then_refitted(spark, tmp_path):
+    days = np.arange(1000) // 10
+    dates = (pd.Timestamp("2024-01-01") + pd.to_timedelta(days, "D")).date
+    rows = pd.DataFrame({"day": dates, "x": np.arange(1000) % 3, "y": days + 0.5})
+    flags = "--validation-time day --set maxIter=8 --set stepSize=1 --set earlyStoppingRounds=2"
+    metrics = run(tmp_path, rows, flags)
+    assert metrics["test"]["mae"] > 25  # from day 63 to the middle of days 80 to 99
+    assert metrics["refitted"]
+    assert "from 2024-03-21. The saved model was then" in (tmp_path / "report.html").read_text()
+    (model,) = PipelineModel.load(str(tmp_path / "model")).stages
+    assert model.treesToPandas().tree.nunique() == metrics["validation"]["bestIteration"]
+    assert model.scoreLocal(rows.tail(1))["prediction"][0] > 95
+    repeated = parse_train_options(["--config", str(tmp_path / "resolved.toml")])
+    assert (repeated.test_time, repeated.set["maxIter"]) == ("day", 8)
