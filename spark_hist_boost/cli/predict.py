@@ -10,7 +10,7 @@ from spark_hist_boost.cli.cautions import warn_of_times
 from spark_hist_boost.cli.console import say
 from spark_hist_boost.cli.files.csv_writer import write_csv
 from spark_hist_boost.cli.files.reading import read_table
-from spark_hist_boost.cli.files.table import Request
+from spark_hist_boost.cli.files.table import Request, Table
 from spark_hist_boost.cli.job import exit_code_of, start_spark
 from spark_hist_boost.cli.names import column, unused_name
 from spark_hist_boost.cli.options import PredictOptions, parse_predict_options
@@ -41,15 +41,26 @@ def predict(spark: SparkSession, options: PredictOptions) -> None:
     with writing_results("predict", output.parent, names, inputs, replaceable) as scratch:
         model, layout = load_stages(spark, options.model)[-1], load_layout(spark, options.model)
         spelling = options.inheriting(layout.spelling)
-        rows = read_table(Request(spark, options.data, spelling, layout)).rows
+        table = read_table(Request(spark, options.data, spelling, layout))
+        is_csv = output.name.lower().endswith(".csv")
         with blaming_input(f"cannot score {options.data}"):
-            warn_of_times(rows, layout.time_ranges, "rows")
-            scored = model.transform(rows)
-            if output.name.lower().endswith(".csv"):
+            warn_of_times(table.rows, layout.time_ranges, "rows")
+            scored = _scored(table, model, keeps_types=not is_csv)
+            if is_csv:
                 write_csv(_with_plain_probabilities(scored, model), scratch / output.name)
             else:
                 scored.write.parquet(str(scratch / output.name))
     say(f"Wrote {output}")
+
+
+def _scored(table: Table, model: Any, keeps_types: bool) -> DataFrame:
+    """The input's cells come out as written, or typed if that is wanted and loses none of them."""
+    names = [name for name, own in table.typed.items() if not (keeps_types and own.is_exact)]
+    prefix = unused_name("written", [name.partition(" ")[0] for name in table.cells.columns])
+    copies = {name: f"{prefix} {place}" for place, name in enumerate(names)}
+    rows = table.cells.select(*table.values, *(column(n).alias(copies[n]) for n in names))
+    written = {name: column(copy) for name, copy in copies.items()}
+    return model.transform(rows).withColumns(written).drop(*copies.values())
 
 
 def _with_plain_probabilities(scored: DataFrame, model: Any) -> DataFrame:

@@ -12,7 +12,7 @@ from pyspark.sql import functions as F
 from spark_hist_boost.cli.cautions import time_ranges, warn_of_features, warn_of_times
 from spark_hist_boost.cli.console import say
 from spark_hist_boost.cli.counting import check_test_classes, count_rows, no_rows, say_label_rates
-from spark_hist_boost.cli.doubts import refuse_doubtful
+from spark_hist_boost.cli.doubts import refuse_doubtful, with_codes
 from spark_hist_boost.cli.expressions import columns_read
 from spark_hist_boost.cli.features import Features, account_for_columns, choose_features
 from spark_hist_boost.cli.files.libsvm_reader import QUERY
@@ -67,6 +67,8 @@ def prepared(spark: SparkSession, options: TrainOptions) -> Iterator[Prepared]:
     label = resolve_label(table, options.label)
     features = choose_features(table, label, options)
     refuse_doubtful(table, label, features, options)
+    table = with_codes(table, label, features, options)
+    label = resolve_label(table, options.label)  # which may be a code
     with ExitStack() as cached:
         # Choosing the features and the split takes several passes, so the file is parsed once.
         with blaming_input("cannot select the rows"):
@@ -116,7 +118,9 @@ def _layout(table: Table, label: Label, names: list[str], options: TrainOptions)
     kinds = {name: table.kinds[name] for name in names}
     spelling = {name: getattr(options, name) for name in INHERITED}
     positions = [] if table.has_names else table.rows.columns
-    return Layout(kinds, table.width, table.first_index, positions, label.sources, spelling)
+    readings = {n: own.reading for n, own in table.typed.items() if n in kinds and own.reading}
+    shape = table.width, table.first_index, positions
+    return Layout(kinds, *shape, label.sources, spelling, readings=readings)
 
 
 def _selected_rows(

@@ -22,6 +22,7 @@ from spark_hist_boost.cli.holdout import LOTS, Draw, sampled
 from spark_hist_boost.cli.names import column
 from spark_hist_boost.cli.options import TrainOptions
 from spark_hist_boost.cluster.versions import to_arrow
+from spark_hist_boost.data.times import TIME_OF_DAY
 from spark_hist_boost.errors import InputError
 
 _LATEST_SHARE = 0.2
@@ -55,7 +56,8 @@ def time_columns(table: Table, options: TrainOptions) -> list[str]:
             )
     if options.named_times or options.test or options.test_time:
         return list(options.named_times.values())
-    return [name for name, kind in table.kinds.items() if kind is Kind.TIME]
+    clocks = [name for name, own in table.typed.items() if own.reading == TIME_OF_DAY]
+    return [name for name, kind in table.kinds.items() if kind is Kind.TIME and name not in clocks]
 
 
 def validation_mark(table: Table, options: TrainOptions) -> Column:

@@ -18,7 +18,8 @@ DAY_FIRST, MONTH_FIRST, YEAR_FIRST, TIME_OF_DAY = "d/M/yyyy", "M/d/yyyy", "yyyy/
 
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DAY = (
-    r"\d{4}[-./]\d\d?[-./]\d\d?|\d\d?[-./]\d\d?[-./](?:\d{4}|\d\d)|(?:19|20)\d\d-\d\d"
+    r"\d{4}[-./]\d\d?[-./]\d\d?|\d\d?[-./]\d\d?[-./](?:\d{4}|\d\d)"
+    r"|(?:19|20)\d\d-(?:0[1-9]|1[0-2])"  # a month, but not the season 2019-20
     rf"|\d\d?(?:st|nd|rd|th)?(?:[-./ ]+\pL{{3,9}}[-./, ]+|{_MONTH})(?:\d{{4}}|\d\d)"
     rf"|\d{{4}}[-/ ]{_MONTH}[-/ ]\d\d?|{_MONTH}[-./ ]+(?:\d\d?(?:st|nd|rd|th)?[-/, ]+)?\d{{4}}"
 )

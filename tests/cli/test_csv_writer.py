@@ -13,8 +13,8 @@ def written(spark, rows, tmp_path):
 
 
 def test_formulas_stay_text(spark, tmp_path):
-    formulas = ["=1+1", "+A1", "-A1", "@SUM(1)", "\tx", " =1"]
-    harmless = ["-1.5", "a=b", ' say "hi",\nthen \\ ']
+    formulas = ["=1+1", "+A1", "-A1", "-1+1", "@SUM(1)", "\tx", " =1"]
+    harmless = ["-1.5", "-1,5", "-2E-05", "-inf", "-", "a=b", ' say "hi",\nthen \\ ']
     rows = spark.createDataFrame([(text, -2) for text in formulas + harmless], ["=name", "a.b"])
     assert written(spark, rows, tmp_path) == [
         ["'=name", "a.b"],

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spark_hist_boost import InputError
-from spark_hist_boost.cli.files.libsvm_lines import LARGEST_INDEX, parse
+from spark_hist_boost.cli.files.libsvm_reader import LARGEST_INDEX, parse
 
 NUMBERS = st.floats(allow_nan=False)
 ROWS = st.lists(st.tuples(NUMBERS, st.dictionaries(st.integers(0, LARGEST_INDEX), NUMBERS)))
@@ -15,10 +15,9 @@ def written(rows, gap=" "):
 
 
 def parsed(lines):
-    found = parse(pa.array(lines, pa.string()))
-    vectors = found.vectors(0, LARGEST_INDEX + 1).to_pylist()
-    entries = [list(zip(own["indices"], own["values"], strict=True)) for own in vectors]
-    return list(zip(found.labels, entries, strict=True))
+    labels, vectors, _ = parse(pa.array(lines, pa.string()), 0, LARGEST_INDEX + 1)
+    entries = [list(zip(own["indices"], own["values"], strict=True)) for own in vectors.tolist()]
+    return list(zip(labels, entries, strict=True))
 
 
 def naive(lines):

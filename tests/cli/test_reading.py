@@ -54,7 +54,8 @@ def test_rare_text_among_numbers_is_doubtful(read):
 def test_csv_is_read_with_the_types_of_training(read):
     layout = Layout({"zip": Kind.TEXT, "age": Kind.NUMBER, "flag": Kind.NUMBER})
     table = read("id,flag,AGE,zip,count,land\n007,true,,10,4,NA\n", layout)
-    assert values(table) == [("007", 1.0, None, "10", 4, "NA")]
+    assert values(table)[0][1:5] == (1.0, None, "10", 4)
+    assert tuple(table.cells.head()) == ("007", "true", None, "10", "4", "NA")
     assert table.kinds["age"] is Kind.NUMBER
     with pytest.raises(InputError, match=r"'age' .* numbers in training, but has the cell 'old'"):
         read("flag,age,zip\n1,old,10\n", layout)
@@ -67,12 +68,12 @@ def test_csv_is_read_with_the_types_of_training(read):
     [
         ("a,b\n1,2\n3\n4,5\n6,7\n", "has 2 columns.*'3'"),
         ("a,b\n1,2\n3,4,5\n6,7\n6,7\n", "has 2 columns.*'3,4,5'"),
-        ("a b\n1 2\n", "single column.*--separator"),
+        ("a:b\n1:2\n", "single column.*--separator"),
         ('a,b\n1,"x\n2,y\n', "never closed"),
         ("a,b,A\n1,2,3\n", "'a' more than once"),
-        ("a,b\n1,2\n".encode("utf-16"), "--encoding utf-16"),
+        ("a,b\n1,2\n".encode("utf-16-le"), "pass --encoding"),
         ("a,b\n1,Zürich\n".encode("cp1252"), "UTF-8, as in '1,Z"),
-        (("a,b\n" + "1,Bern\n" * 200_000 + "1,Zürich\n").encode("cp1252"), "UTF-8, as in 'Z"),
+        (("a,b\n" + "1,Bern\n" * 200_000 + "1,Zürich\n").encode("cp1252"), "UTF-8, as in '1,Z"),
         ("\n", "is empty"),
         ("PAR1 and nothing more", "as parquet"),
         ("PK\x03\x04", "save it as CSV"),
@@ -117,6 +118,11 @@ def test_folder_names_are_columns(spark, tmp_path):
 
 CLEAN = "y,size,city\n1,1234.5,Bern\n0,,St. Gallen\n1,-2.25,\n"
 CLEAN_ROWS = [(1, 1234.5, "Bern"), (0, None, "St. Gallen"), (1, -2.25, None)]
+ALIGNED = '  y    size  city \n  1  1234.5  Bern \n\n  0      NA\t"St. Gallen"\n  1   -2.25  NA\n'
+RECORDS = (
+    '[{"y": 1, "size": 1234.5, "city": "Bern"},\n{"y": 0, "city": "St. Gallen"},'
+    '\n{"y": 1, "size": -2.25}]'
+)
 
 
 @pytest.mark.parametrize(
@@ -135,15 +141,18 @@ CLEAN_ROWS = [(1, 1234.5, "Bern"), (0, None, "St. Gallen"), (1, -2.25, None)]
         (CLEAN.replace("Bern\n", "Bern\ny,size,city\n"), {}),
         ("a,b,y\n" + CLEAN, {"skip_lines": 1}),
         (CLEAN.replace(",,", ",-999,"), {"missing": ["-999"]}),
-        (CLEAN.encode("utf-16"), {"encoding": "utf-16"}),
+        (CLEAN.encode("utf-16"), {}),
+        (("\ufeff" + CLEAN.replace(",", "\t").replace("\n", "\r\n")).encode("utf-16-be"), {}),
+        (CLEAN.encode("utf-16-le"), {"encoding": "utf-16le"}),
+        (ALIGNED, {}),
+        (ALIGNED.encode("utf-16"), {}),
+        ('y size city\n1 1234.5 Bern\n0  "St. Gallen"\n1 -2.25 \n', {}),
+        (RECORDS.encode("utf-16"), {}),
+        (RECORDS.strip("[]").replace(",\n", "\r\n").encode("utf-16"), {}),
         ('y size city\n1 1234.5 Bern\n0 NA "St. Gallen"\n1 -2.25 NA\n', {"separator": " "}),
-        (
-            '[{"y": 1, "size": 1234.5, "city": "Bern"},\n{"y": 0, "city": "St. Gallen"},'
-            '\n{"y": 1, "size": -2.25}]',
-            {},
-        ),
+        (RECORDS, {}),
     ],
-    ids=range(11),
+    ids=range(18),
 )
 def test_a_file_as_people_save_it_reads_like_the_clean_one(read, content, flags):
     rows = read(content, label="y > 0", **flags).rows.select("y", "size", "city")
@@ -181,6 +190,20 @@ def test_libsvm_as_people_write_it(read):
     assert list(values(read("1 1:5\n", from_0))[0][1].toArray()) == [0, 5]
     with pytest.raises(InputError, match="--first-index 0"):
         read("1 0:5\n", from_1)
+
+
+def test_libsvm_in_utf_16(read):
+    found = values(read("1 1:5\r\n0 2:7\r\n".encode("utf-16")))
+    assert [(label, list(vector)) for label, vector in found] == [(1, [5, 0]), (0, [0, 7])]
+
+
+def test_quotes_escaped_as_spark_writes_them(read):
+    assert values(read('a,b\n1,"say \\"hi\\", twice"\n')) == [(1, 'say "hi", twice')]
+
+
+def test_a_lone_column_is_not_cut_at_its_spaces(read):
+    table = read("city\nSt. Gallen\nNew York\n", Layout({"city": Kind.TEXT}))
+    assert values(table) == [("St. Gallen",), ("New York",)]
 
 
 def test_queries_come_from_the_file_beside_the_data(read, tmp_path):

@@ -1,229 +1,226 @@
 """Giving types to cells of text.
 
-Spark's own inference would read the seat "12F" as 12.0 and a column with one "nan" as text. It
-reads no decimal commas, and it cannot say which cell stands in the way.
+One pass counts each column's cells by their shape, which shows what the column is meant to hold.
+If no reading fits all its cells, or two do, it stays text and the doubt is noted. Spark's own
+inference would read the seat "12F" as 12.0, knows no decimal commas, and names no cell at fault.
 """
 
-from collections import defaultdict
+from collections import Counter
 from dataclasses import replace
-from typing import NamedTuple
 
-from pyspark.sql import Column, DataFrame
+import pandas as pd
+import pyarrow as pa
+from pyspark.sql import Column
 from pyspark.sql import functions as F
 
-from spark_hist_boost.cli.files.csv_dialect import not_utf8
+from spark_hist_boost.cli.console import warn
 from spark_hist_boost.cli.files.spelling import MISSING_TOKENS
-from spark_hist_boost.cli.files.table import Kind, Request, Table
+from spark_hist_boost.cli.files.table import Kind, Layout, Request, Table, Typed
 from spark_hist_boost.cli.names import column
+from spark_hist_boost.data import times
 from spark_hist_boost.errors import InputError
 
-_SIGN, _GAP, _POWER = r"[-+\u2212]?", r"'\u2019\h", r"([eE][-+]?\d+)?"
+NA_KEPT, NA_LOST = "NA as a value", "NA as missing"
+DECIMAL_READINGS = {".": "decimal points", ",": "decimal commas"}
+BLANKS = " \t\r\n\u00a0\ufeff"
+_SIGN, _GAPS = "[-+\u2212]?", "'\u2019 \u00a0\u202f\u2009"
 
 
-def _with_mark(mark: str, other: str) -> str:
-    grouped = rf"[1-9]\d{{0,2}}([{other}{_GAP}]\d{{3}})+([{mark}]\d*)?"
-    return rf"{_SIGN}((\d+[{mark}]\d*|[{mark}]\d+){_POWER}|{grouped})"
+def _number(mark: str, other: str) -> str:
+    grouped = rf"[1-9]\d{{0,2}}([{other}{_GAPS}]\d{{3}})+([{mark}]\d*)?"
+    return rf"{_SIGN}((\d+[{mark}]\d*|[{mark}]\d+)([eE][-+]?\d+)?|{grouped})"
 
 
-# A cell has the first shape that it matches, or else the shape "text".
+# A cell has the first shape that it matches.
 _SHAPES = {
     "whole": rf"{_SIGN}(0|[1-9]\d{{0,17}})",
-    "either point": rf"{_SIGN}[1-9]\d{{0,2}}\.\d{{3}}",
     "code": rf"{_SIGN}\d+",  # leading zeros, or more digits than a long holds
-    "unmarked": rf"(?i){_SIGN}(\d+e[-+]?\d+|inf|infinity|[1-9]\d{{0,2}}([{_GAP}]\d{{3}})+)|nan",
-    "either comma": rf"{_SIGN}[1-9]\d{{0,2}},\d{{3}}",
-    ".": _with_mark(".", ","),
-    ",": _with_mark(",", "."),
-    "boolean": r"(?i)true|false",
-    "day": r"\d{4}-\d\d-\d\d",
-    "time": r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d+)?)? ?(Z|UTC|[-+]\d\d(:?\d\d)?)?",
-    "date": r"(\d\d?[-./]\d\d?[-./]\d\d(\d\d)?|\d{4}[-./]\d\d?[-./]\d\d?"
-    r"|\d\d?[- ]\p{L}{3,9}[- ]\d\d(\d\d)?|\p{L}{3,9}\.? \d\d?,? \d{4})([T, ]+\d\d?:\d\d.*)?",
-    "styled": r"[-+\u2212(]?\p{Sc}?\h?-?\d+([.,'\h]\d{3})*([.,]\d+)?\h?[%\p{Sc})-]?",  # $20
-    "undecoded": r"(?s).*\ufffd.*",
+    "unmarked": rf"(?i){_SIGN}(\d+e[-+]?\d+|inf|infinity|[1-9]\d{{0,2}}([{_GAPS}]\d{{3}})+)|nan",
+    "1.234": rf"{_SIGN}[1-9]\d{{0,2}}\.\d{{3}}",
+    "1,234": rf"{_SIGN}[1-9]\d{{0,2}},\d{{3}}",
+    ".": _number(".", ","),
+    ",": _number(",", "."),
+    "boolean": "(?i)true|false",
+    "NA": "(?i)NA",
+    "abbreviation": "(?!(?i:yes|no)$)([A-Za-z]{2}|[A-Z]{3,5})",
     "word": r"\D*",
+    "time": times.DATE.replace("?P<", "?<") + r"|([01]?\d|2[0-3]):\d\d([:\h].*|[ap]m)?",
+    "styled": r"[-+\u2212(<>]?\p{Sc}?\h?-?\d+([.,'\h]\d{3})*([.,]\d+)?\h?[%\p{Sc})-]?"  # $20
+    r"|-?\d+[.,]\d+\h?\D{1,6}",  # 1.5 kg
+    "measure": r"\d+\h\D{1,6}",  # 130 kg, or one of a few categories such as 36 months
+    "text": "(?s).*",
 }
-_NUMBERS = {"whole", "code", "unmarked", "either point", "either comma", ".", ","}
-_MARKS = {".", ","}
-_TIMES = {"day", "time"}
+_UNMARKED = {"whole", "code", "unmarked", "1.234", "1,234"}  # numbers under either decimal mark
+_NUMBERS = {*_UNMARKED, ".", ","}
+_WORDS = {"word", "abbreviation", "NA"}
+_IF_MISSING = "If it stands for a missing value, pass --missing; else"
+_NO_DATE = "There is no such date, so it is scored as missing"
 _RARE = 0.05  # a larger share of other text makes a column of codes, such as tickets
-_FITTING = {Kind.NUMBER: _NUMBERS | {"boolean"}, Kind.BOOLEAN: {"boolean"}, Kind.TIME: _TIMES}
-_FOR_NUMBERS = "If it stands for a missing value, pass --missing; write numbers without units"
-_FOR_DATES = "Pass --date-format, such as --date-format d/M/yyyy or --date-format M/d/yy"
-
-
-class _Cells(NamedTuple):
-    """The cells of one shape in one column."""
-
-    number: int
-    all_equal: bool
-
-
-_Census = dict[str, _Cells]  # of one column, by shape
+_FEW_VALUES = 20
+_ORDERS = [times.DAY_FIRST, times.MONTH_FIRST]
 
 
 def with_types(table: Table, request: Request) -> Table:
     """Every column of strings gets the type that all its cells allow, or that of training."""
-    typing = _Typing(table, request)
-    columns = [
-        typing.typed(name).alias(name) if kind is Kind.TEXT else column(name)
-        for name, kind in table.kinds.items()
-    ]
-    notes = ["with decimal commas"] * ("," in typing.marks_used)
-    rows = table.rows.select(columns)
-    return replace(table, rows=rows, dialect=table.dialect + notes, doubtful=typing.doubtful)
+    columns = [_Column(table, request, n) for n, kind in table.kinds.items() if kind is Kind.TEXT]
+    if not columns:
+        return table
+    # A row for each cell keeps the query small, however many columns there are.
+    cells = table.cells.select(F.posexplode(F.array(*(own.cell for own in columns))))
+    cell, first = F.col("col"), columns[0]
+    groups = cells.where(cell != "").groupBy("pos", first.shape(cell), first.is_missing(cell))
+    census = groups.agg(F.count("*"), F.approx_count_distinct(cell, 0.1))
+    for place, shape, is_missing, count, variety in census.collect():
+        own = columns[place]
+        if is_missing:
+            own.missing.add(shape)
+        else:
+            own.counts[shape], own.variety[shape] = count, variety
+    numeric = (own.counts.keys() for own in columns if own.counts.keys() <= _NUMBERS)
+    marks = {mark for shapes in numeric for mark in shapes & {".", ","}}
+    typed, doubtful = {}, {}
+    for own in columns:
+        kind = own.trained or own.meant()
+        try:
+            typed[own.name] = own.typed(kind, marks)
+        except InputError as doubt:
+            typed[own.name] = own.typed(Kind.TEXT, marks)
+            meant = f"held {kind.value} in training" if own.trained else f"looks like {kind.value}"
+            doubtful[own.name] = f"{meant}, but {doubt}"
+    return replace(table, doubtful=doubtful, typed=typed)
 
 
-class _Typing:
-    def __init__(self, table: Table, request: Request) -> None:
-        self._rows, self._request, self._spelling = table.rows, request, request.spelling
-        self._has_semicolons = "separated by semicolons" in table.dialect
-        texts = [name for name, kind in table.kinds.items() if kind is Kind.TEXT]
-        self._censuses = self._take_census(table.rows, texts)
-        numeric = (own for own in self._censuses.values() if own.keys() <= _NUMBERS)
-        self._marks_in_file = {mark for own in numeric for mark in own.keys() & _MARKS}
-        self.marks_used: set[str] = set()
-        self.doubtful: dict[str, str] = {}
+class _Column:
+    def __init__(self, table: Table, request: Request, name: str) -> None:
+        self._table, self._flags = table, request.spelling
+        self._layout = request.layout or Layout({})
+        self.name, self.trained = name, self._layout.kinds.get(name)
+        self.cell = F.btrim(column(name), F.lit(BLANKS if table.format == "csv" else ""))
+        self._value = F.when(~self.is_missing(self.cell), self.cell)
+        self.counts: Counter[str] = Counter()  # of the cells, by shape
+        self.variety: Counter[str] = Counter()  # of the distinct ones, roughly
+        self.missing: set[str] = set()  # the shapes of cells such as NULL
 
-    def typed(self, name: str) -> Column:
-        census, layout = self._censuses[name], self._request.layout
-        if "undecoded" in census and not self._spelling.encoding:
-            raise not_utf8(self._request.path, self._example(name, "undecoded"))
-        if layout and name not in layout.kinds:
-            return self._passed_through(name)
-        if layout:
-            self._check_fit(name, layout.kinds[name])
-            return self._converted(name, layout.kinds[name])
-        kind = _inferred_kind(census)
-        if kind is Kind.NUMBER and (doubt := self._doubt_of_mark(name)):
-            kind, self.doubtful[name] = Kind.TEXT, doubt
-        elif kind is Kind.TEXT and (stray := _stray(census)):
-            looks, remedy = ("dates", _FOR_DATES) if stray == "date" else ("numbers", _FOR_NUMBERS)
-            cell = self._example(name, stray)
-            self.doubtful[name] = f"looks like {looks}, but has the cell {cell!r}. {remedy}"
-        return self._converted(name, kind)
+    def is_missing(self, cell: Column) -> Column:
+        tokens = MISSING_TOKENS if self._flags.missing is None else self._flags.missing
+        return F.upper(cell).isin("", *map(str.upper, tokens))
 
-    def _passed_through(self, name: str) -> Column:
-        """An id such as 007, or the country NA, must come out as it went in."""
-        census = self._censuses[name]
-        kind = _inferred_kind(census)
-        is_plain = kind is Kind.NUMBER and "code" not in census and not self._doubt_of_mark(name)
-        if is_plain or kind is Kind.BOOLEAN:
-            return self._converted(name, kind)
-        return F.when(column(name) != "", column(name))
+    def shape(self, cell: Column) -> Column:
+        matches = (F.when(cell.rlike(rf"\A(?:{form})\z"), name) for name, form in _SHAPES.items())
+        return F.coalesce(F.when(self._as_told(cell).isNotNull(), "time"), *matches)
 
-    def _check_fit(self, name: str, kind: Kind) -> None:
-        subject = f"column {name!r} of {self._request.path}"
-        census = self._censuses[name]
-        if misfits := census.keys() - _FITTING.get(kind, census):
-            raise InputError(
-                f"{subject} held {kind.value} in training, but has the cell "
-                f"{self._example(name, min(misfits))!r}. "
-                + (_FOR_DATES if kind is Kind.TIME else _FOR_NUMBERS)
-            )
-        if kind is Kind.NUMBER and (doubt := self._doubt_of_mark(name)):
-            raise InputError(f"{subject} {doubt}")
+    def meant(self) -> Kind:
+        """What most cells are. The others may be slips, or markers such as "-" and "unknown"."""
+        shapes, total = self.counts.keys(), self.counts.total()
+        if shapes <= {"boolean"}:
+            return Kind.BOOLEAN if shapes else Kind.EMPTY
+        kind, strays = Kind.NUMBER, shapes - _NUMBERS - {"styled"}
+        if self.variety["measure"] > _FEW_VALUES:
+            strays.remove("measure")
+        if self.counts["time"] > sum(self.counts[shape] for shape in shapes - strays):
+            # Scoring passes the dates that it does not use through as text.
+            kind, strays = Kind.TEXT if self._layout.kinds else Kind.TIME, shapes - {"time"}
+        count, variety = (sum(own[s] for s in strays) for own in (self.counts, self.variety))
+        is_rare = count < total / 2 if kind is Kind.TIME else count <= max(_RARE * total, total > 5)
+        are_few = count <= total / 2 or (variety == 1 and self.variety.total() > 2)
+        return kind if is_rare or (are_few and strays <= _WORDS) else Kind.TEXT
 
-    def _mark(self, name: str) -> str | None:
-        """The flag's; or what the column shows; or what the file's other numbers show."""
-        shapes = self._censuses[name].keys()
-        marks = {self._spelling.decimal} - {None} or shapes & _MARKS or self._marks_in_file
-        if len(marks) == 1:
-            return next(iter(marks))
-        is_open = "either comma" in shapes or (self._has_semicolons and "either point" in shapes)
-        return None if is_open else "."
+    def typed(self, kind: Kind, marks_in_file: set[str]) -> Typed:
+        is_exact = not (self.missing or self.counts["code"])
+        if kind is Kind.TIME:
+            return self._times()
+        if kind is Kind.BOOLEAN or (kind is Kind.NUMBER and self.counts.keys() == {"boolean"}):
+            self._refuse(self.counts.keys() - {"boolean"}, f"{_IF_MISSING} write true or false")
+            return Typed(self._value.cast("boolean"), None, is_exact)
+        if kind is Kind.NUMBER:
+            return Typed(*self._numbers(marks_in_file), is_exact)
+        return Typed(F.lit(None)) if kind is Kind.EMPTY else self._text()
 
-    def _doubt_of_mark(self, name: str) -> str | None:
-        shapes, mark = self._censuses[name].keys(), self._mark(name)
-        if mark is None:
-            cell = self._example(name, min(shapes & {"either comma", "either point"}))
-            return f"has {cell!r}, which could be a fraction or thousands. Pass --decimal . or ,"
-        for other in shapes & _MARKS - {mark}:
-            return (
-                f"has {self._example(name, other)!r} among numbers with the decimal mark {mark!r}"
-            )
-        return None
+    def _text(self) -> Typed:
+        """Among abbreviations, such as EU and AS, NA is one too."""
+        if "NA" not in self.missing or self._flags.missing is not None:
+            return Typed(self._value)
+        is_kept = self.counts["abbreviation"] > self.counts.total() / 2
+        if self.trained:
+            is_kept = self._layout.readings.get(self.name) == NA_KEPT
+        kept = F.when(F.upper(self.cell) == "NA", self.cell).otherwise(self._value)
+        return Typed(kept, NA_KEPT) if is_kept else Typed(self._value, NA_LOST)
 
-    def _converted(self, name: str, kind: Kind) -> Column:
-        cell = self._present(column(name))
-        match kind:
-            case Kind.NUMBER if "boolean" in self._censuses[name]:
-                flags = cell.cast("boolean").cast("double")
-                is_flag = self._shape(cell) == "boolean"
-                return F.when(is_flag, flags).otherwise(self._numbers(name, cell))
-            case Kind.NUMBER:
-                return self._numbers(name, cell)
-            case Kind.BOOLEAN:
-                return cell.cast("boolean")
-            case Kind.TIME:  # exports write 0000-00-00 for a missing date
-                time = F.coalesce(self._by_date_format(cell), F.try_to_timestamp(cell))
-                return time if "time" in self._censuses[name] else time.cast("date")
-            case Kind.EMPTY:
-                return F.lit(None)
-        return cell
+    def _numbers(self, marks_in_file: set[str]) -> tuple[Column, str | None]:
+        """The decimal mark is the flag's, or the column's, or that of the file's other numbers."""
+        shapes, given = self.counts.keys(), self._flags.decimal
+        marks = {given} if given else shapes & {".", ","} or marks_in_file
+        mark = "," if marks == {","} else "."
+        remedy = f"{_IF_MISSING} write numbers without units, and with the decimal mark {mark!r}"
+        self._refuse(shapes - _UNMARKED - {mark}, remedy)
+        if len(marks) != 1:
+            has_semicolons = "separated by semicolons" in self._table.dialect
+            either = {"1,234", "1.234"} if has_semicolons else {"1,234"}
+            self._refuse(shapes & either, "Is it a fraction, or thousands? Pass --decimal . or ,")
+        plain = F.translate(self._value, f"\u2212{mark}.,{_GAPS}", "-.")
+        is_open = shapes & ({",", "1,234", "1.234"} if mark == "," else {"1,234"})
+        number = plain.cast("long" if shapes == {"whole"} else "double")
+        return number, DECIMAL_READINGS[mark] if is_open else None
 
-    def _numbers(self, name: str, cell: Column) -> Column:
-        shapes, mark = self._censuses[name].keys(), self._mark(name) or "."
-        self.marks_used |= {mark} if shapes - {"whole", "code", "unmarked"} else set()
-        grouping = "'\u2019 \u00a0\u202f\u2009" + ("," if mark == "." else ".")
-        plain = F.translate(cell, f"\u2212{mark}{grouping}", "-.")
-        return plain.cast("long" if shapes == {"whole"} else "double")
+    def _times(self) -> Typed:
+        """All patterns are tried on the distinct cells. The first of those that read most wins."""
+        given, trained = self._flags.date_format, self._layout.readings.get(self.name)
+        patterns = [given, None, *_ORDERS, *([] if self.trained else [times.TIME_OF_DAY])]
+        if trained and given == self._layout.spelling.get("date_format"):
+            patterns = [trained]
+        cell, others = F.col("cell"), [*_ORDERS, times.YEAR_FIRST, "yyyy/d/M"]
+        tried = {own: self._time(cell, own) for own in [*patterns, *others]}
+        # A day that exists in no order, such as 2024-02-30, casts no doubt on the other cells.
+        is_void = (
+            cell.rlike(r"^\d+([-./]\d+){2}[-\d.:+TZ ]*$") & F.coalesce(*tried.values()).isNull()
+        )
+        distinct = self._table.cells.select(self._value.alias("cell")).dropna().distinct()
+        summaries = distinct.agg(F.count_if(is_void), *map(_summary, tried.values()))
+        voids, *found = summaries.collect()[0]
+        fits = dict(zip(tried, found, strict=True))
+        pattern = min(patterns, key=lambda own: fits[own].misfits)
+        time = self._time(self._value, pattern)
+        if fits[pattern].misfits > (voids if self.trained else 0):
+            raise self._doubt(time.isNull(), f"{_IF_MISSING} correct it, or pass its --date-format")
+        rivals = [own for own in _ORDERS if fits[own].misfits == voids]
+        # Taken for years, the days of a month would span decades.
+        if fits[times.YEAR_FIRST].misfits == voids and fits[times.YEAR_FIRST].days < 25 * 365:
+            rivals.append(times.YEAR_FIRST)
+        if pattern in rivals and pattern not in (given, trained) and len(rivals) > 1:
+            remedy = f"It has several readings: pass --date-format {' or '.join(rivals)}"
+            raise self._doubt(self._time(self._value, None).isNull(), remedy)
+        if voids:
+            warn(f"column {self.name!r} {self._doubt(time.isNull(), _NO_DATE)}")
+        time = time.cast("date") if fits[pattern].is_date else time
+        return Typed(time, pattern, is_exact=not (self.missing or voids))
 
-    def _present(self, cell: Column) -> Column:
-        tokens = MISSING_TOKENS if self._spelling.missing is None else self._spelling.missing
-        return F.when(~F.upper(cell).isin(["", *(token.upper() for token in tokens)]), cell)
+    def _time(self, cell: Column, pattern: str | None) -> Column:
+        def microseconds(cells: pd.Series) -> pd.Series:
+            found = times.read_times(pa.array(cells, pa.string()), pattern)
+            return found.cast(pa.int64()).to_pandas(integer_object_nulls=True)
 
-    def _by_date_format(self, cell: Column) -> Column:
-        pattern = self._spelling.date_format
+        time = F.timestamp_micros(F.pandas_udf(microseconds, "long")(cell))
+        return F.coalesce(time, self._as_told(cell)) if pattern == self._flags.date_format else time
+
+    def _as_told(self, cell: Column) -> Column:
+        """Spark reads the spellings that only --date-format can describe, such as yyyyMMdd."""
+        pattern = self._flags.date_format
         return F.try_to_timestamp(cell, F.lit(pattern)) if pattern else F.lit(None)
 
-    def _shape(self, cell: Column) -> Column:
-        matches = (F.when(cell.rlike(rf"\A(?:{form})\z"), name) for name, form in _SHAPES.items())
-        has_clock = set(self._spelling.date_format or "") & set("HhKkms")
-        as_told = F.when(self._by_date_format(cell).isNotNull(), "time" if has_clock else "day")
-        return F.coalesce(as_told, *matches, F.when(cell.isNotNull(), "text"))
+    def _refuse(self, shapes: set[str], remedy: str) -> None:
+        if shapes:
+            raise self._doubt(self.shape(self._value).isin(*shapes), remedy)
 
-    def _take_census(self, rows: DataFrame, names: list[str]) -> dict[str, _Census]:
-        censuses: dict[str, _Census] = defaultdict(dict)
-        if not names:
-            return censuses
-        # A row for each cell keeps the query small, however many columns there are. Hashes stand
-        # for the cells, since Spark would sort the rows to find the least string.
-        cell = F.col("cell")
-        groups = (
-            rows.select(F.posexplode(F.array(*map(column, names))).alias("position", "cell"))
-            .where(self._present(cell).isNotNull())
-            .groupBy("position", self._shape(cell))
-            .agg(F.count("*"), F.min(F.hash(cell)) == F.max(F.hash(cell)))
-        )
-        for position, shape, *summary in groups.collect():
-            censuses[names[position]][shape] = _Cells(*summary)
-        return censuses
-
-    def _example(self, name: str, shape: str) -> str:
-        cell = self._present(column(name))
-        return self._rows.where(self._shape(cell) == shape).take(1)[0][name]
+    def _doubt(self, is_at_fault: Column, remedy: str) -> InputError:
+        cell = F.when(is_at_fault, self._value)
+        example, count = self._table.cells.agg(F.min(cell), F.count(cell)).collect()[0]
+        share = f"{count:,} of {self.counts.total():,} cells"
+        return InputError(f"has the cell {example!r} ({share} are like it). {remedy}")
 
 
-def _inferred_kind(census: _Census) -> Kind:
-    if not census:
-        return Kind.EMPTY
-    if census.keys() <= _NUMBERS:
-        return Kind.NUMBER
-    if census.keys() == {"boolean"}:
-        return Kind.BOOLEAN
-    return Kind.TIME if census.keys() <= _TIMES else Kind.TEXT
-
-
-def _stray(census: _Census) -> str | None:
-    """The shape of cells such as "-" or "$5", if only they keep a column from being numbers."""
-    counts = {shape: cells.number for shape, cells in census.items()}
-    dates = sum(counts.get(shape, 0) for shape in ("date", *_TIMES))
-    if "date" in counts and dates > sum(counts.values()) / 2:
-        return "date"
-    strays = counts.keys() - _NUMBERS - {"styled"}
-    if not strays:
-        return "styled" if "styled" in census else None
-    share = sum(counts[shape] for shape in strays) / sum(counts.values())
-    is_marker = strays == {"word"} and share < (1 if census["word"].all_equal else 0.5)
-    return min(strays) if is_marker or share < _RARE else None
+def _summary(time: Column) -> Column:
+    return F.struct(
+        F.count_if(time.isNull()).alias("misfits"),
+        F.coalesce(F.datediff(F.max(time), F.min(time)), F.lit(0)).alias("days"),
+        F.every(time == F.date_trunc("day", time)).alias("is_date"),
+    )

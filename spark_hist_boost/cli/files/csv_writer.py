@@ -10,7 +10,7 @@ from spark_hist_boost.cli.names import column
 from spark_hist_boost.cluster.storage import HadoopPath
 
 # A spreadsheet runs such text, unless an apostrophe comes first. A signed number is harmless.
-_FORMULA = r"\A(?![-+]\d+\.?\d*$)(?=[\t\r]|\s*[-+=@])"
+_FORMULA = r"\A(?![-+](?i:[\d.,' ]*(e[-+]?\d+|%)?|inf|infinity)$)(?=[\t\r]|\s*[-+=@])"
 
 
 def write_csv(rows: DataFrame, file: HadoopPath) -> None:

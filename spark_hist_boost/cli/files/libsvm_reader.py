@@ -1,33 +1,39 @@
-"""libsvm files: a `label` column, sparse vectors in `features`, and `qid` if there are queries."""
+"""libsvm files: a `label` column, sparse vectors in `features`, and `qid` if there are queries.
+
+Tasks parse batches of lines with Arrow, since Spark's own reader takes only the strictest form.
+"""
 
 import re
-from functools import partial
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyspark.ml.linalg import VectorUDT
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from spark_hist_boost.cli.files.libsvm_lines import parse
 from spark_hist_boost.cli.files.table import Request, Table
 from spark_hist_boost.cluster.dataset import Batches
 from spark_hist_boost.cluster.storage import HadoopPath
 from spark_hist_boost.cluster.tasks import guarded
+from spark_hist_boost.data.features import SPARSE_VECTOR
+from spark_hist_boost.data.runs import offsets_of
 from spark_hist_boost.errors import InputError
 
 QUERY = "qid"
-_SURVEYED = ["rows", "queried", "least", "largest"]
 _LONGEST_QUERY_FILE = 1 << 28
+LARGEST_INDEX = 2**31 - 2
+_NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|(?i:[-+]?(nan|inf|infinity))"
+_LINE = rf"^({_NUMBER})([ \t]+qid:\d{{1,18}})?([ \t]+\d{{1,10}}:({_NUMBER}))*$"
 
 
 def read_libsvm(request: Request) -> Table:
     """A file's width is its highest index, so files of one data set can differ in it."""
-    lines = request.spark.read.text(request.path).select("value")
-    survey = lines.mapInArrow(guarded(_survey), ", ".join(f"{name} long" for name in _SURVEYED))
-    rows, queried, least, largest = survey.agg(
-        F.sum("rows"), F.sum("queried"), F.min("least"), F.max("largest")
-    ).collect()[0]
+    lines = request.lines().select("value")
+    indices = F.unwrap_udt("features")["indices"]
+    summary = F.count("*"), F.count(QUERY), F.min(F.array_min(indices)), F.max(F.array_max(indices))
+    rows, queried, least, largest = _parsed(lines, 0, LARGEST_INDEX + 1).agg(*summary).collect()[0]
     if not rows:
         raise InputError(f"{request.path} has no rows")
     first_index = _first_index(least, request)
@@ -37,15 +43,9 @@ def read_libsvm(request: Request) -> Table:
     if found > width:
         notes.append(f"leaving out {found - width:,} more, which the training data lacks")
     ends = None if queried else _query_ends(request, rows, notes)
-    schema = T.StructType().add("label", "double")
-    schema.add("features", VectorUDT(), metadata={"numFeatures": width}).add(QUERY, "long")
-    # Only a task that reads the whole file knows its line numbers.
-    lines = lines if ends is None else lines.coalesce(1)
-    table = lines.mapInArrow(guarded(partial(_read, first_index, width, ends)), schema)
+    table = _parsed(lines, first_index, width, ends)
     table = table if queried or ends is not None else table.drop(QUERY)
-    names = dict(zip(table.columns, request.named(table.columns), strict=True))
-    table = table.select([F.col(own).alias(name) for own, name in names.items()])
-    return Table(table, "libsvm", notes, width, first_index)
+    return Table(request.renamed(table), "libsvm", notes, width, first_index)
 
 
 def _first_index(least: int | None, request: Request) -> int:
@@ -72,21 +72,52 @@ def _query_ends(request: Request, rows: int, notes: list[str]) -> np.ndarray | N
     return np.cumsum(list(map(int, sizes)))
 
 
-def _survey(batches: Batches) -> Batches:
-    for batch in batches:
-        lines = parse(batch[0])
-        span = (lines.indices.min(), lines.indices.max()) if len(lines.indices) else (None, None)
-        counts = len(lines.labels), len(lines.labels) - lines.queries.null_count
-        columns = [pa.array([value], pa.int64()) for value in (*counts, *span)]
-        yield pa.RecordBatch.from_arrays(columns, _SURVEYED)
+def _parsed(lines: DataFrame, first: int, width: int, ends: np.ndarray | None = None) -> DataFrame:
+    def read(batches: Batches) -> Batches:
+        done = 0
+        for batch in batches:
+            labels, vectors, queries = parse(batch[0], first, width)
+            if ends is not None:
+                queries = ends.searchsorted(done + np.arange(len(labels)), "right")
+            yield pa.record_batch([labels, vectors, queries], schema.names)
+            done += len(labels)
+
+    schema = T.StructType().add("label", "double")
+    schema.add("features", VectorUDT(), metadata={"numFeatures": width}).add(QUERY, "long")
+    # Only a task that reads the whole file knows its line numbers.
+    return (lines if ends is None else lines.coalesce(1)).mapInArrow(guarded(read), schema)
 
 
-def _read(first_index: int, width: int, ends: np.ndarray | None, batches: Batches) -> Batches:
-    done = 0
-    for batch in batches:
-        lines = parse(batch[0])
-        numbers = done + np.arange(len(lines.labels))
-        queries = lines.queries if ends is None else ends.searchsorted(numbers, "right")
-        columns = [lines.labels, lines.vectors(first_index, width), queries]
-        yield pa.RecordBatch.from_arrays(columns, ["label", "features", QUERY])
-        done += len(numbers)
+def parse(text: pa.Array, first: int, width: int) -> tuple[np.ndarray, pa.Array, pa.Array]:
+    """The labels, VectorUDT's structs and the queries. Slots beyond `width` are left out."""
+    text = pc.ascii_trim_whitespace(pc.replace_substring_regex(text, "#.*", ""))
+    text = text.filter(pc.not_equal(text, ""))
+    malformed = pc.invert(pc.match_substring_regex(text, _LINE))
+    _refuse(text.filter(malformed), "is not 'LABEL [qid:QUERY] INDEX:VALUE ...'")
+    queries = pc.struct_field(pc.extract_regex(text, r"qid:(?P<query>\d+)"), 0).cast(pa.int64())
+    entries = pc.replace_substring_regex(text, r"[ \t]+qid:\d+", "")
+    words = pc.ascii_split_whitespace(pc.replace_substring(entries, ":", " "))
+    numbers = words.flatten().cast(pa.float64()).to_numpy()
+    lengths = pc.list_value_length(words).to_numpy()
+    starts = offsets_of(lengths)[:-1]
+    indices, values = np.delete(numbers, starts).reshape(-1, 2).T
+    line = np.repeat(np.arange(len(text)), lengths // 2)
+    _refuse(text.take(line[indices > LARGEST_INDEX]), f"has an index above {LARGEST_INDEX:,}")
+    keys = line << 31 | indices.astype(np.int64)
+    order = np.argsort(keys, kind="stable")
+    _refuse(text.take(line[1:][np.diff(keys[order]) == 0]), "has an index twice")
+    kept = order[indices[order] - first < width]
+    offsets = pa.array(line[kept].searchsorted(np.arange(len(text) + 1)), pa.int32())
+    fields = {
+        "type": np.full(len(text), SPARSE_VECTOR, np.int8),
+        "size": np.full(len(text), width, np.int32),
+        "indices": pa.ListArray.from_arrays(offsets, (indices[kept] - first).astype(np.int32)),
+        "values": pa.ListArray.from_arrays(offsets, values[kept]),
+    }
+    return numbers[starts], pa.StructArray.from_arrays([*fields.values()], [*fields]), queries
+
+
+def _refuse(lines: pa.Array, problem: str) -> None:
+    if len(lines):
+        shown = lines.cast(pa.binary())[0].as_py()[:200].decode(errors="replace")
+        raise InputError(f"a line {problem}: {shown!r}")

@@ -1,31 +1,35 @@
 """From a path to a table, in any format."""
 
+import codecs
 import re
 from dataclasses import replace
 from urllib.parse import unquote
-
-from pyspark.sql import DataFrame
 
 from spark_hist_boost.cli.console import say
 from spark_hist_boost.cli.files.cell_types import with_types
 from spark_hist_boost.cli.files.csv_reader import read_csv
 from spark_hist_boost.cli.files.libsvm_reader import read_libsvm
-from spark_hist_boost.cli.files.table import Kind, Layout, Request, Table
-from spark_hist_boost.cli.names import column
+from spark_hist_boost.cli.files.spelling import FORMATS
+from spark_hist_boost.cli.files.table import Kind, Layout, Request, Table, Typed
+from spark_hist_boost.cli.names import column, listing
 from spark_hist_boost.cluster.failures import blaming_input
 from spark_hist_boost.cluster.storage import HadoopPath
 from spark_hist_boost.errors import InputError
 
 _HEAD_BYTES = 1 << 20
 _BEGINNINGS = {
-    "parquet": rb"PAR1",
-    "orc": rb"(?s)ORC.{0,40}[\x00-\x08]",
-    "json": rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"',
-    "libsvm": rb"(\xef\xbb\xbf)?(\s*(#.*|[-+.\deE]+)[ \t]*[\r\n])*?"
-    rb"\s*[-+.\deE]+[ \t]+(qid:\d+[ \t]+)?\d+:[^\s,:;]+(\s|$)",
-    "an archive or a workbook": rb"PK\x03\x04|\xd0\xcf\x11\xe0|\x1f\x8b",
+    "parquet": r"PAR1",
+    "orc": r"(?s)ORC.{0,40}[\x00-\x08]",
+    "json": r'\s*(\[\s*)?\{\s*"',
+    "libsvm": r"(\s*(#.*|[-+.\deE]+)[ \t]*[\r\n])*?"
+    r"\s*[-+.\deE]+[ \t]+(qid:\d+[ \t]+)?\d+:[^\s,:;]+(\s|$)",
+    "an archive or a workbook": r"PK\x03\x04|\ufffd\ufffd\x11|\x1f\ufffd",
 }
-_ALIKE = {Kind.NUMBER: "double", Kind.BOOLEAN: "boolean"}
+_CASTS = {
+    (Kind.BOOLEAN, Kind.NUMBER): "double",
+    (Kind.NUMBER, Kind.BOOLEAN): "boolean",
+    (Kind.EMPTY, Kind.TEXT): "string",
+}
 
 
 def read_table(request: Request) -> Table:
@@ -33,34 +37,34 @@ def read_table(request: Request) -> Table:
     path, file_format = request.path, request.spelling.format
     with blaming_input(f"cannot read {path}"):
         head = b"" if file_format == "table" else _head(request)
-    file_format = file_format or _tell_format(head, path)
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        request = replace(request, spelling=request.spelling.inheriting({"encoding": "utf-16"}))
+    text = head.decode(request.spelling.encoding or "utf-8", "replace").lstrip("\ufeff")
+    # By content, since libsvm files have no extension of their own and folders have none.
+    found = (name for name, form in _BEGINNINGS.items() if re.match(form, text))
+    file_format = file_format or next(found, "csv")
+    if file_format not in FORMATS:
+        raise InputError(f"{path} is {file_format}: save it as CSV. A gzipped file must end in .gz")
     with blaming_input(f"cannot read {path} as {file_format}"):
-        table = _read(request, file_format, head)
-    say(f"Read {path} as {', '.join([file_format, *table.dialect])}")
+        table = _read(request, file_format, text)
+    notes = [f"{name!r} with {own.reading}" for name, own in table.typed.items() if own.reading]
+    say(f"Read {path} as {listing([file_format, *table.dialect, *notes])}")
     return _conformed(table, request.layout, path) if request.layout else table
 
 
 def _head(request: Request) -> bytes:
-    """Of the first file that has any. It ends with a whole line, if it has a line break."""
+    """Of the first file that has any."""
     for uri in sorted(request.spark.read.text(request.path).inputFiles()):
         try:
             head = HadoopPath(request.spark, unquote(uri)).head(_HEAD_BYTES)
         except OSError as error:
             raise InputError(f"cannot read {unquote(uri)}: {error}") from None
         if head.strip():
-            return head if len(head) < _HEAD_BYTES else head.rpartition(b"\n")[0] or head
+            return head
     raise InputError(f"{request.path} is empty")
 
 
-def _tell_format(head: bytes, path: str) -> str:
-    """By content, since libsvm files have no extension of their own and folders have none."""
-    found = next((name for name, form in _BEGINNINGS.items() if re.match(form, head)), "csv")
-    if " " in found:
-        raise InputError(f"{path} is {found}: save it as CSV. A gzipped file must end in .gz")
-    return found
-
-
-def _read(request: Request, file_format: str, head: bytes) -> Table:
+def _read(request: Request, file_format: str, head: str) -> Table:
     reader = request.spark.read
     match file_format:
         case "csv":
@@ -68,38 +72,32 @@ def _read(request: Request, file_format: str, head: bytes) -> Table:
         case "libsvm":
             return read_libsvm(request)
         case "json":
-            return _read_json(request, is_one_list=bool(re.match(rb"[^{]*\[", head)))
+            return _read_json(request, is_one_list=bool(re.match(r"[^{]*\[", head)))
         case "table":
             rows = reader.table(request.path)
         case _:  # unmerged, the columns would be those of one file, picked at random
             rows = reader.load(request.path, file_format, mergeSchema=True)
-    return Table(_renamed(rows, request), file_format)
+    return Table(request.renamed(rows), file_format)
 
 
 def _read_json(request: Request, is_one_list: bool) -> Table:
     """Plain values are typed as CSV cells are, so that dates and training's types hold."""
-    rows = request.spark.read.json(
-        request.path, multiLine=is_one_list, primitivesAsString=True, mode="FAILFAST"
-    )
+    reader = request.spark.read.options(primitivesAsString=True, mode="FAILFAST")
+    if request.spelling.encoding and not is_one_list:
+        rows = reader.json(request.lines().rdd.map(lambda line: line.value))
+    else:
+        rows = reader.json(request.path, multiLine=is_one_list, encoding=request.spelling.encoding)
     spelling = request.spelling.inheriting({"decimal": ".", "missing": []})
-    return with_types(Table(_renamed(rows, request), "json"), replace(request, spelling=spelling))
-
-
-def _renamed(rows: DataFrame, request: Request) -> DataFrame:
-    names = request.named(rows.columns)
-    return rows if names == rows.columns else rows.toDF(*names)
+    return with_types(Table(request.renamed(rows), "json"), replace(request, spelling=spelling))
 
 
 def _conformed(table: Table, layout: Layout, path: str) -> Table:
-    casts = {}
+    typed = {name: Typed(column(name)) for name in layout.kinds} | table.typed
     for name, kind in layout.kinds.items():
         found = table.kinds[name]
-        if found is Kind.EMPTY and kind is Kind.TEXT:
-            casts[name] = column(name).cast("string")
-        elif {found, kind} == _ALIKE.keys():
-            casts[name] = column(name).cast(_ALIKE[kind])
+        if (found, kind) in _CASTS:
+            typed[name] = Typed(typed[name].value.cast(_CASTS[found, kind]))
         elif found not in (kind, Kind.EMPTY):
-            raise InputError(
-                f"column {name!r} of {path} holds {found.value}, but held {kind.value} in training"
-            )
-    return replace(table, rows=table.rows.withColumns(casts))
+            problem = f"holds {found.value}, but held {kind.value} in training"
+            raise InputError(f"column {name!r} of {path} {table.doubtful.get(name, problem)}")
+    return replace(table, typed=typed)

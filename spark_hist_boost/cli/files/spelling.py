@@ -20,7 +20,7 @@ class Spelling:
     decimal: str | None = flag(str, "the decimal mark", choices=(".", ","), metavar="CHAR")
     header: bool | None = flag(bool, "whether a line names the columns")
     skip_lines: int | None = flag(int, "lines above the header or the rows", metavar="N")
-    encoding: str | None = flag(str, "such as cp1252; default: UTF-8", metavar="NAME")
+    encoding: str | None = flag(str, "such as cp1252; default: UTF-8 or UTF-16", metavar="NAME")
     missing: list[str] | None = flag(
         list, f"cells that count as empty; default: {','.join(MISSING_TOKENS)}", metavar="TEXT,..."
     )
@@ -40,6 +40,11 @@ class Spelling:
     @property
     def delimiter(self) -> str | None:
         return "\t" if self.separator in ("tab", "\\t") else self.separator
+
+    @property
+    def is_wide(self) -> bool:
+        """Spark cannot split a file whose line break is more than a byte."""
+        return len("\n".encode(self.encoding or "utf-8")) > 1
 
     def inheriting(self, trained: dict) -> Self:
         return replace(self, **{k: v for k, v in trained.items() if getattr(self, k) is None})

@@ -5,17 +5,17 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from enum import Enum
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from pyspark.ml.linalg import VectorUDT
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import types as T
 
 from spark_hist_boost.cli.files.spelling import Spelling
-from spark_hist_boost.cli.names import hint, listing, require_name
+from spark_hist_boost.cli.names import column, hint, listing, require_name
 from spark_hist_boost.errors import InputError
 
-_VERSION, _FORMAT_VERSION = "formatVersion", 1
+_VERSION, _FORMAT_VERSION = "formatVersion", 2
 
 
 class Kind(Enum):
@@ -58,12 +58,12 @@ class Layout:
     labels: list[str] = field(default_factory=list)  # the columns that the label read
     spelling: dict[str, Any] = field(default_factory=dict)  # the flags that other files inherit
     time_ranges: dict[str, list[float]] = field(default_factory=dict)  # in seconds since 1970
+    readings: dict[str, str] = field(default_factory=dict)  # as in `Typed`
 
     def to_json(self) -> str:
         kinds = {name: kind.name for name, kind in self.kinds.items()}
-        return (
-            json.dumps(asdict(self) | {"kinds": kinds, _VERSION: _FORMAT_VERSION}, indent=1) + "\n"
-        )
+        saved = asdict(self) | {"kinds": kinds, _VERSION: _FORMAT_VERSION}
+        return json.dumps(saved, indent=1) + "\n"
 
     @classmethod
     def from_json(cls, text: bytes) -> "Layout":
@@ -102,10 +102,28 @@ class Request:
             )
         return names
 
+    def renamed(self, rows: DataFrame) -> DataFrame:
+        return rows.toDF(*self.named(rows.columns))
+
+    def lines(self) -> DataFrame:
+        """In a column `value`. Of Spark's readers, only that of CSV takes an encoding."""
+        if not self.spelling.encoding:
+            return self.spark.read.text(self.path)
+        reader = self.spark.read.options(encoding=self.spelling.encoding, sep="\uffff", quote="")
+        return reader.csv(self.path, "value string", multiLine=self.spelling.is_wide)
+
+
+class Typed(NamedTuple):
+    """How a column's cells become values."""
+
+    value: Column
+    reading: str | None = None  # a choice that the cells called for, such as the dates' pattern
+    is_exact: bool = False  # whether the values say all that the cells do
+
 
 @dataclass(frozen=True)
 class Table:
-    rows: DataFrame
+    cells: DataFrame  # as the file has them
     format: str
     dialect: list[str] = field(default_factory=list)  # what was understood, for people
     width: int | None = None  # of libsvm's vectors
@@ -113,6 +131,16 @@ class Table:
     has_names: bool = True
     # Text columns that look like numbers or dates: what stands in the way, and the remedy.
     doubtful: dict[str, str] = field(default_factory=dict)
+    typed: dict[str, Typed] = field(default_factory=dict)
+
+    @property
+    def values(self) -> list[Column]:
+        typed = {name: own.value.alias(name) for name, own in self.typed.items()}
+        return [typed.get(name, column(name)) for name in self.cells.columns]
+
+    @cached_property
+    def rows(self) -> DataFrame:
+        return self.cells.select(self.values)
 
     @cached_property
     def kinds(self) -> dict[str, Kind]:
