@@ -135,7 +135,10 @@ class Exchangeable(Fitted):
             raise
         except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
             fault = f"{type(error).__name__}: {error}"[:200]
-            raise InputError(f"This is not a whole model in {form} format ({fault}).") from None
+            raise InputError(
+                f"This is not a whole model in {form} format ({fault}). Pass the library's own "
+                "object, or the content of such a file."
+            ) from None
         wanted = _MODELS.get(found.task, "HistBoostRegressionModel")
         if not issubclass(cls, getattr(spark_hist_boost, wanted)):
             raise InputError(f"This model's task is {found.task}. Use {wanted}.")

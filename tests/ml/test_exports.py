@@ -1,7 +1,7 @@
 """LightGBM's and XGBoost's own `predict` on an export gives our scores, or the export raises."""
 
 from dataclasses import replace
-from itertools import combinations
+from itertools import permutations
 
 import lightgbm
 import numpy as np
@@ -74,12 +74,12 @@ def assert_reads_as_it_is(model, rows):
 
 
 @pytest.mark.parametrize("shops", [[5, 7, 11], [-2, 7, 10**12], ["a", "b", "c"], CITIES])
-def test_a_frame_may_have_any_of_the_categories(shops):
+def test_a_frame_may_have_any_of_the_categories_in_any_order(shops):
     rows, model = by_shop(shops)
     assert len(set(predictions(model, rows))) == len(shops)
     for count in range(1, len(shops) + 1):
-        for some in combinations(shops, count):
-            assert_reads_as_it_is(model, pd.DataFrame({"shop": pd.Categorical(some)}))
+        for some in permutations(shops, count):
+            assert_reads_as_it_is(model, pd.DataFrame({"shop": pd.Categorical(some, some)}))
     again = Regressor.fromXGBoost(as_xgboost(model))
     np.testing.assert_allclose(predictions(again, rows), predictions(model, rows), atol=1e-5)
 

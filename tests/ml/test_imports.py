@@ -12,7 +12,7 @@ import xgboost
 
 from spark_hist_boost import HistBoostClassificationModel as Classifier
 from spark_hist_boost import HistBoostRegressionModel as Regressor
-from spark_hist_boost import InputError
+from spark_hist_boost import HistBoostRegressor, InputError
 from tests.local import sample
 from tests.peers import CITIES, SPELLINGS, assert_exports_agree, predictions
 
@@ -170,6 +170,12 @@ def test_xgboosts_number_for_missing_is_missing(missing):
     assert_exports_agree(model, x, missing=np.nan, accept=["missing", "codes"])
 
 
+def test_a_checkpoint_is_not_resumed_with_another_number_for_missing():
+    text = as_json(in_xgboost(*with_gaps(0.0)))
+    models = (Regressor.fromXGBoost(text, missing=own) for own in (None, 0.0, -999))
+    assert len({HistBoostRegressor(initialModel=own)._initial_digest() for own in models}) == 3
+
+
 def test_xgboosts_sparse_matrices_need_zero_for_missing():
     x, y = with_gaps(0.0)
     rows = scipy.sparse.csr_matrix(x)
@@ -239,6 +245,17 @@ def test_lightgbms_lists_are_not_guessed_beside_a_column_of_codes(sizes, shops):
     with pytest.raises(InputError, match=r"does not tell which columns those are\. Pass frame="):
         Regressor.fromLightGBM(theirs)
     assert_agrees(Regressor.fromLightGBM(theirs, frame=rows.assign(y=labels)), theirs, rows)
+
+
+def test_lightgbms_ordered_numbers_are_not_guessed_beside_small_counts():
+    rooms, stars = np.random.default_rng(0).integers(0, [3, 2], (300, 2)).T
+    rows = pd.DataFrame(
+        {"rooms": rooms, "stars": pd.Categorical.from_codes(stars, [3, 4, 5], ordered=True)}
+    )
+    theirs = in_lightgbm(rows, rooms + 3.0 * stars)
+    with pytest.raises(InputError, match="Pass frame="):
+        Regressor.fromLightGBM(theirs)
+    assert_agrees(Regressor.fromLightGBM(theirs, frame=rows), theirs, rows)
 
 
 def random_table(rng, kinds):

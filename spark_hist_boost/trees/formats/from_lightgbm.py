@@ -172,8 +172,11 @@ class _Column(NamedTuple):
     def could_have(self, words: list) -> bool:
         return all(own.is_integer() and 0 <= own < len(words) for own in self.codes or ())
 
-    def has_all(self, words: list) -> bool:
-        return self.codes == (0, len(words) - 1)
+    def has_all(self, words: list, unused: int = 0) -> bool:
+        """Whether its codes span the list, but for `unused` of them at the ends."""
+        if self.codes is None or not self.could_have(words):
+            return False
+        return self.codes[1] - self.codes[0] + 1 + unused >= len(words)
 
 
 def _owners(
@@ -218,7 +221,7 @@ def _best_owners(
 def _has_rival(
     lists: list[list], columns: list[_Column], owners: list[int], nodes: list[TreeNode]
 ) -> bool:
-    """Whether a list of numbers could as well be that of an ordered column.
+    """Whether a list of numbers could as well be that of another column, an ordered one.
 
     Strings in the wrong column are refused in scoring, but numbers would be misread.
     """
@@ -226,7 +229,9 @@ def _has_rival(
     rivals = [s for s, own in enumerate(columns) if not own.is_categorical and s not in owners]
     for words, owner in zip(lists, owners, strict=True):
         if words and not isinstance(words[0], str) and words != list(range(len(words))):
-            for slot in (slot for slot in rivals if columns[slot].has_all(words)):
+            # Where only its codes speak for the owner, a rival may have had no rows of one.
+            unused = int(not columns[owner].is_categorical)
+            for slot in (slot for slot in rivals if columns[slot].has_all(words, unused)):
                 moved = zip(lists, sorted({*owners, slot} - {owner}), strict=True)
                 if {slot, owner} & used and all(columns[s].could_have(own) for own, s in moved):
                     return True

@@ -124,13 +124,13 @@ class _Entries(NamedTuple):
 
     @classmethod
     def of(cls, categories: Categories) -> "_Entries":
-        words = categories.stand_ins or categories.words
+        words: list = categories.stand_ins or categories.words
         if isinstance(words[0], str):
             codes: dict[Any, int] = {word.encode(): code for code, word in enumerate(words)}
-            for code, cut in [*enumerate(as_xgboost_cuts(words)), *_cuts_of_sublists(words)]:
+            for code, cut in [*enumerate(as_xgboost_cuts(words)), *_cuts_of_other_lists(words)]:
                 codes.setdefault(cut, code)
             # A cut that is not listed had better be refused, which only one beyond all entries is.
-            guards = [*map(_just_before, codes), *[_LAST] * (len(codes) == len(words))]
+            guards: list = [*map(_just_before, codes), *[_LAST] * (len(codes) == len(words))]
         else:
             codes = {word: code for code, word in enumerate(words)}
             guards = [*(word - 1 for word in words), 2**63 - 1]
@@ -152,17 +152,24 @@ def _just_before(spelt: bytes) -> bytes:
     return spelt[:-1] + bytes([(spelt[-1] - 1) % 256]) + _LAST
 
 
-def _cuts_of_sublists(words: list[str]) -> Iterator[tuple[int, bytes]]:
-    """The codes and cuts of frames that have only some of the categories, if there are few."""
+def _cuts_of_other_lists(words: list[str]) -> Iterator[tuple[int, bytes]]:
+    """The codes and cuts of frames that list the categories otherwise, if there are few.
+
+    The first pass finds those of sublists, and each further one lets another word be out of order.
+    """
     found: dict[bytes, set[int]] = {}
     leftovers = {b""}  # the bytes that earlier words may have pushed into the next cut
-    for code, word in enumerate(words):
-        for spelt in [leftover + word.encode() for leftover in leftovers]:
-            found.setdefault(spelt[: len(word)], set()).add(code)
-            leftovers.add(spelt[len(word) :])
-        if len(found) + len(leftovers) > len(words) + _MOST_CUTS:
-            return
-    yield from sorted((min(codes), cut) for cut, codes in found.items() if len(codes) == 1)
+    longest, before = sum(len(word.encode()) - len(word) for word in words), 0
+    while before < len(leftovers):
+        before = len(leftovers)
+        for code, word in enumerate(words):
+            for spelt in [leftover + word.encode() for leftover in leftovers]:
+                if len(spelt) - len(word) <= longest:
+                    found.setdefault(spelt[: len(word)], set()).add(code)
+                    leftovers.add(spelt[len(word) :])
+            if len(found) + len(leftovers) > len(words) + _MOST_CUTS:
+                return
+        yield from sorted((min(codes), cut) for cut, codes in found.items() if len(codes) == 1)
 
 
 @dataclass(frozen=True)
