@@ -1,5 +1,6 @@
 """The user's columns: found, checked, and selected in the form that `data/` reads."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from pyspark.errors import AnalysisException
@@ -81,18 +82,20 @@ def find_columns(frame: DataFrame, names: list[str], param: str) -> list[Found]:
     fields: dict[str, list[types.StructField]] = {}
     for field in frame.schema:
         fields.setdefault(field.name, []).append(field)
-    found = []
+    found, folded = [], {name.lower() for name in fields}
     for name in names:
         if len(fields.get(name, ())) > 1:
             raise InputError(f"{param} names '{name}', but several columns have that name.")
         if name in fields:
             found.append(Found(sql.col(quoted(name)), fields[name][0]))
             continue
-        try:
-            found.append(Found(sql.col(name), frame.select(name).schema[0]))
-        except AnalysisException:
-            hint = nearest(name, fields) or f" It has: {', '.join(fields)[:300]}."
-            raise InputError(f"The DataFrame has no column '{name}' ({param}).{hint}") from None
+        # PySpark logs a long stack trace for a name that fails, so a hopeless one is not tried.
+        if "." in name or "`" in name or name.lower() in folded:
+            with suppress(AnalysisException):
+                found.append(Found(sql.col(name), frame.select(name).schema[0]))
+                continue
+        hint = nearest(name, fields) or f" It has: {', '.join(fields)[:300]}."
+        raise InputError(f"The DataFrame has no column '{name}' ({param}).{hint}")
     return found
 
 

@@ -60,7 +60,7 @@ class Exchangeable(Fitted):
         `missing` is that of `toXGBoost`. Unless it is NaN, that export cannot score every NaN.
         """
         inputs = ExportInput(self._portable())
-        rows = inputs.frame(self._read_local(frame))
+        rows = inputs.frame(self._read_local(self._local_input().rows(frame)))
         if missing is None:
             missing = 0.0 if self._is_sparse and not self._space.has_missing else np.nan
         gaps = np.flatnonzero(rows.isna().any())

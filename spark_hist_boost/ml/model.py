@@ -1,9 +1,7 @@
 """What every model has: its features, its summary, and a step from features to scores."""
 
-import warnings
-from collections.abc import Callable, Sequence, Sized
-from dataclasses import asdict
-from datetime import UTC, datetime
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -11,13 +9,13 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 from pyspark.ml.linalg import DenseVector, Vector
-from pyspark.sql import DataFrame, Row, SparkSession
+from pyspark.sql import DataFrame
 
-from spark_hist_boost.data.features import Features, to_floats
+from spark_hist_boost.data.features import Features
 from spark_hist_boost.data.labels import Label
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.classes import OUTPUT_TYPES, Classes
-from spark_hist_boost.ml.columns import is_distributed
+from spark_hist_boost.ml.local_input import LocalInput
 from spark_hist_boost.ml.params import ClassParams, ColumnParams
 from spark_hist_boost.ml.persistence import Saveable
 from spark_hist_boost.ml.scoring import Outputs, Scoring, Vectors, checked_offsets
@@ -25,7 +23,6 @@ from spark_hist_boost.ml.summary import TrainingSummary
 from spark_hist_boost.serving import local
 from spark_hist_boost.serving.conversion import FeatureReader
 from spark_hist_boost.serving.schema import NUMBERS, InputSchema, Kind
-from spark_hist_boost.serving.zones import to_instants
 
 
 class Fitted(ColumnParams, Saveable):
@@ -38,6 +35,10 @@ class Fitted(ColumnParams, Saveable):
     @property
     def _space(self) -> InputSchema:
         return self._reader.schema
+
+    def _amend_schema(self, **fields: Any) -> None:
+        """With what only the jobs know of the input, such as how its file was written."""
+        self._reader = replace(self._reader, schema=replace(self._space, **fields))
 
     @property
     def numFeatures(self) -> int:
@@ -65,70 +66,30 @@ class Fitted(ColumnParams, Saveable):
 
     def scoreLocal(self, data: pd.DataFrame | np.ndarray) -> dict[str, np.ndarray]:
         """`transform` without Spark: an array for each output column, with a row for each row."""
+        data = self._local_input().rows(data)
         features = self._read_local(data)
         outputs = self._local_outputs(self._scores(features) + self._local_offsets(data))
         outputs |= {param: own(features).to_numpy() for param, own in self._vectors().items()}
         return {name: array for param, array in outputs.items() if (name := self._value(param))}
 
+    def _local_input(self) -> LocalInput:
+        return LocalInput(self._space, self._value("featuresCols"), self._value("featuresCol"))
+
     def _read_local(self, data: Any) -> Features:
-        """What `scoreLocal` takes, as the features of training."""
-        if is_distributed(data):
-            raise InputError("This takes a pandas DataFrame. For one of Spark's, use transform.")
-        if isinstance(data, list) and data and isinstance(data[0], Row):
-            rows = list(map(self._collected, data))
-            data = pd.DataFrame(rows, dtype=object) if isinstance(rows[0], dict) else rows
-        if isinstance(data, pd.DataFrame):
-            self._warn_of_sessions_zone(data)
+        """`data` is what `LocalInput.rows` gives."""
         names, vectors = self._value("featuresCols"), self._value("featuresCol")
         return local.read_rows(self._reader, data, names, vectors)
 
     def _read_row(self, value: Vector | Sequence[Any]) -> Features:
-        if is_distributed(value) or not isinstance(value, Sized) or getattr(value, "ndim", 1) != 1:
-            raise InputError(
-                f"This takes one row, not a {type(value).__name__}. For many rows use scoreLocal, "
-                "or transform in Spark."
-            )
-        if isinstance(value, Row):
-            value = self._collected(value)
-        if local.has_names(value, self._space):
-            return self._read_local(local.as_one_row(value))
-        return local.read_row(self._reader, value)
-
-    def _warn_of_sessions_zone(self, frame: pd.DataFrame) -> None:
-        """`toPandas` writes instants in its session's zone, and the frame does not say which."""
-        schema = self._space
-        slots = [slot for slot, kind in schema.typed_slots.items() if kind is Kind.TIMESTAMP]
-        if not slots or not (spark := SparkSession.getActiveSession()):
-            return
-        zone = spark.conf.get("spark.sql.session.timeZone") or schema.time_zone
-        for values in local.find_columns(frame, list(map(schema.name_of, slots))):
-            if values is not None and pd.api.types.is_datetime64_dtype(values):
-                times = to_floats(pa.array(values))
-                ours, theirs = (to_instants(times, own)[0] for own in (schema.time_zone, zone))
-                if not np.array_equal(ours, theirs, equal_nan=True):
-                    warnings.warn(
-                        f"'{values.name}' has no zone, so it is read in {schema.time_zone}, as in "
-                        f"training. If toPandas() wrote it in {zone}, add that with tz_localize.",
-                        stacklevel=4,
-                    )
-
-    def _collected(self, row: Row) -> Any:
-        """PySpark shows a Row's instants in this process's zone, whatever the session's is."""
-        names, schema = getattr(row, "__fields__", None), self._space
-        by_name = names and schema.names and not set(names).isdisjoint(schema.names)
-        instants = [slot for slot, kind in schema.typed_slots.items() if kind is Kind.TIMESTAMP]
-        zoned = set(map(schema.name_of, instants) if by_name else instants)
-        cells = {
-            key: own.astimezone(UTC) if key in zoned and isinstance(own, datetime) else own
-            for key, own in (row.asDict().items() if by_name else enumerate(row))
-        }
-        return cells if by_name else list(cells.values())
+        row = self._local_input().row(value)
+        if isinstance(row, Mapping):
+            return self._read_local(local.as_frame(row))
+        return local.read_row(self._reader, row)
 
     def _local_offsets(self, data: pd.DataFrame | np.ndarray) -> np.ndarray | float:
         if not (name := self._value("offsetCol")):
             return 0.0
-        frame = local.as_frame(data)
-        found = local.find_columns(frame, [name])[0] if isinstance(frame, pd.DataFrame) else None
+        found = local.find_columns(data, [name])[0] if isinstance(data, pd.DataFrame) else None
         if found is None:
             raise InputError(f"The data has no column '{name}' (offsetCol).")
         column, values = local.typed(name, found)

@@ -15,6 +15,11 @@ from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.columns import find_columns, require_spark
 from spark_hist_boost.ml.params import ColumnParams
 
+_NOT_PASSED_ON = {
+    "featuresCols": ", or use VectorAssembler",
+    "weightCol": ", or set it on OneVsRest",
+    "validationIndicatorCol": "",
+}
 _fit = OneVsRest._fit
 
 
@@ -23,12 +28,12 @@ def _checked_fit(self: OneVsRest, dataset: DataFrame) -> Any:
     classifier = self.getClassifier()
     if isinstance(classifier, ColumnParams):
         require_spark(dataset, "fit")
-        if classifier._value("featuresCols"):
-            raise InputError(
-                "OneVsRest passes on one vector column, and no featuresCols. Fit the "
-                f"{type(classifier).__name__} itself, which takes many classes, or use "
-                "VectorAssembler."
-            )
+        for param, remedy in _NOT_PASSED_ON.items():
+            if classifier._value(param) and not (param == "weightCol" and self.isSet(param)):
+                raise InputError(
+                    f"OneVsRest passes on one vector column, and no {param}. Fit the "
+                    f"{type(classifier).__name__} itself, which takes many classes{remedy}."
+                )
         find_columns(dataset, [self.getFeaturesCol()], "OneVsRest's own featuresCol")
         (label,) = find_columns(dataset, [self.getLabelCol()], "OneVsRest's own labelCol")
         label.plain("Under OneVsRest, label column", text=False)

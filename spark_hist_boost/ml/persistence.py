@@ -172,7 +172,7 @@ class _Reader(MLReader):
 
 class _LocalReader(_Reader):
     def load(self, path: str | os.PathLike[str]) -> Saveable:
-        """A pipeline of one stage, such as the train job's, stands for that stage."""
+        """A pipeline of one stage, such as the train job's, or a tuner stands for its model."""
         folder = Path(os.fspath(path).removeprefix("file:")).expanduser()
         if not folder.exists():
             remedy = "Copy it here, or use load" if "://" in str(path) else "Check the path"
@@ -181,6 +181,8 @@ class _LocalReader(_Reader):
             inner = [own.parent for own in sorted(folder.glob("*/metadata"))]
             remedy = f"Did you mean {inner[0]}?" if inner else "Give the folder that save wrote."
             raise InputError(f"{path} has no metadata/ of a saved model. {remedy}")
+        if (folder / "bestModel").is_dir():
+            return self.load(folder / "bestModel")
         stages = sorted(own.parent for own in folder.glob("stages/*/metadata"))
         if len(stages) > 1:
             raise InputError(

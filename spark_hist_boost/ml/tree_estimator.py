@@ -14,6 +14,7 @@ from spark_hist_boost.data.labels import ClassWeights, LabelMean
 from spark_hist_boost.data.survey import Survey
 from spark_hist_boost.gpu.program import move_to_gpu
 from spark_hist_boost.losses.metrics import Metric
+from spark_hist_boost.ml.columns import require_spark
 from spark_hist_boost.ml.constraints import constrained_settings
 from spark_hist_boost.ml.initial_model import Continuing
 from spark_hist_boost.ml.preparation import Preparation
@@ -38,6 +39,7 @@ class TreeEstimator(Continuing, TreeParams):
 
     def fitMultiple(self, dataset: DataFrame, paramMaps: Sequence[dict]) -> Iterator[Any]:
         """Maps that read the same columns read them once, and bin once for each distinct bins."""
+        require_spark(dataset, "fitMultiple")
         estimators = [self._one_of_many(each) for each in paramMaps]
         keys = [repr([own._wishes(), *map(own._value, INPUT_PARAMS)]) for own in estimators]
 

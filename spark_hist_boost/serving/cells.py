@@ -6,9 +6,9 @@ cells are missing, and names the first of the others.
 
 import re
 from collections.abc import Sequence
+from datetime import UTC, datetime
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -16,8 +16,13 @@ from spark_hist_boost.data import times
 from spark_hist_boost.data.features import to_floats
 
 _NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
-_WITH_COMMA = r"^([^.]*|[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?)$"  # a point may only group
-_DIGITS = {"yyyy": "%Y", "yy": "%y", "MM": "%m", "dd": "%d", "HH": "%H", "mm": "%M", "ss": "%S"}
+_GAPS = "'\u2019 \u00a0\u202f\u2009"  # which may group digits under either decimal mark
+# By the first letter of a field in Spark's patterns, and by the fields that differ from theirs.
+_FIELDS = {
+    **{"y": "%Y", "yy": "%y", "M": "%m", "MMM": "%b", "MMMM": "%B", "d": "%d", "D": "%j"},
+    **{"H": "%H", "h": "%I", "a": "%p", "m": "%M", "s": "%S", "S": "%f"},
+    **dict.fromkeys("XxZ", "%z"),
+}
 
 
 def present(cells: pa.Array, missing: Sequence[str]) -> pa.Array:
@@ -31,34 +36,63 @@ def read_booleans(cells: pa.Array) -> np.ndarray:
     return to_floats(pc.index_in(pc.utf8_lower(cells), pa.array(["false", "true"])))
 
 
-def read_numbers(cells: pa.Array, *, decimal_comma: bool = False) -> np.ndarray:
-    """Under a decimal point no grouping is read, since `1,234` might come from another file."""
-    if decimal_comma:
-        plain = pc.replace_substring(pc.replace_substring(cells, ".", ""), ",", ".")
-        cells = pc.if_else(pc.match_substring_regex(cells, _WITH_COMMA), plain, None)
-    numbers = to_floats(pc.if_else(pc.match_substring_regex(cells, _NUMBER), cells, None))
+def read_numbers(cells: pa.Array, mark: str | None = None) -> np.ndarray:
+    """Without a known decimal `mark` it is a point, and `1,234`, which fits both, is not read."""
+    point, group = mark or ".", f"[{'.' if mark == ',' else ','}{_GAPS}]"
+    plain = pc.replace_substring(cells, "\u2212", "-")
+    grouped = rf"^[-+]?[1-9]\d{{0,2}}({group}\d{{3}})+([{point}]\d*)?$"
+    joined = pc.replace_substring_regex(plain, group, "")
+    plain = pc.if_else(pc.match_substring_regex(plain, grouped), joined, plain)
+    if mark == ",":
+        plain = pc.replace_substring(pc.replace_substring(plain, ".", " "), ",", ".")
+    elif mark is None:
+        plain = pc.if_else(pc.match_substring_regex(cells, r"^\D?\d+,\d{3}$"), None, plain)
+    numbers = to_floats(pc.if_else(pc.match_substring_regex(plain, _NUMBER), plain, None))
     return np.where(np.isnan(numbers), read_booleans(cells), numbers)
+
+
+def numbers_among(missing: Sequence[str]) -> list[float]:
+    """Such as -999. Once a cell is a number, nothing tells it from -999.0."""
+    return [float(token) for token in missing if re.fullmatch(r"[-+]?\d+(\.\d*)?", token)]
 
 
 def read_times(cells: pa.Array, pattern: str | None) -> tuple[np.ndarray, np.ndarray]:
     """Seconds since 1970, and which cells have a zone. Those are instants, the rest readings."""
-    seconds = to_floats(times.read_times(cells, pattern)).copy()
-    if pattern and is_compact(pattern):
-        digits = pc.if_else(pc.equal(pc.utf8_length(cells), len(pattern)), cells, None).to_pandas()
-        form = re.sub("|".join(_DIGITS), lambda field: _DIGITS[field[0]], pattern)
-        found = to_floats(pa.array(pd.to_datetime(digits, format=form, errors="coerce")))
-        seconds = np.where(np.isnan(seconds), found, seconds)
+    seconds = to_floats(times.read_times(cells, pattern))
+    if pattern:
+        unread = pc.if_else(np.isnan(seconds), cells, None).dictionary_encode()
+        told = pa.array([_as_told(own, pattern) for own in unread.dictionary.to_pylist()], "double")
+        seconds = np.fmin(seconds, to_floats(told.take(unread.indices)))
     signs = pc.struct_field(pc.extract_regex(cells, times.DATE), "sign")
     zoned = pc.or_(pc.not_equal(signs, ""), pc.match_substring_regex(cells, "(?i)(z|utc|gmt)$"))
-    return seconds, np.asarray(zoned.fill_null(False))
+    return seconds.copy(), np.asarray(zoned.fill_null(False))
+
+
+def _as_told(cell: str, pattern: str) -> float | None:
+    """A spelling that only its pattern describes, such as yyyyMMdd. The jobs give it to Spark."""
+
+    def translated(field: re.Match) -> str:
+        return _FIELDS.get(field[0], _FIELDS.get(field[1], "%?")) if field[1] else field[2]
+
+    form = re.sub(r"([a-zA-Z])\1*|'([^']*)'", translated, pattern.replace("%", "%%"))
+    try:
+        time = datetime.strptime(cell, form)
+    except (ValueError, re.error):
+        return None
+    if is_compact(pattern) and len(cell) != len(pattern):  # strptime would take 2024111 too
+        return None
+    # Spark's two-digit years are all in this century, and its times of day on 1970-01-01.
+    year = time.year if "%Y" in form else 2000 + time.year % 100 if "%y" in form else 1970
+    return time.replace(year, tzinfo=time.tzinfo or UTC).timestamp()
 
 
 def is_compact(pattern: str) -> bool:
     """Whether it gives only digits, as yyyyMMdd does. A CSV reader takes those for a number."""
-    return bool(re.fullmatch(f"({'|'.join(_DIGITS)})+", pattern))
+    return bool(re.fullmatch("(yy|MM|dd|DDD|HH|mm|ss|SSS)+", pattern))
 
 
 def as_digits(numbers: pa.Array, length: int) -> pa.Array:
     """With the leading zeros that the numbers lost."""
-    cells = [None if np.isnan(own) else f"{own:0{length}.15g}" for own in to_floats(numbers)]
-    return pa.array(cells, pa.string())
+    if not pa.types.is_integer(numbers.type):
+        numbers = pa.array([None if np.isnan(own) else f"{own:.15g}" for own in to_floats(numbers)])
+    return pc.utf8_lpad(numbers.cast(pa.string()), length, "0")

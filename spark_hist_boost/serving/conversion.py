@@ -62,7 +62,7 @@ class FeatureReader:
                 raise self._mismatch(slot, "part of a numeric vector")
             if kind is Kind.FLOAT and plain.get(slot) is not Kind.FLOAT:
                 floats.append(slot)
-        missing = _missing_numbers(self.schema)
+        missing = cells.numbers_among(self.schema.cells.missing) if self.schema.cells else []
         return Conversion(self.schema, inputs, match, steps, floats, missing)
 
     def read_matrix(self, numbers: Matrix, title: str) -> Features:
@@ -78,8 +78,11 @@ class FeatureReader:
         """What turns a plain column into the type of training; None if it needs nothing."""
         trained, given = self.schema.kind_of(slot), column.kind
         from_file = self.schema.cells is not None  # so a CSV reader's guess of the type is undone
-        if trained is Kind.TEXT and from_file and column.has_nan:
-            self._check_lost_words(slot)
+        if trained is Kind.TEXT and from_file:
+            if column.has_nan:
+                self._check_lost_words(slot)
+            if given in (Kind.TEXT, Kind.MIXED, *NUMBERS):
+                return partial(self._text_from_cells, slot, column)
         if given is trained or (given in NUMBERS and trained in (*NUMBERS, None)):
             return None
         if given is Kind.NULL:
@@ -94,8 +97,6 @@ class FeatureReader:
             return partial(self._times_from_text, slot)
         if is_written and (trained is Kind.BOOLEAN or (trained in NUMBERS and from_file)):
             return partial(self._numbers_from_text, slot)
-        if trained is Kind.TEXT and given in NUMBERS and from_file:
-            return partial(self._text_from_numbers, slot, column)
         lost_text = trained is Kind.TEXT and given in (Kind.NUMBER, Kind.MIXED)
         raise self._mismatch(slot, column.type_in_words, _AS_TEXT * lost_text)
 
@@ -165,8 +166,7 @@ class FeatureReader:
         if own is None:
             numbers = cells.read_booleans(written)
         else:
-            has_commas = self.schema.name_of(slot) in own.comma_columns
-            numbers = cells.read_numbers(written, decimal_comma=has_commas)
+            numbers = cells.read_numbers(written, own.decimal_marks.get(self.schema.name_of(slot)))
         self._check_read(slot, written, numbers, "Convert the column first.")
         return pa.array(numbers)
 
@@ -181,15 +181,28 @@ class FeatureReader:
         for cell in written.filter(np.isnan(values)).drop_null()[:1].to_pylist():
             raise self._mismatch(slot, f"a string such as {cell!r}", remedy)
 
-    def _text_from_numbers(self, slot: int, column: InputColumn, values: pa.Array) -> pa.Array:
-        """The categories that a CSV reader took for numbers: 7 is `007`, unless `07` is one too."""
+    def _text_from_cells(self, slot: int, column: InputColumn, values: pa.Array) -> pa.Array:
+        """A CSV reader leaves the spaces around a cell, and types a long file in pieces."""
         if slot not in self.vocabularies:
             return _nulls(pa.string(), values)
-        words, given = self.vocabularies[slot], to_floats(values) + 0.0
+        if column.kind in NUMBERS:
+            return self._text_from_numbers(slot, column, to_floats(values))
+        words = self.vocabularies[slot]
+        if words.equals(pc.utf8_trim_whitespace(words)):
+            values = pc.utf8_trim_whitespace(values.cast(pa.string()))
+        if column.kind is Kind.TEXT:
+            return values
+        return pc.coalesce(
+            self._text_from_numbers(slot, column, cells.read_numbers(values)), values
+        )
+
+    def _text_from_numbers(self, slot: int, column: InputColumn, given: np.ndarray) -> pa.Array:
+        """The categories that a CSV reader took for numbers: 7 is `007`, unless `07` is one too."""
+        words, given = self.vocabularies[slot], given + 0.0
         read = cells.read_booleans if column.kind is Kind.BOOLEAN else cells.read_numbers
         numbers = read(cells.present(words, ())) + 0.0
         words, numbers = words.filter(~np.isnan(numbers)), numbers[~np.isnan(numbers)]
-        if not len(words):
+        if not len(words) and column.kind is not Kind.MIXED:
             raise self._mismatch(slot, column.type_in_words, _AS_TEXT)
         distinct, counts = np.unique(numbers, return_counts=True)
         doubtful = distinct[(counts > 1) | (np.abs(distinct) >= _EXACT_UP_TO)]
@@ -222,7 +235,7 @@ class Conversion:
         schema, moved, recodings = self.schema, self.match.moved, self.match.recodings
         numbers = with_slots_moved(features.numbers, moved)
         if missing := self.missing:
-            slots = [slot for slot in range(schema.width) if schema.kind_of(slot) in NUMBERS]
+            slots = [s for s in schema.plain_slots if schema.kind_of(s) is Kind.NUMBER]
             numbers = _changed(numbers, slots, lambda x: np.where(np.isin(x, missing), np.nan, x))
         if self.floats:
             with np.errstate(over="ignore"):
@@ -259,14 +272,6 @@ class Conversion:
 
 def _nulls(kind: pa.DataType, column: pa.Array) -> pa.Array:
     return pa.nulls(len(column), kind)
-
-
-def _missing_numbers(schema: InputSchema) -> list[float]:
-    """Such as -999, where the train job was told that it stands for a missing value."""
-    if schema.cells is None:
-        return []
-    numbers = cells.read_numbers(pa.array(schema.cells.missing, pa.string()))
-    return numbers[~np.isnan(numbers)].tolist()
 
 
 def _changed(

@@ -25,7 +25,7 @@ from spark_hist_boost.data.runs import offsets_of
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.serving.conversion import FeatureReader
 from spark_hist_boost.serving.matching import find_features
-from spark_hist_boost.serving.schema import NUMBERS, InputColumn, Inputs, InputSchema, Kind
+from spark_hist_boost.serving.schema import NUMBERS, InputColumn, Inputs, Kind
 
 Typed = tuple[InputColumn, pa.Array]
 
@@ -44,8 +44,14 @@ _KINDS = [
 
 
 def as_frame(data: Any) -> Any:
-    """An Arrow table's columns have names, which an array of its rows would lose."""
-    return data.to_pandas() if isinstance(data, pa.Table | pa.RecordBatch) else data
+    """Arrow's columns and a dict's keys are names, which an array of the rows would lose."""
+    if isinstance(data, pa.Table | pa.RecordBatch):
+        return data.to_pandas()
+    if isinstance(data, list) and data and isinstance(data[0], Mapping):
+        return pd.DataFrame(data, dtype=object)
+    if isinstance(data, Mapping):  # one row
+        return pd.DataFrame(np.fromiter(data.values(), object)[None], None, list(data), object)
+    return data
 
 
 def read_rows(
@@ -55,7 +61,7 @@ def read_rows(
 
     `columns` and `vectors` are the model's `featuresCols` and `featuresCol`.
     """
-    data, title = as_frame(data), "the data"
+    title = "the data"
     if isinstance(data, pd.DataFrame):
         return _read_frame(reader, data, columns, vectors)
     if hasattr(data, "tocsr"):
@@ -63,24 +69,12 @@ def read_rows(
         rows.sum_duplicates()  # which also sorts each row's slots
         parts = rows.data.astype(float), rows.indices.astype(np.int32), rows.indptr.astype(np.int64)
         return reader.read_matrix(SparseMatrix(*parts, rows.shape[1]), title)
-    if hasattr(data, "columns") or np.ndim(data) != 2:
+    cells = np.array(data, object) if isinstance(data, list) else data  # rows may be ragged
+    if hasattr(data, "columns") or np.ndim(cells) != 2:
         raise InputError("The data must be a pandas DataFrame, or an array of rows.")
     if type(data) is np.ndarray and data.dtype.kind in "biuf" and _takes_vectors(reader):
         return reader.read_matrix(DenseMatrix(np.asarray(data, float)), title)
     return _read_by_position(reader, pd.DataFrame(data), title)
-
-
-def has_names(row: Any, schema: InputSchema) -> bool:
-    """Whether the row is a dict or a Series whose keys are meant as names of columns."""
-    if isinstance(row, pd.Series):
-        places = find_features(schema.names, list(map(str, row.index)))
-        return any(place is not None for place in places)
-    return isinstance(row, Mapping)
-
-
-def as_one_row(row: Mapping | pd.Series) -> pd.DataFrame:
-    cells = np.fromiter((own for _, own in row.items()), object)
-    return pd.DataFrame(cells[None], columns=list(row.keys()), dtype=object)
 
 
 def read_row(reader: FeatureReader, row: Any) -> Features:
@@ -136,7 +130,7 @@ def _read_frame(
     """By the columns' names; else from the column of vectors; else by position."""
     (found,) = find_columns(frame, [vectors])
     assembled = [] if found is None else [typed("", found)]
-    assembled = [own for own in assembled if own[0].kind is Kind.VECTOR]
+    assembled = [own for own in assembled if own[0].kind is Kind.VECTOR or frame.empty]
     absent: list[str] = []
     for names in filter(None, (columns, reader.schema.names)):
         named = dict(zip(names, find_columns(frame, names), strict=True))
@@ -173,6 +167,9 @@ def _read_by_position(reader: FeatureReader, frame: pd.DataFrame, title: str) ->
 def _read(
     reader: FeatureReader, parts: list[Typed], title: str, *, assembled: bool = False
 ) -> Features:
+    if not len(parts[0][1]):  # without rows, pandas cannot tell a column of vectors from others
+        text = dict.fromkeys(reader.schema.text_slots, pa.array([], pa.string()))
+        return Features(DenseMatrix(np.empty((0, reader.schema.width))), text)
     inputs = Inputs([column for column, _ in parts], title, assembled)
     return reader.conversion(inputs).read([values for _, values in parts])
 
@@ -183,8 +180,8 @@ def _takes_vectors(reader: FeatureReader) -> bool:
 
 def typed(name: str, values: pd.Series) -> Typed:
     column, array = _typed(name, values)
-    if array.null_count and column.kind in (Kind.TEXT, Kind.NULL):
-        absent = values[values.isna()].to_numpy(object)
+    if array.null_count:
+        absent = values.array[values.isna().to_numpy()]
         column = replace(column, has_nan=any(isinstance(own, float) for own in absent))
     return column, array
 

@@ -56,7 +56,8 @@ class Match:
             ]
         columns = [_with_width(schema, columns, place) for place in range(len(columns))]
         given = InputSchema.of(replace(inputs, columns=columns))
-        schema.check_width(given.width, inputs.title)
+        if given.width != schema.width:
+            schema.check_width(given.width, inputs.title, _other_names(schema, given))
         if schema.widths and given.widths and given.widths != schema.widths:
             raise InputError(
                 f"{inputs.title} had the widths {schema.widths} in training, not {given.widths}."
@@ -137,6 +138,16 @@ def _with_width(schema: InputSchema, columns: list[InputColumn], place: int) -> 
         f"Feature column '{column.name}' has type {column.type_name}, but must be a plain value, "
         "as it was in training."
     )
+
+
+def _other_names(schema: InputSchema, given: InputSchema) -> str:
+    """Sentences on the slots that only one side has, if both sides name theirs."""
+    before, now = (dict.fromkeys(own.assembled_names().values()) for own in (schema, given))
+    lacked, added = (
+        [n for n in own if n not in other] for own, other in [(before, now), (now, before)]
+    )
+    sentences = {" It lacks": lacked, " Training had no": added} if before and now else {}
+    return "".join(f"{start} {listing(names)}." for start, names in sentences.items() if names)
 
 
 def _moved_slots(schema: InputSchema, given: InputSchema, title: str) -> dict[int, int]:

@@ -85,7 +85,7 @@ class CellFormat:
 
     missing: list[str]  # the cells that count as empty, in any letter case
     time_patterns: dict[str, str] = field(default_factory=dict)  # by column, as in `read_times`
-    comma_columns: list[str] = field(default_factory=list)  # those with decimal commas
+    decimal_marks: dict[str, str] = field(default_factory=dict)  # of the columns that needed one
 
 
 @dataclass(frozen=True)
@@ -140,6 +140,12 @@ class InputSchema:
         """Those known to have held something other than doubles."""
         return dict.fromkeys(self.text_slots, Kind.TEXT) | (self.kinds or {})
 
+    @cached_property
+    def plain_slots(self) -> list[int]:
+        """Those that are named columns of their own."""
+        starts = self.slot_names.starts[:-1].tolist()
+        return [own for place, own in enumerate(starts) if not (self.widths and self.widths[place])]
+
     def name_of(self, slot: int) -> str:
         return name_of(slot, self.slot_names if self.widths else self.names)
 
@@ -157,9 +163,11 @@ class InputSchema:
                 names[slot] = f"{self.names[place]}_{own}"
         return names
 
-    def check_width(self, width: int, title: str) -> None:
+    def check_width(self, width: int, title: str, detail: str = "") -> None:
         if width != self.width:
-            raise InputError(f"The model has {self.width} features, but '{title}' has {width}.")
+            raise InputError(
+                f"The model has {self.width} features, but '{title}' has {width}.{detail}"
+            )
 
     def to_state(self) -> dict[str, Any]:
         """Plain JSON."""
@@ -168,8 +176,8 @@ class InputSchema:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "InputSchema":
-        """Format version 1 has only the first fields. The others' defaults keep its scores."""
-        saved = cls(**state)
+        """Format version 1 has only the first fields. It keeps its scores, and so its spelling."""
+        saved = cls(**{"exact_categories": True} | state)
         kinds = saved.kinds and {int(slot): Kind(kind) for slot, kind in saved.kinds.items()}
         return replace(
             saved,

@@ -116,6 +116,8 @@ def test_other_slots_are_refused_by_name(trees, first):
         trees.transform(assembled(first, "y", "a", "code"))
     with pytest.raises(InputError, match="'y', where training had 'a'"):
         trees.copy().setFeaturesCols(["b", "y", "code"]).transform(first)
+    with pytest.raises(InputError, match=r"has 2\. It lacks 'a', 'b'\. Training had no 'y'\."):
+        trees.transform(assembled(first, "y", "code"))
 
 
 def test_renamed_columns_stand_for_the_old_ones_in_order(trees, first, expected):
@@ -274,3 +276,6 @@ def test_one_vs_rest_with_plain_columns_gets_its_remedy(rows):
         OneVsRest(classifier=HistBoostClassifier(featuresCols=["a", "b"])).fit(rows)
     with pytest.raises(InputError, match=r"no column 'features' \(OneVsRest's own featuresCol\)"):
         OneVsRest(classifier=HistBoostClassifier(featuresCol="vector")).fit(rows)
+    for param in "weightCol", "validationIndicatorCol":
+        with pytest.raises(InputError, match=f"no {param}. Fit the HistBoostClassifier itself"):
+            OneVsRest(classifier=HistBoostClassifier(**{param: "a"})).fit(rows)

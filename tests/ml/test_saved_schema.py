@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from pyspark.sql import Row
 
 from spark_hist_boost import HistBoostRegressionModel, HistBoostRegressor, InputError
 
@@ -36,6 +37,35 @@ def test_format_1_knows_no_types_and_takes_times_as_utc_or_as_seconds():
     seconds = ROWS.moment.astype("int64") / 1e9
     for moments in ROWS.moment, ROWS.moment.dt.tz_localize("UTC"), seconds:
         assert predictions(load(1), ROWS.assign(moment=moments)) == recorded(1)
+
+
+def test_format_1_keeps_its_exact_spelling():
+    shouted, unknown = ROWS.assign(colour=ROWS.colour.str.upper()), ROWS.assign(colour="other")
+    assert predictions(load(1), shouted) == predictions(load(1), unknown) != recorded(1)
+    assert predictions(load(2), shouted) == recorded(2)
+
+
+def test_rows_are_read_by_their_names_in_any_case_or_as_renamed():
+    instants = [own.to_pydatetime() for own in ROWS.moment.dt.tz_localize("Asia/Tokyo")]
+    # As collect() gives them: in the zone of this process, and without it.
+    moments = [own.astimezone().replace(tzinfo=None) for own in instants]
+    cells = list(zip(moments, ROWS.colour, ROWS.code, strict=True))
+    shouted = [Row(CODE=code, COLOUR=colour, MOMENT=moment) for moment, colour, code in cells]
+    renamed = [Row(n=code, c=colour, t=moment) for moment, colour, code in cells]
+    for model, rows in (load(2), shouted), (load(2).setFeaturesCols(["t", "c", "n"]), renamed):
+        assert predictions(model, rows) == list(map(model.predict, rows)) == recorded(2)
+
+
+def test_a_series_or_a_named_tuple_is_read_by_its_names():
+    model, turned = load(2), ROWS.iloc[:, ::-1]
+    for rows in [row for _, row in turned.iterrows()], list(turned.itertuples(index=False)):
+        assert predictions(model, rows) == list(map(model.predict, rows)) == recorded(2)
+
+
+def test_a_tuner_loads_as_its_best_model(tmp_path):
+    (tmp_path / "metadata").mkdir()
+    shutil.copytree(SAVED / "format-2" / "times", tmp_path / "bestModel")
+    assert predictions(HistBoostRegressionModel.loadLocal(tmp_path), ROWS) == recorded(2)
 
 
 def test_format_2_keeps_its_types_and_its_zone():

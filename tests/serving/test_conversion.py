@@ -196,14 +196,40 @@ def from_csv(*cells):
     [
         (Kind.NUMBER, CSV, [" 1.5", "?", "1e3", "na"], [1.5, NAN, 1000, NAN]),
         (Kind.NUMBER, CellFormat(["-999"]), ["-999", "4"], [NAN, 4]),
-        (Kind.NUMBER, CellFormat([], comma_columns=["x"]), ["1,5", "1.234,5"], [1.5, 1234.5]),
+        (Kind.BOOLEAN, CellFormat(["0"]), ["true", "false"], [1, 0]),
+        (Kind.NUMBER, CSV, ["1,234.5", "1,234,567", "\u22121 234"], [1234.5, 1234567, -1234]),
+        (Kind.NUMBER, CellFormat([], {}, {"x": "."}), ["1,234", "1.5"], [1234, 1.5]),
+        (Kind.NUMBER, CellFormat([], {}, {"x": ","}), ["1,5", "1.234,5"], [1.5, 1234.5]),
         (Kind.TIMESTAMP, CSV, [" 2024-06-01 00:01 ", "?", "NA"], [JUNE + 60, NAN, NAN]),
         (Kind.DATE, CellFormat([], {"x": "d/M/yyyy"}), ["01/06/2024"], [JUNE]),
         (Kind.DATE, CellFormat([], {"x": "ddMMyyyy"}), ["01062024", ""], [JUNE, NAN]),
+        (Kind.DATE, CellFormat([], {"x": "yyMMdd"}), ["990601"], [4083955200]),
+        (Kind.TIMESTAMP, CellFormat([], {"x": "yyyyMMdd'T'HH"}), ["20240601T01"], [JUNE + 3600]),
+        (Kind.TIMESTAMP, CellFormat([], {"x": "HHmm"}), ["0130", "1000"], [5400, 36000]),
     ],
 )
 def test_cells_of_a_file_are_read_as_the_jobs_read_them(kind, cells, written, expected):
     np.testing.assert_equal(read(reader_of(kind, cells=cells), from_csv(*written)), expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "cells", "cell"),
+    [
+        (Kind.NUMBER, CSV, "1,234"),
+        (Kind.NUMBER, CSV, "1,5"),
+        (Kind.NUMBER, CellFormat([], {}, {"x": ","}), "1.5"),
+        (Kind.DATE, CellFormat([], {"x": "yyyyMMdd"}), "1717200000000"),
+        (Kind.DATE, CellFormat([], {"x": "yyyyMMdd"}), "2024111"),
+    ],
+)
+def test_a_cell_that_the_file_of_training_would_not_have_is_refused(kind, cells, cell):
+    with pytest.raises(InputError, match=f"'x' was .* such as '0?{cell}'"):
+        read(reader_of(kind, cells=cells), [cell])
+
+
+def test_the_spaces_around_a_cell_do_not_make_two_categories_alike():
+    reader = reader_of(Kind.TEXT, ["US", "us"], cells=CSV)
+    np.testing.assert_equal(read(reader, from_csv(" us", " US", "Us")), [1, 0, NAN])
 
 
 def test_categories_that_pandas_took_for_numbers_or_booleans():
@@ -212,15 +238,16 @@ def test_categories_that_pandas_took_for_numbers_or_booleans():
     np.testing.assert_equal(read(reader, from_csv("False", "True")), [5, NAN])
     with pytest.raises(InputError, match=r"'x' .* '01', '1'.*dtype=str"):
         read(reader, from_csv("01"))
-    with pytest.raises(InputError, match="'x' was a string in training, not a mix of int, str"):
-        read(reader, pd.Series([7, "A3"]))  # as from a long file, which pandas types in pieces
+    in_pieces = pd.Series([7, "007", "A3", 12.0, 5, None])  # as pandas types a long file
+    np.testing.assert_equal(read(reader, in_pieces), [0, 0, 4, 3, NAN, NAN])
 
 
 def test_a_category_that_pandas_took_for_nan_is_not_scored_as_missing():
-    reader = reader_of(Kind.TEXT, ["Brick", "None"], cells=CSV)
+    reader = reader_of(Kind.TEXT, ["Brick", "None", "2"], cells=CSV)
     np.testing.assert_equal(read(reader, ["None", None]), [1, NAN])
-    with pytest.raises(InputError, match=r"'x' has the category 'None'.*keep_default_na=False"):
-        read(reader, from_csv("Brick", "None"))
+    for other in "Brick", "2":
+        with pytest.raises(InputError, match=r"'x' has the category 'None'.*keep_default_na=False"):
+            read(reader, from_csv(other, "None"))
 
 
 def test_a_frames_columns_are_found_by_name():
@@ -232,10 +259,8 @@ def test_a_frames_columns_are_found_by_name():
 
     assert rows("B ", "c", "c", "A", "a") == [[4, 0]]
     table = pa.table({"b": [1], "a": [2]})
-    assert matrix(local.read_rows(reader, table, None, "features")).tolist() == [[2, 1]]
-    for row in {"b": 1, "a": 2}, pd.Series({"b": 1, "a": 2}):
-        assert local.has_names(row, reader.schema)
-        assert matrix(local.read_rows(reader, local.as_one_row(row), None, "")).tolist() == [[2, 1]]
+    for data in table, table.to_pylist(), {"b": 1, "a": 2}:
+        assert matrix(local.read_rows(reader, local.as_frame(data), None, "")).tolist() == [[2, 1]]
     with pytest.raises(InputError, match="several columns named 'a'"):
         rows("a", "b", "a")
     with pytest.raises(InputError, match="lacks the features 'b'"):
@@ -255,6 +280,13 @@ def test_sparse_rows_in_any_form():
     vectors = pd.DataFrame({"id": 0, "features": [Vectors.sparse(3, {1: 2}), Vectors.dense(x[1])]})
     for data in scipy.sparse.csc_matrix(x), vectors, x.tolist(), pd.DataFrame(x):
         np.testing.assert_equal(matrix(local.read_rows(reader, data, None, "features")), x)
+
+
+def test_a_frame_without_rows_has_no_features():
+    with_vector = FeatureReader(InputSchema(3, ["a", "v"], [0], [0, 2]))
+    for reader in with_vector, FeatureReader(InputSchema(3, [], [])):
+        frame = pd.DataFrame(columns=["a", "v", "features", "other"])
+        assert matrix(local.read_rows(reader, frame, None, "features")).shape == (0, 3)
 
 
 def vectors_of(names, values):
