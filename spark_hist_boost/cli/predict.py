@@ -40,6 +40,7 @@ def predict(spark: SparkSession, options: PredictOptions) -> None:
     replaceable = names if options.overwrite else []
     with writing_results("predict", output.parent, names, inputs, replaceable) as scratch:
         model, layout = load_stages(spark, options.model)[-1], load_layout(spark, options.model)
+        model._amend_schema(exact_categories=False)  # as this job always scored format version 1
         spelling = options.inheriting(layout.spelling)
         table = read_table(Request(spark, options.data, spelling, layout))
         is_csv = output.name.lower().endswith(".csv")

@@ -6,14 +6,31 @@ from pyspark.ml import PipelineModel
 from pyspark.ml.util import DefaultParamsReader
 from pyspark.sql import SparkSession
 
-from spark_hist_boost.cli.files.table import Layout
+from spark_hist_boost.cli.files.cell_types import DECIMAL_READINGS
+from spark_hist_boost.cli.files.spelling import MISSING_TOKENS
+from spark_hist_boost.cli.files.table import Kind, Layout
 from spark_hist_boost.cli.saved_classes import check_classes
 from spark_hist_boost.cluster.failures import blaming_input
 from spark_hist_boost.cluster.storage import HadoopPath
 from spark_hist_boost.cluster.versions import metadata_context
 from spark_hist_boost.errors import InputError
+from spark_hist_boost.serving.schema import CellFormat
 
 LAYOUT = "input.json"
+
+
+def teach_cells(model: Any, layout: Layout, file_format: str) -> None:
+    """So that the model reads its text file's cells as the jobs do, however they reach it."""
+    if file_format not in ("csv", "json"):
+        return
+    missing, readings = layout.spelling.get("missing"), layout.readings.items()
+    marks = {reading: mark for mark, reading in DECIMAL_READINGS.items()}
+    cells = CellFormat(
+        missing=MISSING_TOKENS if missing is None else missing,
+        time_patterns={name: own for name, own in readings if layout.kinds[name] is Kind.TIME},
+        decimal_marks={name: marks[own] for name, own in readings if own in marks},
+    )
+    model._amend_schema(cells=cells, time_zone="UTC")
 
 
 def save_model(model: Any, layout: Layout, folder: HadoopPath) -> None:

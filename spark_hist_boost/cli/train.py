@@ -27,7 +27,7 @@ from spark_hist_boost.cli.results import (
     input_of,
     writing_results,
 )
-from spark_hist_boost.cli.saved import save_model
+from spark_hist_boost.cli.saved import save_model, teach_cells
 from spark_hist_boost.cluster.failures import blaming_input
 from spark_hist_boost.cluster.storage import HadoopPath
 from spark_hist_boost.errors import InputError
@@ -69,6 +69,7 @@ def train(spark: SparkSession, options: TrainOptions) -> None:
             model, tuning = estimators.fit(estimator, data)
         fitted = time.monotonic()
         say(f"Trained in {fitted - ready:.1f} s on {', then '.join(model.summary.transports)}")
+        teach_cells(model, data.layout, data.format)
         metrics, saved, layout = _test_metrics(data, model), model, data.layout
         tested = time.monotonic()
         failure = None if metrics else data.warnings[-1]
@@ -98,6 +99,7 @@ def _refitted(
     say("Training the model to save on all rows (--no-refit saves the tested one)")
     with showing_progress(spark):
         model = estimators.refit(estimator, tested, data)
+    teach_cells(model, data.layout, data.format)
     ranges = time_ranges(data.everything, list(data.layout.kinds))
     return model, replace(data.layout, time_ranges=ranges)
 

@@ -19,6 +19,7 @@ from spark_hist_boost.cli.files.table import Kind, Layout, Request, Table, Typed
 from spark_hist_boost.cli.names import column
 from spark_hist_boost.data import times
 from spark_hist_boost.errors import InputError
+from spark_hist_boost.serving.cells import numbers_among
 
 NA_KEPT, NA_LOST = "NA as a value", "NA as missing"
 DECIMAL_READINGS = {".": "decimal points", ",": "decimal commas"}
@@ -160,6 +161,10 @@ class _Column:
         plain = F.translate(self._value, f"\u2212{mark}.,{_GAPS}", "-.")
         is_open = shapes & ({",", "1,234", "1.234"} if mark == "," else {"1,234"})
         number = plain.cast("long" if shapes == {"whole"} else "double")
+        # --missing -999 also covers -999.0. In the features that it scores, the model sees to that.
+        is_ours = not self._layout.kinds or (self.trained and self.name in self._layout.labels)
+        if is_ours and (codes := numbers_among(self._flags.missing or ())):
+            number = F.when(~number.isin(codes), number)
         return number, DECIMAL_READINGS[mark] if is_open else None
 
     def _times(self) -> Typed:
