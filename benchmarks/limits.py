@@ -56,13 +56,13 @@ def kernel_calls(rows: int, precision: str) -> dict[str, Any]:
     bins = rng.integers(BINS, size=(rows, COLUMNS), dtype=np.uint8)
     pairs = rng.integers(-(2**11), 2**11, size=(rows, 2))
     starts = np.arange(COLUMNS + 1) * BINS
-    builder = DenseBuilder(bins[None], Packing.of(starts), in_words=in_words)
+    builder = DenseBuilder(bins[None], Packing.of(starts))
     lanes = (1,) if in_words else (1, 2, 3, 4)
     cells = aligned_zeros(COLUMNS * STRIDE * len(lanes))
 
     def build_all(nodes: list[np.ndarray]) -> None:
         for node in nodes:
-            builder.build(node, pairs, starts)
+            builder.build(node, pairs, starts, in_words=in_words)
 
     calls: dict[str, Any] = {precision: partial(bare_updates, bins, rows, cells, lanes)}
     for share in NODE_SHARES:

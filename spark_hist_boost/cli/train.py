@@ -33,7 +33,7 @@ from spark_hist_boost.cluster.storage import HadoopPath
 from spark_hist_boost.errors import InputError
 
 # Columns follow from the flags. Setting the others, even to their defaults, can conflict.
-_NOT_SPELT_OUT = ("Col", "Cols", "treeLearner", "threshold", "alpha")
+_NOT_SPELT_OUT = ("Col", "Cols", "treeLearner", "threshold", "alpha", "minSumHessian")
 
 
 def main(argv: Sequence[str], prog: str = "train.py") -> int:

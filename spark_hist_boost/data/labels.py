@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from spark_hist_boost.data.features import to_floats
 from spark_hist_boost.data.rows import Rows
 from spark_hist_boost.errors import InputError
+from spark_hist_boost.losses.elementary import exp_of, log_of
 from spark_hist_boost.losses.exact import ExactSum, weighted_sum
 from spark_hist_boost.losses.loss import NEGATIVE, NO_CLASS, TOP_GRADE, UNGRADED, ZERO
 
@@ -22,12 +23,38 @@ Label = float | str | bool
 
 
 @dataclass(frozen=True)
+class GeometricMean:
+    """Of positive values. It follows their unit, and a few huge ones hardly move it."""
+
+    count: int = 0
+    sum_of_logs: Fraction = Fraction()
+
+    @classmethod
+    def of(cls, values: np.ndarray | None) -> "GeometricMean":
+        if values is None:
+            return cls()
+        return cls(len(values), ExactSum().add(log_of(values)).total())
+
+    def to_the(self, power: float) -> float:
+        """It is 1 where there are no values."""
+        mean_log = float(self.sum_of_logs / max(self.count, 1))
+        return float(exp_of(np.array(mean_log * power))) if mean_log else 1.0
+
+    def __add__(self, other: "GeometricMean") -> "GeometricMean":
+        return GeometricMean(self.count + other.count, self.sum_of_logs + other.sum_of_logs)
+
+
+@dataclass(frozen=True)
 class LabelMean:
     """For regression and ranking."""
 
     weight: Fraction
     weighted_sum: Fraction
+    amount_weight: Fraction  # of the rows whose labels are above 0
     unusual: Counter[str]  # how many rows have each kind of label that some losses refuse
+    typical_weight: GeometricMean
+    typical_amount: GeometricMean  # of the labels above 0
+    typical_amount_weight: GeometricMean  # of their rows' weights
 
     @classmethod
     def of(cls, rows: Rows) -> "LabelMean":
@@ -35,11 +62,13 @@ class LabelMean:
         ungraded = labels != np.rint(labels).clip(0, TOP_GRADE)
         kinds = {NEGATIVE: labels < 0, ZERO: labels == 0, UNGRADED: ungraded}
         unusual = Counter({kind: int(np.count_nonzero(own)) for kind, own in kinds.items()})
-        return cls(ExactSum().add(weights).total(), weighted_sum(labels, weights).total(), unusual)
+        sums = ExactSum().add(weights).total(), weighted_sum(labels, weights).total()
+        of_amounts = None if rows.weights is None else rows.weights[labels > 0]
+        typical = map(GeometricMean.of, (rows.weights, labels[labels > 0], of_amounts))
+        return cls(*sums, ExactSum().add(weights[labels > 0]).total(), unusual, *typical)
 
     def __add__(self, other: "LabelMean") -> "LabelMean":
-        sums = self.weight + other.weight, self.weighted_sum + other.weighted_sum
-        return LabelMean(*sums, self.unusual + other.unusual)
+        return LabelMean(**{name: own + getattr(other, name) for name, own in vars(self).items()})
 
 
 @dataclass(frozen=True)
@@ -47,6 +76,7 @@ class ClassWeights:
     """For classification. Counting stops once there are too many labels for classes."""
 
     by_label: dict[Label, Fraction]
+    typical_weights: dict[Label, GeometricMean]  # empty where the rows have no weights
 
     @classmethod
     def of(cls, rows: Rows) -> "ClassWeights":
@@ -55,13 +85,12 @@ class ClassWeights:
         codes = encoded.indices.to_numpy()
         counts = np.bincount(codes)[: len(labels)]
         if rows.weights is None:
-            totals = [Fraction(count) for count in counts.tolist()]
-        else:
-            short_codes = np.minimum(codes, len(labels)).astype(np.uint16)  # these sort by radix
-            ordered = rows.weights[short_codes.argsort(kind="stable")]
-            *by_class, _uncounted = np.split(ordered, counts.cumsum())
-            totals = [ExactSum().add(weights).total() for weights in by_class]
-        return cls(dict(zip(labels, totals, strict=True)))
+            return cls(dict(zip(labels, map(Fraction, counts.tolist()), strict=True)), {})
+        short_codes = np.minimum(codes, len(labels)).astype(np.uint16)  # these sort by radix
+        ordered = rows.weights[short_codes.argsort(kind="stable")]
+        by_class = dict(zip(labels, np.split(ordered, counts.cumsum()), strict=False))
+        totals = {label: ExactSum().add(own).total() for label, own in by_class.items()}
+        return cls(totals, {label: GeometricMean.of(own) for label, own in by_class.items()})
 
     @property
     def weight(self) -> Fraction:
@@ -70,10 +99,12 @@ class ClassWeights:
     def __add__(self, other: "ClassWeights") -> "ClassWeights":
         if len(self.by_label) > MAX_CLASSES:
             return self
-        merged = dict(self.by_label)
-        for label, weight in other.by_label.items():
-            merged[label] = merged.get(label, 0) + weight
-        return ClassWeights(merged)
+        totals = _added(self.by_label, other.by_label)
+        return ClassWeights(totals, _added(self.typical_weights, other.typical_weights))
+
+
+def _added(first: dict, second: dict) -> dict:
+    return first | {key: first[key] + own if key in first else own for key, own in second.items()}
 
 
 def refuse_labels(counts: Counter[str], kinds: Iterable[str], column: str, user: str) -> None:

@@ -13,7 +13,8 @@ from spark_hist_boost.losses.exact import DIGITS
 from spark_hist_boost.losses.regression import RegressionLoss
 
 MOST_TERMS = 2**31 - 1  # of one sum, whose int64 digits gain less than 2**32 from each
-SUM_WORDS = 3 * DIGITS  # of the gradients, the hessians and the losses
+EXPONENT_WORDS = 3 * DIGITS  # after the digits of the gradients, the hessians and the losses
+SUM_WORDS = EXPONENT_WORDS + 4  # the last ones are as in `fixed_point.quantise`
 # Link-time optimisation would run other code than the PTX that the tests read.
 _AS_TESTED = {} if cuda.config.ENABLE_CUDASIM else {"lto": False}
 
@@ -42,6 +43,9 @@ def _keep(terms: tuple, weight: float, rounding: tuple, pair: Any, digits: Any) 
         value = times(terms[lane], weight)
         pair[lane] = _quantised(value, rounding[lane], rounding[2])
         _add_magnitude(value, digits, lane * DIGITS)
+        exponent = float_bits(value) >> 52 & 0x7FF
+        digits[EXPONENT_WORDS + 2 * lane] += min(exponent, 1)
+        digits[EXPONENT_WORDS + 2 * lane + 1] += exponent
 
 
 def _one_output(formula: Any) -> Any:

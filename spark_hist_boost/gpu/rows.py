@@ -6,15 +6,16 @@ import numpy as np
 from numba import cuda
 
 from spark_hist_boost.gpu import card
-from spark_hist_boost.gpu.gradients import SUM_WORDS, deriving_kernel
+from spark_hist_boost.gpu.gradients import EXPONENT_WORDS, SUM_WORDS, deriving_kernel
 from spark_hist_boost.gpu.threads import first_item, item_step
 from spark_hist_boost.gpu.translation import on_device
 from spark_hist_boost.losses.exact import DIGITS, carried
 from spark_hist_boost.rounds.message import Message
 from spark_hist_boost.rounds.roles import Store
-from spark_hist_boost.trees import bagging
+from spark_hist_boost.trees import bagging, ties
 from spark_hist_boost.trees.problem import Problem
-from spark_hist_boost.trees.scored_rows import MAGNITUDES, ScoredRows
+from spark_hist_boost.trees.protocol import IS_LOW
+from spark_hist_boost.trees.scored_rows import EXPONENTS, MAGNITUDES, ScoredRows
 
 _is_kept = on_device(bagging.is_kept)
 
@@ -32,6 +33,7 @@ class GpuRows(ScoredRows):
         self._weights = cuda.to_device(store["weights"] if len(store["weights"]) else np.ones(1))
         self._keys = cuda.to_device(store["row_keys"][: self.training])
         self._dither_keys = cuda.to_device(store["dither_keys"])
+        self._no_keys = cuda.to_device(store["dither_keys"][:0])
         self._bag = cuda.device_array((len(self._keys), 1), np.uint8)
 
     def reset(self, saved: np.ndarray) -> None:
@@ -44,13 +46,15 @@ class GpuRows(ScoredRows):
         return self._bag
 
     def derive(self, iteration: int, scale: np.ndarray, top: float) -> tuple[Message, None]:
-        loss, sums = self._problem.loss, cuda.to_device(np.zeros(SUM_WORDS, np.int64))
-        given = self._labels, self._weights, float(loss.shape), tuple(np.ldexp(1.0, scale))
-        dithers = self._dither_keys, self._turn(iteration)
+        loss = ties.searched_loss(self._problem, iteration)
+        sums = cuda.to_device(np.zeros(SUM_WORDS, np.int64))
+        given = self._labels, self._weights, float(loss.shape), tuple(np.ldexp(1.0, scale[:IS_LOW]))
+        dithers = self._dither_keys if scale[IS_LOW] else self._no_keys, self._turn(iteration)
         kernel = deriving_kernel(loss.__class__)  # type: ignore[arg-type]  # classes do hash
         card.launch(kernel, 1, self.training, self.scores, *given, *dithers, self.pairs, sums)
-        magnitudes = [carried(own) for own in sums.copy_to_host().reshape(-1, DIGITS)]
-        return {MAGNITUDES: np.array(magnitudes)}, None
+        digits, exponents = np.split(sums.copy_to_host(), [EXPONENT_WORDS])
+        magnitudes = np.array([carried(own) for own in digits.reshape(-1, DIGITS)])
+        return {MAGNITUDES: magnitudes, EXPONENTS: exponents.reshape(2, 2)}, None
 
     def residuals(self, rows: Any) -> tuple[np.ndarray, np.ndarray]:
         residuals, weights = (cuda.device_array(len(rows), own) for own in (np.float64, np.int64))

@@ -6,6 +6,7 @@ against that. So every product in a function's source becomes `__dmul_rn`, which
 
 import ast
 import inspect
+import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -51,11 +52,17 @@ def _nearest_whole(value: float) -> int:
     return round(value)
 
 
+@device_function
+def _root(value: float) -> float:
+    return math.sqrt(value)
+
+
 _STAND_INS = {
     compiled.float_bits: float_bits,
     compiled.float_from_bits: _float_from_bits,
     compiled.choose: _choose,
     elementary.nearest_whole: _nearest_whole,
+    elementary.root_of: _root,
     mix: device_function(mix),  # whose products are of integers
 }
 _FOR_ONE_VALUE = {elementary.exp_of: elementary.any_exp, elementary.log_of: elementary.any_log}

@@ -1,5 +1,12 @@
-"""From the survey of the rows to a learner, and from its weights to coefficients."""
+"""From the survey of the rows to learners, and from their weights to coefficients.
 
+SGD cannot tell the optimum from a narrow valley, such as correlated features make: in both, its
+passes stop gaining. So once it slows down, L-BFGS takes over for the iterations that are left.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -12,8 +19,13 @@ from spark_hist_boost.linear.problem import LinearSettings, Problem
 from spark_hist_boost.linear.sgd import SgdLearner
 from spark_hist_boost.linear.space import find_space
 from spark_hist_boost.losses.classification import CERTAIN, LogisticLoss, SoftmaxLoss
+from spark_hist_boost.progress import logger
+from spark_hist_boost.rounds.checkpoints import Checkpoints
+from spark_hist_boost.rounds.loop import Route, Traffic, train
+from spark_hist_boost.rounds.roles import Learner, Program
 
 _WEIGHT_RANGE = 1e150  # the total weight is squared
+_MOST_HANDED_OVER = 1_000_000  # weights. L-BFGS takes about 250 bytes of the driver for each
 
 
 class LogisticFit:
@@ -40,8 +52,51 @@ class LogisticFit:
             float(settings.fit_intercept),
             len(intercepts),
         )
-        parts = settings, problem, spreads, start, total
-        self.learner = SgdLearner(*parts, survey.rows) if self.shuffles else LbfgsLearner(*parts)
+        self._lbfgs = partial(LbfgsLearner, settings, problem, spreads, total_weight=total)
+        self._hands_over = self.shuffles and start.size <= _MOST_HANDED_OVER
+        self._learners: list[SgdLearner | LbfgsLearner] = []  # in the order in which they run
+        if self.shuffles:
+            own = replace(settings, tol=math.sqrt(settings.tol)) if self._hands_over else settings
+            self._learners.append(SgdLearner(own, problem, spreads, start, total, survey.rows))
+        else:
+            self._learners.append(self._lbfgs(start))
+
+    def train(self, route: Route, checkpoints: Checkpoints | None = None) -> Traffic:
+        first, tally = self._learners[0], self._survey.tally
+        traffic = train(first, first.program, route, tally, checkpoints, self._successors())
+        if self.iterations == self._settings.max_iter and not self.converged:
+            logger.warning(
+                "The fit has not converged after %d iterations. Raise maxIter or regParam.",
+                self.iterations,
+            )
+        elif not self.converged:
+            logger.warning(
+                "SGD has stopped gaining, but may not have converged. With over %s weights it is "
+                "not checked: solver='l-bfgs' finds the optimum.",
+                f"{_MOST_HANDED_OVER:,}",
+            )
+        return traffic
+
+    def _successors(self) -> Iterator[tuple[Learner, Program]]:
+        if self._hands_over and (done := self.iterations) < self._settings.max_iter:
+            learner = self._lbfgs(self._learners[0].weights, earlier_iterations=done)
+            self._learners.append(learner)
+            yield learner, learner.program
+
+    @property
+    def objective_history(self) -> list[float]:
+        """After each iteration, and before the first if that is one of L-BFGS."""
+        first, *later = (learner.objective_history for learner in self._learners)
+        return first + [value for own in later for value in own[1:]]
+
+    @property
+    def iterations(self) -> int:
+        return max(len(self.objective_history) - (not self.shuffles), 0)
+
+    @property
+    def converged(self) -> bool:
+        last = self._learners[-1]
+        return self.is_constant or (isinstance(last, LbfgsLearner) and last.converged)
 
     @property
     def shuffles(self) -> bool:
@@ -57,7 +112,7 @@ class LogisticFit:
         space = self._space
         if self.is_constant:
             return Coefficients(np.empty(0, np.int32), np.empty((0, 1)), np.array([CERTAIN]))
-        weights = self.learner.weights
+        weights = self._learners[-1].weights
         values = weights[1:]
         intercepts = weights[0] - space.centres @ values[: len(space.centres)]
         if len(intercepts) > 1:  # a softmax ignores what all classes share; MLlib takes it out too

@@ -30,13 +30,15 @@ class LbfgsLearner:
         spreads: Spreads,
         start: np.ndarray,
         total_weight: float,
+        earlier_iterations: int = 0,
     ) -> None:
+        """The earlier iterations led to `start`, and count towards the most that are allowed."""
         tables = dict.fromkeys(["weights", "gradient"], Table(start.shape))
         self.program = ServerProgram(
             Gradient(problem), tables, WHOLE_SHARD, settings.num_servers, may_live_in_tasks=False
         )
         self._shape, self._iterations = start.shape, settings.max_iter
-        self._total_weight = total_weight
+        self._total_weight, self._earlier = total_weight, earlier_iterations
         l1, l2 = (array.repeat(problem.outputs) for array in Penalties.of(settings, spreads))
         self._units = (_LOSS_CURVATURE * spreads.mean_squares.repeat(problem.outputs) + l2) ** -0.5
         self._mean_units, self._l2 = self._units / total_weight, l2 * self._units**2
@@ -51,6 +53,10 @@ class LbfgsLearner:
     def objective_history(self) -> list[float]:
         return self._solver.values
 
+    @property
+    def converged(self) -> bool:
+        return self._solver.converged
+
     def snapshot(self) -> Message:
         return {}
 
@@ -62,9 +68,10 @@ class LbfgsLearner:
 
     def learn(self, exchange: Exchange) -> Iterator[Progress]:
         values = self._solver.values
-        while len(values) <= self._iterations and not self._solver.converged:
+        while self._earlier + len(values) <= self._iterations and not self._solver.converged:
             self._solver.advance(partial(self._evaluate, exchange))
-            yield Progress("training", len(values) - 1, self._iterations, values[-1])
+            done = self._earlier + len(values) - 1
+            yield Progress("training", done, self._iterations, values[-1])
 
     def _evaluate(self, exchange: Exchange, place: np.ndarray) -> tuple[float, np.ndarray]:
         weights = (place * self._units).reshape(self._shape)

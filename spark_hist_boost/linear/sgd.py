@@ -6,7 +6,6 @@ A row touches only its own keys, so a key's penalty is shared out over the rows 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 from numba import uint64
@@ -63,9 +62,10 @@ class SgdLearner(PassLearner):
         total_weight: float,
         rows: int,
     ) -> None:
+        self._tolerance = settings.tol
         schedule = Schedule(settings.max_iter, settings.batch_size, settings.local_steps)
         values = {"weights": start, "squares": np.zeros(start.shape)}
-        super().__init__(values, schedule, rows, total_weight, partial(_has_settled, settings.tol))
+        super().__init__(values, schedule, rows, total_weight, self._has_stalled)
         l1, l2 = (penalty / spreads.shares for penalty in Penalties.of(settings, spreads))
         terms = np.column_stack([np.sqrt(spreads.shares / spreads.mean_squares), l1, l2])
         self.program = ServerProgram(
@@ -85,10 +85,9 @@ class SgdLearner(PassLearner):
     def objective_history(self) -> list[float]:
         return self.costs
 
-
-def _has_settled(tolerance: float, costs: Sequence[float]) -> bool:
-    earlier = min(costs[:-_PATIENCE], default=math.inf)
-    return bool(costs) and not min(costs[-_PATIENCE:]) < earlier * (1 - tolerance)
+    def _has_stalled(self, costs: Sequence[float]) -> bool:
+        earlier = min(costs[:-_PATIENCE], default=math.inf)
+        return bool(costs) and not min(costs[-_PATIENCE:]) < earlier * (1 - self._tolerance)
 
 
 @helper

@@ -8,13 +8,13 @@ import numpy as np
 
 from spark_hist_boost.compiled import helper, kernel, use_widest_vectors
 from spark_hist_boost.losses.elementary import exp, exp_of, log, log_of_fraction
-from spark_hist_boost.losses.loss import Derivatives, Loss, Terms
+from spark_hist_boost.losses.loss import Derivatives, LinkLoss, Terms
 
 CERTAIN = 1000.0  # a margin whose rival has probability exactly 0
 
 
 @dataclass(frozen=True)
-class LogisticLoss(Loss):
+class LogisticLoss(LinkLoss):
     """Two classes, labelled 0 and 1. The one output is the log-odds."""
 
     name = "logloss"
@@ -27,12 +27,18 @@ class LogisticLoss(Loss):
         _logistic(scores[0], labels, out.gradients[0], out.hessians[0], out.losses)
         return out
 
+    def observed_and_expected(
+        self, scores: np.ndarray, labels: np.ndarray, output: int
+    ) -> np.ndarray:
+        hits, misses = self.predictions(scores), self.predictions(-scores)
+        return np.array([(labels, hits), (1.0 - labels, misses)])
+
     def predictions(self, scores: np.ndarray) -> np.ndarray:
         return 1.0 / (1.0 + exp_of(-scores[0]))
 
 
 @dataclass(frozen=True)
-class SoftmaxLoss(Loss):
+class SoftmaxLoss(LinkLoss):
     """Classes labelled from 0, with one output for each."""
 
     name = "logloss"
@@ -48,6 +54,11 @@ class SoftmaxLoss(Loss):
         out = Derivatives(probabilities, np.empty(scores.shape), log_totals)
         _softmax_terms(np.ascontiguousarray(scores), labels, *out)
         return out
+
+    def observed_and_expected(
+        self, scores: np.ndarray, labels: np.ndarray, output: int
+    ) -> np.ndarray:
+        return np.array([(labels == output, softmax(scores)[0][output])])
 
     def predictions(self, scores: np.ndarray) -> np.ndarray:
         return softmax(scores)[0].T

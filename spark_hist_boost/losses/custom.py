@@ -21,6 +21,10 @@ class PythonLoss(Loss):
     function: Function
     standard: Loss
 
+    @property
+    def has_link(self) -> bool:
+        return self.standard.has_link
+
     def derivatives(self, scores: np.ndarray, labels: np.ndarray) -> Derivatives:
         by_row = scores[0] if len(scores) == 1 else scores.T
         with _blaming("lossType"):

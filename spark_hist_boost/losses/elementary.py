@@ -91,6 +91,11 @@ def log_of(values: np.ndarray) -> np.ndarray:
     return out
 
 
+def root_of(values: np.ndarray) -> np.ndarray:
+    """The square root, which every machine rounds alike."""
+    return np.sqrt(values)
+
+
 def log_of_fraction(value: Fraction) -> float:
     context = Context(prec=40)
     return float(context.ln(context.divide(Decimal(value.numerator), Decimal(value.denominator))))

@@ -9,14 +9,16 @@ from fractions import Fraction
 
 import numpy as np
 
-from spark_hist_boost.compiled import helper, kernel
+from spark_hist_boost.compiled import float_bits, helper, kernel
 from spark_hist_boost.losses.elementary import nearest_whole
 
 _SUM_BITS = 62  # rounding adds at most half a unit a row, which the 63rd bit absorbs
 _LIMIT = 2.0**_SUM_BITS
 _STEP = 4  # scales lie this many bits apart, so one tree's scale nearly always suits the next
 _MAX_BITS = 960  # keeps 2.0**bits and its inverse normal floats
+_EXPONENT_BIAS = 1022  # of a float's bits, against `frexp`
 _MEAN_BITS = 11
+_SPARE_BITS = 8  # of those, how many the typical value may lack
 _DITHER_STEP = 2.0**-16  # a factor, since CUDA turns a division by 65536 into a fusable product
 
 
@@ -30,6 +32,14 @@ def scale_bits(magnitude: Fraction) -> int:
 def low_scale_bits(magnitude: Fraction, count: int) -> int:
     """As `scale_bits`, for `count` values at low precision."""
     return min(_MEAN_BITS - math.frexp(magnitude / count)[1], _MAX_BITS)
+
+
+def suits_low_precision(mean: Fraction, count: int, sum_of_exponents: int) -> bool:
+    """Whether the typical value keeps a few bits. It does not if a few huge ones make the mean.
+
+    `count` and `sum_of_exponents` are as `quantise` gives them.
+    """
+    return math.frexp(mean)[1] * count - sum_of_exponents <= (_SPARE_BITS - _EXPONENT_BIAS) * count
 
 
 def whole_weights(weights: np.ndarray, total: Fraction) -> np.ndarray:
@@ -62,11 +72,28 @@ def quantise(
     keys: np.ndarray,
     turn: int,
     pairs: np.ndarray,
+    exponents: np.ndarray,
 ) -> None:
-    """Round to `pairs`, int64 (rows, 2). Without `keys`, to the nearest."""
+    """Round to `pairs`, int64 (rows, 2). Without `keys`, to the nearest.
+
+    `exponents` (2, 2) gains, for the gradients and for the hessians, how many are not 0 and the
+    sum of their exponents. Those give the typical size, whatever the scale.
+    """
     gradient_factor, hessian_factor, is_dithered = factors[0], factors[1], len(keys) > 0
     flat = pairs.reshape(-1)  # the loop runs on vectors only if it knows the stride
     for i in range(len(gradients)):
         added = dither(keys[i], turn) if is_dithered else 0.0
         flat[2 * i] = quantised(gradients[i], gradient_factor, added)
         flat[2 * i + 1] = quantised(hessians[i], hessian_factor, added)
+    _add_exponents(gradients, exponents[0])
+    _add_exponents(hessians, exponents[1])
+
+
+@helper
+def _add_exponents(values: np.ndarray, sums: np.ndarray) -> None:
+    count = total = 0
+    for i in range(len(values)):
+        exponent = float_bits(values[i]) >> 52 & 0x7FF
+        count, total = count + (exponent > 0), total + exponent
+    sums[0] += count
+    sums[1] += total

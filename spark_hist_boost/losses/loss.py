@@ -46,6 +46,11 @@ class Loss:
     name: ClassVar[str]
 
     @property
+    def has_link(self) -> bool:
+        """Whether scores are logarithms, of means or of odds. Then hessians can all but vanish."""
+        return False
+
+    @property
     def shape(self) -> float:
         """Its one param, if it has any."""
         return 0.0
@@ -65,3 +70,21 @@ class Loss:
     def predictions(self, scores: np.ndarray) -> np.ndarray:
         """(rows,): values, or the second class's probabilities. (rows, classes) for more."""
         return scores[0]
+
+
+class LinkLoss(Loss):
+    """Its scores are the logarithms of means or of odds, which can be counted in a set of rows."""
+
+    @property
+    def has_link(self) -> bool:
+        return True
+
+    def observed_and_expected(
+        self, scores: np.ndarray, labels: np.ndarray, output: int
+    ) -> np.ndarray:
+        """(1, 2, rows) for a mean. (2, 2, rows) for odds: of the hits, and then of the misses.
+
+        A set of rows is fitted by shifting this output by log(observed / expected) of their sums,
+        less that of the misses.
+        """
+        raise NotImplementedError

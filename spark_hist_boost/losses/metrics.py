@@ -17,7 +17,7 @@ from spark_hist_boost.losses.regression import AbsoluteLoss, SquaredLoss, Tweedi
 
 # These keep one hopeless row from making a mean infinite.
 LEAST_PROBABILITY = sys.float_info.epsilon
-LEAST_MEAN = 1e-10
+LEAST_MEAN = 1e-10  # stands in for a prediction that is not above 0
 
 Weighted = tuple[np.ndarray, np.ndarray]  # values, and their weights (empty where all are 1)
 
@@ -76,7 +76,7 @@ def _complement(share: float) -> float:
 
 def _losses(loss: Loss, factor: float, predictions: np.ndarray, truth: Truth) -> Weighted:
     if isinstance(loss, TweedieLoss):
-        predictions = log_of(np.maximum(predictions, LEAST_MEAN))
+        predictions = log_of(np.where(predictions > 0, predictions, LEAST_MEAN))
     return factor * loss.derivatives(predictions[None], truth.labels).losses, truth.weights
 
 

@@ -44,6 +44,7 @@ class LambdaRank(Loss):
     """
 
     name = "lambdarank"
+    has_link = True
     positions: int = 30  # a pair counts if one of its rows is among this many first ones
 
     @property

@@ -5,12 +5,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from spark_hist_boost.losses.elementary import exp_of, log_of
-from spark_hist_boost.losses.loss import NEGATIVE, ZERO, Derivatives, Loss, Terms
-
-# Where the counts are far above their prediction, a plain Newton step overshoots. LightGBM and
-# XGBoost shorten it by this factor, e**0.7.
-_POISSON_DAMPING = 2.0137527074704766
+from spark_hist_boost.losses.elementary import exp_of, log_of, root_of
+from spark_hist_boost.losses.loss import NEGATIVE, ZERO, Derivatives, LinkLoss, Loss, Terms
 
 
 def _squared(score: Any, label: Any, _: float) -> Terms:
@@ -24,8 +20,9 @@ def _absolute(score: Any, label: Any, _: float) -> Terms:
 
 
 def _quantile(score: Any, label: Any, level: float) -> Terms:
+    """A tie pulls neither way, so that it differs from the rows on both sides of it."""
     error = score - label
-    slope = (error >= 0) - level
+    slope = (1.0 - level) * (error > 0) - level * (error < 0)
     return slope, 1.0, slope * error
 
 
@@ -33,6 +30,23 @@ def _huber(score: Any, label: Any, delta: float) -> Terms:
     error = score - label
     slope = np.minimum(np.maximum(error, -delta), delta)
     return slope, 1.0, slope * (error - 0.5 * slope)
+
+
+def _graded(terms: Terms, distance: Any) -> Terms:
+    """The fourth root tells distances apart, and still leaves an outlier little say."""
+    return terms[0] * root_of(root_of(distance)), terms[1], terms[2]
+
+
+def _graded_absolute(score: Any, label: Any, _: float) -> Terms:
+    return _graded(_absolute(score, label, _), abs(score - label))
+
+
+def _graded_quantile(score: Any, label: Any, level: float) -> Terms:
+    return _graded(_quantile(score, label, level), abs(score - label))
+
+
+def _graded_huber(score: Any, label: Any, delta: float) -> Terms:
+    return _graded(_huber(score, label, delta), np.maximum(abs(score - label) / delta, 1.0))
 
 
 def observed_and_expected(score: Any, label: Any, power: float) -> tuple[Any, Any]:
@@ -51,7 +65,7 @@ def _tweedie(score: Any, label: Any, power: float) -> Terms:
 def _poisson(score: Any, label: Any, power: float) -> Terms:
     observed, expected = observed_and_expected(score, label, power)
     loss = label * (log_of(label) - score - 1.0) + expected
-    return expected - observed, expected * _POISSON_DAMPING, np.maximum(loss, 0.0)
+    return expected - observed, expected, np.maximum(loss, 0.0)
 
 
 def _gamma(score: Any, label: Any, power: float) -> Terms:
@@ -82,6 +96,10 @@ class RobustLoss(RegressionLoss):
 
     level = 0.5
 
+    def graded(self) -> "RobustLoss":
+        """The same loss, with gradients that grow slowly with the residual: see `trees.ties`."""
+        return _GRADED[self.name](**vars(self))
+
 
 @dataclass(frozen=True)
 class AbsoluteLoss(RobustLoss):
@@ -111,8 +129,23 @@ class HuberLoss(RobustLoss):
         return self.delta
 
 
+class _GradedAbsolute(AbsoluteLoss):
+    formula = _graded_absolute
+
+
+class _GradedQuantile(QuantileLoss):
+    formula = _graded_quantile
+
+
+class _GradedHuber(HuberLoss):
+    formula = _graded_huber
+
+
+_GRADED = {kind.name: kind for kind in (_GradedAbsolute, _GradedQuantile, _GradedHuber)}
+
+
 @dataclass(frozen=True)
-class TweedieLoss(RegressionLoss):
+class TweedieLoss(RegressionLoss, LinkLoss):
     """Half the deviance, where the variance grows as the mean to this power. Scores are logs."""
 
     name = "tweedie"
@@ -126,6 +159,11 @@ class TweedieLoss(RegressionLoss):
     @property
     def refused_labels(self) -> tuple[str, ...]:
         return (NEGATIVE,)
+
+    def observed_and_expected(
+        self, scores: np.ndarray, labels: np.ndarray, output: int
+    ) -> np.ndarray:
+        return np.array([observed_and_expected(scores[0], labels, self.power)])
 
     def predictions(self, scores: np.ndarray) -> np.ndarray:
         return exp_of(scores[0])

@@ -107,7 +107,7 @@ def mean_loss(loss: Loss, rows: DataFrame) -> float:
         slope = F.least(F.abs(error), F.lit(loss.delta))
         return _mean(rows, slope * (F.abs(error) - slope / 2))
     assert isinstance(loss, TweedieLoss)
-    mean = F.greatest(rows.prediction, F.lit(LEAST_MEAN))
+    mean = F.when(rows.prediction > 0, rows.prediction).otherwise(LEAST_MEAN)
     return 2 * _mean(rows, _half_deviance(rows.label, mean, loss.power))
 
 

@@ -1,6 +1,7 @@
 """Logistic regression whose workers fetch and push only the weights that their rows use."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from pyspark.ml.classification import ProbabilisticClassifier
@@ -19,7 +20,7 @@ from spark_hist_boost.ml.logistic_model import FetchPushLogisticRegressionModel
 from spark_hist_boost.ml.resuming import Resumable
 from spark_hist_boost.ml.summary import PhaseClock
 from spark_hist_boost.ml.training_input import TrainingInput
-from spark_hist_boost.rounds.loop import Traffic, train
+from spark_hist_boost.rounds.loop import Traffic
 from spark_hist_boost.serving.schema import Kind
 
 
@@ -50,11 +51,11 @@ class FetchPushLogisticRegression(Resumable, LogisticParams, ProbabilisticClassi
                         needs_dealing=fit.shuffles,
                         workers_matter=fit.shuffles,
                     )
-                    learner, kept = fit.learner, self._checkpoints(dataset, survey.tally)
-                    traffic = train(learner, learner.program, route, survey.tally, kept)
+                    traffic = fit.train(route, self._checkpoints(dataset, survey.tally))
         summary = clock.summary(
-            fit.learner.objective_history, survey.rows, traffic, from_start=not fit.shuffles
+            fit.objective_history, survey.rows, traffic, from_start=not fit.shuffles
         )
+        summary = replace(summary, converged=fit.converged)
         parts = classes, fit.coefficients(), multinomial, source.space(survey.width), summary
         return self._adopt(FetchPushLogisticRegressionModel(*parts))
 

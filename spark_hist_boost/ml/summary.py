@@ -21,6 +21,7 @@ class TrainingSummary:
     totalIterations: int
     metricHistory: dict[str, list[float]] = field(default_factory=dict)  # as the model's
     bestIteration: int | None = None
+    converged: bool | None = None  # of logistic regression: whether it reached the optimum
 
 
 class PhaseClock:

@@ -8,7 +8,7 @@ from spark_hist_boost.ml import checks
 from spark_hist_boost.ml.params import CheckpointParams, ColumnParams, ExecutionParams
 from spark_hist_boost.ml.stage_params import setting
 from spark_hist_boost.trees.limits import MOST_DEPTH, MOST_LEAVES
-from spark_hist_boost.trees.settings import LOW_PRECISION_ROWS, TreeSettings
+from spark_hist_boost.trees.settings import LOW_PRECISION_ROWS, USUAL_MIN_HESSIAN, TreeSettings
 
 _DEFAULT = TreeSettings()
 
@@ -41,7 +41,10 @@ class TreeParams(ColumnParams, ExecutionParams, CheckpointParams):
         _DEFAULT.min_instances_per_node, checks.whole(1), "fewest rows in a leaf"
     )
     minSumHessian = setting(
-        _DEFAULT.min_sum_hessian, checks.at_least_zero, "least sum of hessians in a leaf"
+        USUAL_MIN_HESSIAN,
+        checks.at_least_zero,
+        "least sum of hessians in a leaf. While it is unset, it counts in typical rows' weights, "
+        "and does not apply to losses with a link",
     )
     minSplitGain = setting(
         _DEFAULT.min_split_gain, checks.at_least_zero, "gain that a split must exceed"
@@ -84,7 +87,8 @@ class TreeParams(ColumnParams, ExecutionParams, CheckpointParams):
     maxLeafStep = setting(
         _DEFAULT.max_leaf_step,
         checks.at_least_zero,
-        "most that a leaf adds to or takes off a score, before stepSize; 0: any",
+        "most that a leaf adds to or takes off a score, before stepSize; 0: 5 under a link (at "
+        "most 1 / stepSize), else any",
     )
     monotoneConstraints = setting(
         None,
@@ -139,8 +143,8 @@ class TreeParams(ColumnParams, ExecutionParams, CheckpointParams):
         _DEFAULT.gradient_precision,
         checks.one_of("auto", "full", "low"),
         "low: gradients are rounded to about 11 bits, which is faster; auto: low from "
-        f"{LOW_PRECISION_ROWS:,} rows, unless splits are exact. The absolute, Huber and quantile "
-        "losses always have full precision",
+        f"{LOW_PRECISION_ROWS:,} rows, unless splits are exact or a few huge gradients would "
+        "drown the rest. The absolute, Huber and quantile losses always have full precision",
     )
     device = setting(
         "cpu", checks.one_of("cpu", "cuda"), "cpu, or cuda for GPUs; it never changes the model"
@@ -160,6 +164,8 @@ class TreeParams(ColumnParams, ExecutionParams, CheckpointParams):
         """Without the constraints, which need the features."""
         unresolved = self._as_settings(TreeSettings)
         settings = replace(unresolved, monotone_constraints=(), interaction_constraints=())
+        if not self.isSet("minSumHessian"):
+            settings = replace(settings, min_sum_hessian=None)
         for conflict in self._conflicts(settings):
             raise InputError(conflict)
         return settings

@@ -1,6 +1,6 @@
 """The driver loop: every model trains here, over every transport."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 
@@ -62,25 +62,44 @@ def train(
     route: Route,
     tally: np.ndarray,
     checkpoints: Checkpoints | None = None,
+    successors: Iterable[tuple[Learner, Program]] = (),
 ) -> Traffic:
-    """Run `learner` to its end. A round counts only if it covers the rows in `tally`, once each."""
-    traffic, loss, furthest = Traffic(), None, 0
+    """Run `learner` to its end. A round counts only if it covers the rows in `tally`, once each.
+
+    `successors` then run on the same blocks. Until they end, `learner`'s checkpoints are kept.
+    """
+    traffic = Traffic()
     with nullcontext() if checkpoints is None else checkpoints.resuming(learner):
-        while True:
-            with closing(route(loss)) as transport:
-                exchange, before = _Exchange(transport, tally, traffic), furthest
-                try:
-                    transport.start(program, learner.snapshot)
-                    for progress in learner.learn(exchange):
-                        furthest = max(furthest, progress.done)
-                        if checkpoints is not None and checkpoints.is_due(progress):
-                            checkpoints.save(progress.done, learner.state(exchange))
-                        report(progress)
-                        raise_if_interrupted()
-                    return traffic
-                except StateLost as error:
+        _run(learner, program, route, tally, traffic, checkpoints)
+        for successor in successors:
+            _run(*successor, route, tally, traffic, None)
+    return traffic
+
+
+def _run(
+    learner: Learner,
+    program: Program,
+    route: Route,
+    tally: np.ndarray,
+    traffic: Traffic,
+    checkpoints: Checkpoints | None,
+) -> None:
+    loss, furthest = None, 0
+    while True:
+        with closing(route(loss)) as transport:
+            exchange, before = _Exchange(transport, tally, traffic), furthest
+            try:
+                transport.start(program, learner.snapshot)
+                for progress in learner.learn(exchange):
+                    furthest = max(furthest, progress.done)
+                    if checkpoints is not None and checkpoints.is_due(progress):
+                        checkpoints.save(progress.done, learner.state(exchange))
+                    report(progress)
                     raise_if_interrupted()
-                    loss, error.after_progress = error, furthest > before
-                finally:
-                    traffic.bytes_moved += transport.bytes_moved
-                    traffic.bytes_to_driver += transport.bytes_to_driver
+                return
+            except StateLost as error:
+                raise_if_interrupted()
+                loss, error.after_progress = error, furthest > before
+            finally:
+                traffic.bytes_moved += transport.bytes_moved
+                traffic.bytes_to_driver += transport.bytes_to_driver

@@ -17,7 +17,7 @@ def _rank_categories(
     """Fill `ranked` with the bins of least signed, smoothed mean gradient; say how many to try."""
     usable = 0
     for cell in range(len(histogram)):
-        if histogram[cell, COUNT] < max(rules.smoothing, 1.0):
+        if histogram[cell, COUNT] < max(rules.min_ranked_rows, 1.0):
             continue
         curvature = histogram[cell, HESSIAN] * rules.hessian_unit + rules.smoothing
         key = sign * histogram[cell, GRADIENT] * rules.gradient_unit / max(curvature, 1e-300)

@@ -27,16 +27,18 @@ def lay_out_columns(layout: Layout, block: ArrayBlock, store: Store) -> None:
 
 
 class Columns:
-    def __init__(self, layout: Layout, store: Store, *, low_precision: bool) -> None:
+    def __init__(self, layout: Layout, store: Store) -> None:
         self._layout, self._by_column = layout, store["by_column"]
-        self._dense = DenseBuilder(store["slabs"], layout.packing, in_words=low_precision)
+        self._dense = DenseBuilder(store["slabs"], layout.packing)
         self._sparse = SparseColumns(store) if layout.has_sparse else None
         rows = self._by_column.shape[1]
         self._marks = np.zeros(rows * layout.has_sparse, self._by_column.dtype)
 
-    def histogram(self, rows: np.ndarray, pairs: np.ndarray, draw: np.ndarray) -> Histogram:
+    def histogram(
+        self, rows: np.ndarray, pairs: np.ndarray, draw: np.ndarray, *, low_precision: bool
+    ) -> Histogram:
         tree = self._layout.of_tree(draw)
-        dense = self._dense.build(rows, pairs, tree.starts)
+        dense = self._dense.build(rows, pairs, tree.starts, in_words=low_precision)
         if len(dense):
             total = _sum_of_bins(dense[: tree.starts[tree.places[0] + 1]])
         else:

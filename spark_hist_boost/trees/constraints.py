@@ -1,6 +1,5 @@
 """Monotone and interaction constraints, by column. A node's depend on its ancestors alone."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -14,11 +13,6 @@ Bounds = tuple[float, float]  # of a step
 
 def clipped(step: float, bounds: Bounds) -> float:
     return min(max(step, bounds[0]), bounds[1])
-
-
-def widest_bounds(settings: TreeSettings) -> Bounds:
-    most = settings.max_leaf_step or math.inf
-    return -most, most
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from spark_hist_boost.trees.columns import Columns, Marks
 from spark_hist_boost.trees.histogram import Histogram
 from spark_hist_boost.trees.layout import Layout
 from spark_hist_boost.trees.problem import Problem
-from spark_hist_boost.trees.protocol import ListedSplit, Request, Step
+from spark_hist_boost.trees.protocol import IS_LOW, ListedSplit, Request, Step
 from spark_hist_boost.trees.scored_rows import ScoredRows
 from spark_hist_boost.trees.shard import TreeShard
 
@@ -19,7 +19,7 @@ class CpuShard(TreeShard):
     def __init__(self, problem: Problem, store: Store, layout: Layout) -> None:
         super().__init__(problem, store, ScoredRows(problem, store))
         self._layout, self._order = layout, store["order"]
-        self._columns = Columns(layout, store, low_precision=problem.low_precision)
+        self._columns = Columns(layout, store)
         self._spare = np.empty(self.rows, np.uint32)
 
     @abstractmethod
@@ -51,4 +51,5 @@ class CpuShard(TreeShard):
 
     def _histogram(self, node: int, request: Request) -> Histogram:
         tree, rows = self._bagged(node)
-        return self._columns.histogram(rows, self._rows.pairs[tree], request.draws[tree])
+        pairs, is_low = self._rows.pairs[tree], bool(request.scale[IS_LOW])
+        return self._columns.histogram(rows, pairs, request.draws[tree], low_precision=is_low)

@@ -32,20 +32,24 @@ def aligned_zeros(words: int) -> np.ndarray:
 
 
 class DenseBuilder:
-    def __init__(self, slabs: np.ndarray, packing: Packing, *, in_words: bool = False) -> None:
-        """Words give the same sums, but are fast only if most pairs are small."""
+    def __init__(self, slabs: np.ndarray, packing: Packing) -> None:
         self._slabs, self._packing = slabs, packing
-        self._kernel, lanes = (_build_in_words, 1) if in_words else (_build_in_vectors, _LANES)
-        stride = max(_STRIDE, int(packing.sizes.max(initial=0)) + 2)
-        self._cells = aligned_zeros(SLAB * stride * lanes).reshape(SLAB, -1)  # zeros between uses
+        self._stride = max(_STRIDE, int(packing.sizes.max(initial=0)) + 2)
+        self._cells = aligned_zeros(SLAB * self._stride * _LANES)  # zeros between uses
         self._places = np.empty(SLAB, np.uint64)
 
-    def build(self, rows: np.ndarray, pairs: np.ndarray, starts: np.ndarray) -> np.ndarray:
-        """`starts` are of all columns in the result. Those without room are not built."""
+    def build(
+        self, rows: np.ndarray, pairs: np.ndarray, starts: np.ndarray, *, in_words: bool = False
+    ) -> np.ndarray:
+        """`starts` are of all columns in the result. Those without room are not built.
+
+        Words give the same sums, but are fast only if most pairs are small.
+        """
         out = np.empty((starts[-1], 3), np.int64)
         if len(out):
-            spare = self._cells, self._places
-            self._kernel(self._slabs, rows, pairs, *self._packing, starts, *spare, out)
+            build, lanes = (_build_in_words, 1) if in_words else (_build_in_vectors, _LANES)
+            cells = self._cells[: SLAB * self._stride * lanes].reshape(SLAB, -1)
+            build(self._slabs, rows, pairs, *self._packing, starts, cells, self._places, out)
         return out
 
 

@@ -7,8 +7,9 @@ import numpy as np
 
 from spark_hist_boost.data.bins import Bins
 from spark_hist_boost.losses.regression import RobustLoss
+from spark_hist_boost.trees import forest
 from spark_hist_boost.trees.category_splits import ONE_AGAINST_REST_BINS
-from spark_hist_boost.trees.constraints import clipped, widest_bounds
+from spark_hist_boost.trees.constraints import clipped
 from spark_hist_boost.trees.ensemble import TreeNode
 from spark_hist_boost.trees.gain import Rules, newton_step
 from spark_hist_boost.trees.grower import Node, Split
@@ -28,15 +29,20 @@ class Finisher:
     def nodes(self, iteration: Iteration) -> Iterator[tuple[int, TreeNode]]:
         """Each one with its number, tree after tree, in preorder. It may take rounds."""
         for root in iteration.roots:
-            if isinstance(loss := self.problem.loss, RobustLoss):
+            if self.problem.refits_leaves:
                 leaves = [node for node in root.in_preorder() if not node.taken]
-                steps = dict(
-                    zip(leaves, refitted(loss, leaves, iteration.ask).tolist(), strict=True)
-                )
+                steps = dict(zip(leaves, self._refitted(leaves, iteration), strict=True))
                 _average_upwards(root, steps)
             else:
                 steps = self._newton_steps(root, iteration.rules)
             yield from self._in_preorder(root, steps, iteration.rules)
+
+    def _refitted(self, leaves: list[Node], iteration: Iteration) -> list[float]:
+        if isinstance(loss := self.problem.loss, RobustLoss):
+            return refitted(loss, leaves, iteration.ask).tolist()
+        counts = iteration.ask({"counted": np.array([leaf.number for leaf in leaves])})
+        unit = self.problem.observations.unit
+        return forest.fitted_leaves(counts, iteration.number, unit, iteration.rules)
 
     def _newton_steps(self, root: Node, rules: Rules) -> Steps:
         steps = {root: newton_step(root.sums, rules.l2, rules)}
@@ -50,11 +56,9 @@ class Finisher:
         self, root: Node, steps: Steps, rules: Rules
     ) -> Iterator[tuple[int, TreeNode]]:
         """For Newton steps, the bounds come out as they were in the search."""
-        settings = self.problem.settings
-        shrinkage = 1.0 if settings.is_forest else settings.step_size
-        bounds = {root: widest_bounds(settings)}
+        bounds = {root: self.problem.step_bounds}
         for node in root.in_preorder():
-            value = clipped(steps[node], bounds[node]) * shrinkage
+            value = clipped(steps[node], bounds[node]) * self.problem.settings.shrinkage
             cover = node.sums[HESSIAN] * rules.hessian_unit
             described = TreeNode(node.tree, value, cover, node.sums[COUNT])
             if node.taken and node.split is not None:

@@ -8,7 +8,6 @@ from numba import uint64
 
 from spark_hist_boost.compiled import float_bits, float_from_bits, helper, kernel
 from spark_hist_boost.trees.histogram import COUNT, GRADIENT, HESSIAN
-from spark_hist_boost.trees.settings import TreeSettings
 
 _NOISE = 2.0**-48  # a gain below this share of the parent's score is rounding error
 _SLACK = 1 - 2.0**-40  # far more than rounding can lose
@@ -27,28 +26,12 @@ class Rules(NamedTuple):
     l1: float
     max_categories: int
     min_category_rows: int
+    min_ranked_rows: float  # of a category
     smoothing: float
     category_l2: float
     directions: np.ndarray  # as in `Constraints`
     low: float = -math.inf  # the bounds of the steps, in the node at hand
     high: float = math.inf
-
-    @classmethod
-    def of(cls, settings: TreeSettings, scale: np.ndarray, directions: np.ndarray) -> "Rules":
-        return cls(
-            math.ldexp(1.0, -int(scale[0])),
-            math.ldexp(1.0, -int(scale[1])),
-            settings.min_instances_per_node,
-            float(settings.min_sum_hessian),
-            float(settings.min_split_gain),
-            float(settings.reg_lambda),
-            float(settings.reg_alpha),
-            settings.max_categories_per_split,
-            settings.min_instances_per_category,
-            float(settings.category_smoothing),
-            float(settings.category_reg_lambda),
-            directions,
-        )
 
     def within(self, low: float, high: float) -> "Rules":
         same = low == self.low and high == self.high

@@ -7,11 +7,10 @@ import numpy as np
 
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.losses.exact import DIGITS, from_digits
-from spark_hist_boost.losses.regression import RobustLoss
 from spark_hist_boost.rounds.message import Message
 from spark_hist_boost.rounds.roles import Exchange, expected
 from spark_hist_boost.trees import bagging
-from spark_hist_boost.trees.constraints import widest_bounds
+from spark_hist_boost.trees.constraints import Bounds
 from spark_hist_boost.trees.gain import newton_step
 from spark_hist_boost.trees.grower import Grower, Node, Split, can_split, children_can_split
 from spark_hist_boost.trees.histogram import COUNT
@@ -21,25 +20,30 @@ from spark_hist_boost.trees.protocol import NO_NODE, SIDES, Found, Request, Sear
 from spark_hist_boost.trees.reports import raise_fault
 from spark_hist_boost.trees.retention import Retention
 from spark_hist_boost.trees.sampling import TreeSample, as_draws
-from spark_hist_boost.trees.scored_rows import MAGNITUDES
+from spark_hist_boost.trees.scored_rows import EXPONENTS, MAGNITUDES
 from spark_hist_boost.trees.voting import ask_by_vote
 
-_LARGEST_SUM = 1e150  # gains square it
+_LEAST_SUM, _LARGEST_SUM = 1e-130, 1e150  # gains square them
 
 
 class Iteration:
     def __init__(
-        self, problem: Problem, exchange: Exchange, number: int, scale: np.ndarray
+        self,
+        problem: Problem,
+        exchange: Exchange,
+        number: int,
+        scale: np.ndarray,
+        bounds: list[Bounds],
     ) -> None:
-        """`scale` is a guess, such as the previous iteration's."""
-        self._problem, self._exchange, self._number = problem, exchange, number
+        """`scale` is a guess, such as the previous iteration's. See `ties` for `bounds`."""
+        self._problem, self._exchange, self.number = problem, exchange, number
         self._pacing, self.scale, self._top = Pacing(problem, exchange.costs), scale, 0.0
         settings, overall = problem.settings, problem.earlier_iterations + number
         outputs = len(problem.initial_scores)
         self.roots = [Node(output, overall * outputs + output) for output in range(outputs)]
-        if not isinstance(problem.loss, RobustLoss):  # whose steps are known only afterwards
-            for root in self.roots:
-                root.bounds = widest_bounds(settings)
+        first, *self._other_bounds = bounds
+        for root in self.roots:
+            root.bounds = first
         self._by_gradient = bagging.samples_by_gradient(settings, overall)
         self._expanded: list[Node] = []
         self.sent = 0  # how many of their splits the shards have
@@ -70,14 +74,19 @@ class Iteration:
                 gradients, hessians = gradients / share, hessians / share
             if max(gradients, hessians) > _LARGEST_SUM or loss > _LARGEST_SUM**2:
                 raise InputError(
-                    f"The gradients overflowed after {self._number} iterations. Scale down the "
+                    f"The gradients overflowed after {self.number} iterations. Scale down the "
                     "label, weight or offset column, lower stepSize, or set maxLeafStep."
                 )
-            shifts = [self._problem.scale_for(own) for own in (gradients, hessians)]
-            guess, self.scale = self.scale, np.array(shifts)
+            if 0 < gradients < _LEAST_SUM and not self.number:
+                raise InputError("The gradients underflow. Scale up the label or weight column.")
+            exponents = expected(result[EXPONENTS], np.int64, (2, 2))
+            guess, self.scale = (
+                self.scale,
+                self._problem.scale_for([gradients, hessians], exponents),
+            )
             if self._by_gradient:
                 self._top = bagging.least_top_importance(self._problem.settings, result)
-            if not roots or guess.tolist() == shifts:
+            if not roots or np.array_equal(guess, self.scale):
                 self.rules = self._problem.rules(self.scale)
                 return loss, result
 
@@ -85,6 +94,11 @@ class Iteration:
         """Takes the cutoffs of the last iteration's trees, and returns this one's."""
         for batch in self._root_batches[1:]:
             self._search(batch, {})
+        for bounds in self._other_bounds:
+            if unsplit := [root for root in self.roots if root.split is None]:
+                for root in unsplit:
+                    root.bounds = bounds
+                self._search(unsplit, {})
         growers = [
             Grower(self._problem.settings, root, self._expand, cutoff)
             for root, cutoff in zip(self.roots, cutoffs, strict=True)
@@ -150,7 +164,7 @@ class Iteration:
         built, searched, searches = self._plan(nodes)
         builds = np.array([(node.number, self._output(node)) for node in built], np.int64)
         request = Request(
-            iteration=self._number,
+            iteration=self.number,
             scale=self.scale,
             draws=self._tree_draws,
             builds=builds.reshape(-1, 2),

@@ -11,10 +11,11 @@ from spark_hist_boost.data.column_blocks import ColumnBinning
 from spark_hist_boost.data.survey import Survey
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.losses.ranking import LambdaRank
+from spark_hist_boost.losses.regression import RobustLoss
 from spark_hist_boost.progress import Progress
 from spark_hist_boost.rounds.message import Message, as_json, from_json, with_prefix
 from spark_hist_boost.rounds.roles import Exchange, Program
-from spark_hist_boost.trees import limits
+from spark_hist_boost.trees import limits, ties
 from spark_hist_boost.trees.column_program import ColumnProgram
 from spark_hist_boost.trees.constraints import Constraints
 from spark_hist_boost.trees.ensemble import LEAF, Ensemble, TreeNode
@@ -24,7 +25,7 @@ from spark_hist_boost.trees.iteration import Iteration
 from spark_hist_boost.trees.layout import Layout
 from spark_hist_boost.trees.problem import Problem
 from spark_hist_boost.trees.program import TreeProgram
-from spark_hist_boost.trees.protocol import Step
+from spark_hist_boost.trees.protocol import ANY_SCALE, IS_LOW, Step
 from spark_hist_boost.trees.reports import SCORES
 from spark_hist_boost.trees.settings import TreeSettings
 from spark_hist_boost.trees.targets import Target
@@ -48,6 +49,7 @@ class TreeLearner:
             settings=settings,
             loss=target.loss,
             initial_scores=np.array(target.initial_scores),
+            observations=target.observations,
             class_weights=np.array(target.class_weights),
             earlier_iterations=len(target.prior.roots) // outputs if target.prior else 0,
             validation=validation,
@@ -68,7 +70,7 @@ class TreeLearner:
         self._history = History(np.empty((outputs, 0)))
         self._iteration: Iteration | None = None  # while one is under way
         self._nodes: list[list[TreeNode]] = []  # by iteration
-        self._scale = np.zeros(2, np.int64)
+        self._scales = [ANY_SCALE] * 2  # the last of the even and of the odd iterations, as guesses
         self._cutoffs = [0.0] * outputs
 
     def snapshot(self) -> Message:
@@ -77,24 +79,28 @@ class TreeLearner:
 
     def state(self, exchange: Exchange) -> Message:
         histories = self.objective_history, asdict(self.metric_history)
-        plain = self._bins.digest(), self._nodes, self._scale.tolist(), self._cutoffs, *histories
+        shifts = self._scales[self._history.iterations % 2][:IS_LOW].tolist()
+        plain = self._bins.digest(), self._nodes, shifts, self._cutoffs, *histories
         return self._history.packed() | {"plain": as_json(plain)}
 
     def resume(self, state: Message) -> None:
-        bins, nodes, scale, self._cutoffs, self.objective_history, metrics = from_json(
+        bins, nodes, shifts, self._cutoffs, self.objective_history, metrics = from_json(
             state["plain"]
         )
         if bins != self._bins.digest():
             raise InputError("The checkpoint is from a fit with other bins. Delete it.")
         self._history, self.metric_history = History.unpacked(state), MetricHistory(**metrics)
         self._nodes = [[TreeNode(*node) for node in own] for own in nodes]
-        self._scale = np.array(scale)
+        self._scales = [np.array([*shifts, 0])] * 2
 
     def learn(self, exchange: Exchange) -> Iterator[Progress]:
         total, previous = self._settings.max_iter, None
         try:
             for done in range(self._history.iterations, total + 1):
-                self._iteration = Iteration(self.problem, exchange, done, self._scale)
+                last = (self._nodes[-1], self.objective_history[done - 1]) if done else ([], 0.0)
+                guess = self._scales[done % 2]
+                bounds = ties.bounds_to_try(self.problem, done, *last)
+                self._iteration = Iteration(self.problem, exchange, done, guess, bounds)
                 self._open(self._iteration, previous, growing=done < total)
                 metrics = {name: own[-1] for name, own in self.metric_history.values.items()}
                 yield Progress("training", done, total, self.objective_history[-1], metrics)
@@ -131,6 +137,8 @@ class TreeLearner:
         numbers, values = np.array(list(leaves)), np.array(list(leaves.values()))
         self._history.steps.append(Step(*iteration.splits(), numbers, values))
         self._nodes.append([node for _, node in nodes])
-        self._scale = iteration.scale
+        self._scales[iteration.number % 2] = iteration.scale
+        if not isinstance(self.problem.loss, RobustLoss):  # whose gradients take turns
+            self._scales = [iteration.scale] * 2
         limits.check_nodes(sum(map(len, self._nodes)))
         return Step(*iteration.splits(iteration.sent), numbers, values)

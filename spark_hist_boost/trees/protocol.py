@@ -17,6 +17,11 @@ from spark_hist_boost.rounds.message import Message, under_prefix, with_prefix
 NO_NODE = -1
 SIDES = "sides"  # the prefix of a searched node's bitmap, by its place in the search
 
+# A scale is int64 (3,): the shifts that turn gradients and hessians into integers, and then 1 for
+# low precision or 0 for full.
+IS_LOW = 2
+ANY_SCALE = np.zeros(3, np.int64)
+
 ListedSplit = tuple[int, int, np.ndarray]  # its node, its column and its bitmap
 
 
@@ -76,10 +81,11 @@ class Request(NamedTuple):
     opening   the sums of |gradient|, hessian and loss, the metrics, and GOSS's sketch
     saving    all rows' scores, under the column learner
     leaves    their residuals: a sketch within `ranges`, or the sums about `centres`
+    counted   what is observed and expected in these leaves, and by the whole forest
     """
 
     iteration: int  # how many are finished
-    scale: np.ndarray  # the shifts that turn gradients and hessians into integers
+    scale: np.ndarray
     draws: np.ndarray  # uint64 (outputs, 2): each tree's sample of the columns, as a `Draw`
     builds: np.ndarray  # (nodes, 2): those whose histograms are wanted, and their outputs
     keep: np.ndarray  # for the owners: the nodes whose histograms are still needed

@@ -13,15 +13,17 @@ from spark_hist_boost.data.runs import run_bounds
 from spark_hist_boost.errors import FitError
 from spark_hist_boost.losses.exact import ExactSum
 from spark_hist_boost.losses.fixed_point import quantise, turn_of
-from spark_hist_boost.losses.loss import Derivatives, Truth
+from spark_hist_boost.losses.loss import Derivatives, LinkLoss, Truth
 from spark_hist_boost.rounds.message import Message
 from spark_hist_boost.rounds.roles import Store
-from spark_hist_boost.trees import bagging
+from spark_hist_boost.trees import bagging, forest, ties
 from spark_hist_boost.trees.problem import Problem
+from spark_hist_boost.trees.protocol import IS_LOW
 from spark_hist_boost.trees.reports import SUMS
 
 MOST_ROWS = 2**32 - 1  # in one shard, which numbers them as uint32
 MAGNITUDES = f"{SUMS}.magnitudes"  # of the gradients, hessians and losses, as exact digits
+EXPONENTS = f"{SUMS}.exponents"  # as `quantise` sums them
 _SCORES_AT_ONCE = 1 << 14  # their derivatives stay in the CPU's cache, and in the same pages
 
 
@@ -37,7 +39,7 @@ def lay_out_rows(problem: Problem, by_row: Arrays, store: Store) -> None:
     sampled = problem.settings.samples_rows
     store["row_keys"] = bagging.row_keys(hashes, groups, queries) if sampled else hashes[:0].copy()
     content = hashes ^ groups if len(groups) else hashes  # a query's id does not count
-    store["dither_keys"] = content[: training * problem.low_precision].astype(np.uint16)
+    store["dither_keys"] = content[: training * problem.allows_low_precision].astype(np.uint16)
     store["training"], store["queries"] = np.array([training]), queries
     store["labels"], store["starts"] = by_row["labels"], by_row["starts"]
     store["weights"] = _weights(by_row, problem.class_weights, training)
@@ -75,7 +77,9 @@ class ScoredRows:
         """Write the pairs. Returns what a round's opening reports and, given a `top`, the bag."""
         by_gradient = bagging.samples_by_gradient(self._settings, self._overall(iteration))
         importances, bag = np.empty(self.training * by_gradient), np.empty(self.training, np.bool_)
-        factors, sums = np.ldexp(1.0, scale), [ExactSum(absolute=True) for _ in Derivatives._fields]
+        sums = [ExactSum(absolute=True) for _ in Derivatives._fields]
+        factors, exponents = np.ldexp(1.0, scale[:IS_LOW]), np.zeros((2, 2), np.int64)
+        keys = self._store["dither_keys"][: self.training * scale[IS_LOW]]
         with np.errstate(all="ignore"):  # the learner sees it in the sums
             for rows, truth in self._runs:
                 derivatives = self._derivatives(rows, truth, iteration)
@@ -85,10 +89,10 @@ class ScoredRows:
                     importances[rows] = bagging.importances(derivatives)
                 if top:
                     bag[rows] = self._amplify(derivatives, importances[rows] < top, rows, iteration)
-                dithers = self._store["dither_keys"][rows], self._turn(iteration)
+                dithers = keys[rows], self._turn(iteration)
                 for gradients, hessians, pairs in zip(*derivatives[:2], self.pairs, strict=True):
-                    quantise(gradients, hessians, factors, *dithers, pairs[rows])
-        reports = {MAGNITUDES: np.array([total.digits() for total in sums])}
+                    quantise(gradients, hessians, factors, *dithers, pairs[rows], exponents)
+        reports = {MAGNITUDES: np.array([total.digits() for total in sums]), EXPONENTS: exponents}
         if by_gradient and not top:
             reports |= bagging.importance_report(importances)
         return reports, bag if top else None
@@ -105,6 +109,21 @@ class ScoredRows:
         rows = rows.astype(np.intp)
         scores = self._start(rows)[0] if self._settings.is_forest else self.scores[0].take(rows)
         return self._truth.labels.take(rows) - scores, self.pairs.reshape(-1).take(2 * rows + 1)
+
+    def count(self, leaves: list[tuple[int, np.ndarray]], iteration: int) -> Message:
+        """What `forest.fitted_leaves` asks. Each leaf comes as its output and its rows."""
+        loss, everyone = self._problem.loss, slice(self.training)
+        assert isinstance(loss, LinkLoss)
+
+        def sums(output: int, rows: slice | np.ndarray, scores: np.ndarray) -> np.ndarray:
+            labels, weights, _ = self._truth
+            terms = loss.observed_and_expected(scores, labels[rows], output)
+            return forest.digits_of(terms, weights[rows] if len(weights) else weights)
+
+        with np.errstate(all="ignore"):
+            counts = [sums(output, rows, self._start(rows)) for output, rows in leaves]
+            counts.append(sums(leaves[0][0], everyone, self._current(everyone, iteration)))
+        return {forest.COUNTS: np.array(counts)}
 
     @cached_property
     def _truth(self) -> Truth:
@@ -142,7 +161,7 @@ class ScoredRows:
         return start + (self.scores[:, rows] - start) / iteration
 
     def _derivatives(self, rows: slice, truth: Truth, iteration: int) -> Derivatives:
-        against = self._problem.loss.against
+        against = ties.searched_loss(self._problem, iteration).against
         derivatives = against(self._current(rows, iteration), truth)
         if self._settings.is_forest:
             derivatives = against(self._start(rows), truth)._replace(losses=derivatives.losses)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 LOW_PRECISION_ROWS = 100_000  # with fewer, building histograms is a small part of a fit
+USUAL_MIN_HESSIAN = 1e-3  # of one observation's
 
 
 @dataclass(frozen=True)
@@ -14,7 +15,7 @@ class TreeSettings:
     max_depth: int = -1
     max_bins: int = 255
     min_instances_per_node: int = 20
-    min_sum_hessian: float = 1e-3
+    min_sum_hessian: float | None = None  # None follows the unit of the hessians
     min_split_gain: float = 0.0
     reg_lambda: float = 0.0
     reg_alpha: float = 0.0
@@ -43,6 +44,10 @@ class TreeSettings:
     @property
     def is_forest(self) -> bool:
         return self.boosting_type == "rf"
+
+    @property
+    def shrinkage(self) -> float:
+        return 1.0 if self.is_forest else self.step_size
 
     @property
     def samples_rows(self) -> bool:

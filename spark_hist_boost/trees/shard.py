@@ -13,20 +13,19 @@ from spark_hist_boost.rounds.roles import OutOfStep, Shard, Store
 from spark_hist_boost.trees import partition
 from spark_hist_boost.trees.history import History
 from spark_hist_boost.trees.problem import Problem
-from spark_hist_boost.trees.protocol import ListedSplit, Request, Splits, Step
+from spark_hist_boost.trees.protocol import ANY_SCALE, ListedSplit, Request, Splits, Step
 from spark_hist_boost.trees.refit import residual_report
 from spark_hist_boost.trees.reports import SCORES, fault_report
 from spark_hist_boost.trees.scored_rows import ScoredRows, lay_out_rows
 
 # The stamp says which state the arrays are in. NaN matches no request.
-_ITERATION, _TOP, _SCALE = 0, 1, slice(2, 4)
-_ANY_SCALE = np.zeros(2, np.int64)
+_ITERATION, _TOP, _SCALE = 0, 1, slice(2, 5)
 
 
 def lay_out_state(problem: Problem, by_row: Arrays, store: Store) -> None:
     lay_out_rows(problem, by_row, store)
     store["order"] = np.zeros(store["scores"].shape, np.uint32)
-    store["stamp"] = np.full(4, np.nan)
+    store["stamp"] = np.full(_SCALE.stop, np.nan)
 
 
 class TreeShard(Shard):
@@ -97,6 +96,9 @@ class TreeShard(Shard):
         if "leaves" in asked:
             parts = (self._rows.residuals(self._bagged(leaf)[1]) for leaf in asked["leaves"])
             reports |= residual_report(parts, asked)
+        if "counted" in asked:
+            leaves = [self._bagged(leaf) for leaf in asked["counted"]]
+            reports |= self._rows.count(leaves, iteration)
         return reports
 
     @contextmanager
@@ -116,11 +118,11 @@ class TreeShard(Shard):
     def _replay(self, splits: Splits, stamp: np.ndarray) -> None:
         """Under GOSS, only the gradients tell which rows were in the bag."""
         if stamp[_TOP] != splits.top[0]:
-            self._derive(_ANY_SCALE, splits.top[0], stamp)
+            self._derive(ANY_SCALE, splits.top[0], stamp)
         self._apply(splits)
 
     def _begin(self, iteration: int, stamp: np.ndarray) -> None:
-        stamp[:] = iteration, 0, np.nan, np.nan
+        stamp[_ITERATION], stamp[_TOP], stamp[_SCALE] = iteration, 0, np.nan
         self._plant(self._rows.bag(iteration))
 
     def _derive(self, scale: np.ndarray, top: float, stamp: np.ndarray) -> Message:

@@ -11,6 +11,7 @@ from spark_hist_boost.data.survey import Survey
 from spark_hist_boost.losses.classification import LogisticLoss, SoftmaxLoss
 from spark_hist_boost.losses.custom import Function, PythonLoss
 from spark_hist_boost.losses.loss import Loss
+from spark_hist_boost.trees.damping import Observations
 from spark_hist_boost.trees.ensemble import Ensemble
 from spark_hist_boost.trees.intercepts import intercept, log_odds_beside_offsets
 from spark_hist_boost.trees.predictor import Predictor
@@ -21,6 +22,7 @@ class Target:
     loss: Loss
     initial_scores: list[float]  # with a prior, 0: each row starts from its own scores
     total_weight: Fraction
+    observations: Observations
     prior: Ensemble | None = None
     labels: list[Label] | None = None  # the classes that have outputs, in order
     class_weights: Sequence[float] = ()  # of those; empty where all are 1
@@ -31,7 +33,8 @@ class Target:
     ) -> "Target":
         """May read `dataset` again, as may `of_classes`."""
         start = 0.0 if prior else intercept(loss, dataset, survey)
-        return cls(loss, [start], survey.labels.weight, prior)
+        observations = Observations.of_numbers(loss, survey.labels)
+        return cls(loss, [start], survey.labels.weight, observations, prior)
 
     @classmethod
     def of_classes(
@@ -53,7 +56,11 @@ class Target:
             starts = [log_odds_beside_offsets(dataset, labels, factors, weights)]
         else:
             starts = loss.initial_scores(weights)
-        return cls(loss, starts, sum(weights, Fraction()), prior, labels, class_weights)
+        observations = Observations.of_classes(
+            survey.labels, dict(zip(labels, factors, strict=True))
+        )
+        total = sum(weights, Fraction())
+        return cls(loss, starts, total, observations, prior, labels, class_weights)
 
     def by_function(self, function: Function) -> "Target":
         return replace(self, loss=PythonLoss(function, self.loss))

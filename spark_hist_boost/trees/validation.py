@@ -113,8 +113,8 @@ class MetricHistory:
         own, sign = self.values[first.name], 1 if first.larger_is_better else -1
         best = own[self.best_iteration or 0]
         needed = settings.validation_tol * max(abs(best), _LEAST_REFERENCE)
-        if done <= 1 or sign * (own[done] - best) > needed:
+        if not done or sign * (own[done] - best) > needed:
             self.best_iteration = done
 
     def says_stop(self, settings: TreeSettings, done: int) -> bool:
-        return 0 < settings.early_stopping_rounds <= done - (self.best_iteration or done)
+        return 0 < settings.early_stopping_rounds <= done - (self.best_iteration or 0)

@@ -70,13 +70,11 @@ class VotingShard(DataShard):
 
 def _for_share(rules: Rules, share: float) -> Rules:
     """What is asked of all rows, scaled down to one shard's share of them."""
+    sums = "min_hessian", "min_gain", "l2", "l1", "smoothing", "category_l2"
     return rules._replace(
         min_rows=max(math.floor(rules.min_rows * share), 1),
         min_category_rows=math.floor(rules.min_category_rows * share),
-        **{
-            name: getattr(rules, name) * share
-            for name in ("min_hessian", "min_gain", "l2", "l1", "smoothing", "category_l2")
-        },
+        **{name: getattr(rules, name) * share for name in (*sums, "min_ranked_rows")},
     )
 
 

@@ -13,12 +13,14 @@ from numba.cuda.types import UniTuple, float32, float64, int64, uint8, uint16, u
 from spark_hist_boost.gpu import binning, card, histograms, partition, rows, threads
 from spark_hist_boost.gpu.gradients import deriving_kernel
 from spark_hist_boost.losses.classification import LogisticLoss, SoftmaxLoss
-from spark_hist_boost.losses.regression import regression_losses
+from spark_hist_boost.losses.regression import RobustLoss, regression_losses
 from tests.processes import run
 
 FLOATS, WORDS, TABLE, ORDER = float64[::1], int64[::1], int64[:, ::1], uint32[:, ::1]
 SCORES, PAIRS, BYTES = float64[:, ::1], int64[:, :, ::1], uint8[:, ::1]
-LOSSES = [LogisticLoss, SoftmaxLoss, *map(type, regression_losses(0.5, 1, 1.5).values())]
+REGRESSION = regression_losses(0.5, 1, 1.5).values()
+GRADED = [loss.graded() for loss in REGRESSION if isinstance(loss, RobustLoss)]
+LOSSES = [LogisticLoss, SoftmaxLoss, *map(type, [*REGRESSION, *GRADED])]
 SIGNATURES = [
     (threads.clear, [WORDS]),
     (binning.bin_cells, [float32[:, ::1], WORDS, WORDS, WORDS, FLOATS, BYTES]),

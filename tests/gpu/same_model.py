@@ -9,7 +9,7 @@ from numba import cuda
 
 from spark_hist_boost import FitError
 from spark_hist_boost.gpu import card, histograms, partition
-from spark_hist_boost.gpu.gradients import SUM_WORDS, deriving_kernel
+from spark_hist_boost.gpu.gradients import EXPONENT_WORDS, SUM_WORDS, deriving_kernel
 from spark_hist_boost.gpu.program import GpuProgram
 from spark_hist_boost.losses.exact import ExactSum, from_digits
 from spark_hist_boost.losses.metrics import CLASS_METRICS
@@ -115,8 +115,12 @@ def test_magnitudes_are_exact_at_every_exponent():
     pairs = cuda.device_array((1, len(values), 2), np.int64)
     rounding = (1.0, 1.0), cuda.device_array(0, np.uint16), 0
     card.launch(deriving_kernel(AbsoluteLoss), 1, len(values), *given, 0.0, *rounding, pairs, sums)
-    losses = from_digits(sums.copy_to_host().reshape(3, -1)[2])
+    losses = from_digits(sums.copy_to_host()[:EXPONENT_WORDS].reshape(3, -1)[2])
     assert losses == ExactSum(absolute=True).add(values).total()
+    # The gradients are 1 or -1 unless the value is 0, and the hessians are 1.
+    counts = np.count_nonzero(values), len(values)
+    exponents = sums.copy_to_host()[EXPONENT_WORDS:].reshape(2, 2)
+    assert exponents.tolist() == [[count, 1023 * count] for count in counts]
 
 
 def test_too_little_memory_is_named(monkeypatch):

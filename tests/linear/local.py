@@ -11,7 +11,7 @@ from spark_hist_boost.linear.fitting import LogisticFit
 from spark_hist_boost.linear.moments import MomentFinder
 from spark_hist_boost.linear.problem import LinearSettings
 from spark_hist_boost.rounds.local import LocalTransport
-from spark_hist_boost.rounds.loop import Traffic, train
+from spark_hist_boost.rounds.loop import Traffic
 from tests.local import chunked
 
 
@@ -32,6 +32,7 @@ class LinearFit:
     intercepts: np.ndarray
     history: list
     traffic: Traffic
+    converged: bool
 
     def margins(self, x):
         return x @ self.matrix.T + self.intercepts
@@ -49,14 +50,11 @@ def fit_linear(
     multinomial = multinomial or y.max() > 1
     fit = LogisticFit(LinearSettings(**settings), survey, Schema(), multinomial=multinomial)
     blocks = dataset.flat_map(fit.to_blocks)
-    learner = fit.learner
-    traffic = train(
-        learner, learner.program, lambda _: transport(blocks), survey.tally, checkpoints
-    )
+    traffic = fit.train(lambda _: transport(blocks), checkpoints)
     found = fit.coefficients()
     matrix = np.zeros((len(found.intercepts), x.shape[1]))
     matrix[:, found.slots // (survey.width // x.shape[1])] = found.values.T
-    return LinearFit(matrix, found.intercepts, fit.learner.objective_history, traffic)
+    return LinearFit(matrix, found.intercepts, fit.objective_history, traffic, fit.converged)
 
 
 def objective(

@@ -2,6 +2,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 from benchmarks.datasets import PUBLIC
@@ -54,3 +55,34 @@ def test_held_out_auc_is_that_of_lbfgs(public_data, name):
         for found in (train(), train(solver="sgd", transport=THREE))
     )
     assert stepped > exact - 0.005
+
+
+def years_and_their_squares():
+    """The risk is U-shaped, so the two nearly equal features need large opposite weights."""
+    rng = np.random.default_rng(0)
+    years = rng.integers(2005, 2026, 5000) * 1.0
+    y = rng.random(len(years)) < expit((years - 2015) ** 2 / 25 - 1.4)
+    return np.column_stack([years, years**2]), y * 1.0
+
+
+def test_correlated_features_reach_the_optimum(caplog):
+    x, y = years_and_their_squares()
+    centred = np.column_stack([x[:, 0] - 2015, (x[:, 0] - 2015) ** 2])
+    least = fit_linear(centred, y).history[-1]
+    found = fit_linear(x, y, solver="sgd", transport=THREE)
+    assert objective(x, y, found.matrix, found.intercepts) == pytest.approx(least, abs=1e-4)
+    assert found.history[0] > least + 0.1
+    assert found.converged
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("solver", ["sgd", "l-bfgs"])
+def test_a_fit_that_runs_out_of_iterations_says_so(solver, caplog):
+    assert not fit_linear(*years_and_their_squares(), solver=solver, max_iter=2).converged
+    assert "has not converged after 2 iterations" in caplog.text
+
+
+def test_a_model_too_large_to_check_is_not_called_converged(monkeypatch, caplog):
+    monkeypatch.setattr("spark_hist_boost.linear.fitting._MOST_HANDED_OVER", 2)
+    assert not fit_linear(*years_and_their_squares(), solver="sgd", tol=1e-3).converged
+    assert "not have converged" in caplog.text

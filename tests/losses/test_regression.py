@@ -17,9 +17,8 @@ def test_gradients_are_the_losses_slopes(name):
     at = LOSSES[name].derivatives(SCORES, LABELS)
     np.testing.assert_allclose(at.gradients[0], (above.losses - below.losses) / 2e-6, atol=1e-6)
     if name in ("squared", "poisson", "gamma", "tweedie"):
-        damping = np.exp(0.7) if name == "poisson" else 1
         slopes = (above.gradients - below.gradients) / 2e-6
-        np.testing.assert_allclose(at.hessians, damping * slopes, rtol=1e-6)
+        np.testing.assert_allclose(at.hessians, slopes, rtol=1e-6)
 
 
 @pytest.mark.parametrize(("name", "power"), [("poisson", 1), ("tweedie", 1.3), ("gamma", 2)])

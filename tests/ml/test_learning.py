@@ -187,6 +187,30 @@ def test_class_weights_are_row_weights(rows):
     assert list(balanced.predictProbability([0] * 5)) == pytest.approx([0.5, 0.5])
 
 
+def test_a_warm_start_that_only_does_harm_gives_the_initial_model(spark, tmp_path):
+    listed = [(x, x, False) for x in [0.0, 1.0] * 50] + [(x, 1 - x, True) for x in [0.0, 1.0] * 9]
+    data = spark.createDataFrame(listed, "x double, label double, held boolean")
+    usual = {"featuresCols": ["x"], "validationIndicatorCol": "held"}
+    initial = HistBoostRegressor(**usual, maxIter=2).fit(data)
+    stopping = HistBoostRegressor(**usual, earlyStoppingRounds=2)
+    cold, warm = stopping.fit(data), stopping.setInitialModel(initial).fit(data)
+    assert cold.bestIteration == warm.bestIteration == 0
+    assert warm.transform(data).collect() == initial.transform(data).collect()
+    cold.save(str(tmp_path / "cold"))
+    assert {
+        row.prediction for row in type(cold).load(str(tmp_path / "cold")).transform(data).collect()
+    } == {0.5}
+
+
+def test_only_a_set_least_hessian_is_a_plain_number(spark):
+    data = spark.createDataFrame(
+        [(x, x, 1e-6) for x in [0.0, 1.0] * 100], "x double, label double, w double"
+    )
+    estimator = HistBoostRegressor(featuresCols=["x"], weightCol="w")
+    assert estimator.fit(data).predict([1.0]) == pytest.approx(1, abs=1e-4)
+    assert estimator.setMinSumHessian(1e-3).fit(data).predict([1.0]) == 0.5
+
+
 def test_a_saved_warm_start_goes_on_to_the_longer_fits_trees(rows, tmp_path):
     estimator = HistBoostRanker(**SMALL, labelCol="grade")
     estimator.copy().setInitialModel(estimator.fit(rows)).save(tmp_path / "estimator")

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 from spark_hist_boost import InputError
+from spark_hist_boost.losses.classification import LogisticLoss
 from spark_hist_boost.rounds import checkpoints as module
 from spark_hist_boost.rounds.checkpoints import FILE_NAMES, Checkpoints
 from tests.cluster.faults import after_iteration
 from tests.linear.local import fit_linear, linear_sample
-from tests.trees.variants import NAMES, fit_variant
+from tests.trees.variants import NAMES, fit_variant, variant
 
 SAVED = Path(__file__).parent / "saved" / "format-1"
 LINEAR = {
@@ -99,5 +100,13 @@ def test_format_1_still_resumes(tmp_path, caplog):
         for name in ("lbfgs", "sgd"):
             resumed = linear(name)(checkpoints=in_folder(tmp_path / name))
             np.testing.assert_allclose(resumed.matrix, linear(name)().matrix, rtol=1e-6)
-    assert trees.same_as(fit_variant("validation"))
+    # The saved trees stay, and later ones follow today's rules. So the losses are worked out anew.
+    saved, _ = variant("validation")
+    x, y, held_out, weights, offsets = saved.values()
+    scores, own = (trees.scores(x) + offsets)[:, ~held_out], y[~held_out]
+    losses = LogisticLoss().derivatives(scores, own).losses
+    history = trees.learner.objective_history
+    last = np.average(losses, weights=weights[~held_out] * (1 + 1.5 * own))
+    assert (history[2], history[6]) == pytest.approx((0.446474, last), rel=2e-6)
+    assert history == pytest.approx(fit_variant("validation").learner.objective_history, rel=0.01)
     assert caplog.text.count("Going on from") == 3

@@ -17,12 +17,14 @@ def test_histograms_equal_naive_sums(in_words, seed, width, widest, all_columns)
     pairs = rng.integers(-(2**50), 2**50, (200, 2)) >> rng.choice([0, 26, 28, 40, 40, 40], (200, 2))
     columns = np.flatnonzero(rng.random(width) < (1 if all_columns else 0.5))
     packing = Packing.of(starts)
-    builder = DenseBuilder(packing.slabs_from(columns_from(bins)), packing, in_words=in_words)
+    builder = DenseBuilder(packing.slabs_from(columns_from(bins)), packing)
     wanted = np.repeat(np.isin(range(width), columns), sizes)
     for share in (0.6, 0, 0.05):
         rows = np.flatnonzero(rng.random(200) < share).astype(np.uint32)
         expected = np.zeros((starts[-1], 3), np.int64)
-        built = builder.build(rows, pairs, np.append(0, np.cumsum(wanted))[starts])
+        built = builder.build(
+            rows, pairs, np.append(0, np.cumsum(wanted))[starts], in_words=in_words
+        )
         for row in rows:
             expected[starts[columns] + bins[row, columns]] += [*pairs[row], 1]
         np.testing.assert_array_equal(built, expected[wanted])
@@ -33,8 +35,10 @@ def test_histograms_equal_naive_sums(in_words, seed, width, widest, all_columns)
 def test_no_word_overflows_when_all_rows_share_a_bin(signs, size):
     rows, starts, pair = 40_000, np.array([0, 200]), np.array(signs) * size
     packing = Packing.of(starts)
-    builder = DenseBuilder(packing.slabs_from(np.ones((1, rows), np.uint8)), packing, in_words=True)
-    built = builder.build(np.arange(rows, dtype=np.uint32), np.tile(pair, (rows, 1)), starts)
+    builder = DenseBuilder(packing.slabs_from(np.ones((1, rows), np.uint8)), packing)
+    built = builder.build(
+        np.arange(rows, dtype=np.uint32), np.tile(pair, (rows, 1)), starts, in_words=True
+    )
     assert built[1].tolist() == [*(pair * rows), rows]
     assert not built[0].any()
 

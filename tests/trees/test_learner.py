@@ -91,8 +91,8 @@ def test_overflow_is_an_error_not_a_model(factor, step):
 def test_separable_classes_keep_finite_scores():
     x = np.repeat([0.0, 1.0], 50)[:, None]
     grown = fit(x, x[:, 0], classify=True, max_iter=900, step_size=1, min_sum_hessian=0)
-    assert np.isfinite(grown.scores(x)).all()
-    assert grown.learner.objective_history[-1] < 1e-15
+    # Damped, a score s grows by 50 e^-s / 1e-6 an iteration, so e^s reaches 900 * 5e7.
+    np.testing.assert_allclose(grown.scores(x)[0] * (2 * x[:, 0] - 1), np.log(900 * 5e7), atol=0.1)
 
 
 def test_nothing_to_split_on_gives_the_mean():

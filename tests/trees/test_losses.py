@@ -41,7 +41,7 @@ def leaves_of(fitted, x, tree):
 @pytest.mark.parametrize(
     ("y", "ours", "theirs"),
     [
-        (COUNTS, {"loss": PoissonLoss()}, {"objective": "poisson"}),
+        (COUNTS, {"loss": PoissonLoss()}, {"objective": "poisson", "poisson_max_delta_step": 1e-9}),
         (AMOUNTS, {"loss": GammaLoss()}, {"objective": "gamma"}),
         (
             COUNTS,

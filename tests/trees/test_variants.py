@@ -80,5 +80,5 @@ def test_low_precision_is_the_same_on_any_workers_and_near_to_full_precision(nam
     assert low(transport=failing(4, 11)).same_as(expected)
     assert low(transport=THREE, tree_learner="column").same_as(expected)
     full = reference(name)
-    assert expected.same_as(full) == (name in ("absolute", "huber", "forest"))  # robust losses
+    assert expected.same_as(full) == (name in ("absolute", "huber", "forest", "ties"))  # robust
     assert expected.learner.objective_history == pytest.approx(full.learner.objective_history, 0.02)

@@ -35,6 +35,11 @@ def variant(name, wide=False):
                 "subsampling_rate": 0.6,
             },
         ),
+        "counted forest": (
+            {"y": grades, "weights": weights},
+            {"classify": True, "boosting_type": "rf", "subsampling_rate": 0.6},
+        ),
+        "ties": ({"y": (grades - 1).clip(0)}, {"loss": QuantileLoss(0.6)}),
         "validation": (
             {"y": binary, "held_out": held_out, "weights": weights, "offsets": offsets},
             {
@@ -61,7 +66,18 @@ def variant(name, wide=False):
     return {"x": x, "y": y} | arrays, usual | settings
 
 
-NAMES = ["absolute", "huber", "tweedie", "goss", "forest", "validation", "ranking", "constraints"]
+NAMES = [
+    "absolute",
+    "huber",
+    "tweedie",
+    "goss",
+    "forest",
+    "counted forest",
+    "ties",
+    "validation",
+    "ranking",
+    "constraints",
+]
 
 
 def fit_variant(name, wide=False, shuffled=False, **further):
