@@ -1,5 +1,7 @@
 """Small DataFrames for the tests that use real Spark."""
 
+from contextlib import contextmanager
+
 import numpy as np
 from pyspark.ml.linalg import Vectors
 
@@ -46,3 +48,13 @@ def same_trees(first, second):
     trees = first.treesToPandas()
     assert (trees.feature >= 0).any()
     return trees.equals(second.treesToPandas())
+
+
+@contextmanager
+def in_zone(spark, zone):
+    before = spark.conf.get("spark.sql.session.timeZone")
+    spark.conf.set("spark.sql.session.timeZone", zone)
+    try:
+        yield
+    finally:
+        spark.conf.set("spark.sql.session.timeZone", before)

@@ -19,6 +19,7 @@ from spark_hist_boost.cli.saved import load_layout, load_stages
 from spark_hist_boost.cluster.failures import blaming_input
 from spark_hist_boost.cluster.storage import HadoopPath
 from spark_hist_boost.ml.model import FittedClassifier
+from spark_hist_boost.serving.schema import TIMES
 
 
 def main(argv: Sequence[str], prog: str = "predict.py") -> int:
@@ -40,7 +41,7 @@ def predict(spark: SparkSession, options: PredictOptions) -> None:
     replaceable = names if options.overwrite else []
     with writing_results("predict", output.parent, names, inputs, replaceable) as scratch:
         model, layout = load_stages(spark, options.model)[-1], load_layout(spark, options.model)
-        model._amend_schema(exact_categories=False)  # as this job always scored format version 1
+        _read_as_in_training(spark, model)
         spelling = options.inheriting(layout.spelling)
         table = read_table(Request(spark, options.data, spelling, layout))
         is_csv = output.name.lower().endswith(".csv")
@@ -52,6 +53,13 @@ def predict(spark: SparkSession, options: PredictOptions) -> None:
             else:
                 scored.write.parquet(str(scratch / output.name))
     say(f"Wrote {output}")
+
+
+def _read_as_in_training(spark: SparkSession, model: Any) -> None:
+    """A model in format version 1 has no zone, and this job has always matched its spelling."""
+    model._amend_schema(exact_categories=False)
+    if TIMES.intersection(model._space.typed_slots.values()):
+        spark.conf.set("spark.sql.session.timeZone", model._space.time_zone)
 
 
 def _scored(table: Table, model: Any, keeps_types: bool) -> DataFrame:

@@ -30,7 +30,7 @@ def teach_cells(model: Any, layout: Layout, file_format: str) -> None:
         time_patterns={name: own for name, own in readings if layout.kinds[name] is Kind.TIME},
         decimal_marks={name: marks[own] for name, own in readings if own in marks},
     )
-    model._amend_schema(cells=cells, time_zone="UTC")
+    model._amend_schema(cells=cells)
 
 
 def save_model(model: Any, layout: Layout, folder: HadoopPath) -> None:

@@ -1,6 +1,6 @@
 """Cells that a CSV reader left as text, where training had times, booleans or numbers.
 
-Each function gives floats, with NaN for a cell that it cannot read. Whoever calls it knows which
+Most functions give floats, with NaN for a cell that they cannot read. Their caller knows which
 cells are missing, and names the first of the others.
 """
 
@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 
 from spark_hist_boost.data import times
 from spark_hist_boost.data.features import to_floats
+from spark_hist_boost.serving.zones import to_instants
 
 _NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
 _GAPS = "'\u2019 \u00a0\u202f\u2009"  # which may group digits under either decimal mark
@@ -63,9 +64,23 @@ def read_times(cells: pa.Array, pattern: str | None) -> tuple[np.ndarray, np.nda
         unread = pc.if_else(np.isnan(seconds), cells, None).dictionary_encode()
         told = pa.array([_as_told(own, pattern) for own in unread.dictionary.to_pylist()], "double")
         seconds = np.fmin(seconds, to_floats(told.take(unread.indices)))
+    return seconds.copy(), _have_zones(cells)
+
+
+def read_instants(cells: pa.Array, pattern: str | None, zone: str) -> pa.Array:
+    """For the jobs: as `times.read_times`, but a time without a zone is in this one."""
+    found = times.read_times(cells, pattern)
+    if zone == "UTC":
+        return found
+    readings = np.floor(np.nan_to_num(to_floats(found)))
+    shifts = np.where(_have_zones(cells), 0, to_instants(readings, zone)[0] - readings)
+    return pc.add(found, pa.array(np.rint(shifts).astype("timedelta64[s]")))
+
+
+def _have_zones(cells: pa.Array) -> np.ndarray:
     signs = pc.struct_field(pc.extract_regex(cells, times.DATE), "sign")
     zoned = pc.or_(pc.not_equal(signs, ""), pc.match_substring_regex(cells, "(?i)(z|utc|gmt)$"))
-    return seconds.copy(), np.asarray(zoned.fill_null(False))
+    return np.asarray(zoned.fill_null(False))
 
 
 def _as_told(cell: str, pattern: str) -> float | None:

@@ -177,7 +177,7 @@ class InputSchema:
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "InputSchema":
         """Format version 1 has only the first fields. It keeps its scores, and so its spelling."""
-        saved = cls(**{"exact_categories": True} | state)
+        saved = replace(cls(**state), exact_categories=state.get("exact_categories", True))
         kinds = saved.kinds and {int(slot): Kind(kind) for slot, kind in saved.kinds.items()}
         return replace(
             saved,

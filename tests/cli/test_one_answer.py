@@ -1,5 +1,7 @@
 """The train job's model scores its own file alike in the predict job and from pandas."""
 
+import shutil
+from datetime import date
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +10,10 @@ import pytest
 
 from spark_hist_boost import HistBoostRegressionModel
 from spark_hist_boost.cli import predict, train
+from spark_hist_boost.cli.files.reading import read_table
+from spark_hist_boost.cli.files.table import Kind, Layout, Request
+from tests.frames import in_zone
+from tests.ml.test_saved_schema import ROWS, SAVED, recorded
 
 pytestmark = pytest.mark.slow
 
@@ -57,3 +63,23 @@ def test_the_predict_job_matches_letter_case_for_a_model_in_format_1(spark, tmp_
     scores = pd.read_csv(scored).filter(like="probability").iloc[:, -1].tolist()
     assert scores[:3] == scores[3:]
     assert len(set(scores)) > 1
+
+
+def test_text_without_a_zone_is_in_the_sessions(spark, tmp_path):
+    data = tmp_path / "rows.csv"
+    data.write_text("day,moment\n2024-06-01,2024-06-01 09:00\n2024-06-02,2024-06-01T00:00Z\n")
+    with in_zone(spark, "Asia/Tokyo"):
+        rows = read_table(Request(spark, str(data))).rows
+        found = rows.selectExpr("day", "unix_seconds(moment)").collect()
+    assert found == [(date(2024, 6, day), 1717200000) for day in (1, 2)]
+
+
+def test_the_predict_job_reads_times_in_the_zone_of_training(spark, tmp_path):
+    data, model, scored = (tmp_path / name for name in ("rows.csv", "model", "scored.csv"))
+    shutil.copytree(SAVED / "format-2" / "times", model)
+    kinds = {"moment": Kind.TIME, "colour": Kind.TEXT, "code": Kind.NUMBER}
+    (model / "input.json").write_text(Layout(kinds).to_json())
+    ROWS.to_csv(data, index=False)
+    with in_zone(spark, "UTC"):
+        assert run(predict, model=model, data=data, output=scored) == 0
+    assert pd.read_csv(scored, float_precision="round_trip").prediction.tolist() == recorded(2)

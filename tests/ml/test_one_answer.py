@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-from contextlib import contextmanager
 
 import numpy as np
 import pandas as pd
@@ -20,7 +19,7 @@ from spark_hist_boost import (
     HistBoostRegressor,
     InputError,
 )
-from tests.frames import column
+from tests.frames import column, in_zone
 
 SMALL = {"maxIter": 4, "stepSize": 0.5, "minInstancesPerNode": 2, "minInstancesPerCategory": 2}
 COLOURS = ["red", "green", "blue", "Köln", "grey"]
@@ -58,16 +57,6 @@ def scores(model, rows):
 def assert_same(found, expected):
     assert len(np.unique(expected)) > 3
     np.testing.assert_array_equal(found, expected)
-
-
-@contextmanager
-def in_zone(spark, zone):
-    before = spark.conf.get("spark.sql.session.timeZone")
-    spark.conf.set("spark.sql.session.timeZone", zone)
-    try:
-        yield
-    finally:
-        spark.conf.set("spark.sql.session.timeZone", before)
 
 
 @pytest.fixture(scope="module")

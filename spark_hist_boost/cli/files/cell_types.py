@@ -19,7 +19,7 @@ from spark_hist_boost.cli.files.table import Kind, Layout, Request, Table, Typed
 from spark_hist_boost.cli.names import column
 from spark_hist_boost.data import times
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.serving.cells import numbers_among
+from spark_hist_boost.serving.cells import numbers_among, read_instants
 
 NA_KEPT, NA_LOST = "NA as a value", "NA as missing"
 DECIMAL_READINGS = {".": "decimal points", ",": "decimal commas"}
@@ -200,8 +200,10 @@ class _Column:
         return Typed(time, pattern, is_exact=not (self.missing or voids))
 
     def _time(self, cell: Column, pattern: str | None) -> Column:
+        zone = self._table.cells.sparkSession.conf.get("spark.sql.session.timeZone") or "UTC"
+
         def microseconds(cells: pd.Series) -> pd.Series:
-            found = times.read_times(pa.array(cells, pa.string()), pattern)
+            found = read_instants(pa.array(cells, pa.string()), pattern, zone)
             return found.cast(pa.int64()).to_pandas(integer_object_nulls=True)
 
         time = F.timestamp_micros(F.pandas_udf(microseconds, "long")(cell))
