@@ -16,8 +16,10 @@ from spark_hist_boost.cli.features import Features
 from spark_hist_boost.cli.files.reading import read_table
 from spark_hist_boost.cli.files.spelling import Spelling
 from spark_hist_boost.cli.files.table import Kind, Layout, Request
+from spark_hist_boost.cli.job import start_spark
 from spark_hist_boost.cli.labels import resolve_label
 from spark_hist_boost.cli.options import parse_train_options
+from spark_hist_boost.cli.splitting import time_columns
 
 DAYS = [date(2024, 1, 1) + timedelta(days) for days in range(0, 90, 3)]
 
@@ -28,10 +30,12 @@ def spelt(form, days=DAYS):
 
 @pytest.fixture(scope="module")
 def read(spark, tmp_path_factory):
+    start_spark("tests")  # for the jobs' settings, without which many columns swamp the planner
+
     def read_columns(columns, layout=None, **flags):
         path = tmp_path_factory.mktemp("cells") / "rows.csv"
         pd.DataFrame(columns).to_csv(path, index=False)
-        return read_table(Request(spark, str(path), Spelling(**flags), layout))
+        return read_table(Request(spark, str(path), Spelling(**flags), layout or Layout()))
 
     return read_columns
 
@@ -51,7 +55,9 @@ def test_common_spellings_of_times_need_no_flag(read):
     days = ["%Y/%m/%d", "%d %b %Y", "%d/%m/%Y", "%m/%d/%y", "%d.%m.%y"]
     evenings = ["%d/%m/%Y 18.00.00", "%m/%d/%Y 6:00 PM"]
     columns = {form: spelt(form) for form in days + evenings}
-    found = seconds(read(columns | {"clock": ["18.00.00", "9:30"] * 15}))
+    table = read({"clock": ["18.00.00", "9:30"] * 15} | columns)
+    assert time_columns(table, options("--label y")) == list(columns)
+    found = seconds(table)
     assert found.pop("clock") == [18 * 3600, 9.5 * 3600] * 15
     assert found == dict.fromkeys(days, at(0)) | dict.fromkeys(evenings, at(18))
 
@@ -72,6 +78,8 @@ def untidy(read):
             "weight": [f"{row} kg" for row in range(30)],
             "term": ["36 months", "60 months"] * 15,
             "impossible": [*spelt("%Y-%m-%d")[3:], "2024-02-30", "2024-31-01", "2024-02-30"],
+            "undated": [*spelt("%Y-%m-%d")[:9], *["never"] * 21],
+            "season": ["2018-19", "2019-20"] * 15,
             "either": spelt("%d/%m/%Y", [date(2024, 2, 1 + row % 12) for row in range(30)]),
             "year first": spelt("%y/%m/%d"),
             "region": ["NA", "EU", "AS"] * 10,
@@ -96,6 +104,7 @@ def options(flags):
         ("sparse", "--label floor", "'not known' .*24 of 30"),
         ("weight", "--label floor", "without units"),
         ("impossible", "--label floor", "'impossible' looks like dates.*'2024-02-30' .*3 of 30"),
+        ("undated", "--label floor", "'undated' looks like dates.*'never' .*21 of 30"),
         ("either", "--label floor", "--date-format d/M/yyyy or M/d/yyyy"),
         ("year first", "--label floor", "--date-format d/M/yyyy or yyyy/M/d"),
         ("term", "--label floor --where \"either > '2024'\"", "'either' looks like dates"),
@@ -118,7 +127,7 @@ def test_na_is_a_value_among_abbreviations(untidy):
         ("AS", None, None),
     }
     for label in ("region", "answer"):
-        features = Features(["term", "colour"], False)
+        features = Features(["term", "colour", "season"], False)
         refuse_doubtful(untidy, resolve_label(untidy, label), features, options(f"--label {label}"))
 
 
@@ -137,10 +146,12 @@ def test_later_files_are_read_as_training_was(read):
         read({"day": ["01/02/2024", "02/27/2024"]}, layout)
 
 
-def test_a_layout_of_format_1_has_no_readings():
-    saved = {"kinds": {"day": "TIME"}, "spelling": {"date_format": "d.M.yy"}, "formatVersion": 1}
-    expected = Layout({"day": Kind.TIME}, spelling={"date_format": "d.M.yy"})
-    assert Layout.from_json(json.dumps(saved).encode()) == expected
+def test_a_layout_of_format_1_keeps_its_pattern_and_its_missing_cells(read):
+    kinds, spelling = {"day": "TIME", "region": "TEXT"}, {"date_format": "d.M.yy"}
+    saved = {"kinds": kinds, "spelling": spelling, "formatVersion": 1}
+    layout = Layout.from_json(json.dumps(saved).encode())
+    table = read({"day": ["1.2.99", "0000-00-00"], "region": ["NA", "EU"]}, layout, **spelling)
+    assert list(map(tuple, table.rows.collect())) == [(date(2099, 2, 1), None), (None, "EU")]
 
 
 @pytest.mark.slow

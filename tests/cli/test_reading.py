@@ -13,7 +13,9 @@ from spark_hist_boost.cli.files.table import Kind, Layout, Request
 def read(spark, tmp_path):
     def read_content(content, layout=None, name="data", label=None, **flags):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_table(Request(spark, str(tmp_path / name), Spelling(**flags), layout, label))
+        return read_table(
+            Request(spark, str(tmp_path / name), Spelling(**flags), layout or Layout(), label)
+        )
 
     return read_content
 
@@ -78,6 +80,7 @@ def test_csv_is_read_with_the_types_of_training(read):
         ("PAR1 and nothing more", "as parquet"),
         ("PK\x03\x04", "save it as CSV"),
         ('{"a": 1}\n{"a": \n', "as json"),
+        ('// a note\n{"a": 1, "b": 2}\n', "as json"),
         ("1 3:1 2:1:5\n", "a line is not .*'1 3:1 2:1:5'"),
     ],
     ids=lambda value: repr(value[:20]),
@@ -157,6 +160,18 @@ RECORDS = (
 def test_a_file_as_people_save_it_reads_like_the_clean_one(read, content, flags):
     rows = read(content, label="y > 0", **flags).rows.select("y", "size", "city")
     assert list(map(tuple, rows.collect())) == CLEAN_ROWS
+
+
+def test_digits_are_grouped_in_one_way(read):
+    table = read("a;b;c\n25 000,125;1,234,567;1'234.5\n")
+    assert values(table) == [(25000.125, 1234567, 1234.5)]
+
+
+def test_aligned_numbers_outweigh_a_tab_or_a_title(read):
+    cars = '18.0   8   307.0\t"buick skylark"\n15.0   6    97.5\t"ford torino"\n'
+    expected = [(18, 8, 307, "buick skylark"), (15, 6, 97.5, "ford torino")]
+    assert values(read(cars, label="_c0")) == expected
+    assert values(read(f"Cars by mpg\nmpg  cyl  size\tname\n{cars}", label="mpg")) == expected
 
 
 def test_without_a_header_columns_go_by_position(read):

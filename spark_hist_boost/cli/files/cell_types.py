@@ -15,7 +15,7 @@ from pyspark.sql import functions as F
 
 from spark_hist_boost.cli.console import warn
 from spark_hist_boost.cli.files.spelling import MISSING_TOKENS
-from spark_hist_boost.cli.files.table import Kind, Layout, Request, Table, Typed
+from spark_hist_boost.cli.files.table import Kind, Request, Table, Typed
 from spark_hist_boost.cli.names import column
 from spark_hist_boost.data import times
 from spark_hist_boost.errors import InputError
@@ -25,22 +25,17 @@ NA_KEPT, NA_LOST = "NA as a value", "NA as missing"
 DECIMAL_READINGS = {".": "decimal points", ",": "decimal commas"}
 BLANKS = " \t\r\n\u00a0\ufeff"
 _SIGN, _GAPS = "[-+\u2212]?", "'\u2019 \u00a0\u202f\u2009"
-
-
-def _number(mark: str, other: str) -> str:
-    grouped = rf"[1-9]\d{{0,2}}([{other}{_GAPS}]\d{{3}})+([{mark}]\d*)?"
-    return rf"{_SIGN}((\d+[{mark}]\d*|[{mark}]\d+)([eE][-+]?\d+)?|{grouped})"
-
-
+_LEAD, _POWER = r"[1-9]\d{0,2}", r"([eE][-+]?\d+)"
+_DIGITS = rf"(\d*|{_LEAD}([{_GAPS}]\d{{3}})+)"
 # A cell has the first shape that it matches.
 _SHAPES = {
     "whole": rf"{_SIGN}(0|[1-9]\d{{0,17}})",
     "code": rf"{_SIGN}\d+",  # leading zeros, or more digits than a long holds
-    "unmarked": rf"(?i){_SIGN}(\d+e[-+]?\d+|inf|infinity|[1-9]\d{{0,2}}([{_GAPS}]\d{{3}})+)|nan",
-    "1.234": rf"{_SIGN}[1-9]\d{{0,2}}\.\d{{3}}",
-    "1,234": rf"{_SIGN}[1-9]\d{{0,2}},\d{{3}}",
-    ".": _number(".", ","),
-    ",": _number(",", "."),
+    "unmarked": rf"(?i){_SIGN}((?=\d){_DIGITS}{_POWER}?|inf|infinity)|nan",
+    "1.234": rf"{_SIGN}{_LEAD}\.\d{{3}}",
+    "1,234": rf"{_SIGN}{_LEAD},\d{{3}}",
+    ".": rf"{_SIGN}(?=\.?\d)({_DIGITS}\.\d*{_POWER}?|{_LEAD}(,\d{{3}})+(\.\d*)?)",
+    ",": rf"{_SIGN}(?=,?\d)({_DIGITS},\d*{_POWER}?|{_LEAD}(\.\d{{3}})+(,\d*)?)",
     "boolean": "(?i)true|false",
     "NA": "(?i)NA",
     "abbreviation": "(?!(?i:yes|no)$)([A-Za-z]{2}|[A-Z]{3,5})",
@@ -55,9 +50,8 @@ _UNMARKED = {"whole", "code", "unmarked", "1.234", "1,234"}  # numbers under eit
 _NUMBERS = {*_UNMARKED, ".", ","}
 _WORDS = {"word", "abbreviation", "NA"}
 _IF_MISSING = "If it stands for a missing value, pass --missing; else"
-_NO_DATE = "There is no such date, so it is scored as missing"
+_DIGITS_OF_A_DATE = r"^\d+([-./]\d+){2}[-\d.:+TZ ]*$"
 _RARE = 0.05  # a larger share of other text makes a column of codes, such as tickets
-_FEW_VALUES = 20
 _ORDERS = [times.DAY_FIRST, times.MONTH_FIRST]
 
 
@@ -93,8 +87,7 @@ def with_types(table: Table, request: Request) -> Table:
 
 class _Column:
     def __init__(self, table: Table, request: Request, name: str) -> None:
-        self._table, self._flags = table, request.spelling
-        self._layout = request.layout or Layout({})
+        self._table, self._flags, self._layout = table, request.spelling, request.layout
         self.name, self.trained = name, self._layout.kinds.get(name)
         self.cell = F.btrim(column(name), F.lit(BLANKS if table.format == "csv" else ""))
         self._value = F.when(~self.is_missing(self.cell), self.cell)
@@ -116,7 +109,7 @@ class _Column:
         if shapes <= {"boolean"}:
             return Kind.BOOLEAN if shapes else Kind.EMPTY
         kind, strays = Kind.NUMBER, shapes - _NUMBERS - {"styled"}
-        if self.variety["measure"] > _FEW_VALUES:
+        if self.variety["measure"] > 20:  # too many for categories
             strays.remove("measure")
         if self.counts["time"] > sum(self.counts[shape] for shape in shapes - strays):
             # Scoring passes the dates that it does not use through as text.
@@ -127,14 +120,13 @@ class _Column:
         return kind if is_rare or (are_few and strays <= _WORDS) else Kind.TEXT
 
     def typed(self, kind: Kind, marks_in_file: set[str]) -> Typed:
-        is_exact = not (self.missing or self.counts["code"])
-        if kind is Kind.TIME:
-            return self._times()
         if kind is Kind.BOOLEAN or (kind is Kind.NUMBER and self.counts.keys() == {"boolean"}):
             self._refuse(self.counts.keys() - {"boolean"}, f"{_IF_MISSING} write true or false")
-            return Typed(self._value.cast("boolean"), None, is_exact)
+            return Typed(self._value.cast("boolean"), is_exact=not self.missing)
         if kind is Kind.NUMBER:
-            return Typed(*self._numbers(marks_in_file), is_exact)
+            return self._numbers(marks_in_file)
+        if kind is Kind.TIME:
+            return self._times()
         return Typed(F.lit(None)) if kind is Kind.EMPTY else self._text()
 
     def _text(self) -> Typed:
@@ -147,7 +139,7 @@ class _Column:
         kept = F.when(F.upper(self.cell) == "NA", self.cell).otherwise(self._value)
         return Typed(kept, NA_KEPT) if is_kept else Typed(self._value, NA_LOST)
 
-    def _numbers(self, marks_in_file: set[str]) -> tuple[Column, str | None]:
+    def _numbers(self, marks_in_file: set[str]) -> Typed:
         """The decimal mark is the flag's, or the column's, or that of the file's other numbers."""
         shapes, given = self.counts.keys(), self._flags.decimal
         marks = {given} if given else shapes & {".", ","} or marks_in_file
@@ -165,7 +157,8 @@ class _Column:
         is_ours = not self._layout.kinds or (self.trained and self.name in self._layout.labels)
         if is_ours and (codes := numbers_among(self._flags.missing or ())):
             number = F.when(~number.isin(codes), number)
-        return number, DECIMAL_READINGS[mark] if is_open else None
+        is_exact = not (self.missing or "code" in shapes)
+        return Typed(number, DECIMAL_READINGS[mark] if is_open else None, is_exact)
 
     def _times(self) -> Typed:
         """All patterns are tried on the distinct cells. The first of those that read most wins."""
@@ -176,9 +169,7 @@ class _Column:
         cell, others = F.col("cell"), [*_ORDERS, times.YEAR_FIRST, "yyyy/d/M"]
         tried = {own: self._time(cell, own) for own in [*patterns, *others]}
         # A day that exists in no order, such as 2024-02-30, casts no doubt on the other cells.
-        is_void = (
-            cell.rlike(r"^\d+([-./]\d+){2}[-\d.:+TZ ]*$") & F.coalesce(*tried.values()).isNull()
-        )
+        is_void = cell.rlike(_DIGITS_OF_A_DATE) & F.coalesce(*tried.values()).isNull()
         distinct = self._table.cells.select(self._value.alias("cell")).dropna().distinct()
         summaries = distinct.agg(F.count_if(is_void), *map(_summary, tried.values()))
         voids, *found = summaries.collect()[0]
@@ -195,7 +186,7 @@ class _Column:
             remedy = f"It has several readings: pass --date-format {' or '.join(rivals)}"
             raise self._doubt(self._time(self._value, None).isNull(), remedy)
         if voids:
-            warn(f"column {self.name!r} {self._doubt(time.isNull(), _NO_DATE)}")
+            warn(f"column {self.name!r} {self._doubt(time.isNull(), 'Scored as missing')}")
         time = time.cast("date") if fits[pattern].is_date else time
         return Typed(time, pattern, is_exact=not (self.missing or voids))
 
@@ -221,8 +212,8 @@ class _Column:
     def _doubt(self, is_at_fault: Column, remedy: str) -> InputError:
         cell = F.when(is_at_fault, self._value)
         example, count = self._table.cells.agg(F.min(cell), F.count(cell)).collect()[0]
-        share = f"{count:,} of {self.counts.total():,} cells"
-        return InputError(f"has the cell {example!r} ({share} are like it). {remedy}")
+        total = self.counts.total()
+        return InputError(f"has the cell {example!r} ({count:,} of {total:,} cells). {remedy}")
 
 
 def _summary(time: Column) -> Column:

@@ -39,31 +39,28 @@ class Dialect(NamedTuple):
 
 
 def read_csv(request: Request, head: str) -> Table:
-    dialect, layout = _find_dialect(request, head), request.layout
-    is_whole = _has_quoted_breaks(request, dialect) or request.spelling.is_wide
-    is_narrow = request.spelling.separator or (layout and len(layout.kinds) < 2)
-    if dialect.width == 1 and not is_narrow:
-        raise InputError(f"{request.path} seems to have a single column: pass --separator")
+    dialect = _find_dialect(request, head)
     own = [f"_c{place}" for place in range(dialect.width)]
-    from_folders = request.spark.read.text(request.path).columns[1:]  # such as year=2024
-    names = request.named([*_names(dialect, request), *from_folders])
-    rows = _parsed(request, dialect, [*own, _UNPARSED], is_whole)
+    rows = _parsed(request, dialect, ", ".join(f"{name} string" for name in [*own, _UNPARSED]))
+    if dialect.width == 1 and not request.spelling.separator and len(request.layout.kinds) != 1:
+        raise InputError(f"{request.path} seems to have a single column: pass --separator")
     role = _role(F.array(*(F.btrim(F.coalesce(n, F.lit("")), F.lit(BLANKS)) for n in own)), dialect)
+    folders = request.spark.read.text(request.path).columns[1:]  # such as year=2024
+    cells = rows.where(role == "data").select(*own, *(column(n).cast("string") for n in folders))
+    cells = request.named(cells.toDF(*_names(dialect, request), *folders))
     _check_rows(rows, role, dialect, request.path)
-    cells = [*own, *(column(name).cast("string") for name in from_folders)]
     notes = [
         f"separated by {(_SEPARATORS | _SPACES).get(dialect.separator, dialect.separator)}",
         "with a header" if dialect.header else f"with no header (_c0 to {own[-1]})",
         *(f"skipping {dialect.separator.join(filter(None, row))[:40]!r}" for row in dialect.above),
     ]
-    rows = rows.where(role == "data").select(cells).toDF(*names)
-    return with_types(Table(rows, "csv", notes, has_names=bool(dialect.header)), request)
+    return with_types(Table(cells, "csv", notes, has_names=bool(dialect.header)), request)
 
 
 def _find_dialect(request: Request, head: str) -> Dialect:
     lines, skipped = re.split("\r\n?|\n", head)[:_SAMPLE_LINES], request.spelling.skip_lines or 0
-    escape, words = "\\" if re.search(_BACKSLASHED_QUOTE, head) else '"', _mentioned(request)
-    given = request.spelling.delimiter
+    words = {word.lower() for word in request.layout.kinds or _mentioned(request.label or "")}
+    escape, given = "\\" if re.search(_BACKSLASHED_QUOTE, head) else '"', request.spelling.delimiter
     separators = [*_SPACES] if given == " " else [given] if given else [*_SEPARATORS, *_SPACES]
     if not any(re.search("^ |  |\t| $", line) for line in lines):
         separators = [own for own in separators if own != _RUNS]
@@ -87,12 +84,8 @@ def _rows(lines: list[str], separator: str, escape: str) -> list[Row]:
     if separator == _RUNS:
         lines = [" ".join(re.findall(_ALIGNED_CELL, line)) for line in lines]
     csv.field_size_limit(2**31 - 1)
-    parsed = csv.reader(
-        (f"{line}\n" for line in lines),
-        delimiter=separator[0],
-        escapechar=None if escape == '"' else escape,
-        skipinitialspace=separator != " ",
-    )
+    options: dict[str, Any] = {"delimiter": separator[0], "escapechar": escape.strip('"') or None}
+    parsed = csv.reader((f"{own}\n" for own in lines), skipinitialspace=separator != " ", **options)
     return [row for row in ([cell.strip(BLANKS) for cell in own] for own in parsed) if any(row)]
 
 
@@ -108,10 +101,7 @@ def _merit(rows: list[Row], words: set[str]) -> tuple[bool, bool, float]:
     return has_names, width > 1, len(even) / len(rows)
 
 
-def _mentioned(request: Request) -> set[str]:
-    if request.layout:
-        return {name.lower() for name in request.layout.kinds}
-    label = (request.label or "").lower()
+def _mentioned(label: str) -> set[str]:
     words = re.findall(r"'[^']*'|`([^`]+)`|\b([^\W\d]\w*)", label)
     return {label, *(quoted or word for quoted, word in words)} - {""}
 
@@ -120,7 +110,7 @@ def _first_row(rows: list[Row], words: set[str], request: Request) -> tuple[int,
     """Where the table starts, and whether with a header."""
     width, has_header = _width(rows), request.spelling.header
     by_position = any(re.fullmatch(r"_c\d+", word) for word in words)
-    if has_header is None and (request.layout.positions if request.layout else by_position):
+    if has_header is None and (request.layout.positions if request.layout.kinds else by_position):
         has_header = False
     rows = rows[: _MOST_LINES_ABOVE if request.spelling.skip_lines is None else 1]
 
@@ -130,7 +120,7 @@ def _first_row(rows: list[Row], words: set[str], request: Request) -> tuple[int,
 
     hits = [0 if is_title(row) else len(words.intersection(map(str.lower, row))) for row in rows]
     if has_header is not False and any(hits):
-        return hits.index(max(hits)), True
+        return max(range(len(rows)), key=lambda n: (hits[n], len(rows[n]) == width)), True
     first = len(list(takewhile(is_title, rows[:-1])))
     numbers = [cell for cell in rows[first] if re.fullmatch(r"[-+]?[\d.,]+([eE][-+]?\d+)?", cell)]
     are_names = numbers == [str(place + 1) for place in range(len(numbers))]
@@ -140,7 +130,7 @@ def _first_row(rows: list[Row], words: set[str], request: Request) -> tuple[int,
 def _names(dialect: Dialect, request: Request) -> list[str]:
     """Without a header, only their number tells whether the columns are those of training."""
     layout = request.layout
-    if dialect.header or not (layout and layout.positions):
+    if dialect.header or not layout.positions:
         given = dialect.header or [""] * dialect.width  # pandas leaves its index unnamed
         return [name or f"_c{place}" for place, name in enumerate(given)]
     unlabelled = [name for name in layout.positions if name not in layout.labels]
@@ -153,8 +143,7 @@ def _names(dialect: Dialect, request: Request) -> list[str]:
     )
 
 
-def _parsed(request: Request, dialect: Dialect, names: list[str], is_whole: bool) -> DataFrame:
-    schema = ", ".join(f"{name} string" for name in names)
+def _parsed(request: Request, dialect: Dialect, schema: str) -> DataFrame:
     options: dict[str, Any] = {
         "sep": dialect.separator[0],
         "escape": dialect.escape,
@@ -164,6 +153,7 @@ def _parsed(request: Request, dialect: Dialect, names: list[str], is_whole: bool
         "columnNameOfCorruptRecord": _UNPARSED,
         "columnPruning": "false",  # or cells would not be counted
     }
+    is_whole = _has_quoted_breaks(request, dialect) or request.spelling.is_wide
     if dialect.separator == _RUNS:
         line = F.array_join(F.regexp_extract_all("value", F.lit(_ALIGNED_CELL), 0), " ")
         return request.lines().select("*", F.inline(F.array(F.from_csv(line, schema, options))))
@@ -176,7 +166,7 @@ def _has_quoted_breaks(request: Request, dialect: Dialect) -> bool:
     line = F.replace("value", F.lit('\\"')) if dialect.escape == "\\" else F.col("value")
     is_odd = F.regexp_count(line, F.lit('"')) % 2 == 1
     opens = is_odd & line.rlike(rf'(^|{re.escape(dialect.separator)})\s*"(?:[^"]++|"")*+$')
-    found = (F.min(F.when(own, line)) for own in (opens, line.rlike("[\ufffd\0]")))
+    found = (F.min(F.when(own, line)) for own in (opens, line.rlike("\ufffd|\0.\0")))
     count, opening, garbled = request.lines().agg(F.count_if(is_odd), *found).collect()[0]
     if garbled and not request.spelling.encoding:
         problem = f"is not text in UTF-8, as in {garbled[:80]!r}"

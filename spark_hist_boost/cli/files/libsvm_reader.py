@@ -36,28 +36,21 @@ def read_libsvm(request: Request) -> Table:
     rows, queried, least, largest = _parsed(lines, 0, LARGEST_INDEX + 1).agg(*summary).collect()[0]
     if not rows:
         raise InputError(f"{request.path} has no rows")
-    first_index = _first_index(least, request)
+    first_index = request.spelling.first_index
+    if first_index is None:
+        first_index = request.layout.first_index if request.layout.kinds else int(least != 0)
+    if least == 0 and first_index == 1:
+        remedy = "If they start from 0, pass --first-index 0"
+        raise InputError(f"{request.path} has the index 0, but the indices start from 1. {remedy}")
     found = max((largest or 0) - first_index + 1, 1)
-    width = request.layout.width if request.layout and request.layout.width else found
+    width = request.layout.width or found
     notes = [f"with indices from {first_index}", f"{width:,} features"]
     if found > width:
         notes.append(f"leaving out {found - width:,} more, which the training data lacks")
     ends = None if queried else _query_ends(request, rows, notes)
     table = _parsed(lines, first_index, width, ends)
     table = table if queried or ends is not None else table.drop(QUERY)
-    return Table(request.renamed(table), "libsvm", notes, width, first_index)
-
-
-def _first_index(least: int | None, request: Request) -> int:
-    first = request.spelling.first_index
-    if first is None:
-        first = request.layout.first_index if request.layout else int(least != 0)
-    if least == 0 and first == 1:
-        raise InputError(
-            f"{request.path} has the index 0, but the indices were taken to start from 1. "
-            "If they start from 0, pass --first-index 0"
-        )
-    return first
+    return Table(request.named(table), "libsvm", notes, width, first_index)
 
 
 def _query_ends(request: Request, rows: int, notes: list[str]) -> np.ndarray | None:

@@ -20,7 +20,7 @@ _HEAD_BYTES = 1 << 20
 _BEGINNINGS = {
     "parquet": r"PAR1",
     "orc": r"(?s)ORC.{0,40}[\x00-\x08]",
-    "json": r'\s*(\[\s*)?\{\s*"',
+    "json": r'((#|//|`).*\n)*\s*(\[\s*)?\{\s*"',
     "libsvm": r"(\s*(#.*|[-+.\deE]+)[ \t]*[\r\n])*?"
     r"\s*[-+.\deE]+[ \t]+(qid:\d+[ \t]+)?\d+:[^\s,:;]+(\s|$)",
     "an archive or a workbook": r"PK\x03\x04|\ufffd\ufffd\x11|\x1f\ufffd",
@@ -33,7 +33,7 @@ _CASTS = {
 
 
 def read_table(request: Request) -> Table:
-    """With a layout in the request, the table has its columns, of the same kinds."""
+    """The table has the columns of the request's layout, of the same kinds."""
     path, file_format = request.path, request.spelling.format
     with blaming_input(f"cannot read {path}"):
         head = b"" if file_format == "table" else _head(request)
@@ -49,7 +49,7 @@ def read_table(request: Request) -> Table:
         table = _read(request, file_format, text)
     notes = [f"{name!r} with {own.reading}" for name, own in table.typed.items() if own.reading]
     say(f"Read {path} as {listing([file_format, *table.dialect, *notes])}")
-    return _conformed(table, request.layout, path) if request.layout else table
+    return _conformed(table, request.layout, path)
 
 
 def _head(request: Request) -> bytes:
@@ -65,19 +65,17 @@ def _head(request: Request) -> bytes:
 
 
 def _read(request: Request, file_format: str, head: str) -> Table:
-    reader = request.spark.read
-    match file_format:
-        case "csv":
-            return read_csv(request, head)
-        case "libsvm":
-            return read_libsvm(request)
-        case "json":
-            return _read_json(request, is_one_list=bool(re.match(r"[^{]*\[", head)))
-        case "table":
-            rows = reader.table(request.path)
-        case _:  # unmerged, the columns would be those of one file, picked at random
-            rows = reader.load(request.path, file_format, mergeSchema=True)
-    return Table(request.renamed(rows), file_format)
+    if file_format == "csv":
+        return read_csv(request, head)
+    if file_format == "libsvm":
+        return read_libsvm(request)
+    if file_format == "json":
+        return _read_json(request, is_one_list=bool(re.match(r"[^{]*\[", head)))
+    if file_format == "table":
+        return Table(request.named(request.spark.table(request.path)), file_format)
+    # Unmerged, the columns would be those of one file, picked at random.
+    rows = request.spark.read.load(request.path, file_format, mergeSchema=True)
+    return Table(request.named(rows), file_format)
 
 
 def _read_json(request: Request, is_one_list: bool) -> Table:
@@ -88,7 +86,7 @@ def _read_json(request: Request, is_one_list: bool) -> Table:
     else:
         rows = reader.json(request.path, multiLine=is_one_list, encoding=request.spelling.encoding)
     spelling = request.spelling.inheriting({"decimal": ".", "missing": []})
-    return with_types(Table(request.renamed(rows), "json"), replace(request, spelling=spelling))
+    return with_types(Table(request.named(rows), "json"), replace(request, spelling=spelling))
 
 
 def _conformed(table: Table, layout: Layout, path: str) -> Table:

@@ -15,7 +15,7 @@ from spark_hist_boost.cli.files.spelling import Spelling
 from spark_hist_boost.cli.names import column, hint, listing, require_name
 from spark_hist_boost.errors import InputError
 
-_VERSION, _FORMAT_VERSION = "formatVersion", 2
+_FORMAT_VERSION = 2
 
 
 class Kind(Enum):
@@ -51,7 +51,7 @@ def kind_of(data_type: T.DataType) -> Kind:
 class Layout:
     """What a model was trained on. Formats that carry no types are read to match it."""
 
-    kinds: dict[str, Kind]  # the columns that must be there
+    kinds: dict[str, Kind] = field(default_factory=dict)  # the columns that must be there
     width: int | None = None  # of libsvm's vectors
     first_index: int = 1
     positions: list[str] = field(default_factory=list)  # all columns, if no header named them
@@ -62,13 +62,13 @@ class Layout:
 
     def to_json(self) -> str:
         kinds = {name: kind.name for name, kind in self.kinds.items()}
-        saved = asdict(self) | {"kinds": kinds, _VERSION: _FORMAT_VERSION}
+        saved = asdict(self) | {"kinds": kinds, "formatVersion": _FORMAT_VERSION}
         return json.dumps(saved, indent=1) + "\n"
 
     @classmethod
     def from_json(cls, text: bytes) -> "Layout":
         saved = json.loads(text)
-        if saved.pop(_VERSION) > _FORMAT_VERSION:
+        if saved.pop("formatVersion") > _FORMAT_VERSION:
             raise ValueError("it is from a newer spark-hist-boost")
         return cls(**saved | {"kinds": {name: Kind[kind] for name, kind in saved["kinds"].items()}})
 
@@ -78,32 +78,23 @@ class Request:
     spark: SparkSession
     path: str
     spelling: Spelling = field(default_factory=Spelling)
-    layout: Layout | None = None
+    layout: Layout = field(default_factory=Layout)  # empty, for the training data
     label: str | None = None  # as typed: the header is the line that has its words
     # From the file's names to those that the job asks for, each with who asks, for a message.
     wanted: Callable[[list[str]], dict[str, str]] = lambda _: {}
 
-    def named(self, names: list[str]) -> list[str]:
-        """The columns' names, in the letter case in which the job or the model has them.
-
-        Readers call it before their long work, so that a misspelt name is refused at once.
-        """
-        required = list(self.layout.kinds) if self.layout else []
-        wanted = self.wanted(names)
+    def named(self, rows: DataFrame) -> DataFrame:
+        """With the columns' names in the letter case in which the job or the model has them."""
+        required, wanted = list(self.layout.kinds), self.wanted(rows.columns)
         spelt = {name.lower(): name for name in [*wanted, *required]}
-        names = [spelt.get(name.lower(), name) for name in names]
+        names = [spelt.get(name.lower(), name) for name in rows.columns]
         for name, subject in wanted.items():
             require_name(spelt[name.lower()], names, subject)
         if missing := [name for name in required if name not in names]:
-            others = [name for name in names if name not in required]
-            raise InputError(
-                f"{self.path} lacks columns that training used: {listing([*map(repr, missing)])}. "
-                + hint(missing[0], others or names)
-            )
-        return names
-
-    def renamed(self, rows: DataFrame) -> DataFrame:
-        return rows.toDF(*self.named(rows.columns))
+            nearby = hint(missing[0], [name for name in names if name not in required] or names)
+            lacking = listing([*map(repr, missing)])
+            raise InputError(f"{self.path} lacks columns that training used: {lacking}. {nearby}")
+        return rows.toDF(*names)
 
     def lines(self) -> DataFrame:
         """In a column `value`. Of Spark's readers, only that of CSV takes an encoding."""
