@@ -89,7 +89,9 @@ def test_the_jobs_commands(tutorial):
     for command in blocks("docs/jobs.md", "sh")[0].replace("\\\n", "").splitlines():
         _, name, *flags = shlex.split(command)
         assert jobs[name].main(flags) == 0
-    assert json.loads(Path("late/metrics.json").read_text())["test"]["auc"] > 0.7
-    assert len(pd.read_csv("scored.csv")) == 27_004
+    metrics = json.loads(Path("late/metrics.json").read_text())
+    assert (metrics["testRows"]["column"], metrics["refitted"]) == ("time_hour", True)
+    assert 0.55 < metrics["test"]["auc"] < 0.68
+    assert len(pd.read_csv("scored.csv")) == 28_065
     Path("grid.toml").write_text(*blocks("docs/jobs.md", "toml"))
     assert list(parse_train_options(["--config", "grid.toml"]).grid) == ["maxLeaves", "regLambda"]
