@@ -47,6 +47,11 @@ def with_codes(table: Table, label: Label, features: Features, options: TrainOpt
     return replace(table, typed=table.typed | {name: Typed(texts[name]) for name in codes})
 
 
+def looks_like_times(table: Table, name: str) -> bool:
+    """Whether a column is text only because some of its dates cannot be read, or read two ways."""
+    return "--date-format" in table.doubtful.get(name, "")
+
+
 def refuse_doubtful(table: Table, label: Label, features: Features, options: TrainOptions) -> None:
     """Numbers or dates taken for text would train without complaint, and predict badly."""
     categorical = _categorical(features, options)
@@ -57,12 +62,12 @@ def refuse_doubtful(table: Table, label: Label, features: Features, options: Tra
     }
     if label.name in label.sources and options.task != "classification":
         remedies[label.name] = ". If these are classes, pass --task classification"
-    compared = [*label.sources, options.validation_time]
+    compared = [*label.sources, *options.named_times.values()]
     for text in filter(None, [options.where, options.validation_condition]):
         compared += columns_read(table.rows.sparkSession, text, table.rows.columns, "a condition")
     for name, doubt in table.doubtful.items():
         # SQL refuses a stray cell beside a number, but compares dates as text.
-        if name in remedies or (name in compared and "--date-format" in doubt):
+        if name in remedies or (name in compared and looks_like_times(table, name)):
             raise InputError(f"column {name!r} {doubt}{remedies.get(name, '')}")
     for name in label.sources:
         if name in table.typed and table.typed[name].reading == NA_LOST:

@@ -24,7 +24,7 @@ from pyspark.sql import functions as F
 from pyspark.sql.types import StructField
 
 from spark_hist_boost.cli.files.table import Kind, kind_of
-from spark_hist_boost.cli.names import column
+from spark_hist_boost.cli.names import column, unused_name
 
 _FIFTHS = 5
 LOTS = 1 << 30
@@ -81,7 +81,8 @@ def draw_rows(
 
 
 def sampled(rows: DataFrame, most: int) -> DataFrame:
-    return rows.orderBy(F.xxhash64(_cell_hashes(rows))).limit(most)
+    key = unused_name("key", rows.columns)  # or Spark would hash the rows anew in each comparison
+    return rows.withColumn(key, F.xxhash64(_cell_hashes(rows))).orderBy(key).limit(most).drop(key)
 
 
 def _draw(content: Column, turn: Column) -> Column:

@@ -12,13 +12,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
 from spark_hist_boost.cli.console import say
+from spark_hist_boost.cli.doubts import looks_like_times
 from spark_hist_boost.cli.expressions import expression
 from spark_hist_boost.cli.files.table import Kind, Table, kind_of
-from spark_hist_boost.cli.holdout import LOTS, Draw, sampled
+from spark_hist_boost.cli.holdout import LOTS, Draw
 from spark_hist_boost.cli.names import column
 from spark_hist_boost.cli.options import TrainOptions
 from spark_hist_boost.cluster.versions import to_arrow
@@ -26,7 +28,7 @@ from spark_hist_boost.data.times import TIME_OF_DAY
 from spark_hist_boost.errors import InputError
 
 _LATEST_SHARE = 0.2
-_ROWS_TO_PLACE_THE_CUT = 100_000
+_TIMES_TO_PLACE_THE_CUT = 100_000
 # A column that nobody named must give a test of a size between these shares of the rows.
 _LEAST_TESTED, _MOST_TESTED = 0.02, 0.75
 
@@ -57,7 +59,8 @@ def time_columns(table: Table, options: TrainOptions) -> list[str]:
     if options.named_times or options.test or options.test_time:
         return list(options.named_times.values())
     clocks = [name for name, own in table.typed.items() if own.reading == TIME_OF_DAY]
-    return [name for name, kind in table.kinds.items() if kind is Kind.TIME and name not in clocks]
+    kinds = {name: kind for name, kind in table.kinds.items() if name not in clocks}
+    return [name for name in kinds if kinds[name] is Kind.TIME or looks_like_times(table, name)]
 
 
 def validation_mark(table: Table, options: TrainOptions) -> Column:
@@ -133,6 +136,9 @@ def _test_cut(
             f"to test on its latest rows, {name!r} needs {need}: pass --test-time none, or --test"
         )
     for name in times:
+        if kind_of(rows.schema[name].dataType) is Kind.TEXT:
+            say(f"Not testing by {name}, whose dates cannot be read: --test-time {name} says why")
+            continue
         if cut := _cut(rows, name, _LATEST_SHARE, mark):
             later, tested = _tested_shares(draw, cut)
             if cut.undated <= 0.5 and max(_LEAST_TESTED, later / 2) <= tested <= _MOST_TESTED:
@@ -160,10 +166,7 @@ def _cut(
     kind, time = rows.select(column(name)).schema[0].dataType, column(name)
     if kind_of(kind) is Kind.NUMBER:
         time = F.when(~F.isnan(time), time)  # to SQL, NaN is the largest number
-    marked = F.count_if(F.lit(False) if mark is None else mark).alias("marked")
-    groups = sampled(rows, _ROWS_TO_PLACE_THE_CUT).groupBy(time.alias("time"))
-    ordered = groups.agg(F.count("*").alias("rows"), marked).orderBy("time")
-    found = to_arrow(ordered.select(F.col("time").cast("string"), "rows", "marked")).to_pandas()
+    found = _count_by_time(rows, time, F.lit(False) if mark is None else mark)
     dated = found.dropna()
     places = np.arange(values_before, len(dated))  # of the first value after the cut
     if not len(places):
@@ -174,3 +177,18 @@ def _cut(
     first = dated["time"].iloc[places[np.argmin(misses + takes_the_marked)]]
     is_later = F.coalesce(time >= F.lit(first).cast(kind), F.lit(False))
     return _Cut(name, first, is_later, 1 - dated["rows"].sum() / found["rows"].sum())
+
+
+def _count_by_time(rows: DataFrame, time: Column, mark: Column) -> pd.DataFrame:
+    """Each `time` as text, in order, with its numbers of `rows` and of `marked` rows.
+
+    There may be too many to collect, so rare times are sampled, and stand for those left out.
+    """
+    least, size = F.lit(rows.count() / _TIMES_TO_PLACE_THE_CUT), F.col("size")
+    groups = rows.groupBy(time.alias("time")).agg(
+        F.count("*").alias("size"), F.avg(mark.cast("int")).alias("share")
+    )
+    text, weight = F.col("time").cast("string"), F.greatest(size, least)
+    drawn = groups.where(F.pmod(F.xxhash64(text), F.lit(LOTS)) / LOTS * least < size)
+    counts = weight.alias("rows"), (weight * F.col("share")).alias("marked")
+    return to_arrow(drawn.orderBy("time").select(text, *counts)).to_pandas()

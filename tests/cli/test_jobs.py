@@ -226,11 +226,6 @@ def test_spark_submit(public_data, tmp_path):
             0.6,
         ),
         (
-            "--data flights --label 'arr_delay > 15' --drop dep_time,dep_delay,arr_time,air_time",
-            "auc",
-            0.7,
-        ),
-        (
             "--data veterans --label Survival_label_lower_bound --drop Survival_label_upper_bound",
             "mae",
             0,
@@ -241,6 +236,16 @@ def test_public_data_with_flags(spark, public_data, tmp_path, flags, metric, lea
     flags = re.sub("(--data|--test) ", rf"\1 {public_data}/", flags)
     assert run(train, *shlex.split(flags), "--output", tmp_path, "--set", "maxIter=25") == 0
     assert metrics_of(tmp_path)["test"][metric] > least
+
+
+def test_the_flights_are_tested_on_their_last_weeks(spark, public_data, tmp_path):
+    flags = ["--data", public_data / "flights", "--label", "arr_delay > 15", "--output", tmp_path]
+    flags += ["--drop", "dep_time,dep_delay,arr_time,air_time", "--no-refit"]
+    assert run(train, *flags, "--set", "maxIter=25") == 0
+    metrics = metrics_of(tmp_path)
+    assert metrics["testRows"]["from"].startswith("2013-10-20")
+    assert 0.58 < metrics["test"]["auc"] < 0.68  # a random fifth gives over 0.7
+    assert not metrics["refitted"]
 
 
 def test_a_dry_run_leaves_the_config_that_repeats_a_grid_search(trained, tmp_path, capsys):

@@ -9,7 +9,7 @@ import pytest
 from pyspark.ml import PipelineModel
 
 from spark_hist_boost import InputError
-from spark_hist_boost.cli import train
+from spark_hist_boost.cli import splitting, train
 from spark_hist_boost.cli.features import Features
 from spark_hist_boost.cli.holdout import draw_rows
 from spark_hist_boost.cli.identifiers import without_ids
@@ -40,6 +40,13 @@ def test_the_latest_fifth_is_tested_and_the_next_latest_validate(spark):
     roles, how = sides(spark, {}, "--validation-time day")
     assert roles == {"train": (0, 639), "validation": (640, 799), "test": (800, 999)}
     assert how == {"by": "time", "column": "day", "from": "2024-03-21"}
+
+
+@pytest.mark.parametrize("day", ["int(id / 100)", "id", "greatest(id, 500)"])
+def test_the_cut_holds_where_times_are_too_many_to_collect(spark, monkeypatch, day):
+    monkeypatch.setattr(splitting, "_TIMES_TO_PLACE_THE_CUT", 200)
+    first, last = sides(spark, {"day": day}, "--test-time day")[0]["test"]
+    assert (first, last) == (pytest.approx(800, abs=50), 999)
 
 
 def test_ties_stay_together_and_rows_without_a_time_are_not_tested(spark):
@@ -114,6 +121,17 @@ def test_amounts_with_a_stray_cell_are_refused_and_not_taken_for_unique_text(spa
     (tmp_path / "rows.csv").write_text(f"amount,x,y\n{lines}")
     chosen = options(f"--data {tmp_path}/rows.csv --label y")
     with pytest.raises(InputError, match=r"'amount'.*'-'"), prepared(spark, chosen):
+        pass
+
+
+def test_dropped_dates_that_cannot_be_read_are_not_passed_over_in_silence(spark, tmp_path, capsys):
+    lines = "".join(f"2024-02-{n % 30 + 1:02},{n / 7},{n % 2}\n" for n in range(60))
+    (tmp_path / "rows.csv").write_text(f"day,x,y\n{lines}")
+    flags = f"--data {tmp_path}/rows.csv --label y --drop day"
+    with prepared(spark, options(flags)):
+        assert "Not testing by day" in capsys.readouterr().out
+    named = options(f"{flags} --test-time day")
+    with pytest.raises(InputError, match="2024-02-30"), prepared(spark, named):
         pass
 
 
