@@ -30,8 +30,8 @@ def with_codes(table: Table, label: Label, features: Features, options: TrainOpt
     """
     categorical = _categorical(features, options)
     classes = [label.name] if options.task == "classification" else []
-    names = [*categorical, options.side_columns.get("group"), *classes]
-    names = [name for name in table.typed if name in names and table.kinds[name] is Kind.NUMBER]
+    coded = [*categorical, options.side_columns.get("group"), *classes]
+    names = [name for name in table.typed if name in coded and table.kinds[name] is Kind.NUMBER]
     if not names:
         return table
     texts = {n: F.when(table.typed[n].value.isNotNull(), F.trim(column(n))) for n in names}

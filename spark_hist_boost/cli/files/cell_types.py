@@ -193,11 +193,12 @@ class _Column:
     def _time(self, cell: Column, pattern: str | None) -> Column:
         zone = self._table.cells.sparkSession.conf.get("spark.sql.session.timeZone") or "UTC"
 
+        @F.pandas_udf("long")  # type: ignore[call-overload]  # the stubs lack this form
         def microseconds(cells: pd.Series) -> pd.Series:
             found = read_instants(pa.array(cells, pa.string()), pattern, zone)
             return found.cast(pa.int64()).to_pandas(integer_object_nulls=True)
 
-        time = F.timestamp_micros(F.pandas_udf(microseconds, "long")(cell))
+        time = F.timestamp_micros(microseconds(cell))
         return F.coalesce(time, self._as_told(cell)) if pattern == self._flags.date_format else time
 
     def _as_told(self, cell: Column) -> Column:
