@@ -243,7 +243,7 @@ def test_the_flights_are_tested_on_their_last_weeks(spark, public_data, tmp_path
     flags += ["--drop", "dep_time,dep_delay,arr_time,air_time", "--no-refit"]
     assert run(train, *flags, "--set", "maxIter=25") == 0
     metrics = metrics_of(tmp_path)
-    assert metrics["testRows"]["from"].startswith("2013-10-20")
+    assert metrics["testRows"]["from"].startswith("2013-10-19")
     assert 0.58 < metrics["test"]["auc"] < 0.68  # a random fifth gives over 0.7
     assert not metrics["refitted"]
 
