@@ -170,7 +170,8 @@ def _cells(row: tuple) -> Iterator[tuple[tuple[int, int], Any]]:
         if isinstance(cell, SparseVector):
             entries: Any = zip(cell.indices, cell.values, strict=True)
         else:
-            entries = enumerate(cell if isinstance(cell, Vector | list) else [cell])
+            values: Any = cell if isinstance(cell, Vector | list) else [cell]
+            entries = enumerate(values)
         yield from (((place, i), own if own == own else None) for i, own in entries if own != 0)
 
 

@@ -117,7 +117,8 @@ def _refuse_overlap(results: list[HadoopPath], source: Input) -> None:
 def _links_below(path: str) -> Iterator[str]:
     """A local folder's links lead to further files that Spark reads."""
     host, *names = real_parts(path)
-    waiting, seen = [] if host else [os.path.join("/", *names)], set()
+    waiting = [] if host else [os.path.join("/", *names)]
+    seen: set[str] = set()
     while waiting:
         for parent, folders, files in os.walk(waiting.pop()):
             below = (os.path.join(parent, name) for name in [*folders, *files])
