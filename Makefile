@@ -7,6 +7,8 @@ SPARK3_TESTS := tests/ml/test_persistence.py tests/ml/test_models.py tests/clust
 	tests/ml/test_explaining.py \
 	tests/cli/test_jobs.py::test_the_predictions_have_the_reported_auc \
 	tests/cli/test_jobs.py::test_regression_on_libsvm
+# Each process has its own Spark, and keeps a file's tests together for the fixtures that they share.
+PYTEST_FLAGS := -q -n 2 --dist loadfile
 
 # Spark starts its workers with PYSPARK_PYTHON, and spark-submit finds Spark through PATH.
 export PATH := $(BIN):$(PATH)
@@ -20,13 +22,13 @@ demo: java $(VENV)/.has-demo
 	$(BIN)/python jobs/demo.py
 
 test: java $(VENV)/.has-test
-	$(BIN)/pytest -q -m "not slow"
+	$(BIN)/pytest $(PYTEST_FLAGS) -m "not slow"
 
 test-slow: java $(VENV)/.has-ecosystem
-	$(BIN)/pytest -q -m slow
+	$(BIN)/pytest $(PYTEST_FLAGS) -m slow
 
 test-spark3: java $(SPARK3)/.has-test
-	PATH="$(SPARK3)/bin:$$PATH" $(SPARK3)/bin/pytest -q -m "" $(SPARK3_TESTS)
+	PATH="$(SPARK3)/bin:$$PATH" $(SPARK3)/bin/pytest $(PYTEST_FLAGS) -m "" $(SPARK3_TESTS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
