@@ -14,7 +14,7 @@ from spark_hist_boost.losses.regression import RegressionLoss
 
 MOST_TERMS = 2**31 - 1  # of one sum, whose int64 digits gain less than 2**32 from each
 EXPONENT_WORDS = 3 * DIGITS  # after the digits of the gradients, the hessians and the losses
-SUM_WORDS = EXPONENT_WORDS + 4  # the last ones are as in `fixed_point.quantise`
+SUM_WORDS = EXPONENT_WORDS + 6  # the last ones are as in `fixed_point.quantise`
 # Link-time optimisation would run other code than the PTX that the tests read.
 _AS_TESTED = {} if cuda.config.ENABLE_CUDASIM else {"lto": False}
 
@@ -44,8 +44,10 @@ def _keep(terms: tuple, weight: float, rounding: tuple, pair: Any, digits: Any) 
         pair[lane] = _quantised(value, rounding[lane], rounding[2])
         _add_magnitude(value, digits, lane * DIGITS)
         exponent = float_bits(value) >> 52 & 0x7FF
-        digits[EXPONENT_WORDS + 2 * lane] += min(exponent, 1)
-        digits[EXPONENT_WORDS + 2 * lane + 1] += exponent
+        first = EXPONENT_WORDS + 3 * lane
+        digits[first] += min(exponent, 1)
+        digits[first + 1] += exponent
+        digits[first + 2] += exponent * exponent
 
 
 def _one_output(formula: Any) -> Any:

@@ -54,7 +54,7 @@ class GpuRows(ScoredRows):
         card.launch(kernel, 1, self.training, self.scores, *given, *dithers, self.pairs, sums)
         digits, exponents = np.split(sums.copy_to_host(), [EXPONENT_WORDS])
         magnitudes = np.array([carried(own) for own in digits.reshape(-1, DIGITS)])
-        return {MAGNITUDES: magnitudes, EXPONENTS: exponents.reshape(2, 2)}, None
+        return {MAGNITUDES: magnitudes, EXPONENTS: exponents.reshape(2, 3)}, None
 
     def residuals(self, rows: Any) -> tuple[np.ndarray, np.ndarray]:
         residuals, weights = (cuda.device_array(len(rows), own) for own in (np.float64, np.int64))

@@ -13,7 +13,9 @@ Smooth = Callable[[np.ndarray], tuple[float, np.ndarray]]  # a point's value and
 _PAIRS = 10
 _ENOUGH_DESCENT = 1e-4  # Armijo's share of the descent that the slope promises
 _MOST_TRIALS = 25
-_PATIENCE = 3  # iterations that must together gain less than the tolerance
+# Iterations that must together gain less than the tolerance. In a narrow valley several gain almost
+# nothing, with a tiny gradient, until the pairs have found the valley's direction.
+_PATIENCE = _PAIRS
 _LAST_DIGITS = 2.0**-52
 
 
@@ -82,7 +84,7 @@ class QuasiNewton:
         self.values.append(float(point.value))
         recent = self.values[-1 - _PATIENCE :]
         settled = len(recent) > _PATIENCE and recent[0] - recent[-1] <= self._tolerance * recent[-1]
-        self.converged = bool(settled or np.sqrt(self._slope @ self._slope) <= self._tolerance)
+        self.converged = bool(settled or not self._slope.any())
 
     def _steepest(self, point: _Point) -> np.ndarray:
         """The gradient; where the penalty has a kink, the least of the slopes there."""

@@ -18,7 +18,7 @@ _STEP = 4  # scales lie this many bits apart, so one tree's scale nearly always 
 _MAX_BITS = 960  # keeps 2.0**bits and its inverse normal floats
 _EXPONENT_BIAS = 1022  # of a float's bits, against `frexp`
 _MEAN_BITS = 11
-_SPARE_BITS = 8  # of those, how many the typical value may lack
+_DEVIATIONS = 3
 _DITHER_STEP = 2.0**-16  # a factor, since CUDA turns a division by 65536 into a fusable product
 
 
@@ -34,12 +34,15 @@ def low_scale_bits(magnitude: Fraction, count: int) -> int:
     return min(_MEAN_BITS - math.frexp(magnitude / count)[1], _MAX_BITS)
 
 
-def suits_low_precision(mean: Fraction, count: int, sum_of_exponents: int) -> bool:
-    """Whether the typical value keeps a few bits. It does not if a few huge ones make the mean.
+def suits_low_precision(mean: Fraction, count: int, exponents: int, squares: int) -> bool:
+    """Whether nearly all values keep a bit. They do not where some huge ones make the mean.
 
-    `count` and `sum_of_exponents` are as `quantise` gives them.
+    The other arguments are as `quantise` sums them. The least exponent that still counts lies a
+    few standard deviations below the mean exponent.
     """
-    return math.frexp(mean)[1] * count - sum_of_exponents <= (_SPARE_BITS - _EXPONENT_BIAS) * count
+    rounded_away = math.frexp(mean)[1] + _EXPONENT_BIAS - _MEAN_BITS
+    margin = exponents - rounded_away * count
+    return margin >= _DEVIATIONS * math.isqrt(squares * count - exponents**2)
 
 
 def whole_weights(weights: np.ndarray, total: Fraction) -> np.ndarray:
@@ -76,8 +79,8 @@ def quantise(
 ) -> None:
     """Round to `pairs`, int64 (rows, 2). Without `keys`, to the nearest.
 
-    `exponents` (2, 2) gains, for the gradients and for the hessians, how many are not 0 and the
-    sum of their exponents. Those give the typical size, whatever the scale.
+    `exponents` (2, 3) gains, for the gradients and for the hessians, how many are not 0, the sum
+    of their exponents and the sum of those squared. They do not depend on the scale.
     """
     gradient_factor, hessian_factor, is_dithered = factors[0], factors[1], len(keys) > 0
     flat = pairs.reshape(-1)  # the loop runs on vectors only if it knows the stride
@@ -91,9 +94,11 @@ def quantise(
 
 @helper
 def _add_exponents(values: np.ndarray, sums: np.ndarray) -> None:
-    count = total = 0
+    count = total = squares = 0
     for i in range(len(values)):
         exponent = float_bits(values[i]) >> 52 & 0x7FF
         count, total = count + (exponent > 0), total + exponent
+        squares += exponent * exponent
     sums[0] += count
     sums[1] += total
+    sums[2] += squares

@@ -43,8 +43,8 @@ class TreeParams(ColumnParams, ExecutionParams, CheckpointParams):
     minSumHessian = setting(
         USUAL_MIN_HESSIAN,
         checks.at_least_zero,
-        "least sum of hessians in a leaf. While it is unset, it counts in typical rows' weights, "
-        "and does not apply to losses with a link",
+        "least sum of hessians in a leaf. While it is unset, it applies only to a regressor's "
+        "loss function, and counts in typical rows' weights",
     )
     minSplitGain = setting(
         _DEFAULT.min_split_gain, checks.at_least_zero, "gain that a split must exceed"
@@ -87,8 +87,8 @@ class TreeParams(ColumnParams, ExecutionParams, CheckpointParams):
     maxLeafStep = setting(
         _DEFAULT.max_leaf_step,
         checks.at_least_zero,
-        "most that a leaf adds to or takes off a score, before stepSize; 0: 5 under a link (at "
-        "most 1 / stepSize), else any",
+        "most that a leaf adds to or takes off a score, before stepSize; 0: at most 5 under a "
+        "link, else any",
     )
     monotoneConstraints = setting(
         None,

@@ -12,19 +12,27 @@ Both depend only on exact sums of the labels and weights, so the trees are the s
 from dataclasses import dataclass
 from fractions import Fraction
 
+import numpy as np
+
 from spark_hist_boost.data.labels import ClassWeights, GeometricMean, Label, LabelMean
 from spark_hist_boost.losses.loss import Loss
 from spark_hist_boost.losses.regression import TweedieLoss
+from spark_hist_boost.trees.settings import TreeSettings
 
 _LONGEST_STEP = 5.0
 _LONGEST_SHRUNK_STEP = 1.0  # a longer one could land as far beyond the best score as it began
-_RARE = 0.02  # the rate below which damping sets in
-_MOST_DAMPING = 4.0  # in observations
+_RARE_CLASS, _RARE_AMOUNT = 0.02, 0.1  # the shares of events below which damping sets in
+_MOST_DAMPING = 8.0  # in events
+_MANY_EVENTS = 40.0  # a leaf that has or expects this many needs none of it
+_MANY_LEAVES = 16  # a tree with fewer has had few chances to fit noise, and needs less
+_FALL = 256  # how far below the start a leaf without events would take its mean
 _LEAST_DAMPING = 1e-6  # it slows the scores of rows that are already fitted perfectly
 
 
-def longest_step(shrinkage: float) -> float:
-    return min(_LONGEST_STEP, _LONGEST_SHRUNK_STEP / shrinkage)
+def longest_step(settings: TreeSettings) -> float:
+    if settings.is_forest:  # whose steps are averaged, and do not add up
+        return _LONGEST_STEP
+    return min(_LONGEST_STEP, _LONGEST_SHRUNK_STEP / settings.step_size)
 
 
 @dataclass(frozen=True)
@@ -32,11 +40,12 @@ class Observations:
     """`unit` is the hessian that one typical observation gives a leaf that has been fitted.
 
     Every default that is compared with a hessian counts in it. It is 1 for rows without weights,
-    except under a `TweedieLoss`. `rate` is the share of the rarest class, or of the labels above 0.
+    except under a `TweedieLoss`. An *event* is a row of the rarest class, or a label above 0.
     """
 
     unit: float
-    rate: float = 1.0
+    rarity: float = 0.0  # from 0 where events are common, to 1 where they vanish
+    events: tuple[float, float] = (1.0, 1.0)  # one's hessian, to a leaf that rises and that falls
 
     @classmethod
     def of_numbers(cls, loss: Loss, labels: LabelMean) -> "Observations":
@@ -44,21 +53,39 @@ class Observations:
         if not (isinstance(loss, TweedieLoss) and amounts.count):
             return cls(labels.typical_weight.to_the(1))
         unit = labels.typical_amount_weight.to_the(1) * amounts.to_the(2 - loss.power)
-        return cls(unit, float(labels.amount_weight / labels.weight))
+        rate = float(labels.amount_weight / labels.weight)
+        # The lower a Tweedie mean, the more an event weighs, and the more it costs to miss one.
+        fallen = unit * GeometricMean.of(np.array([rate / _FALL])).to_the(1 - loss.power)
+        return cls(unit, max(1 - rate / _RARE_AMOUNT, 0.0), (unit, fallen))
 
     @classmethod
-    def of_classes(cls, labels: ClassWeights, factors: dict[Label, float]) -> "Observations":
+    def of_classes(
+        cls, labels: ClassWeights, factors: dict[Label, float], rows: int
+    ) -> "Observations":
         """`factors` are the classes' own weights."""
-        present = {label: own for label, own in factors.items() if own and label in labels.by_label}
-        totals = [labels.by_label[label] * Fraction(own) for label, own in present.items()]
+        weights, shares, counts = [], [], []
+        for label, factor in factors.items():
+            if factor and (total := labels.by_label.get(label)):
+                typical = labels.typical_weights.get(label, GeometricMean())
+                weights.append(typical.to_the(1) * factor)
+                shares.append(total * Fraction(factor))
+                counts.append(typical.count or int(total))
         # The lightest class decides: the others' rows may each stand for many that were left out.
-        unit = min(
-            labels.typical_weights.get(label, GeometricMean()).to_the(1) * own
-            for label, own in present.items()
-        )
-        return cls(unit, float(min(totals) / sum(totals)))
+        unit = event = min(weights)
+        rate = float(min(shares) / sum(shares))
+        # Weights that balance two classes leave the rare one's rows as few as they were.
+        if len(counts) == 2 and min(counts) / rows < rate:
+            event, rate = weights[counts.index(min(counts))], min(counts) / rows
+        return cls(unit, max(1 - rate / _RARE_CLASS, 0.0), (event, event))
 
     @property
-    def damping(self) -> float:
-        """The least L2 penalty."""
-        return self.unit * max(_LEAST_DAMPING, _MOST_DAMPING * (1 - self.rate / _RARE))
+    def most_damping(self) -> float:
+        """The least L2 penalty while splits are searched."""
+        return self.damping(0.0, 0.0, _MANY_LEAVES)
+
+    def damping(self, gradient: float, hessian: float, leaves: int) -> float:
+        """The least L2 penalty of a leaf with these sums, in a tree of this many leaves."""
+        event, size = self.events[gradient > 0], min(leaves / _MANY_LEAVES, 1.0)
+        doubt = 1 - (hessian + abs(gradient)) / event / _MANY_EVENTS
+        strength = _MOST_DAMPING * self.rarity * doubt * size * size
+        return max(_LEAST_DAMPING * self.unit, strength * event)

@@ -13,7 +13,7 @@ from spark_hist_boost.trees.constraints import clipped
 from spark_hist_boost.trees.ensemble import TreeNode
 from spark_hist_boost.trees.gain import Rules, newton_step
 from spark_hist_boost.trees.grower import Node, Split
-from spark_hist_boost.trees.histogram import COUNT, HESSIAN
+from spark_hist_boost.trees.histogram import COUNT, GRADIENT, HESSIAN
 from spark_hist_boost.trees.iteration import Iteration
 from spark_hist_boost.trees.problem import Problem
 from spark_hist_boost.trees.refit import refitted
@@ -29,12 +29,12 @@ class Finisher:
     def nodes(self, iteration: Iteration) -> Iterator[tuple[int, TreeNode]]:
         """Each one with its number, tree after tree, in preorder. It may take rounds."""
         for root in iteration.roots:
+            leaves = [node for node in root.in_preorder() if not node.taken]
             if self.problem.refits_leaves:
-                leaves = [node for node in root.in_preorder() if not node.taken]
                 steps = dict(zip(leaves, self._refitted(leaves, iteration), strict=True))
                 _average_upwards(root, steps)
             else:
-                steps = self._newton_steps(root, iteration.rules)
+                steps = self._newton_steps(root, iteration.rules, len(leaves))
             yield from self._in_preorder(root, steps, iteration.rules)
 
     def _refitted(self, leaves: list[Node], iteration: Iteration) -> list[float]:
@@ -44,18 +44,28 @@ class Finisher:
         unit = self.problem.observations.unit
         return forest.fitted_leaves(counts, iteration.number, unit, iteration.rules)
 
-    def _newton_steps(self, root: Node, rules: Rules) -> Steps:
-        steps = {root: newton_step(root.sums, rules.l2, rules)}
+    def _newton_steps(self, root: Node, rules: Rules, leaves: int) -> Steps:
+        steps = {root: self._newton_step(root, 0.0, rules, leaves)}
         for node in root.in_preorder():
             if node.taken and node.split is not None:
-                l2 = rules.l2 + rules.category_l2 * self._is_many_against_many(node.split.column)
-                steps |= {child: newton_step(child.sums, l2, rules) for child in node.children}
+                extra = rules.category_l2 * self._is_many_against_many(node.split.column)
+                steps |= {
+                    own: self._newton_step(own, extra, rules, leaves) for own in node.children
+                }
         return steps
+
+    def _newton_step(self, node: Node, extra_l2: float, rules: Rules, leaves: int) -> float:
+        l2 = self.problem.settings.reg_lambda
+        if self.problem.loss.has_link:
+            gradient = node.sums[GRADIENT] * rules.gradient_unit
+            hessian = node.sums[HESSIAN] * rules.hessian_unit
+            l2 = max(l2, self.problem.observations.damping(gradient, hessian, leaves))
+        return newton_step(node.sums, l2 + extra_l2, rules)
 
     def _in_preorder(
         self, root: Node, steps: Steps, rules: Rules
     ) -> Iterator[tuple[int, TreeNode]]:
-        """For Newton steps, the bounds come out as they were in the search."""
+        """The bounds are worked out anew, since these steps can differ from the search's."""
         bounds = {root: self.problem.step_bounds}
         for node in root.in_preorder():
             value = clipped(steps[node], bounds[node]) * self.problem.settings.shrinkage

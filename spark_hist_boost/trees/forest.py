@@ -30,16 +30,18 @@ def fitted_leaves(result: Message, trees: int, unit: float, rules: Rules) -> lis
     A mean of logarithms lies below the logarithm of the mean, by far where events are rare. So
     the new tree also takes on the shift that the earlier ones need to predict the right total.
     """
-    *leaves, whole = result[COUNTS]
-    owed = trees * _shift(whole, unit, 0.0, 0.0)
-    return [_shift(leaf, unit, rules.l1, rules.l2) + owed for leaf in leaves]
+    *leaves, whole = ([list(map(from_digits, side)) for side in own] for own in result[COUNTS])
+    # An observation may be far smaller than the typical one, and then a leaf's sum shows it.
+    least = min([Fraction(unit), *(side[0] for leaf in leaves for side in leaf if side[0])])
+    owed = trees * _shift(whole, least, 0.0, 0.0)
+    return [_shift(leaf, least, rules.l1, rules.l2) + owed for leaf in leaves]
 
 
-def _shift(sides: np.ndarray, unit: float, l1: float, l2: float) -> float:
+def _shift(sides: list[list[Fraction]], least: Fraction, l1: float, l2: float) -> float:
     ratios = []
-    for observed, expected in (map(from_digits, side) for side in sides):
-        # Where nothing is observed, half an observation keeps the logarithm finite.
-        observed = observed or min(Fraction(unit), expected) / 2
+    for observed, expected in sides:
+        # Where nothing is observed, half the least observation keeps the logarithm finite.
+        observed = observed or min(least, expected) / 2
         observed += max(-Fraction(l1), min(expected - observed, Fraction(l1)))
         ratios.append((observed + Fraction(l2)) / (expected + Fraction(l2)) if expected else 1)
     return log_of_fraction(Fraction(ratios[0], *ratios[1:]))

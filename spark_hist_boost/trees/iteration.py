@@ -79,7 +79,7 @@ class Iteration:
                 )
             if 0 < gradients < _LEAST_SUM and not self.number:
                 raise InputError("The gradients underflow. Scale up the label or weight column.")
-            exponents = expected(result[EXPONENTS], np.int64, (2, 2))
+            exponents = expected(result[EXPONENTS], np.int64, (2, 3))
             guess, self.scale = (
                 self.scale,
                 self._problem.scale_for([gradients, hessians], exponents),

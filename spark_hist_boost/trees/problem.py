@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from spark_hist_boost.data.blocks import ArrayBlock
+from spark_hist_boost.losses.custom import PythonLoss
 from spark_hist_boost.losses.fixed_point import low_scale_bits, scale_bits, suits_low_precision
 from spark_hist_boost.losses.loss import LinkLoss, Loss
 from spark_hist_boost.losses.regression import RobustLoss
@@ -65,9 +66,10 @@ class Problem:
     def rules(self, scale: np.ndarray) -> Rules:
         settings, unit, has_link = self.settings, self.observations.unit, self.loss.has_link
         min_hessian = settings.min_sum_hessian
-        if min_hessian is None:  # under a link, rows with no hessian may be the worst fitted of all
-            min_hessian = 0.0 if has_link else USUAL_MIN_HESSIAN * unit
-        damping = self.observations.damping if has_link and not self.refits_leaves else 0.0
+        if min_hessian is None:  # other losses' steps stay within reach, however light the leaf
+            is_unknown = isinstance(self.loss, PythonLoss) and not has_link
+            min_hessian = USUAL_MIN_HESSIAN * unit * is_unknown
+        damping = self.observations.most_damping if has_link and not self.refits_leaves else 0.0
         return Rules(
             gradient_unit=math.ldexp(1.0, -int(scale[0])),
             hessian_unit=math.ldexp(1.0, -int(scale[1])),
@@ -89,7 +91,7 @@ class Problem:
         """The least and the greatest value of a leaf, before shrinking."""
         most = self.settings.max_leaf_step or math.inf
         if self.loss.has_link and not (self.settings.max_leaf_step or self.refits_leaves):
-            most = longest_step(self.settings.shrinkage)
+            most = longest_step(self.settings)
         return -most, most
 
     def rules_by_search(self, request: Request) -> list[Rules]:

@@ -14,6 +14,7 @@ from spark_hist_boost.errors import FitError
 from spark_hist_boost.losses.exact import ExactSum
 from spark_hist_boost.losses.fixed_point import quantise, turn_of
 from spark_hist_boost.losses.loss import Derivatives, LinkLoss, Truth
+from spark_hist_boost.losses.regression import PoissonLoss, TweedieLoss
 from spark_hist_boost.rounds.message import Message
 from spark_hist_boost.rounds.roles import Store
 from spark_hist_boost.trees import bagging, forest, ties
@@ -78,7 +79,7 @@ class ScoredRows:
         by_gradient = bagging.samples_by_gradient(self._settings, self._overall(iteration))
         importances, bag = np.empty(self.training * by_gradient), np.empty(self.training, np.bool_)
         sums = [ExactSum(absolute=True) for _ in Derivatives._fields]
-        factors, exponents = np.ldexp(1.0, scale[:IS_LOW]), np.zeros((2, 2), np.int64)
+        factors, exponents = np.ldexp(1.0, scale[:IS_LOW]), np.zeros((2, 3), np.int64)
         keys = self._store["dither_keys"][: self.training * scale[IS_LOW]]
         with np.errstate(all="ignore"):  # the learner sees it in the sums
             for rows, truth in self._runs:
@@ -115,14 +116,17 @@ class ScoredRows:
         loss, everyone = self._problem.loss, slice(self.training)
         assert isinstance(loss, LinkLoss)
 
-        def sums(output: int, rows: slice | np.ndarray, scores: np.ndarray) -> np.ndarray:
+        def sums(
+            loss: LinkLoss, output: int, rows: slice | np.ndarray, scores: np.ndarray
+        ) -> np.ndarray:
             labels, weights, _ = self._truth
             terms = loss.observed_and_expected(scores, labels[rows], output)
             return forest.digits_of(terms, weights[rows] if len(weights) else weights)
 
         with np.errstate(all="ignore"):
-            counts = [sums(output, rows, self._start(rows)) for output, rows in leaves]
-            counts.append(sums(leaves[0][0], everyone, self._current(everyone, iteration)))
+            counts = [sums(loss, output, rows, self._start(rows)) for output, rows in leaves]
+            plain = PoissonLoss() if isinstance(loss, TweedieLoss) else loss  # weighs rows alike
+            counts.append(sums(plain, leaves[0][0], everyone, self._current(everyone, iteration)))
         return {forest.COUNTS: np.array(counts)}
 
     @cached_property

@@ -57,7 +57,7 @@ class Target:
         else:
             starts = loss.initial_scores(weights)
         observations = Observations.of_classes(
-            survey.labels, dict(zip(labels, factors, strict=True))
+            survey.labels, dict(zip(labels, factors, strict=True)), survey.rows
         )
         total = sum(weights, Fraction())
         return cls(loss, starts, total, observations, prior, labels, class_weights)

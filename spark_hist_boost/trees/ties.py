@@ -36,7 +36,7 @@ def searched_loss(problem: Problem, iteration: int) -> Loss:
 
 def _is_graded(problem: Problem, iteration: int) -> bool:
     """A forest's trees do not build on each other, so they cannot take turns."""
-    return problem.settings.is_forest or iteration % 2 == 0
+    return problem.settings.is_forest or (problem.earlier_iterations + iteration) % 2 == 0
 
 
 def bounds_to_try(
@@ -50,8 +50,8 @@ def bounds_to_try(
         return [unbounded]
     least = _IDLE * mean_loss * problem.settings.step_size
     idle = [abs(node.value) <= least for node in last_tree if node.feature == LEAF]
-    if 2 * sum(idle) < len(idle):
+    if not idle or 2 * sum(idle) < len(idle):
         return [unbounded]
     sure = loss.level * (1 - loss.level) if isinstance(loss, QuantileLoss) else 0.5
     up, down = (sure, math.inf), (-math.inf, -sure)
-    return [up, down, unbounded] if iteration % 4 == 1 else [down, up, unbounded]
+    return [up, down, unbounded] if iteration % 4 < 2 else [down, up, unbounded]

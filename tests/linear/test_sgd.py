@@ -57,21 +57,22 @@ def test_held_out_auc_is_that_of_lbfgs(public_data, name):
     assert stepped > exact - 0.005
 
 
-def years_and_their_squares():
+def years_and_their_squares(reach=10):
     """The risk is U-shaped, so the two nearly equal features need large opposite weights."""
     rng = np.random.default_rng(0)
-    years = rng.integers(2005, 2026, 5000) * 1.0
-    y = rng.random(len(years)) < expit((years - 2015) ** 2 / 25 - 1.4)
+    years = rng.integers(2015 - reach, 2016 + reach, 5000) * 1.0
+    y = rng.random(len(years)) < expit(4 * ((years - 2015) / reach) ** 2 - 1.4)
     return np.column_stack([years, years**2]), y * 1.0
 
 
-def test_correlated_features_reach_the_optimum(caplog):
-    x, y = years_and_their_squares()
+@pytest.mark.parametrize("solver", ["sgd", "l-bfgs"])
+@pytest.mark.parametrize("reach", [1, 5, 10])
+def test_correlated_features_reach_the_optimum(reach, solver, caplog):
+    x, y = years_and_their_squares(reach)
     centred = np.column_stack([x[:, 0] - 2015, (x[:, 0] - 2015) ** 2])
     least = fit_linear(centred, y).history[-1]
-    found = fit_linear(x, y, solver="sgd", transport=THREE)
+    found = fit_linear(x, y, solver=solver, transport=THREE)
     assert objective(x, y, found.matrix, found.intercepts) == pytest.approx(least, abs=1e-4)
-    assert found.history[0] > least + 0.1
     assert found.converged
     assert not caplog.text
 

@@ -24,7 +24,7 @@ def quantised(values, bits, keys=(), turn=0):
         np.array(keys, np.uint16),
         turn,
         pairs,
-        np.zeros((2, 2), np.int64),
+        np.zeros((2, 3), np.int64),
     )
     return pairs[:, 0].tolist()
 

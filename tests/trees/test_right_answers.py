@@ -1,12 +1,14 @@
 """Data on which plain Newton boosting diverges, stalls or is biased, against the true values."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import brentq
 from scipy.special import expit, softmax
-from sklearn.metrics import log_loss, roc_auc_score
+from sklearn.metrics import log_loss, mean_tweedie_deviance, roc_auc_score
 
 from spark_hist_boost import InputError
 from spark_hist_boost.losses.metrics import loss_metric
@@ -43,6 +45,25 @@ def test_a_small_segment_of_a_rare_class_gets_its_rate():
     fitted = fit(*table((19_990, 0, 0), (10, 0, 1), (20, 1, 0), (20, 1, 1)), classify=True)
     assert predictions(fitted, [0, 1]) == pytest.approx([0.0005, 0.5], rel=0.01)
     assert (np.diff(fitted.learner.objective_history) <= 0).all()
+
+
+def test_a_lone_segment_with_one_event_is_not_damped_away():
+    fitted = fit(*table((19_990, 0, 0), (10, 0, 1), (19, 1, 0), (1, 1, 1)), classify=True)
+    assert predictions(fitted, [0, 1]) == pytest.approx([0.0005, 0.05], rel=0.01)
+
+
+def test_rare_amounts_among_noise_beat_a_constant_and_keep_their_segment():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(60_000, 4))
+    x[:, 3] = np.arange(len(x)) % 1000 == 0
+    y = (rng.random(len(x)) < expit(x[:, 0] - 5.5)) * rng.exponential(1000, len(x))
+    y[::1000] = 1000
+    found = predictions(fit(x[:30_000], y[:30_000], loss=TweedieLoss()), x[30_000:])
+    assert 500 < np.median(found[::1000]) < 1000  # from a start of 7
+    rest = x[30_000:, 3] == 0
+    held, constant = y[30_000:][rest], np.full(rest.sum(), y[x[:, 3] == 0].mean())
+    deviance = partial(mean_tweedie_deviance, held, power=1.5)
+    assert deviance(found[rest]) < deviance(constant)
 
 
 def test_one_positive_in_a_thousand_is_learned():
@@ -114,6 +135,14 @@ def test_a_forest_estimates_the_mean(loss):
     assert predictions(fitted, [0, 1]) == pytest.approx([1, 100], rel=0.01)
 
 
+@pytest.mark.parametrize("loss", [PoissonLoss(), TweedieLoss(), TweedieLoss(1.9)])
+def test_a_forest_estimates_the_mean_beside_zeros(loss):
+    fitted = fit(*table((950, 0, 0), (50, 1, 100)), loss=loss, **FOREST)
+    assert predictions(fitted, [0, 1]) == pytest.approx([0, 100], rel=0.02, abs=0.1)
+    fitted = fit(*table((950, 0, 0), (100, 1, 1), (500, 2, 1e6)), loss=loss, **FOREST)
+    assert predictions(fitted, [0, 1, 2]) == pytest.approx([0, 1, 1e6], rel=0.01, abs=0.1)
+
+
 def test_a_forest_estimates_the_probability():
     runs = (891, 0, 0), (9, 0, 1), (50, 1, 0), (50, 1, 1)
     fitted = fit(*table(*runs), classify=True, **FOREST)
@@ -157,6 +186,13 @@ def test_tiny_weights_give_the_unweighted_model():
     assert predictions(fit(x, y, np.full(200, 1e-6)), [0, 1]) == pytest.approx([0, 1], abs=1e-4)
 
 
+@pytest.mark.parametrize("loss", [SquaredLoss(), AbsoluteLoss()])
+def test_light_rows_beside_heavy_ones_are_learned(loss):
+    x, y = table((100, 0, 0), (100, 1, 1), (1000, 2, 5))
+    fitted = fit(x, y, np.where(y == 5, 1, 1e-6), loss=loss)
+    assert predictions(fitted, [0, 1, 2]) == pytest.approx([0, 1, 5], abs=0.01)
+
+
 @pytest.mark.parametrize("unit", [1e-12, 1e9])
 @pytest.mark.parametrize("name", ["squared", "absolute", "poisson", "tweedie", "gamma"])
 def test_the_unit_of_the_labels_only_scales_the_model(name, unit):
@@ -180,6 +216,8 @@ def test_huge_labels_do_not_drown_the_rest_at_the_default_precision():
     x[1], y[:2] = x[0], (1e9, -1e9)
     assert fit(x, y, **usual).same_as(fit(x, y, **usual, gradient_precision="full"))
     assert np.std((predictions(fit(x, y, max_leaves=8), x) - y)[2:]) < 0.022
+    y[:70_000] = 1 + rng.choice([-1e5, 1e5], 70_000)
+    assert fit(x, y, **usual).same_as(fit(x, y, **usual, gradient_precision="full"))
 
 
 @pytest.mark.parametrize("warm", [False, True])
