@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from spark_hist_boost.ml.regression import HistBoostRegressionModel as HistBoostRegressionModel
     from spark_hist_boost.ml.regression import HistBoostRegressor as HistBoostRegressor
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "FetchPushLogisticRegression": "ml.logistic",
