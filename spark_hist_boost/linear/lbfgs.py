@@ -43,7 +43,8 @@ class LbfgsLearner:
         self._units = (_LOSS_CURVATURE * spreads.mean_squares.repeat(problem.outputs) + l2) ** -0.5
         self._mean_units, self._l2 = self._units / total_weight, l2 * self._units**2
         scaled_l1 = l1 * self._units if l1.any() else None
-        self._solver = QuasiNewton(start.ravel() / self._units, scaled_l1, settings.tol)
+        least_l2 = self._l2[problem.outputs :].min(initial=1.0)  # the intercepts have none
+        self._solver = QuasiNewton(start.ravel() / self._units, scaled_l1, settings.tol, least_l2)
 
     @property
     def weights(self) -> np.ndarray:

@@ -13,9 +13,8 @@ Smooth = Callable[[np.ndarray], tuple[float, np.ndarray]]  # a point's value and
 _PAIRS = 10
 _ENOUGH_DESCENT = 1e-4  # Armijo's share of the descent that the slope promises
 _MOST_TRIALS = 25
-# Iterations that must together gain less than the tolerance. In a narrow valley several gain almost
-# nothing, with a tiny gradient, until the pairs have found the valley's direction.
-_PATIENCE = _PAIRS
+_PATIENCE = 3  # iterations that must together gain less than the tolerance
+_FLAT = 1e-3  # a curvature below which a valley can hide its gain for longer
 _LAST_DIGITS = 2.0**-52
 
 
@@ -39,7 +38,14 @@ class QuasiNewton:
     An iteration changes nothing until it has succeeded, so one that raised can be run again.
     """
 
-    def __init__(self, start: np.ndarray, l1: np.ndarray | None, tolerance: float) -> None:
+    def __init__(
+        self, start: np.ndarray, l1: np.ndarray | None, tolerance: float, least_curvature: float
+    ) -> None:
+        """`least_curvature` is what the function is known to have in every direction."""
+        # In a narrow valley the gradient is tiny, and so are the gains until the pairs have found
+        # the valley's direction.
+        may_hide = least_curvature < _FLAT
+        self._patience, self._least_slope = (_PAIRS, 0.0) if may_hide else (_PATIENCE, tolerance)
         self.place = start
         self.values: list[float] = []  # at the start, and after each iteration
         self.converged = False
@@ -82,9 +88,10 @@ class QuasiNewton:
     def _accept(self, point: _Point) -> None:
         self._point, self.place, self._slope = point, point.place, self._steepest(point)
         self.values.append(float(point.value))
-        recent = self.values[-1 - _PATIENCE :]
-        settled = len(recent) > _PATIENCE and recent[0] - recent[-1] <= self._tolerance * recent[-1]
-        self.converged = bool(settled or not self._slope.any())
+        recent = self.values[-1 - self._patience :]
+        is_slow = recent[0] - recent[-1] <= self._tolerance * recent[-1]
+        settled = is_slow and len(recent) > self._patience
+        self.converged = bool(settled or np.sqrt(self._slope @ self._slope) <= self._least_slope)
 
     def _steepest(self, point: _Point) -> np.ndarray:
         """The gradient; where the penalty has a kink, the least of the slopes there."""
