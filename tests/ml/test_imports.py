@@ -230,6 +230,7 @@ def graded(sizes, shops):
 @pytest.mark.parametrize("categorical", ["auto", ["size"], []])
 def test_lightgbms_ordered_categories_keep_their_lists(categorical):
     rows, labels = graded(["S", "M", "L", "XL"], [1.5, 2.5, 4.0, 8.0, 9.0])
+    rows["day"] += 5  # from 0 to 2, it could be the codes of the shops
     theirs = in_lightgbm(rows, labels, categorical)
     model = Regressor.fromLightGBM(theirs)
     assert_agrees(model, theirs, rows)
@@ -253,6 +254,23 @@ def test_lightgbms_ordered_numbers_are_not_guessed_beside_small_counts():
         {"rooms": rooms, "stars": pd.Categorical.from_codes(stars, [3, 4, 5], ordered=True)}
     )
     theirs = in_lightgbm(rows, rooms + 3.0 * stars)
+    with pytest.raises(InputError, match="Pass frame="):
+        Regressor.fromLightGBM(theirs)
+    assert_agrees(Regressor.fromLightGBM(theirs, frame=rows), theirs, rows)
+
+
+@pytest.mark.parametrize(
+    ("listed", "counts", "categorical"),
+    [([1, 2, 3, 4, 5], 5, "auto"), ([0, 1, 2, 3, 4], 5, "auto"), ([1, 2, 3, 4, 5], 2, ["rooms"])],
+)
+def test_lightgbms_unused_ordered_numbers_are_not_given_to_another_column(
+    listed, counts, categorical
+):
+    rooms, stars = np.random.default_rng(0).integers(0, [counts, 2], (300, 2)).T
+    rows = pd.DataFrame(
+        {"rooms": rooms, "stars": pd.Categorical.from_codes(stars + 1, listed, ordered=True)}
+    )
+    theirs = in_lightgbm(rows, rooms + 3.0 * stars, categorical)
     with pytest.raises(InputError, match="Pass frame="):
         Regressor.fromLightGBM(theirs)
     assert_agrees(Regressor.fromLightGBM(theirs, frame=rows), theirs, rows)

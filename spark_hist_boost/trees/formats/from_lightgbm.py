@@ -172,11 +172,13 @@ class _Column(NamedTuple):
     def could_have(self, words: list) -> bool:
         return all(own.is_integer() and 0 <= own < len(words) for own in self.codes or ())
 
-    def has_all(self, words: list, unused: int = 0) -> bool:
-        """Whether its codes span the list, but for `unused` of them at the ends."""
-        if self.codes is None or not self.could_have(words):
-            return False
-        return self.codes[1] - self.codes[0] + 1 + unused >= len(words)
+    @property
+    def span(self) -> float:
+        return 0 if self.codes is None else self.codes[1] - self.codes[0] + 1
+
+    def has_all(self, words: list) -> bool:
+        """Whether its codes span the list."""
+        return self.codes is not None and self.could_have(words) and self.span == len(words)
 
 
 def _owners(
@@ -228,11 +230,14 @@ def _has_rival(
     used = {node.feature for node in nodes}
     rivals = [s for s, own in enumerate(columns) if not own.is_categorical and s not in owners]
     for words, owner in zip(lists, owners, strict=True):
-        if words and not isinstance(words[0], str) and words != list(range(len(words))):
-            # Where only its codes speak for the owner, a rival may have had no rows of one.
-            unused = int(not columns[owner].is_categorical)
-            for slot in (slot for slot in rivals if columns[slot].has_all(words, unused)):
-                moved = zip(lists, sorted({*owners, slot} - {owner}), strict=True)
-                if {slot, owner} & used and all(columns[s].could_have(own) for own, s in moved):
-                    return True
+        own = columns[owner]
+        if not words or isinstance(words[0], str):
+            continue
+        if own.is_categorical and words == list(range(len(words))):
+            continue  # bare codes would be read the same
+        # Training may have had no rows of some categories, so a span alone rules out no rival.
+        for slot in (s for s in rivals if not own.is_categorical or columns[s].span >= own.span):
+            moved = zip(lists, sorted({*owners, slot} - {owner}), strict=True)
+            if {slot, owner} & used and all(columns[s].could_have(each) for each, s in moved):
+                return True
     return False
