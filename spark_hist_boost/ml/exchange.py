@@ -205,7 +205,7 @@ class Exchangeable(Fitted):
             return np.nan
         if space.has_missing and telling_from_missing(ExportInput(model), 0.0):
             raise InputError(
-                "The model was trained on sparse rows with NaN, and XGBoost cannot tell an absent "
+                "The model was trained on many zeros and on NaN, and XGBoost cannot tell an absent "
                 "entry from NaN. Pass missing=float('nan') if it will score dense rows, or "
                 "missing=0.0 for sparse ones, where NaN will then count as 0."
             )

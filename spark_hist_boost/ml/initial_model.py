@@ -69,7 +69,8 @@ class Continuing(Resumable):
         """That of these rows. Values that only the initial model knew get codes after theirs."""
         width, initial = survey.width, self._initial_model
         has_missing = survey.has_missing or (initial is not None and initial._space.has_missing)
-        are_zeros = 2 * survey.nonzeros < survey.rows * width and not has_missing
+        # An export to XGBoost serves either sparse rows or NaN. Without NaN, fewer zeros decide.
+        are_zeros = survey.nonzeros < survey.rows * width * (1 / 2 if has_missing else 4 / 5)
         now = replace(
             source.space(width),
             categorical=list(source.schema.categorical),

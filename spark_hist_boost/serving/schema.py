@@ -105,7 +105,7 @@ class InputSchema:
     cells: CellFormat | None = None
     # What an export of trees must know of training.
     categorical: list[int] = field(default_factory=list)  # slots, those of text included
-    sparse: bool = False  # whether the rows were sparse vectors, or mostly zeros and without NaN
+    sparse: bool = False  # whether the rows were sparse vectors, or had many zeros
     has_missing: bool = True  # whether the trees may have learned where NaN goes
 
     @classmethod

@@ -271,6 +271,22 @@ def test_xgboost_scores_sparse_matrices_if_training_was_sparse(spark):
     assert_predicts(as_lightgbm(model).predict(scipy.sparse.csr_matrix(x)), predictions(model, x))
 
 
+def test_xgboost_scores_sparse_matrices_if_plain_columns_had_many_zeros(spark):
+    x, draws = np.random.default_rng(0).normal(size=(2, 400, 3))
+
+    def model_of(values):
+        rows = pd.DataFrame(values, columns=list("abc"))
+        return fitted(spark, rows.assign(label=np.nansum(np.abs(values), axis=1)))
+
+    values = np.where(draws > 0.6, 0, x)  # about a quarter
+    model = model_of(values)
+    for rows in values, scipy.sparse.csr_matrix(values):
+        assert_predicts(as_xgboost(model).inplace_predict(rows), predictions(model, rows))
+    model = model_of(np.where(draws > -0.6, 0, np.where(x > 1, np.nan, x)))
+    with pytest.raises(InputError, match=r"many zeros and on NaN.*missing=0\.0"):
+        model.toXGBoost()
+
+
 def test_an_import_keeps_its_rules_when_it_goes_on_and_is_saved(spark, tmp_path):
     x, y = sample(400)
     gaps = np.random.default_rng(1).random(400) < 0.3
