@@ -11,10 +11,12 @@ cannot explain them:
 - the features could make many more rows than the table has, and equal features either nearly always
   come with equal labels, or come only a few times each; or
 - the features and a label with many values could do so together, and their label is a rare one.
+
+Copies may also differ in their times, as where a table was loaded again and stamped anew.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +26,7 @@ from pyspark.sql import functions as F
 from pyspark.sql.types import StructField
 
 from spark_hist_boost.cli.files.table import Kind, kind_of
-from spark_hist_boost.cli.names import column, unused_name
+from spark_hist_boost.cli.names import TIME_NAME, column, unused_name
 
 _FIFTHS = 5
 LOTS = 1 << 30
@@ -54,13 +56,18 @@ class Draw(NamedTuple):
 
 
 def draw_rows(
-    rows: DataFrame, features: list[str], label: str, query: str | None, name: str
+    rows: DataFrame,
+    features: list[str],
+    label: str,
+    query: str | None,
+    name: str,
+    times: Sequence[str] = (),
 ) -> Draw:
     """`rows` all have a label. Only the features and the label tell whether rows are equal."""
+    features = _without_stamps(rows, features, label, times)
     inputs = _row_hash(rows.select(*map(column, features)))
-    outcome = F.xxhash64(_hashable(rows.schema[label]))
-    whole = F.xxhash64(inputs, outcome)
-    repeats = _find_repeats(rows, features, rows.schema[label], inputs, whole)
+    whole = _with_label(inputs, rows.schema[label])
+    repeats = _find_repeats(rows, features, rows.schema[label], inputs)
     if query:
         content = F.xxhash64(column(query).cast("string"))
         if repeats and repeats.are_copies:  # then a query may be another's copy
@@ -78,6 +85,23 @@ def draw_rows(
     draw = _draw(F.when(has_copies, inputs).otherwise(whole), column(name))
     # Equal features with other labels at other times are a series, whose future is worth testing.
     return Draw(rows.withColumn(name, draw), name, repeats.agree or not repeats.are_copies)
+
+
+def _without_stamps(
+    rows: DataFrame, features: list[str], label: str, times: Sequence[str]
+) -> list[str]:
+    """The times are left out of the features if rows that differ in nothing else are copies."""
+    timeless = [name for name in features if not _is_time(rows.schema[name], times)]
+    if not timeless or timeless == features:
+        return features
+    inputs = F.xxhash64(_cell_hashes(rows.select(*map(column, timeless))))
+    repeats = _find_repeats(rows, timeless, rows.schema[label], inputs)
+    return timeless if repeats and repeats.are_copies and repeats.agree else features
+
+
+def _is_time(field: StructField, named: Sequence[str]) -> bool:
+    is_named = field.name.lower() in map(str.lower, named) or TIME_NAME.search(field.name)
+    return bool(is_named) or kind_of(field.dataType) is Kind.TIME
 
 
 def sampled(rows: DataFrame, most: int) -> DataFrame:
@@ -100,9 +124,9 @@ class _Repeats(NamedTuple):
 
 
 def _find_repeats(
-    rows: DataFrame, features: list[str], label: StructField, inputs: Column, whole: Column
+    rows: DataFrame, features: list[str], label: StructField, inputs: Column
 ) -> _Repeats | None:
-    """None if no two rows have equal features. `inputs` hashes those, and `whole` the label too."""
+    """None if no two rows have equal features. `inputs` hashes those."""
     value, size, total = _hashable(label), F.col("size"), rows.count()
     groups = rows.groupBy(inputs.alias("inputs")).agg(
         F.count("*").alias("size"), (F.min(value) != F.max(value)).alias("is_mixed")
@@ -120,7 +144,7 @@ def _find_repeats(
     disagreement = 1 - sum(share**2 for share in shares.values())  # of two rows taken at random
     agree = mixed <= _BY_CHANCE * disagreement * repeated
     are_copies = (agree or seldom > repeated / 2) and _beyond_chance(rows, features, inputs)
-    has_rare_label = F.lit(False)
+    has_rare_label, whole = F.lit(False), _with_label(inputs, label)
     has_many_labels = kind_of(label.dataType) is Kind.NUMBER and len(shares) > _MANY_VALUES
     if has_many_labels and not are_copies and _beyond_chance(rows, [*features, label.name], whole):
         has_rare_label = ~value.isin([own for own in shares if shares[own] > _COMMON_LABEL])
@@ -182,6 +206,10 @@ def _row_hash(rows: DataFrame) -> Column:
     places = [own[0] for own in sorted(marks, key=lambda own: (own[1], own[2], own[0]))]
     fields = _filled_fields(rows)
     return F.xxhash64(F.array(*(F.xxhash64(_hashable(fields[place])) for place in places)))
+
+
+def _with_label(inputs: Column, label: StructField) -> Column:
+    return F.xxhash64(inputs, F.xxhash64(_hashable(label)))
 
 
 def _filled_fields(rows: DataFrame) -> list[StructField]:

@@ -20,7 +20,7 @@ from pyspark.sql import functions as F
 from spark_hist_boost.cli.features import Features
 from spark_hist_boost.cli.files.table import Kind, kind_of
 from spark_hist_boost.cli.holdout import sampled
-from spark_hist_boost.cli.names import column, listing
+from spark_hist_boost.cli.names import TIME_NAME, column, listing
 from spark_hist_boost.cli.options import TrainOptions
 from spark_hist_boost.cluster.versions import to_arrow
 from spark_hist_boost.errors import InputError
@@ -34,7 +34,6 @@ _ID_NAME = re.compile(
     r"(\b|_)(?i:id|key|idx|no|nr|number|seq|serial)$|[a-z]I[dD]$|^(?i:id)(\b|_)"
     r"|^(?i:index|row|row_?(id|num|number)|unnamed: 0|__index_level_0__|#)$"
 )
-_TIME_NAME = re.compile(r"(?i)(\b|_)(year|month|week|day|hour|date|time|timestamp|ts|age)s?(\b|_)")
 _NAMING_FEATURES = ("categoricalFeatures", "monotoneConstraints", "interactionConstraints")
 
 
@@ -121,6 +120,6 @@ def _is_id(
         return False
     if is_text:
         return is_unique or is_named
-    is_time = _TIME_NAME.search(name) or name in options.named_times.values()
+    is_time = TIME_NAME.search(name) or name in options.named_times.values()
     widest_step = min(max(distinct / _FEWEST, 2), _WIDEST_STEP)
     return is_named or (span < widest_step * distinct and not is_time)

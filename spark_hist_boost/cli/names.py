@@ -1,5 +1,6 @@
 """Names that users type: checking them, listing them, and handing them to Spark."""
 
+import re
 from collections.abc import Sequence
 
 from pyspark.sql import Column
@@ -10,6 +11,10 @@ from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.columns import quoted
 
 _MOST_LISTED = 20
+TIME_NAME = re.compile(
+    r"(?i)(\b|_)(year|month|week|day|hour|date|time|datetime|epoch|timestamp|ts|age)s?(\b|_)"
+    r"|_at$"
+)
 
 
 def column(name: str) -> Column:

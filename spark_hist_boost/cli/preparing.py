@@ -156,8 +156,9 @@ def _marked_rows(
     labelled = rows.where(value.isNotNull())
     if labelled.isEmpty():
         raise no_rows(options.data, options)
-    draw = draw_rows(labelled, features.columns, label.name, query, draw_column)
-    drawn = split(labelled, draw, time_columns(table, options), column(mark), options)
+    times = time_columns(table, options)
+    draw = draw_rows(labelled, features.columns, label.name, query, draw_column, times)
+    drawn = split(labelled, draw, times, column(mark), options)
     skipped = marked(rows.where(value.isNull()), value, F.lit(0), F.lit("skipped"))
     joined = marked(draw.rows, value, drawn.fold, drawn.role).union(skipped)
     if options.test:
@@ -183,8 +184,8 @@ def _prepared(
         warnings += check_test_classes(train, test, label, counts["test"], by_time=bool(time))
     warnings += warn_of_features(train, features.columns, label.name, task, counts["train"])
     ranges = time_ranges(rows.where(role == "train"), features.columns)
-    held = rows.where(role.isin("validation", "test"))
-    warnings += warn_of_times(held, ranges, "validation or test rows")
+    if options.test:  # the job's own test rows are either later by design, or drawn at random
+        warnings += warn_of_times(test, ranges, "test rows")
     validation_column = marked.role_column if "validation" in counts else None
     return Prepared(
         train=train.withColumn(marked.role_column, role == "validation"),

@@ -143,6 +143,9 @@ def _test_cut(
             later, tested = _tested_shares(draw, cut)
             if cut.undated <= 0.5 and max(_LEAST_TESTED, later / 2) <= tested <= _MOST_TESTED:
                 return cut
+            if tested < later / 2:
+                say(f"Not testing by {name}: its latest rows repeat earlier rows or queries")
+                continue
         say(f"Not testing by {name}, whose values do not set the latest rows apart")
     return None
 

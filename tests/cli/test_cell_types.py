@@ -76,6 +76,8 @@ def untidy(read):
             "priced": [*rooms[1:], "$5"],
             "sparse": [*rooms[:6], *["not known"] * 24],
             "weight": [f"{row} kg" for row in range(30)],
+            "ratio": [*map(str, range(24)), *["#DIV/0!"] * 6],
+            "children": ["0", "1", "3+"] * 10,
             "term": ["36 months", "60 months"] * 15,
             "impossible": [*spelt("%Y-%m-%d")[3:], "2024-02-30", "2024-31-01", "2024-02-30"],
             "undated": [*spelt("%Y-%m-%d")[:9], *["never"] * 21],
@@ -102,6 +104,7 @@ def options(flags):
         ("rooms", "--label floor", "'rooms' looks like numbers.*'-' .*1 of 30.*--missing"),
         ("priced", "--label floor", r"'\$5'"),
         ("sparse", "--label floor", "'not known' .*24 of 30"),
+        ("ratio", "--label floor", "'#DIV/0!' .*6 of 30"),
         ("weight", "--label floor", "without units"),
         ("impossible", "--label floor", "'impossible' looks like dates.*'2024-02-30' .*3 of 30"),
         ("undated", "--label floor", "'undated' looks like dates.*'never' .*21 of 30"),
@@ -127,7 +130,7 @@ def test_na_is_a_value_among_abbreviations(untidy):
         ("AS", None, None),
     }
     for label in ("region", "answer"):
-        features = Features(["term", "colour", "season"], False)
+        features = Features(["term", "colour", "season", "children"], False)
         refuse_doubtful(untidy, resolve_label(untidy, label), features, options(f"--label {label}"))
 
 

@@ -55,6 +55,20 @@ def test_copies_stay_together_although_some_have_another_label(spark):
     assert (rows.groupby("x")[["held", "lot"]].nunique() == 1).all(axis=None)
 
 
+@pytest.mark.parametrize("stamp", ["timestamp_seconds(id * 60) as seen", "id * 60 as loaded_at"])
+def test_copies_stay_together_although_their_timestamps_differ(spark, stamp):
+    copies = "hash(id % 400) / 7 as x", "hash(id % 400, 1) > 0 as y"
+    rows = drawn(spark.range(2000).selectExpr(*copies, stamp))
+    assert (rows.groupby("x")[["held", "lot"]].nunique() == 1).all(axis=None)
+
+
+def test_copies_of_events_that_only_a_time_tells_apart_stay_together(spark):
+    columns = "timestamp_seconds(hash(id % 400)) as seen", "id % 2 as x", "hash(id % 400) > 0 as y"
+    rows = drawn(spark.range(2000).selectExpr(*columns))
+    assert (rows.groupby("seen").held.nunique() == 1).all()
+    assert rows.groupby("x").held.mean().between(0.1, 0.3).all()
+
+
 @pytest.mark.parametrize(
     "columns",
     [

@@ -145,6 +145,7 @@ RECORDS = (
         ("a,b,y\n" + CLEAN, {"skip_lines": 1}),
         (CLEAN.replace(",,", ",-999,"), {"missing": ["-999"]}),
         (CLEAN.encode("utf-16"), {}),
+        (CLEAN.encode("utf-32"), {}),
         (("\ufeff" + CLEAN.replace(",", "\t").replace("\n", "\r\n")).encode("utf-16-be"), {}),
         (CLEAN.encode("utf-16-le"), {"encoding": "utf-16le"}),
         (ALIGNED, {}),
@@ -155,7 +156,7 @@ RECORDS = (
         ('y size city\n1 1234.5 Bern\n0 NA "St. Gallen"\n1 -2.25 NA\n', {"separator": " "}),
         (RECORDS, {}),
     ],
-    ids=range(18),
+    ids=range(19),
 )
 def test_a_file_as_people_save_it_reads_like_the_clean_one(read, content, flags):
     rows = read(content, label="y > 0", **flags).rows.select("y", "size", "city")

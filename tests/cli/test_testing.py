@@ -135,6 +135,15 @@ def test_dropped_dates_that_cannot_be_read_are_not_passed_over_in_silence(spark,
         pass
 
 
+def test_no_test_row_is_a_training_row_with_a_later_stamp(spark, tmp_path):
+    originals = pd.DataFrame({"x": np.arange(500) / 7, "y": np.arange(500) % 2})
+    rows = pd.concat([originals, originals[:50]], ignore_index=True)
+    rows.assign(seen=pd.date_range("2024", periods=550).date).to_parquet(tmp_path / "rows")
+    with prepared(spark, options(f"--data {tmp_path}/rows --label y")) as data:
+        assert data.row_counts == {"train": 440, "test": 60, "overlapping": 50, "skipped": 0}
+        assert not data.warnings  # the test rows are later than the others by design
+
+
 def run(folder, rows, flags):
     rows.to_parquet(folder / "rows.parquet")
     paths = ["--data", str(folder / "rows.parquet"), "--output", str(folder)]

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import pandas as pd
 import pyarrow as pa
-from pyspark.sql import Column
+from pyspark.sql import Column, Row
 from pyspark.sql import functions as F
 
 from spark_hist_boost.cli.console import warn
@@ -71,11 +71,12 @@ def with_types(table: Table, request: Request) -> Table:
             own.missing.add(shape)
         else:
             own.counts[shape], own.variety[shape] = count, variety
-    numeric = (own.counts.keys() for own in columns if own.counts.keys() <= _NUMBERS)
-    marks = {mark for shapes in numeric for mark in shapes & {".", ","}}
+    marks = {".", ","} & {s for own in columns if own.counts.keys() <= _NUMBERS for s in own.counts}
+    kinds = {own: own.trained or own.meant() for own in columns}
+    if dated := [own for own in columns if kinds[own] is Kind.TIME]:
+        first.try_patterns(dated)
     typed, doubtful = {}, {}
-    for own in columns:
-        kind = own.trained or own.meant()
+    for own, kind in kinds.items():
         try:
             typed[own.name] = own.typed(kind, marks)
         except InputError as doubt:
@@ -94,6 +95,7 @@ class _Column:
         self.counts: Counter[str] = Counter()  # of the cells, by shape
         self.variety: Counter[str] = Counter()  # of the distinct ones, roughly
         self.missing: set[str] = set()  # the shapes of cells such as NULL
+        self.fits: dict[str | None, Row] = {}  # by pattern, for a column of times
 
     def is_missing(self, cell: Column) -> Column:
         tokens = MISSING_TOKENS if self._flags.missing is None else self._flags.missing
@@ -117,7 +119,8 @@ class _Column:
         count, variety = (sum(own[s] for s in strays) for own in (self.counts, self.variety))
         is_rare = count < total / 2 if kind is Kind.TIME else count <= max(_RARE * total, total > 5)
         are_few = count <= total / 2 or (variety == 1 and self.variety.total() > 2)
-        return kind if is_rare or (are_few and strays <= _WORDS) else Kind.TEXT
+        are_markers = strays <= _WORDS or self.variety.total() > 10 * variety  # or #DIV/0!, 15+
+        return kind if is_rare or (are_few and are_markers) else Kind.TEXT
 
     def typed(self, kind: Kind, marks_in_file: set[str]) -> Typed:
         if kind is Kind.BOOLEAN or (kind is Kind.NUMBER and self.counts.keys() == {"boolean"}):
@@ -126,7 +129,7 @@ class _Column:
         if kind is Kind.NUMBER:
             return self._numbers(marks_in_file)
         if kind is Kind.TIME:
-            return self._times()
+            return self._times(self.fits) if self.fits else Typed(F.lit(None).cast("timestamp"))
         return Typed(F.lit(None)) if kind is Kind.EMPTY else self._text()
 
     def _text(self) -> Typed:
@@ -160,21 +163,24 @@ class _Column:
         is_exact = not (self.missing or "code" in shapes)
         return Typed(number, DECIMAL_READINGS[mark] if is_open else None, is_exact)
 
-    def _times(self) -> Typed:
-        """All patterns are tried on the distinct cells. The first of those that read most wins."""
+    def try_patterns(self, columns: list["_Column"]) -> None:
+        """Each is tried on the distinct cells of all these columns, in one pass."""
+        cell, others = F.col("col"), [*_ORDERS, times.TIME_OF_DAY, times.YEAR_FIRST, "yyyy/d/M"]
+        tried = {own: self._time(cell, own) for own in [self._flags.date_format, None, *others]}
+        # A day that exists in no order, such as 2024-02-30, casts no doubt on the other cells.
+        is_void = cell.rlike(_DIGITS_OF_A_DATE) & F.coalesce(*tried.values()).isNull()
+        cells = self._table.cells.select(F.posexplode(F.array(*(own._value for own in columns))))
+        fits = (_fit(time, is_void) for time in tried.values())
+        for place, *found in cells.dropna().distinct().groupBy("pos").agg(*fits).collect():
+            columns[place].fits = dict(zip(tried, found, strict=True))
+
+    def _times(self, fits: dict[str | None, Row]) -> Typed:
+        """The first of the patterns that read most cells wins."""
         given, trained = self._flags.date_format, self._layout.readings.get(self.name)
         patterns = [given, None, *_ORDERS, *([] if self.trained else [times.TIME_OF_DAY])]
         if trained and given == self._layout.spelling.get("date_format"):
             patterns = [trained]
-        cell, others = F.col("cell"), [*_ORDERS, times.YEAR_FIRST, "yyyy/d/M"]
-        tried = {own: self._time(cell, own) for own in [*patterns, *others]}
-        # A day that exists in no order, such as 2024-02-30, casts no doubt on the other cells.
-        is_void = cell.rlike(_DIGITS_OF_A_DATE) & F.coalesce(*tried.values()).isNull()
-        distinct = self._table.cells.select(self._value.alias("cell")).dropna().distinct()
-        summaries = distinct.agg(F.count_if(is_void), *map(_summary, tried.values()))
-        voids, *found = summaries.collect()[0]
-        fits = dict(zip(tried, found, strict=True))
-        pattern = min(patterns, key=lambda own: fits[own].misfits)
+        pattern, voids = min(patterns, key=lambda own: fits[own].misfits), fits[None].voids
         time = self._time(self._value, pattern)
         if fits[pattern].misfits > (voids if self.trained else 0):
             raise self._doubt(time.isNull(), f"{_IF_MISSING} correct it, or pass its --date-format")
@@ -203,8 +209,7 @@ class _Column:
 
     def _as_told(self, cell: Column) -> Column:
         """Spark reads the spellings that only --date-format can describe, such as yyyyMMdd."""
-        pattern = self._flags.date_format
-        return F.try_to_timestamp(cell, F.lit(pattern)) if pattern else F.lit(None)
+        return F.try_to_timestamp(cell, F.lit(self._flags.date_format or None))
 
     def _refuse(self, shapes: set[str], remedy: str) -> None:
         if shapes:
@@ -217,8 +222,9 @@ class _Column:
         return InputError(f"has the cell {example!r} ({count:,} of {total:,} cells). {remedy}")
 
 
-def _summary(time: Column) -> Column:
+def _fit(time: Column, is_void: Column) -> Column:
     return F.struct(
+        F.count_if(is_void).alias("voids"),
         F.count_if(time.isNull()).alias("misfits"),
         F.coalesce(F.datediff(F.max(time), F.min(time)), F.lit(0)).alias("days"),
         F.every(time == F.date_trunc("day", time)).alias("is_date"),

@@ -17,13 +17,8 @@ def write_csv(rows: DataFrame, file: HadoopPath) -> None:
     header = [re.sub(_FORMULA, "'", name) for name in rows.columns]
     folder = file.parent / "parts"
     cells = [_as_cell(column(field.name), field.dataType) for field in rows.schema]
-    rows.select(cells).toDF(*header).coalesce(1).write.csv(
-        str(folder),
-        header=True,
-        escape='"',
-        ignoreLeadingWhiteSpace=False,
-        ignoreTrailingWhiteSpace=False,
-    )
+    writer = rows.select(cells).toDF(*header).coalesce(1).write.options(header=True, escape='"')
+    writer.csv(str(folder), ignoreLeadingWhiteSpace=False, ignoreTrailingWhiteSpace=False)
     (part,) = (name for name in folder.child_names() if name.startswith("part-"))
     (folder / part).rename(file)
 

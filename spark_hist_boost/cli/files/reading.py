@@ -1,6 +1,6 @@
 """From a path to a table, in any format."""
 
-import codecs
+import json
 import re
 from dataclasses import replace
 from urllib.parse import unquote
@@ -37,8 +37,8 @@ def read_table(request: Request) -> Table:
     path, file_format = request.path, request.spelling.format
     with blaming_input(f"cannot read {path}"):
         head = b"" if file_format == "table" else _head(request)
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        request = replace(request, spelling=request.spelling.inheriting({"encoding": "utf-16"}))
+    if (marked := json.detect_encoding(head)) in ("utf-16", "utf-32"):  # by a byte-order mark
+        request = replace(request, spelling=request.spelling.inheriting({"encoding": marked}))
     text = head.decode(request.spelling.encoding or "utf-8", "replace").lstrip("\ufeff")
     # By content, since libsvm files have no extension of their own and folders have none.
     found = (name for name, form in _BEGINNINGS.items() if re.match(form, text))
@@ -71,11 +71,9 @@ def _read(request: Request, file_format: str, head: str) -> Table:
         return read_libsvm(request)
     if file_format == "json":
         return _read_json(request, is_one_list=bool(re.match(r"[^{]*\[", head)))
-    if file_format == "table":
-        return Table(request.named(request.spark.table(request.path)), file_format)
-    # Unmerged, the columns would be those of one file, picked at random.
-    rows = request.spark.read.load(request.path, file_format, mergeSchema=True)
-    return Table(request.named(rows), file_format)
+    reader = request.spark.read.option("mergeSchema", True)  # or one file would give the columns
+    read = reader.table if file_format == "table" else reader.format(file_format).load
+    return Table(request.named(read(request.path)), file_format)
 
 
 def _read_json(request: Request, is_one_list: bool) -> Table:
