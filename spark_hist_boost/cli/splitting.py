@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
+from pyspark.sql.types import TimestampType
 
 from spark_hist_boost.cli.console import say
 from spark_hist_boost.cli.doubts import looks_like_times
@@ -28,6 +29,7 @@ from spark_hist_boost.data.times import TIME_OF_DAY
 from spark_hist_boost.errors import InputError
 
 _LATEST_SHARE = 0.2
+_ISO_DATE, _FIRST_ROWS = r"^\d{4}-\d\d-\d\d([T ]\d|$)", 1000
 _TIMES_TO_PLACE_THE_CUT = 100_000
 # A column that nobody named must give a test of a size between these shares of the rows.
 _LEAST_TESTED, _MOST_TESTED = 0.02, 0.75
@@ -51,16 +53,38 @@ def time_columns(table: Table, options: TrainOptions) -> list[str]:
     """All that a split may be made by."""
     for flag, name in options.named_times.items():
         kind = kind_of(table.rows.select(column(name)).schema[0].dataType)
-        if kind not in (Kind.TIME, Kind.NUMBER):
+        if kind is Kind.TEXT and (cell := _no_date(table.rows, name)) is not None:
+            remedy = "pass --date-format" if table.typed else "write them as 2024-01-27 18:00"
             raise InputError(
-                f"{flag} needs dates, times or numbers, but {name!r} holds {kind.value}. "
-                "If they are dates, pass --date-format"
+                f"{flag} needs dates, times or numbers, but {name!r} holds text, such as {cell!r}. "
+                f"If they are dates, {remedy}"
             )
+        if kind not in (Kind.TIME, Kind.NUMBER, Kind.TEXT):
+            raise InputError(f"{flag} needs dates, times or numbers: {name!r} holds {kind.value}")
     if options.named_times or options.test or options.test_time:
         return list(options.named_times.values())
     clocks = [name for name, own in table.typed.items() if own.reading == TIME_OF_DAY]
     kinds = {name: kind for name, kind in table.kinds.items() if name not in clocks}
-    return [name for name in kinds if kinds[name] is Kind.TIME or looks_like_times(table, name)]
+    as_text = _stored_as_text(table) | {name for name in kinds if looks_like_times(table, name)}
+    return [name for name in kinds if kinds[name] is Kind.TIME or name in as_text]
+
+
+def _stored_as_text(table: Table) -> set[str]:
+    """The string columns of a typed format, such as Parquet, whose first cells are mostly dates."""
+    names = [n for n, kind in table.kinds.items() if kind is Kind.TEXT and n not in table.typed]
+    shares = (F.avg(column(name).rlike(_ISO_DATE).cast("int")) for name in names)
+    found = table.rows.limit(_FIRST_ROWS).agg(*shares).collect()[0] if names else []
+    return {name for name, share in zip(names, found, strict=True) if share and share > 0.5}
+
+
+def _date_in(text: Column) -> Column:
+    return F.when(text.rlike(_ISO_DATE), F.try_to_timestamp(text))
+
+
+def _no_date(rows: DataFrame, name: str) -> str | None:
+    """A cell of this text column that is neither empty nor a date."""
+    text = column(name)
+    return rows.where((text != "") & _date_in(text).isNull()).agg(F.min(text)).collect()[0][0]
 
 
 def validation_mark(table: Table, options: TrainOptions) -> Column:
@@ -136,7 +160,7 @@ def _test_cut(
             f"to test on its latest rows, {name!r} needs {need}: pass --test-time none, or --test"
         )
     for name in times:
-        if kind_of(rows.schema[name].dataType) is Kind.TEXT:
+        if kind_of(rows.schema[name].dataType) is Kind.TEXT and _no_date(rows, name):
             say(f"Not testing by {name}, whose dates cannot be read: --test-time {name} says why")
             continue
         if cut := _cut(rows, name, _LATEST_SHARE, mark):
@@ -169,6 +193,8 @@ def _cut(
     kind, time = rows.select(column(name)).schema[0].dataType, column(name)
     if kind_of(kind) is Kind.NUMBER:
         time = F.when(~F.isnan(time), time)  # to SQL, NaN is the largest number
+    elif kind_of(kind) is Kind.TEXT:
+        kind, time = TimestampType(), _date_in(time)
     found = _count_by_time(rows, time, F.lit(False) if mark is None else mark)
     dated = found.dropna()
     places = np.arange(values_before, len(dated))  # of the first value after the cut

@@ -144,6 +144,19 @@ def test_no_test_row_is_a_training_row_with_a_later_stamp(spark, tmp_path):
         assert not data.warnings  # the test rows are later than the others by design
 
 
+def test_dates_that_parquet_stores_as_text_are_tested_by_time(spark, tmp_path):
+    days = pd.date_range("2024", periods=100).strftime("%Y-%m-%d")
+    rows = pd.DataFrame({"due": [*days[1:], "2024-02-30"], "day": days, "x": np.arange(100) / 7})
+    rows.assign(y=np.arange(100) % 2).to_parquet(tmp_path / "rows")
+    flags = f"--data {tmp_path}/rows --label y"
+    with prepared(spark, options(flags)) as data:
+        assert data.test_rows == {"by": "time", "column": "day", "from": "2024-03-21 00:00:00"}
+        assert data.test.agg({"x": "min"}).head()[0] == 80 / 7
+    named = options(f"{flags} --test-time due")
+    with pytest.raises(InputError, match="'2024-02-30'"), prepared(spark, named):
+        pass
+
+
 def run(folder, rows, flags):
     rows.to_parquet(folder / "rows.parquet")
     paths = ["--data", str(folder / "rows.parquet"), "--output", str(folder)]
