@@ -42,3 +42,15 @@ def public_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("set SPARK_HIST_BOOST_DATA to the folder of public data sets")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _sql_conf_restored():
+    """A job that runs in this process changes the shared session's conf."""
+    yield
+    sql = sys.modules.get("pyspark.sql")
+    if session := sql and sql.SparkSession.getActiveSession():
+        from spark_hist_boost.cli.job import _SETTINGS
+
+        for key in _SETTINGS:
+            session.conf.unset(key)

@@ -134,8 +134,11 @@ def test_validation_rows(spark, data, flags, is_right):
 def test_ids_leaks_and_later_times_are_pointed_out(spark, tmp_path, capsys):
     columns = "id as row", "hash(id) % 2 = 0 as late", "rand(1) as noise", "hash(-id) as amount"
     more = "if(late, 30, 0) + rand(2) as delay", "date_add(date'2024-01-01', int(row / 10)) as day"
-    spark.range(600).selectExpr(*columns).selectExpr("*", *more).write.orc(str(tmp_path / "rows"))
-    with prepared(spark, options("--label LATE --validation-time day", tmp_path / "rows")) as rows:
+    for name, ids in {"rows": (0, 480), "later": (480, 600)}.items():
+        table = spark.range(*ids).selectExpr(*columns).selectExpr("*", *more)
+        table.write.orc(str(tmp_path / name))
+    flags = f"--label LATE --validation-time day --test {tmp_path}/later"
+    with prepared(spark, options(flags, tmp_path / "rows")) as rows:
         assert [warning.split("'")[1] for warning in rows.warnings] == ["delay", "day"]
     printed = capsys.readouterr().out
     for words in (
