@@ -18,14 +18,14 @@ from benchmarks import workloads
 from benchmarks.in_process import InProcess
 from benchmarks.report import print_table
 from benchmarks.settings import Settings
-from spark_hist_boost.gpu import histograms
-from spark_hist_boost.gpu.program import move_to_gpu
-from spark_hist_boost.rounds.local import LocalTransport
-from spark_hist_boost.rounds.loop import train
-from spark_hist_boost.trees.describe import trees_table
-from spark_hist_boost.trees.learner import TreeLearner
-from spark_hist_boost.trees.sampling import EVERY_COLUMN
-from spark_hist_boost.trees.settings import TreeSettings
+from spark_hist_boost.collective.local import LocalTransport
+from spark_hist_boost.collective.loop import train
+from spark_hist_boost.trees.cuda import histograms
+from spark_hist_boost.trees.cuda.program import move_to_gpu
+from spark_hist_boost.trees.model.describe import trees_table
+from spark_hist_boost.trees.train.learner import TreeLearner
+from spark_hist_boost.trees.train.sampling import EVERY_COLUMN
+from spark_hist_boost.trees.train.settings import TreeSettings
 
 CORES = os.cpu_count() or 1
 WARM_UP_ROWS = 20_000

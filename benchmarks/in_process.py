@@ -11,9 +11,9 @@ from spark_hist_boost.data.labels import ClassWeights
 from spark_hist_boost.data.profile import Profiler
 from spark_hist_boost.data.rows import read_rows
 from spark_hist_boost.data.survey import Schema, Surveyor
-from spark_hist_boost.trees.learner import TreeLearner
-from spark_hist_boost.trees.settings import TreeSettings
-from spark_hist_boost.trees.targets import Target
+from spark_hist_boost.trees.train.learner import TreeLearner
+from spark_hist_boost.trees.train.settings import TreeSettings
+from spark_hist_boost.trees.train.targets import Target
 
 _DEFAULT = TreeSettings()
 

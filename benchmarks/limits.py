@@ -19,8 +19,8 @@ from benchmarks.report import describe_machine, print_table
 from benchmarks.session import local_spark
 from spark_hist_boost.cluster.tasks import shorten_collections
 from spark_hist_boost.compiled import add_lanes, kernel
-from spark_hist_boost.trees.dense_builder import DenseBuilder, aligned_zeros
-from spark_hist_boost.trees.packing import Packing
+from spark_hist_boost.trees.hist.dense import DenseBuilder, aligned_zeros
+from spark_hist_boost.trees.hist.packing import Packing
 
 COLUMNS = len(workloads.DENSE_FEATURES)
 BINS = 255

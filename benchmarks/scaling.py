@@ -8,12 +8,12 @@ from benchmarks import workloads
 from benchmarks.in_process import InProcess
 from benchmarks.report import print_table
 from benchmarks.workloads import training_batches
+from spark_hist_boost.collective.local import LocalTransport
+from spark_hist_boost.collective.loop import train
+from spark_hist_boost.collective.roles import Sharing
 from spark_hist_boost.data.dataset import LocalDataset
-from spark_hist_boost.rounds.local import LocalTransport
-from spark_hist_boost.rounds.loop import train
-from spark_hist_boost.rounds.roles import Sharing
-from spark_hist_boost.trees.program import TreeProgram
-from spark_hist_boost.trees.settings import TreeSettings
+from spark_hist_boost.trees.train.program import TreeProgram
+from spark_hist_boost.trees.train.settings import TreeSettings
 
 WORKERS = (2, 4, 8, 16, 32, 64)
 MODES = {

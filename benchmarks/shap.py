@@ -11,15 +11,15 @@ from benchmarks.in_process import InProcess
 from benchmarks.report import describe_machine, print_table
 from benchmarks.settings import BEST_FIRST
 from benchmarks.workloads import training_batches
+from spark_hist_boost.collective.local import LocalTransport
+from spark_hist_boost.collective.loop import train
 from spark_hist_boost.data.features import Features
 from spark_hist_boost.data.matrix import DenseMatrix
-from spark_hist_boost.rounds.local import LocalTransport
-from spark_hist_boost.rounds.loop import train
-from spark_hist_boost.trees.formats.portable import Portable
-from spark_hist_boost.trees.formats.to_lightgbm import to_lightgbm
-from spark_hist_boost.trees.predictor import Predictor
-from spark_hist_boost.trees.settings import TreeSettings
-from spark_hist_boost.trees.shap import Explainer
+from spark_hist_boost.trees.model.formats.portable import Portable
+from spark_hist_boost.trees.model.formats.to_lightgbm import to_lightgbm
+from spark_hist_boost.trees.model.predictor import Predictor
+from spark_hist_boost.trees.model.shap import Explainer
+from spark_hist_boost.trees.train.settings import TreeSettings
 
 TRAINING_SCALE = 0.1
 ROWS = 10_000

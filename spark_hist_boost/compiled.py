@@ -26,11 +26,11 @@ _SHARED_SOURCES = (
     "data/hashing.py",
     "losses/elementary.py",
     "losses/loss.py",
-    "trees/gain.py",
-    "trees/histogram.py",
-    "trees/packing.py",
-    "trees/sampling.py",
-    "trees/sorting.py",
+    "trees/hist/gain.py",
+    "trees/hist/histogram.py",
+    "trees/hist/packing.py",
+    "trees/train/sampling.py",
+    "trees/exact/sorting.py",
 )
 
 _WORD = ir.IntType(64)

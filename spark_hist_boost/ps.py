@@ -10,6 +10,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
 from spark_hist_boost.cluster.dataset import as_it_is
+from spark_hist_boost.collective.loop import train
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml import checks
 from spark_hist_boost.ml.columns import Found, quoted, require_spark
@@ -17,7 +18,6 @@ from spark_hist_boost.ml.estimator import Trainer
 from spark_hist_boost.ml.functions import Shipped
 from spark_hist_boost.ml.linear_params import ServerParams
 from spark_hist_boost.ml.summary import PhaseClock, TrainingSummary
-from spark_hist_boost.rounds.loop import train
 from spark_hist_boost.servers.client import Client
 from spark_hist_boost.servers.frames import FrameAlgorithm, Measurer, Step, read_frames
 from spark_hist_boost.servers.passes import PassLearner, Schedule

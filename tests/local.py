@@ -6,22 +6,22 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
+from spark_hist_boost.collective.local import LocalTransport
+from spark_hist_boost.collective.loop import Traffic, train
 from spark_hist_boost.data.binning import find_bins
 from spark_hist_boost.data.dataset import LocalDataset
 from spark_hist_boost.data.labels import ClassWeights, LabelMean
 from spark_hist_boost.data.profile import Profiler
 from spark_hist_boost.data.rows import GROUP, LABEL, OFFSET, VALIDATION, WEIGHT, read_rows
 from spark_hist_boost.data.survey import Schema, Surveyor
-from spark_hist_boost.gpu.program import move_to_gpu
 from spark_hist_boost.losses.regression import SquaredLoss
-from spark_hist_boost.rounds.local import LocalTransport
-from spark_hist_boost.rounds.loop import Traffic, train
-from spark_hist_boost.trees.describe import trees_table
-from spark_hist_boost.trees.learner import TreeLearner
-from spark_hist_boost.trees.predictor import Predictor
-from spark_hist_boost.trees.settings import TreeSettings
-from spark_hist_boost.trees.targets import Target
-from spark_hist_boost.trees.validation import Validation
+from spark_hist_boost.trees.cuda.program import move_to_gpu
+from spark_hist_boost.trees.model.describe import trees_table
+from spark_hist_boost.trees.model.predictor import Predictor
+from spark_hist_boost.trees.train.learner import TreeLearner
+from spark_hist_boost.trees.train.settings import TreeSettings
+from spark_hist_boost.trees.train.targets import Target
+from spark_hist_boost.trees.train.validation import Validation
 
 
 def sample(rows=2000, seed=0, classes=0):

@@ -9,7 +9,7 @@ from spark_hist_boost.folders import private_folder
 
 
 def test_the_lower_layers_load_without_pyspark():
-    code = "import sys, spark_hist_boost.trees.learner; assert 'pyspark' not in sys.modules"
+    code = "import sys, spark_hist_boost.trees.train.learner; assert 'pyspark' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

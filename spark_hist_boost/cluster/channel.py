@@ -14,7 +14,7 @@ from contextlib import ExitStack, suppress
 
 import numpy as np
 
-from spark_hist_boost.rounds.message import Message, decode, encode
+from spark_hist_boost.collective.message import Message, decode, encode
 
 _LENGTH_BYTES = 8
 _LONGEST_FRAME = 1 << 34

@@ -9,9 +9,9 @@ from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame
 
 from spark_hist_boost.cluster.versions import is_stopped
+from spark_hist_boost.collective.roles import StateLost
 from spark_hist_boost.errors import FitError, InputError
 from spark_hist_boost.interrupts import noting_interrupts
-from spark_hist_boost.rounds.roles import StateLost
 
 SPARK_ERRORS = (Py4JError, PySparkException)
 

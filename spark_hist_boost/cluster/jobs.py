@@ -20,9 +20,9 @@ from spark_hist_boost.cluster.engine import Shared
 from spark_hist_boost.cluster.failures import SPARK_ERRORS, as_loss
 from spark_hist_boost.cluster.jobs_task import Call, Reply, answer_call, merge_replies
 from spark_hist_boost.cluster.scratch import sweep
-from spark_hist_boost.rounds.message import Message, size_of, with_prefix
-from spark_hist_boost.rounds.owners import DriverOwners
-from spark_hist_boost.rounds.roles import FETCH, FETCHED, Costs, Program, Snapshot
+from spark_hist_boost.collective.message import Message, size_of, with_prefix
+from spark_hist_boost.collective.owners import DriverOwners
+from spark_hist_boost.collective.roles import FETCH, FETCHED, Costs, Program, Snapshot
 
 
 class JobsTransport:

@@ -10,7 +10,7 @@ import numpy as np
 from spark_hist_boost.cluster.channel import POLL_SECONDS, Channel, one_from_each
 from spark_hist_boost.cluster.gate import Gate, Invitation
 from spark_hist_boost.cluster.settings import ClusterSettings
-from spark_hist_boost.rounds.message import Message, as_text, from_text
+from spark_hist_boost.collective.message import Message, as_text, from_text
 
 _ADDRESS_BYTES = 128
 

@@ -14,10 +14,10 @@ from spark_hist_boost.cluster.resident import launch_tasks
 from spark_hist_boost.cluster.route import SparkRoute
 from spark_hist_boost.cluster.versions import is_connect
 from spark_hist_boost.cluster.wishes import Wishes
+from spark_hist_boost.collective.local import LocalTransport
+from spark_hist_boost.collective.loop import Route
 from spark_hist_boost.data.dataset import LocalDataset, SharedSummariser, Summariser, Summary
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.rounds.local import LocalTransport
-from spark_hist_boost.rounds.loop import Route
 
 _IMBALANCE = 1.15  # the largest partition against the mean, past which a shuffle pays
 

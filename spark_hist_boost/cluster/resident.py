@@ -24,10 +24,10 @@ from spark_hist_boost.cluster.gate import Gate
 from spark_hist_boost.cluster.resident_task import ADDRESSES, CONSULT, REFUSED, UNLINKED, Duty
 from spark_hist_boost.cluster.settings import ClusterSettings
 from spark_hist_boost.cluster.tasks import task_threads, this_task
+from spark_hist_boost.collective.message import Message, from_text, size_of, with_prefix
+from spark_hist_boost.collective.owners import DriverOwners, combine_hosted, hosted_shares
+from spark_hist_boost.collective.roles import FETCH, Costs, Program, Snapshot, StateLost
 from spark_hist_boost.errors import FitError
-from spark_hist_boost.rounds.message import Message, from_text, size_of, with_prefix
-from spark_hist_boost.rounds.owners import DriverOwners, combine_hosted, hosted_shares
-from spark_hist_boost.rounds.roles import FETCH, Costs, Program, Snapshot, StateLost
 
 _GOODBYE_SECONDS = 3.0
 # Until a task joins we hold no slot, so waiting in Spark's queue harms nobody. After that we do,

@@ -8,11 +8,11 @@ from spark_hist_boost.cluster.channel import Channel
 from spark_hist_boost.cluster.gate import Invitation
 from spark_hist_boost.cluster.mesh import Mesh
 from spark_hist_boost.cluster.settings import ClusterSettings
+from spark_hist_boost.collective.message import Message, as_text, under_prefix
+from spark_hist_boost.collective.owners import Host
+from spark_hist_boost.collective.roles import Block, Program
+from spark_hist_boost.collective.worker import Worker
 from spark_hist_boost.errors import FitError
-from spark_hist_boost.rounds.message import Message, as_text, under_prefix
-from spark_hist_boost.rounds.owners import Host
-from spark_hist_boost.rounds.roles import Block, Program
-from spark_hist_boost.rounds.worker import Worker
 
 ADDRESSES = "addresses"
 CONSULT = "consult"  # the prefix of a message for a hosted owner

@@ -13,9 +13,9 @@ from spark_hist_boost.cluster.resident import (
     Unlinked,
     launch_tasks,
 )
+from spark_hist_boost.collective.roles import StateLost, Transport
 from spark_hist_boost.errors import FitError
 from spark_hist_boost.progress import logger
-from spark_hist_boost.rounds.roles import StateLost, Transport
 
 _ATTEMPTS = {"resident": 4, "jobs": 3}  # in a row, with no iteration finished
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from spark_hist_boost.collective.roles import Store
 from spark_hist_boost.data.blocks import HASHES, LENGTHS, ArrayBlock, concatenate
 from spark_hist_boost.data.keys import numbered
 from spark_hist_boost.data.runs import offsets_of
-from spark_hist_boost.rounds.roles import Store
 from spark_hist_boost.servers.passes import shuffled_order
 
 

@@ -11,6 +11,9 @@ from functools import partial
 
 import numpy as np
 
+from spark_hist_boost.collective.checkpoints import Checkpoints
+from spark_hist_boost.collective.loop import Route, Traffic, train
+from spark_hist_boost.collective.roles import Learner, Program
 from spark_hist_boost.data.survey import Schema, Survey
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.linear.coefficients import Coefficients
@@ -20,9 +23,6 @@ from spark_hist_boost.linear.sgd import SgdLearner
 from spark_hist_boost.linear.space import find_space
 from spark_hist_boost.losses.classification import CERTAIN, LogisticLoss, SoftmaxLoss
 from spark_hist_boost.progress import logger
-from spark_hist_boost.rounds.checkpoints import Checkpoints
-from spark_hist_boost.rounds.loop import Route, Traffic, train
-from spark_hist_boost.rounds.roles import Learner, Program
 
 _WEIGHT_RANGE = 1e150  # the total weight is squared
 _MOST_HANDED_OVER = 1_000_000  # weights. L-BFGS takes about 250 bytes of the driver for each

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 from numba import uint64
 
+from spark_hist_boost.collective.roles import Store
 from spark_hist_boost.compiled import kernel, prefetch
 from spark_hist_boost.data.blocks import ArrayBlock
 from spark_hist_boost.linear.examples import ExampleBatches, Examples, lay_out_examples
 from spark_hist_boost.linear.problem import Problem
 from spark_hist_boost.losses.classification import LogisticLoss, SoftmaxLoss
-from spark_hist_boost.rounds.roles import Store
 from spark_hist_boost.servers.client import Client
 
 _CELLS_AT_ONCE = 1 << 16  # as float64, they stay in the CPU's cache

@@ -5,13 +5,13 @@ from functools import partial
 
 import numpy as np
 
+from spark_hist_boost.collective.message import Message
+from spark_hist_boost.collective.roles import Exchange
 from spark_hist_boost.linear.gradient import Gradient
 from spark_hist_boost.linear.problem import LinearSettings, Penalties, Problem
 from spark_hist_boost.linear.quasi_newton import QuasiNewton
 from spark_hist_boost.linear.space import Spreads
 from spark_hist_boost.progress import Progress
-from spark_hist_boost.rounds.message import Message
-from spark_hist_boost.rounds.roles import Exchange
 from spark_hist_boost.servers.program import WHOLE_SHARD, ServerProgram
 from spark_hist_boost.servers.server import read_tables, write_tables
 from spark_hist_boost.servers.shard import Slice, run_slice

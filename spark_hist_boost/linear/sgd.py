@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numba import uint64
 
+from spark_hist_boost.collective.roles import Store
 from spark_hist_boost.compiled import helper, kernel
 from spark_hist_boost.data.blocks import ArrayBlock
 from spark_hist_boost.errors import InputError
@@ -17,7 +18,6 @@ from spark_hist_boost.linear.examples import ExampleBatches, Examples, lay_out_e
 from spark_hist_boost.linear.problem import LinearSettings, Penalties, Problem
 from spark_hist_boost.linear.space import Spreads
 from spark_hist_boost.losses.elementary import exp, log
-from spark_hist_boost.rounds.roles import Store
 from spark_hist_boost.servers.client import Client
 from spark_hist_boost.servers.passes import PassLearner, Schedule
 from spark_hist_boost.servers.program import ServerProgram

@@ -11,7 +11,7 @@ import numpy as np
 from pyspark.ml.linalg import DenseVector
 
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.trees.sampling import subset_size
+from spark_hist_boost.trees.train.sampling import subset_size
 
 Check = Callable[[Any], Any]
 

@@ -19,9 +19,9 @@ from spark_hist_boost.ml.training_input import TrainingInput
 from spark_hist_boost.ml.tree_estimator import Goal, TreeEstimator
 from spark_hist_boost.ml.tree_model import TreeModel
 from spark_hist_boost.serving.schema import InputSchema
-from spark_hist_boost.trees.ensemble import Ensemble
-from spark_hist_boost.trees.formats.portable import Portable, Task
-from spark_hist_boost.trees.targets import Target
+from spark_hist_boost.trees.model.ensemble import Ensemble
+from spark_hist_boost.trees.model.formats.portable import Portable, Task
+from spark_hist_boost.trees.train.targets import Target
 
 
 class HistBoostClassificationModel(

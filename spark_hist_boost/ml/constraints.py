@@ -7,7 +7,7 @@ from spark_hist_boost.data.survey import Schema
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.training_input import slots_of
 from spark_hist_boost.ml.tree_params import TreeParams
-from spark_hist_boost.trees.settings import TreeSettings
+from spark_hist_boost.trees.train.settings import TreeSettings
 
 
 def constrained_settings(params: TreeParams, schema: Schema, width: int) -> TreeSettings:

@@ -8,8 +8,8 @@ from spark_hist_boost.data.features import Features
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.losses.classification import CERTAIN
 from spark_hist_boost.ml.vectors import RowVectors
-from spark_hist_boost.trees.predictor import Predictor
-from spark_hist_boost.trees.shap import Explainer
+from spark_hist_boost.trees.model.predictor import Predictor
+from spark_hist_boost.trees.model.shap import Explainer
 
 _LONGEST_VECTOR = 2**31 - 1
 

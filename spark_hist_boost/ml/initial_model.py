@@ -11,8 +11,8 @@ from spark_hist_boost.ml.resuming import Resumable
 from spark_hist_boost.ml.training_input import TrainingInput
 from spark_hist_boost.serving.matching import Match
 from spark_hist_boost.serving.schema import NUMBERS, InputSchema, Kind, in_words
-from spark_hist_boost.trees.ensemble import LEAF, Ensemble
-from spark_hist_boost.trees.warm_start import translated
+from spark_hist_boost.trees.model.ensemble import LEAF, Ensemble
+from spark_hist_boost.trees.model.warm_start import translated
 
 
 class Continuing(Resumable):

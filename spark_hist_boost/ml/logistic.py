@@ -8,6 +8,7 @@ from pyspark.ml.classification import ProbabilisticClassifier
 from pyspark.sql import DataFrame
 
 from spark_hist_boost.cluster.failures import short_errors
+from spark_hist_boost.collective.loop import Traffic
 from spark_hist_boost.data.labels import ClassWeights
 from spark_hist_boost.data.survey import Surveyor
 from spark_hist_boost.errors import InputError
@@ -20,7 +21,6 @@ from spark_hist_boost.ml.logistic_model import FetchPushLogisticRegressionModel
 from spark_hist_boost.ml.resuming import Resumable
 from spark_hist_boost.ml.summary import PhaseClock
 from spark_hist_boost.ml.training_input import TrainingInput
-from spark_hist_boost.rounds.loop import Traffic
 from spark_hist_boost.serving.schema import Kind
 
 

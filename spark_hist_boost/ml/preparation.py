@@ -7,15 +7,15 @@ from typing import Any, TypeVar
 
 from spark_hist_boost.cluster.placement import Placement
 from spark_hist_boost.cluster.wishes import Wishes
+from spark_hist_boost.collective.loop import Route
 from spark_hist_boost.data.binning import find_bins
 from spark_hist_boost.data.bins import Bins
 from spark_hist_boost.data.labels import ClassWeights, LabelMean
 from spark_hist_boost.data.profile import Profiler
 from spark_hist_boost.data.survey import Survey, Surveyor
 from spark_hist_boost.ml.training_input import TrainingInput
-from spark_hist_boost.rounds.loop import Route
-from spark_hist_boost.trees.learner import TreeLearner
-from spark_hist_boost.trees.settings import TreeSettings
+from spark_hist_boost.trees.train.learner import TreeLearner
+from spark_hist_boost.trees.train.settings import TreeSettings
 
 Step = TypeVar("Step")
 

@@ -13,7 +13,7 @@ from spark_hist_boost.ml.loss_params import RankingLossParams
 from spark_hist_boost.ml.training_input import TrainingInput
 from spark_hist_boost.ml.tree_estimator import Goal, TreeEstimator
 from spark_hist_boost.ml.value_model import ValueModel
-from spark_hist_boost.trees.targets import Target
+from spark_hist_boost.trees.train.targets import Target
 
 
 class HistBoostRankingModel(ValueModel, RankingLossParams, PredictionModel):

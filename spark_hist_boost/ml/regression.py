@@ -15,8 +15,8 @@ from spark_hist_boost.ml.loss_params import RegressionLossParams
 from spark_hist_boost.ml.training_input import TrainingInput
 from spark_hist_boost.ml.tree_estimator import Goal, TreeEstimator
 from spark_hist_boost.ml.value_model import ValueModel
-from spark_hist_boost.trees.formats.portable import LOGARITHMIC, Task
-from spark_hist_boost.trees.targets import Target
+from spark_hist_boost.trees.model.formats.portable import LOGARITHMIC, Task
+from spark_hist_boost.trees.train.targets import Target
 
 
 class HistBoostRegressionModel(ValueModel, RegressionLossParams, RegressionModel):

@@ -6,12 +6,12 @@ import numpy as np
 from pyspark.sql import DataFrame
 
 from spark_hist_boost.cluster.storage import path_on
+from spark_hist_boost.collective.checkpoints import FILE_NAMES, Checkpoints
 from spark_hist_boost.ml.checksum import checksum
 from spark_hist_boost.ml.columns import require_spark
 from spark_hist_boost.ml.estimator import Trainer
 from spark_hist_boost.ml.functions import fingerprint
 from spark_hist_boost.ml.params import CheckpointParams
-from spark_hist_boost.rounds.checkpoints import FILE_NAMES, Checkpoints
 
 # Besides these, the output columns never change what is learned.
 _WHERE_IT_RUNS = {

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from spark_hist_boost.collective.loop import Traffic
 from spark_hist_boost.progress import Progress, report
-from spark_hist_boost.rounds.loop import Traffic
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from pyspark.sql import DataFrame
 
 from spark_hist_boost.cluster.failures import short_errors
 from spark_hist_boost.cluster.tasks import assigned_gpu
+from spark_hist_boost.collective.loop import train
 from spark_hist_boost.data.dataset import Dataset
 from spark_hist_boost.data.labels import ClassWeights, LabelMean
 from spark_hist_boost.data.survey import Survey
-from spark_hist_boost.gpu.program import move_to_gpu
 from spark_hist_boost.losses.metrics import Metric
 from spark_hist_boost.ml.columns import require_spark
 from spark_hist_boost.ml.constraints import constrained_settings
@@ -22,10 +22,10 @@ from spark_hist_boost.ml.shared_fits import SharedFits
 from spark_hist_boost.ml.summary import PhaseClock
 from spark_hist_boost.ml.training_input import INPUT_PARAMS, TrainingInput
 from spark_hist_boost.ml.tree_params import TreeParams
-from spark_hist_boost.rounds.loop import train
-from spark_hist_boost.trees.learner import TreeLearner
-from spark_hist_boost.trees.targets import Target
-from spark_hist_boost.trees.validation import Validation
+from spark_hist_boost.trees.cuda.program import move_to_gpu
+from spark_hist_boost.trees.train.learner import TreeLearner
+from spark_hist_boost.trees.train.targets import Target
+from spark_hist_boost.trees.train.validation import Validation
 
 
 class Goal(NamedTuple):

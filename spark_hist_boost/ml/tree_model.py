@@ -18,13 +18,13 @@ from spark_hist_boost.ml.summary import TrainingSummary
 from spark_hist_boost.ml.tree_params import TreeParams
 from spark_hist_boost.serving.conversion import FeatureReader
 from spark_hist_boost.serving.schema import TIMES, InputSchema
-from spark_hist_boost.trees.conventions import Conventions
-from spark_hist_boost.trees.describe import debug_lines, importance_table, trees_table
-from spark_hist_boost.trees.drawing import Svg, draw
-from spark_hist_boost.trees.ensemble import NODE_SCHEMA, Ensemble
-from spark_hist_boost.trees.predictor import Predictor
-from spark_hist_boost.trees.shap import Explainer
-from spark_hist_boost.trees.validation import MetricHistory
+from spark_hist_boost.trees.model.conventions import Conventions
+from spark_hist_boost.trees.model.describe import debug_lines, importance_table, trees_table
+from spark_hist_boost.trees.model.drawing import Svg, draw
+from spark_hist_boost.trees.model.ensemble import NODE_SCHEMA, Ensemble
+from spark_hist_boost.trees.model.predictor import Predictor
+from spark_hist_boost.trees.model.shap import Explainer
+from spark_hist_boost.trees.train.validation import MetricHistory
 
 
 class TreeModel(Exchangeable, TreeParams):

@@ -7,8 +7,12 @@ from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml import checks
 from spark_hist_boost.ml.params import CheckpointParams, ColumnParams, ExecutionParams
 from spark_hist_boost.ml.stage_params import setting
-from spark_hist_boost.trees.limits import MOST_DEPTH, MOST_LEAVES
-from spark_hist_boost.trees.settings import LOW_PRECISION_ROWS, USUAL_MIN_HESSIAN, TreeSettings
+from spark_hist_boost.trees.train.limits import MOST_DEPTH, MOST_LEAVES
+from spark_hist_boost.trees.train.settings import (
+    LOW_PRECISION_ROWS,
+    USUAL_MIN_HESSIAN,
+    TreeSettings,
+)
 
 _DEFAULT = TreeSettings()
 

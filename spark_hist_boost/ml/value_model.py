@@ -15,8 +15,8 @@ from spark_hist_boost.ml.scoring import Outputs, Scoring
 from spark_hist_boost.ml.summary import TrainingSummary
 from spark_hist_boost.ml.tree_model import TreeModel
 from spark_hist_boost.serving.schema import InputSchema
-from spark_hist_boost.trees.ensemble import Ensemble
-from spark_hist_boost.trees.formats.portable import LOGARITHMIC, Portable, Task
+from spark_hist_boost.trees.model.ensemble import Ensemble
+from spark_hist_boost.trees.model.formats.portable import LOGARITHMIC, Portable, Task
 
 
 class ValueModel(TreeModel):

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from spark_hist_boost.collective.message import Message, under_prefix, with_prefix
 from spark_hist_boost.data.keys import distinct, is_set, numbered
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.rounds.message import Message, under_prefix, with_prefix
 from spark_hist_boost.servers.tables import COUNTS, KEYS, VALUES, Table, add_rows
 
 

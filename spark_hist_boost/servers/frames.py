@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from spark_hist_boost.collective.roles import Store
 from spark_hist_boost.data.blocks import dealt_rows
 from spark_hist_boost.data.hashing import tally_of
 from spark_hist_boost.data.rows import rechunked
-from spark_hist_boost.rounds.roles import Store
 from spark_hist_boost.servers.client import Client
 from spark_hist_boost.servers.passes import shuffled_order
 

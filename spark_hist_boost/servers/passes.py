@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from spark_hist_boost.collective.message import Message, under_prefix, with_prefix
+from spark_hist_boost.collective.roles import Exchange
 from spark_hist_boost.data.hashing import mix, number_repeats
 from spark_hist_boost.progress import Progress
-from spark_hist_boost.rounds.message import Message, under_prefix, with_prefix
-from spark_hist_boost.rounds.roles import Exchange
 from spark_hist_boost.servers.server import read_tables, write_tables
 from spark_hist_boost.servers.shard import Slice, run_slice
 

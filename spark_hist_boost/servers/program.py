@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from spark_hist_boost.rounds.message import Message, add_into, under_prefix, with_prefix
-from spark_hist_boost.rounds.roles import Program, Sharing, Store
+from spark_hist_boost.collective.message import Message, add_into, under_prefix, with_prefix
+from spark_hist_boost.collective.roles import Program, Sharing, Store
 from spark_hist_boost.servers.server import REPORT, Server
 from spark_hist_boost.servers.shard import ERROR, Algorithm, StepShard
 from spark_hist_boost.servers.tables import KEYS, VALUES, Table, cut_rows, merge_rows

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from spark_hist_boost.rounds.message import Message, under_prefix, with_prefix
-from spark_hist_boost.rounds.roles import Exchange, Owner
+from spark_hist_boost.collective.message import Message, under_prefix, with_prefix
+from spark_hist_boost.collective.roles import Exchange, Owner
 from spark_hist_boost.servers.tables import COUNTS, KEYS, VALUES, Table, add_rows
 
 # Prefixes that no table can be named.

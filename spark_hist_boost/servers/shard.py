@@ -7,9 +7,15 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from spark_hist_boost.collective.message import (
+    Message,
+    as_text,
+    from_text,
+    under_prefix,
+    with_prefix,
+)
+from spark_hist_boost.collective.roles import FETCH, FETCHED, Exchange, Shard, Store
 from spark_hist_boost.errors import FitError, InputError
-from spark_hist_boost.rounds.message import Message, as_text, from_text, under_prefix, with_prefix
-from spark_hist_boost.rounds.roles import FETCH, FETCHED, Exchange, Shard, Store
 from spark_hist_boost.servers.client import Client, KeysNamed, Rehearsal
 from spark_hist_boost.servers.server import REPORT
 from spark_hist_boost.servers.tables import Table

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from spark_hist_boost.collective.message import Message
 from spark_hist_boost.data.keys import union
-from spark_hist_boost.rounds.message import Message
 
 KEYS, VALUES, COUNTS = "keys", "values", "counts"
 

@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from spark_hist_boost.collective.message import Message
+from spark_hist_boost.collective.roles import Owner, Program, Sharing, Store
 from spark_hist_boost.data.column_blocks import ColumnBlock
-from spark_hist_boost.rounds.message import Message
-from spark_hist_boost.rounds.roles import Owner, Program, Sharing, Store
-from spark_hist_boost.trees.column_shard import ColumnShard, lay_out
-from spark_hist_boost.trees.exact_shard import ExactShard
-from spark_hist_boost.trees.problem import Problem
-from spark_hist_boost.trees.protocol import SIDES, best_of
-from spark_hist_boost.trees.reports import merge_reports
+from spark_hist_boost.trees.exact.shard import ExactShard
+from spark_hist_boost.trees.parallel.column import ColumnShard, lay_out
+from spark_hist_boost.trees.train.problem import Problem
+from spark_hist_boost.trees.train.protocol import SIDES, best_of
+from spark_hist_boost.trees.train.reports import merge_reports
 
 
 @dataclass(frozen=True)

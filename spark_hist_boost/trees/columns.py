@@ -5,14 +5,14 @@ from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 
+from spark_hist_boost.collective.roles import Store
 from spark_hist_boost.compiled import kernel
 from spark_hist_boost.data.blocks import LENGTHS, ArrayBlock
-from spark_hist_boost.rounds.roles import Store
-from spark_hist_boost.trees.dense_builder import DenseBuilder
-from spark_hist_boost.trees.histogram import NO_CELLS, Histogram
-from spark_hist_boost.trees.layout import Layout
-from spark_hist_boost.trees.packing import columns_from
-from spark_hist_boost.trees.sparse_columns import SparseColumns, lay_out_sparse
+from spark_hist_boost.trees.hist.dense import DenseBuilder
+from spark_hist_boost.trees.hist.histogram import NO_CELLS, Histogram
+from spark_hist_boost.trees.hist.layout import Layout
+from spark_hist_boost.trees.hist.packing import columns_from
+from spark_hist_boost.trees.hist.sparse import SparseColumns, lay_out_sparse
 
 # While it is open: a number for each row, and for each number whether its rows go left.
 Marks = AbstractContextManager[tuple[np.ndarray, np.ndarray]]

@@ -4,15 +4,15 @@ from abc import abstractmethod
 
 import numpy as np
 
-from spark_hist_boost.rounds.roles import Store
-from spark_hist_boost.trees import partition
+from spark_hist_boost.collective.roles import Store
 from spark_hist_boost.trees.columns import Columns, Marks
-from spark_hist_boost.trees.histogram import Histogram
-from spark_hist_boost.trees.layout import Layout
-from spark_hist_boost.trees.problem import Problem
-from spark_hist_boost.trees.protocol import IS_LOW, ListedSplit, Request, Step
-from spark_hist_boost.trees.scored_rows import ScoredRows
-from spark_hist_boost.trees.shard import TreeShard
+from spark_hist_boost.trees.hist import partition
+from spark_hist_boost.trees.hist.histogram import Histogram
+from spark_hist_boost.trees.hist.layout import Layout
+from spark_hist_boost.trees.train.problem import Problem
+from spark_hist_boost.trees.train.protocol import IS_LOW, ListedSplit, Request, Step
+from spark_hist_boost.trees.train.scored_rows import ScoredRows
+from spark_hist_boost.trees.train.shard import TreeShard
 
 
 class CpuShard(TreeShard):

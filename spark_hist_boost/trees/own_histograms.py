@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from spark_hist_boost.trees.histogram import Histogram
-from spark_hist_boost.trees.protocol import NO_NODE, Request
+from spark_hist_boost.trees.hist.histogram import Histogram
+from spark_hist_boost.trees.train.protocol import NO_NODE, Request
 
 Build = Callable[[int, Request], Histogram]
 

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from spark_hist_boost.rounds.message import Message
-from spark_hist_boost.rounds.roles import Owner, expected
-from spark_hist_boost.trees.histogram import Histogram
-from spark_hist_boost.trees.layout import Spans
-from spark_hist_boost.trees.problem import Problem
-from spark_hist_boost.trees.protocol import NO_NODE, Found, Request
-from spark_hist_boost.trees.reports import passed_on
-from spark_hist_boost.trees.search import as_found, best_columns
+from spark_hist_boost.collective.message import Message
+from spark_hist_boost.collective.roles import Owner, expected
+from spark_hist_boost.trees.hist.histogram import Histogram
+from spark_hist_boost.trees.hist.layout import Spans
+from spark_hist_boost.trees.hist.search import as_found, best_columns
+from spark_hist_boost.trees.train.problem import Problem
+from spark_hist_boost.trees.train.protocol import NO_NODE, Found, Request
+from spark_hist_boost.trees.train.reports import passed_on
 
 
 class TreeOwner(Owner):

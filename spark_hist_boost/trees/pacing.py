@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from spark_hist_boost.rounds.roles import Costs
-from spark_hist_boost.trees.grower import Node
-from spark_hist_boost.trees.histogram import COUNT
-from spark_hist_boost.trees.problem import Problem
+from spark_hist_boost.collective.roles import Costs
+from spark_hist_boost.trees.hist.histogram import COUNT
+from spark_hist_boost.trees.train.grower import Node
+from spark_hist_boost.trees.train.problem import Problem
 
 _SECONDS_A_CELL = 1.2e-9
 _SECONDS_AN_ENTRY = 1e-8

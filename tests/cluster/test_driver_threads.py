@@ -6,7 +6,7 @@ import pytest
 
 from spark_hist_boost import FetchPushLogisticRegression, HistBoostClassifier, ps
 from spark_hist_boost.cluster import placement
-from spark_hist_boost.rounds.local import LocalTransport
+from spark_hist_boost.collective.local import LocalTransport
 from tests.frames import frame, vector_rows
 from tests.linear.local import linear_sample
 

@@ -10,13 +10,13 @@ import pytest
 
 from spark_hist_boost.cluster.resident import ResidentTransport
 from spark_hist_boost.cluster.settings import ClusterSettings
-from spark_hist_boost.rounds.loop import train
-from spark_hist_boost.rounds.owners import DriverOwners
-from spark_hist_boost.rounds.roles import StateLost
-from spark_hist_boost.rounds.worker import Worker
-from spark_hist_boost.trees import program
-from spark_hist_boost.trees.scored_rows import MAGNITUDES
-from spark_hist_boost.trees.settings import TreeSettings
+from spark_hist_boost.collective.loop import train
+from spark_hist_boost.collective.owners import DriverOwners
+from spark_hist_boost.collective.roles import StateLost
+from spark_hist_boost.collective.worker import Worker
+from spark_hist_boost.trees.train import program
+from spark_hist_boost.trees.train.scored_rows import MAGNITUDES
+from spark_hist_boost.trees.train.settings import TreeSettings
 from tests.local import chunked, fit, prepare, sample, wide_sample
 
 SETTINGS = ClusterSettings("127.0.0.1", "127.0.0.1", range(1), 20, False, False, 1 << 30)

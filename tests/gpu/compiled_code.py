@@ -10,10 +10,10 @@ import pytest
 from numba import cuda
 from numba.cuda.types import UniTuple, float32, float64, int64, uint8, uint16, uint32, uint64
 
-from spark_hist_boost.gpu import binning, card, histograms, partition, rows, threads
-from spark_hist_boost.gpu.gradients import deriving_kernel
 from spark_hist_boost.losses.classification import LogisticLoss, SoftmaxLoss
 from spark_hist_boost.losses.regression import RobustLoss, regression_losses
+from spark_hist_boost.trees.cuda import binning, card, histograms, partition, rows, threads
+from spark_hist_boost.trees.cuda.gradients import deriving_kernel
 from tests.processes import run
 
 FLOATS, WORDS, TABLE, ORDER = float64[::1], int64[::1], int64[:, ::1], uint32[:, ::1]

@@ -8,14 +8,14 @@ import pytest
 from numba import cuda
 
 from spark_hist_boost import FitError
-from spark_hist_boost.gpu import card, histograms, partition
-from spark_hist_boost.gpu.gradients import EXPONENT_WORDS, SUM_WORDS, deriving_kernel
-from spark_hist_boost.gpu.program import GpuProgram
+from spark_hist_boost.collective.local import LocalTransport
+from spark_hist_boost.collective.roles import StateLost
 from spark_hist_boost.losses.exact import ExactSum, from_digits
 from spark_hist_boost.losses.metrics import CLASS_METRICS
 from spark_hist_boost.losses.regression import AbsoluteLoss, regression_losses
-from spark_hist_boost.rounds.local import LocalTransport
-from spark_hist_boost.rounds.roles import StateLost
+from spark_hist_boost.trees.cuda import card, histograms, partition
+from spark_hist_boost.trees.cuda.gradients import EXPONENT_WORDS, SUM_WORDS, deriving_kernel
+from spark_hist_boost.trees.cuda.program import GpuProgram
 from tests.local import fit, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore:overflow")  # 32-bit words wrap by design

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import logsumexp
 
+from spark_hist_boost.collective.local import LocalTransport
+from spark_hist_boost.collective.loop import Traffic
 from spark_hist_boost.data.labels import ClassWeights
 from spark_hist_boost.data.survey import Schema, Surveyor
 from spark_hist_boost.linear.fitting import LogisticFit
 from spark_hist_boost.linear.moments import MomentFinder
 from spark_hist_boost.linear.problem import LinearSettings
-from spark_hist_boost.rounds.local import LocalTransport
-from spark_hist_boost.rounds.loop import Traffic
 from tests.local import chunked
 
 

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from sklearn.linear_model import LogisticRegression
 
 from spark_hist_boost import InputError
-from spark_hist_boost.rounds.local import LocalTransport
-from spark_hist_boost.rounds.roles import StateLost
+from spark_hist_boost.collective.local import LocalTransport
+from spark_hist_boost.collective.roles import StateLost
 from tests.linear.local import fit_linear, linear_sample, objective
 
 CONVERGED = {"tol": 1e-13, "max_iter": 1000}

@@ -6,7 +6,7 @@ from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 from benchmarks.datasets import PUBLIC
-from spark_hist_boost.rounds.local import LocalTransport
+from spark_hist_boost.collective.local import LocalTransport
 from tests.linear.local import fit_linear, linear_sample, objective
 
 THREE = partial(LocalTransport, threads=3)

@@ -4,7 +4,7 @@ import pytest
 from spark_hist_boost import HistBoostClassifier, HistBoostRegressor, InputError
 from spark_hist_boost.losses.metrics import loss_metric
 from spark_hist_boost.losses.regression import SquaredLoss
-from spark_hist_boost.trees import limits
+from spark_hist_boost.trees.train import limits
 from tests.local import fit, sample
 
 

@@ -7,7 +7,7 @@ from spark_hist_boost import (
     HistBoostRegressor,
     InputError,
 )
-from spark_hist_boost.trees.settings import TreeSettings
+from spark_hist_boost.trees.train.settings import TreeSettings
 
 DEFAULTS = {
     "maxIter": 100,

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spark_hist_boost import FitError
-from spark_hist_boost.rounds.local import LocalTransport
-from spark_hist_boost.rounds.loop import train
-from spark_hist_boost.rounds.roles import StateLost
+from spark_hist_boost.collective.local import LocalTransport
+from spark_hist_boost.collective.loop import train
+from spark_hist_boost.collective.roles import StateLost
 from spark_hist_boost.servers import passes
 from spark_hist_boost.servers.frames import FrameAlgorithm, read_frames
 from spark_hist_boost.servers.passes import PassLearner, Schedule

@@ -7,14 +7,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from spark_hist_boost.collective.local import LocalTransport
+from spark_hist_boost.collective.loop import train
+from spark_hist_boost.collective.message import size_of
+from spark_hist_boost.collective.roles import StateLost
 from spark_hist_boost.data.blocks import HASHES
 from spark_hist_boost.data.column_blocks import joined
 from spark_hist_boost.errors import FitError
-from spark_hist_boost.rounds.local import LocalTransport
-from spark_hist_boost.rounds.loop import train
-from spark_hist_boost.rounds.message import size_of
-from spark_hist_boost.rounds.roles import StateLost
-from spark_hist_boost.trees.settings import TreeSettings
+from spark_hist_boost.trees.train.settings import TreeSettings
 from tests.local import chunked, fit, prepare, sample, wide_sample
 
 SAMPLED = {"subsampling_rate": 0.6, "feature_fraction": 0.8, "feature_subset_strategy": "0.7"}

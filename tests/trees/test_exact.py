@@ -10,7 +10,7 @@ import xgboost
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spark_hist_boost.rounds.local import LocalTransport
+from spark_hist_boost.collective.local import LocalTransport
 from tests.local import fit, sample
 
 exact = partial(fit, split_method="exact", min_instances_per_node=1)

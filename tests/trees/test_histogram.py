@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spark_hist_boost.trees.dense_builder import DenseBuilder
-from spark_hist_boost.trees.packing import Packing, columns_from
+from spark_hist_boost.trees.hist.dense import DenseBuilder
+from spark_hist_boost.trees.hist.packing import Packing, columns_from
 
 
 @pytest.mark.parametrize("in_words", [False, True])

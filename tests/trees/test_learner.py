@@ -4,7 +4,7 @@ from sklearn.metrics import log_loss
 
 from spark_hist_boost import InputError
 from spark_hist_boost.losses.classification import softmax
-from spark_hist_boost.trees.sampling import subset_size
+from spark_hist_boost.trees.train.sampling import subset_size
 from tests.local import fit, sample
 
 

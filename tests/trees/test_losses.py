@@ -16,7 +16,7 @@ from spark_hist_boost.losses.regression import (
     SquaredLoss,
     TweedieLoss,
 )
-from spark_hist_boost.trees.predictor import Predictor
+from spark_hist_boost.trees.model.predictor import Predictor
 from tests.local import chunked, fit, sample
 
 RNG = np.random.default_rng(0)

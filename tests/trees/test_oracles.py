@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spark_hist_boost.trees.settings import TreeSettings
+from spark_hist_boost.trees.train.settings import TreeSettings
 from tests.local import fit, sample
 
 # A feature with no gain in a parent is not tried in LightGBM's children, so under an L1 penalty or

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from spark_hist_boost.trees.describe import debug_lines
+from spark_hist_boost.trees.model.describe import debug_lines
 from tests.local import fit, sample
 
 

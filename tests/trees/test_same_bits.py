@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spark_hist_boost.rounds.local import LocalTransport
-from spark_hist_boost.rounds.roles import Costs
+from spark_hist_boost.collective.local import LocalTransport
+from spark_hist_boost.collective.roles import Costs
 from tests.local import fit, sample
 
 SAMPLED = {"subsampling_rate": 0.6, "feature_fraction": 0.8, "feature_subset_strategy": "0.7"}

@@ -5,11 +5,11 @@ import pytest
 from sklearn import metrics
 
 from spark_hist_boost import InputError
+from spark_hist_boost.collective.local import LocalTransport
 from spark_hist_boost.losses.classification import softmax
 from spark_hist_boost.losses.metrics import CLASS_METRICS, custom_metric, loss_metric, ndcg_metric
 from spark_hist_boost.losses.ranking import LambdaRank
 from spark_hist_boost.losses.regression import PoissonLoss, SquaredLoss, regression_losses
-from spark_hist_boost.rounds.local import LocalTransport
 from tests.local import fit, sample, wide_sample
 
 THREE = partial(LocalTransport, threads=3)

@@ -4,8 +4,8 @@ from functools import cache, partial
 
 import pytest
 
-from spark_hist_boost.rounds.local import LocalTransport
-from spark_hist_boost.rounds.roles import StateLost
+from spark_hist_boost.collective.local import LocalTransport
+from spark_hist_boost.collective.roles import StateLost
 from tests.trees.variants import NAMES, fit_variant
 
 pytestmark = pytest.mark.parametrize("name", NAMES)

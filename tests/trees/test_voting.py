@@ -3,7 +3,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from spark_hist_boost.rounds.local import LocalTransport
+from spark_hist_boost.collective.local import LocalTransport
 from tests.local import fit, wide_sample
 
 FOUR = partial(LocalTransport, threads=4)

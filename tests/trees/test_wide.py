@@ -9,11 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spark_hist_boost import FitError
+from spark_hist_boost.collective.local import LocalTransport
 from spark_hist_boost.data import bins, profile
-from spark_hist_boost.rounds.local import LocalTransport
-from spark_hist_boost.trees import owner, program, sampling, scored_rows
-from spark_hist_boost.trees.histogram import COUNT, KEY, Histogram, merge_cells
-from spark_hist_boost.trees.settings import TreeSettings
+from spark_hist_boost.trees import owner
+from spark_hist_boost.trees.hist.histogram import COUNT, KEY, Histogram, merge_cells
+from spark_hist_boost.trees.train import program, sampling, scored_rows
+from spark_hist_boost.trees.train.settings import TreeSettings
 from tests.local import chunked, fit, prepare, wide_sample
 
 SAMPLED = {"subsampling_rate": 0.7, "feature_fraction": 0.6, "feature_subset_strategy": "0.5"}

@@ -1,0 +1,113 @@
+"""A learner's state in files, from which the same call goes on after the driver is lost.
+
+A file is a digest of the rest, and then an encoded message: `about` (JSON) and `state.*`. Two files
+are written in turn, so that one is whole whenever the driver dies.
+"""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, Protocol
+
+import numpy as np
+
+from spark_hist_boost.collective import message
+from spark_hist_boost.collective.message import (
+    Message,
+    as_json,
+    from_json,
+    under_prefix,
+    with_prefix,
+)
+from spark_hist_boost.collective.roles import Learner
+from spark_hist_boost.errors import InputError
+from spark_hist_boost.progress import Progress, logger
+
+FORMAT_VERSION = 1
+FILE_NAMES = ("checkpoint-a", "checkpoint-b")
+_DIGEST_BYTES = 32
+_OPENING, _OPENING_AT = b'[["about"', _DIGEST_BYTES + 8  # of the message's header
+
+
+class File(Protocol):
+    """Its failures are OSErrors."""
+
+    def read_bytes(self) -> bytes: ...
+
+    def write_bytes(self, content: bytes, /) -> object: ...
+
+    def unlink(self) -> None: ...
+
+
+class Checkpoints:
+    def __init__(self, files: Sequence[File], interval: int, identity: dict[str, Any]) -> None:
+        """`identity` has, as JSON values, all that decides the model: the rows and the params."""
+        self._files, self._interval = list(files), interval  # the next to be written comes first
+        self._identity, self._done = from_json(as_json(identity)), 0
+
+    @contextmanager
+    def resuming(self, learner: Learner) -> Iterator[None]:
+        """The files are removed once the fit has finished."""
+        whole = [(found, file) for file in self._files if (found := _read(file))]
+        if whole:
+            (about, state), file = max(whole, key=lambda each: each[0][0]["done"])
+            self._check(about, file)
+            learner.resume(state)
+            self._done = about["done"]
+            self._files.sort(key=lambda each: each is file)
+            logger.info("Going on from %s, after %d iterations", file, self._done)
+        try:
+            self._files[0].write_bytes(b"")
+        except OSError as error:
+            raise InputError(f"checkpointDir cannot be written to: {error}") from None
+        yield
+        for file in self._files:
+            with suppress(OSError):
+                file.unlink()
+
+    def is_due(self, progress: Progress) -> bool:
+        return self._done + self._interval <= progress.done < progress.total
+
+    def save(self, done: int, state: Message) -> None:
+        about = {"formatVersion": FORMAT_VERSION, "done": done, "identity": self._identity}
+        content = b"".join(message.encode({"about": as_json(about)} | with_prefix("state", state)))
+        self._done = done
+        try:
+            self._files[0].write_bytes(hashlib.sha256(content).digest() + content)
+            self._files.reverse()
+        except OSError as error:
+            logger.warning("Going on without the checkpoint after %d iterations: %s", done, error)
+
+    def _check(self, about: dict[str, Any], file: File) -> None:
+        if about["formatVersion"] > FORMAT_VERSION:
+            raise InputError(f"{file} is from a newer spark-hist-boost. Upgrade it.")
+        theirs = about["identity"]
+        if other := [name for name in theirs if theirs[name] != self._identity.get(name)]:
+            raise InputError(
+                f"{file} is from a fit that differs in: {', '.join(other)}. Give each fit its own "
+                "checkpointDir, or delete the checkpoints."
+            )
+
+
+def _read(file: File) -> tuple[dict[str, Any], Message] | None:
+    """None if it is absent or not whole. Any other failure must not cost the checkpoint."""
+    try:
+        content = np.frombuffer(file.read_bytes(), np.uint8)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise InputError(f"checkpointDir cannot be read: {error}") from None
+    digest, rest = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:].copy()
+    if hashlib.sha256(rest.data).digest() != digest.tobytes():
+        if not _could_be_torn(content[: _OPENING_AT + len(_OPENING)].tobytes()):
+            raise InputError(f"{file} is no checkpoint. Move it, or set another checkpointDir.")
+        return None
+    decoded = message.decode(rest)
+    return from_json(decoded["about"]), under_prefix("state", decoded)
+
+
+def _could_be_torn(start: bytes) -> bool:
+    """Whether a file begins as a checkpoint does, or with the zeros that a crash can leave."""
+    start = start.rstrip(b"\0")
+    is_text = bool(start) and start[:_DIGEST_BYTES].isascii()
+    return not is_text and _OPENING.startswith(start[_OPENING_AT:])

@@ -1,0 +1,76 @@
+"""One task's shards, one for each of its CPUs, answering as one."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import reduce
+from typing import TypeVar
+
+import numpy as np
+
+from spark_hist_boost.collective.message import Message, add_into, with_prefix
+from spark_hist_boost.collective.roles import FETCH, FETCHED, Block, Program, Shard, Store
+
+TALLY = "tally"  # in every answer: which rows it covers
+
+Merge = Callable[[Message, Message], Message]
+Serve = Callable[[Message], Message]
+Result = TypeVar("Result")
+
+
+def lay_out(program: Program, blocks: Iterable[Block], stores: Sequence[Store]) -> None:
+    """Fill one store for each thread. The first store's tally is written last, as the seal."""
+    tally = np.zeros(2, np.uint64)
+
+    def counted() -> Iterator[Block]:
+        for block in blocks:
+            np.add(tally, block.tally, out=tally)
+            yield block
+
+    if len(stores) == 1:
+        program.lay_out(counted(), stores[0])
+    else:
+        dealt = [block.deal(len(stores), salt=1) for block in counted()]
+        for hand, store in enumerate(stores):
+            program.lay_out((hands[hand] for hands in dealt), store)
+    stores[0][TALLY] = tally
+
+
+def merge_answers(merge: Merge, total: Message, answer: Message) -> Message:
+    """Merge two workers' answers by their program's `merge`. Both are consumed."""
+    tally = add_into({TALLY: total.pop(TALLY)}, {TALLY: answer.pop(TALLY)})
+    return merge(total, answer) | tally
+
+
+class Worker:
+    def __init__(self, program: Program, stores: Sequence[Store]) -> None:
+        self._program = program
+        self._tally = stores[0][TALLY]
+        self._shards = [program.shard(store) for store in stores]
+
+    @classmethod
+    def in_memory(cls, program: Program, blocks: Iterable[Block], threads: int) -> "Worker":
+        stores: list[Message] = [{} for _ in range(threads)]
+        lay_out(program, blocks, stores)
+        return cls(program, stores)
+
+    def restore(self, snapshot: Message) -> None:
+        self._on_each(lambda shard: shard.restore(snapshot))
+
+    def wants(self, ticket: int) -> Message:
+        return reduce(self._program.merge, self._on_each(lambda shard: shard.wants(ticket)))
+
+    def fetch(self, request: Message, serve: Serve) -> Message:
+        """The request, with whatever it has the shards fetch."""
+        if FETCH not in request:
+            return request
+        return request | with_prefix(FETCHED, serve(self.wants(int(request[FETCH][0]))))
+
+    def answer(self, request: Message) -> Message:
+        answers = self._on_each(lambda shard: shard.answer(request))
+        return reduce(self._program.merge, answers) | {TALLY: self._tally.copy()}
+
+    def _on_each(self, work: Callable[[Shard], Result]) -> list[Result]:
+        if len(self._shards) == 1:
+            return [work(self._shards[0])]
+        with ThreadPoolExecutor(len(self._shards)) as threads:
+            return list(threads.map(work, self._shards))

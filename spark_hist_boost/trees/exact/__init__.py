@@ -1,0 +1,1 @@
+"""Exact splits: sorted columns, and their search."""

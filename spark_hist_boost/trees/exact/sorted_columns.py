@@ -1,0 +1,115 @@
+"""A shard's sorted entries, parted among the nodes just as its rows are.
+
+Parting keeps the order, so a node's entries lie together and stay sorted. Searching a node costs
+in proportion to them, whatever the other nodes and the absent entries.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from spark_hist_boost.collective.roles import Store
+from spark_hist_boost.data.edges import midpoint
+from spark_hist_boost.trees.exact.sorting import COLUMN, MISSING, NEGATIVE, RANK_SHIFT, STOP
+from spark_hist_boost.trees.exact.splits import ALL_PRESENT, ZERO, best_boundary
+from spark_hist_boost.trees.hist import partition
+from spark_hist_boost.trees.hist.dense import DenseBuilder
+from spark_hist_boost.trees.hist.gain import Rules, Sums, bars
+from spark_hist_boost.trees.hist.packing import Packing
+from spark_hist_boost.trees.hist.search import Candidate
+
+_ROW_BITS = np.uint64(0xFFFFFFFF)
+
+
+class Search(NamedTuple):
+    """As `best_boundary` takes them."""
+
+    pairs: np.ndarray
+    stretches: np.ndarray
+    peak: int
+    total: Sums
+    rules: Rules
+    tree_draw: np.ndarray
+    node_draw: np.ndarray
+
+
+class SortedColumns:
+    def __init__(self, store: Store, rows: int) -> None:
+        self._store, self._entries, self._order = store, store["entries"], store["entry_order"]
+        self._bounds, self._values = store["bounds"], store["rank_values"]
+        self._rank_columns = store["rank_columns"]
+        self._starts = store["stretch_starts"]
+        self._builder = DenseBuilder(store["stretches"], Packing.of(self._starts))
+        self._spare = np.empty(len(self._entries), np.uint64)
+        self._marks = np.empty(rows, np.uint8)
+
+    def forget(self) -> None:
+        """No node outlives its tree."""
+        self._store["entry_records"] = partition.root_records(0, 0, 0)
+
+    def follow(self, row_order: np.ndarray, row_records: np.ndarray) -> None:
+        """Make the splits that the rows have been through since the last call."""
+        records = self._store["entry_records"]
+        if not len(records):
+            records = self._planted(*partition.ranges_of(row_order, row_records[0]))
+        first, records = len(records), partition.with_room(records, len(row_records) - len(records))
+        for left in range(first, len(records), 2):
+            for child, goes_left in (left, 1), (left + 1, 0):
+                for rows in partition.ranges_of(row_order, row_records[child]):
+                    self._marks[rows.astype(np.intp)] = goes_left
+            self._split(records[: left + 2], row_records[left, partition.PARENT])
+        self._store["entry_records"] = records
+
+    def stretches(self, rows: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+        """The sums of these rows in each stretch."""
+        return self._builder.build(rows, pairs, self._starts)
+
+    def best(self, node: int, search: Search, widest: int) -> list[Candidate]:
+        """The node's best split, if it has one."""
+        entries, _ = partition.ranges_of(self._order, self._store["entry_records"][node])
+        parent, bar = bars(search.total, search.rules)
+        best = best_boundary(entries, self._rank_columns, self._bounds, *search, bar)
+        if best.column < 0:
+            return []
+        goes_left = np.zeros(widest, np.bool_)
+        goes_left[0] = best.missing_left
+        split = best.column, best.left, goes_left, self._threshold(best.below, best.above)
+        return [Candidate(best.score, best.score - parent, *split)]
+
+    def sides(self, node: int, rows: np.ndarray, split: Candidate) -> np.ndarray:
+        """Whether each of the node's rows goes left."""
+        bounds = self._bounds[self._bounds[:, COLUMN] == split.column][0]
+        values = self._values[bounds[NEGATIVE] : bounds[MISSING]]
+        right = bounds[NEGATIVE] + values.searchsorted(split.threshold, "right")
+        cuts = np.array([bounds[NEGATIVE], right, bounds[MISSING], bounds[STOP]], np.uint64)
+        zero_left = split.threshold >= 0
+        self._marks[rows] = zero_left
+        for entries in partition.ranges_of(self._order, self._store["entry_records"][node]):
+            parts = np.split(entries, entries.searchsorted(cuts << RANK_SHIFT))[1:-1]
+            for part, goes_left in zip(parts, (True, False, split.goes_left[0]), strict=True):
+                if goes_left != zero_left:
+                    self._marks[(part & _ROW_BITS).view(np.int64)] = goes_left
+        return self._marks.take(rows)
+
+    def _planted(self, bagged: np.ndarray, unused: np.ndarray) -> np.ndarray:
+        """The roots' records, with the entries of the sampled rows first."""
+        in_bag = count = len(self._entries)
+        self._order[0] = self._entries
+        if len(unused):
+            self._marks[bagged], self._marks[unused] = 1, 0
+            records = partition.with_room(partition.root_records(1, count, count), 2)
+            self._split(records, 0)
+            in_bag = records[1, partition.STOP]
+        self._order[1:] = self._order[0]
+        return partition.root_records(len(self._order), in_bag, count)
+
+    def _split(self, records: np.ndarray, node: int) -> None:
+        marks = self._marks, partition.MARKED_GO_LEFT
+        partition.split_node(*marks, self._order, self._spare, records, node)
+
+    def _threshold(self, below: int, above: int) -> float:
+        if above == ALL_PRESENT:
+            return np.inf
+        return midpoint(
+            *(0.0 if rank == ZERO else float(self._values[rank]) for rank in (below, above))
+        )

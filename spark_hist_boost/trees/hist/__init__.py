@@ -1,0 +1,1 @@
+"""Histograms: their layout, building them, partitioning rows and searching for splits."""

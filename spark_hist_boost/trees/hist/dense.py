@@ -1,0 +1,241 @@
+"""The hot loop: the dense part of a histogram, from a node's rows.
+
+While building, a cell is updated by one add. At full precision it is a vector of 256 bits. At low
+precision it is one *word*, which holds all three sums, and is added in about half the time:
+
+    gradient (25 bits, signed) | hessian (25 bits, signed) | count (14 bits)
+
+The words are emptied into the histogram before any could overflow, so the sums are exact.
+"""
+
+import numpy as np
+from numba import uint64
+
+from spark_hist_boost.compiled import add_lanes, helper, kernel, prefetch
+from spark_hist_boost.trees.hist.gain import Sums
+from spark_hist_boost.trees.hist.histogram import COUNT, GRADIENT, HESSIAN
+from spark_hist_boost.trees.hist.packing import SLAB, Packing
+
+_LANES = 4  # of a vector
+_STRIDE = 258  # cells from one byte-sized group to the next; 256 would crowd a few cache sets
+_AHEAD = 16  # rows to prefetch
+
+_COUNT_BITS, _SUM_BITS = 14, 25
+_MOST_ROWS, _MOST_SUM = 2**_COUNT_BITS - 1, 2 ** (_SUM_BITS - 1) - 1
+
+
+def aligned_zeros(words: int) -> np.ndarray:
+    """int64. A cell that lies across two cache lines is slower by half."""
+    spare = np.zeros(words + 8, np.int64)
+    start = -spare.ctypes.data % 64 // 8
+    return spare[start : start + words]
+
+
+class DenseBuilder:
+    def __init__(self, slabs: np.ndarray, packing: Packing) -> None:
+        self._slabs, self._packing = slabs, packing
+        self._stride = max(_STRIDE, int(packing.sizes.max(initial=0)) + 2)
+        self._cells = aligned_zeros(SLAB * self._stride * _LANES)  # zeros between uses
+        self._places = np.empty(SLAB, np.uint64)
+
+    def build(
+        self, rows: np.ndarray, pairs: np.ndarray, starts: np.ndarray, *, in_words: bool = False
+    ) -> np.ndarray:
+        """`starts` are of all columns in the result. Those without room are not built.
+
+        Words give the same sums, but are fast only if most pairs are small.
+        """
+        out = np.empty((starts[-1], 3), np.int64)
+        if len(out):
+            build, lanes = (_build_in_words, 1) if in_words else (_build_in_vectors, _LANES)
+            cells = self._cells[: SLAB * self._stride * lanes].reshape(SLAB, -1)
+            build(self._slabs, rows, pairs, *self._packing, starts, cells, self._places, out)
+        return out
+
+
+@helper
+def _list_wanted(
+    first: int,
+    width: int,
+    members: np.ndarray,
+    bounds: np.ndarray,
+    starts: np.ndarray,
+    places: np.ndarray,
+) -> int:
+    """The places in a slab, whose groups start at `first`, of those that have a column to build."""
+    count = 0
+    for group in range(first, min(first + width, len(bounds) - 1)):
+        room = 0
+        for column in members[bounds[group] : bounds[group + 1]]:
+            room += starts[column + 1] - starts[column]
+        places[count] = group - first
+        count += room > 0
+    return count
+
+
+@helper
+def _row_at(slab: np.ndarray, rows: np.ndarray, pairs: np.ndarray, place: int) -> int:
+    ahead, width = uint64(rows[uint64(min(place + _AHEAD, len(rows) - 1))]), uint64(slab.shape[1])
+    prefetch(slab, ahead * width)
+    prefetch(slab, ahead * width + width - uint64(1))
+    prefetch(pairs, ahead * uint64(2))
+    return uint64(rows[uint64(place)])
+
+
+@helper
+def _is_plain(places: np.ndarray, cells: np.ndarray, lanes: int) -> bool:
+    return cells.shape[1] == _STRIDE * lanes and places[-1] + uint64(1) == uint64(len(places))
+
+
+@helper
+def _add_row(
+    values: np.ndarray, places: np.ndarray, plain: bool, cells: np.ndarray, lanes: tuple
+) -> None:
+    count, size = uint64(len(places)), uint64(len(lanes))
+    if plain:  # unrolled, as every offset is a constant
+        for j in range(uint64(SLAB)):
+            if j == count:
+                break
+            add_lanes(cells, (j * uint64(_STRIDE) + uint64(values[j])) * size, lanes)
+    else:
+        for j in range(count):
+            add_lanes(cells, j * uint64(cells.shape[1]) + uint64(values[places[j]]) * size, lanes)
+
+
+@helper
+def _margin(cells: np.ndarray, lanes: int, factor: int, digits: int, digit: int) -> int:
+    """The sum of a group's cells in which the column that is worth `factor` has this digit."""
+    total, higher = 0, digit * factor * lanes
+    while higher < len(cells):
+        for lower in range(factor):
+            total += cells[uint64(higher + lower * lanes)]
+        higher += factor * digits * lanes
+    return total
+
+
+@helper
+def _clear(cells: np.ndarray) -> None:
+    for word in range(uint64(len(cells))):
+        cells[word] = 0
+
+
+@kernel
+def _build_in_vectors(
+    slabs: np.ndarray,
+    rows: np.ndarray,
+    pairs: np.ndarray,
+    members: np.ndarray,
+    bounds: np.ndarray,
+    factors: np.ndarray,
+    sizes: np.ndarray,
+    starts: np.ndarray,
+    cells: np.ndarray,
+    spare: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    for number in range(len(slabs)):
+        slab, first = slabs[number], number * slabs.shape[2]
+        places = spare[: _list_wanted(first, slab.shape[1], members, bounds, starts, spare)]
+        if len(places):
+            _add_vectors(slab, rows, pairs, places, cells)
+        for j in range(len(places)):
+            group = first + np.int64(places[j])
+            own = cells[j, : sizes[group] * _LANES]
+            for column in members[bounds[group] : bounds[group + 1]]:
+                _write_vectors(own, factors[column], out[starts[column] : starts[column + 1]])
+            _clear(own)
+
+
+@helper
+def _add_vectors(
+    slab: np.ndarray, rows: np.ndarray, pairs: np.ndarray, places: np.ndarray, cells: np.ndarray
+) -> None:
+    plain = _is_plain(places, cells, _LANES)
+    for place in range(len(rows)):
+        row = _row_at(slab, rows, pairs, place)
+        _add_row(slab[row], places, plain, cells, (pairs[row, 0], pairs[row, 1], 1, 0))
+
+
+@helper
+def _write_vectors(cells: np.ndarray, factor: int, out: np.ndarray) -> None:
+    alone = len(out) * _LANES == len(cells)
+    for digit in range(len(out)):
+        for lane in range(3):
+            if alone:
+                out[digit, lane] = cells[uint64(digit * _LANES + lane)]
+            else:
+                out[digit, lane] = _margin(cells[lane:], _LANES, factor, len(out), digit)
+
+
+@kernel
+def _build_in_words(
+    slabs: np.ndarray,
+    rows: np.ndarray,
+    pairs: np.ndarray,
+    members: np.ndarray,
+    bounds: np.ndarray,
+    factors: np.ndarray,
+    sizes: np.ndarray,
+    starts: np.ndarray,
+    cells: np.ndarray,
+    spare: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    for number in range(len(slabs)):
+        slab, first = slabs[number], number * slabs.shape[2]
+        places = spare[: _list_wanted(first, slab.shape[1], members, bounds, starts, spare)]
+        done, kept = 0, 0  # `kept` masks what `out` held before
+        while len(places) and (done < len(rows) or not kept):
+            taken, is_lone = _add_words(slab, rows[done : done + _MOST_ROWS], pairs, places, cells)
+            lone = (pairs[rows[done], 0], pairs[rows[done], 1]) if is_lone else (0, 0)
+            for j in range(len(places)):
+                group = first + np.int64(places[j])
+                own = cells[j, : sizes[group]]
+                for column in members[bounds[group] : bounds[group + 1]]:
+                    bins = out[starts[column] : starts[column + 1]]
+                    _empty_words(own, factors[column], lone, kept, bins)
+                _clear(own)
+            done, kept = done + taken, -1
+
+
+@helper
+def _add_words(
+    slab: np.ndarray, rows: np.ndarray, pairs: np.ndarray, places: np.ndarray, cells: np.ndarray
+) -> tuple[int, bool]:
+    """Returns how many rows fitted. A first row that is too large is *lone*: it is only counted."""
+    plain, gradient_room, hessian_room = _is_plain(places, cells, 1), _MOST_SUM, _MOST_SUM
+    for place in range(len(rows)):
+        row = _row_at(slab, rows, pairs, place)
+        gradient, hessian = pairs[row, 0], pairs[row, 1]
+        gradient_room, hessian_room = gradient_room - abs(gradient), hessian_room - abs(hessian)
+        if gradient_room | hessian_room < 0:
+            if place == 0:
+                _add_row(slab[row], places, False, cells, (1,))
+            return max(place, 1), place == 0
+        word = ((gradient << _SUM_BITS) + hessian << _COUNT_BITS) + 1
+        _add_row(slab[row], places, plain, cells, (word,))
+    return len(rows), False
+
+
+@helper
+def _empty_words(
+    cells: np.ndarray, factor: int, lone: tuple[int, int], kept: int, out: np.ndarray
+) -> None:
+    alone = len(out) == len(cells)
+    if alone and not (kept or lone[0] or lone[1]):
+        for digit in range(uint64(len(out))):
+            out[digit, GRADIENT], out[digit, HESSIAN], out[digit, COUNT] = _unpacked(cells[digit])
+        return
+    for digit in range(len(out)):
+        word = cells[digit] if alone else _margin(cells, 1, factor, len(out), digit)
+        gradient, hessian, count = _unpacked(word)
+        out[digit, GRADIENT] = (out[digit, GRADIENT] & kept) + gradient + count * lone[0]
+        out[digit, HESSIAN] = (out[digit, HESSIAN] & kept) + hessian + count * lone[1]
+        out[digit, COUNT] = (out[digit, COUNT] & kept) + count
+
+
+@helper
+def _unpacked(word: int) -> Sums:
+    both = word >> _COUNT_BITS
+    gradient = both + _MOST_SUM + 1 >> _SUM_BITS  # a negative hessian has borrowed from it
+    return gradient, both - (gradient << _SUM_BITS), word & _MOST_ROWS

@@ -1,0 +1,1 @@
+"""Trained trees: the ensemble, prediction, SHAP and other libraries' formats."""

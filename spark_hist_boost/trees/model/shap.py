@@ -1,0 +1,134 @@
+"""Exact TreeSHAP, with the training rows' counts as the background.
+
+Seen from a leaf, a feature has a share `z` of the rows that its splits let pass, and `o`, which is
+1 if they let the explained row pass. Its Shapley value is the leaf's value times
+
+    (o - z) * the integral over t in [0, 1] of the other features' product of (z * (1 - t) + o * t).
+
+That is a polynomial, so a few Gauss points integrate it exactly. Leaves share their products on the
+way down the tree and their sums on the way up, so a row costs nodes times points.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numba import uint64
+
+from spark_hist_boost.compiled import kernel
+from spark_hist_boost.data.features import Features
+from spark_hist_boost.data.runs import offsets_of
+from spark_hist_boost.trees.model.ensemble import LEAF, Ensemble
+from spark_hist_boost.trees.model.predictor import Predictor
+
+# How a row fares with an edge's feature: it was turned away earlier, or here, or it passes.
+_GONE, _STOPPED, _PASSES = range(3)
+_LEAST_COVER = 1e-30  # covers stand in for the counts that XGBoost's models lack
+_LANES = 4  # the points come in whole vectors
+
+
+class _Edges(NamedTuple):
+    """Arrays by node, of the edge that leads to it. A root has none."""
+
+    starts: np.ndarray  # by tree: its root; then the number of nodes
+    parents: np.ndarray
+    splits: np.ndarray  # the parent, as a split
+    places: np.ndarray  # of the parent's feature, among those in use
+    earlier: np.ndarray  # the last edge above with the same feature; else the root
+    values: np.ndarray  # 0 except in a leaf
+    factors: np.ndarray  # (nodes, 3, points): what the product is multiplied by
+    weights: np.ndarray  # (nodes, 3, points): what the sum below adds to the feature's value
+
+
+@dataclass(frozen=True)
+class Explainer:
+    predictor: Predictor
+    edges: _Edges
+    biases: np.ndarray  # by output: the mean score of the training rows
+
+    @classmethod
+    def of(cls, ensemble: Ensemble, predictor: Predictor) -> "Explainer":
+        features, trees, rows = map(ensemble.column, ("feature", "tree", "rows"))
+        counted = rows[ensemble.roots][trees] > 0  # by tree, as ours may follow imported ones
+        rows = np.where(counted, rows, np.maximum(ensemble.column("cover"), _LEAST_COVER))
+        parents, earlier, shares, most_features = _paths(ensemble, rows.tolist())
+        values = np.where(features == LEAF, ensemble.column("value"), 0.0)
+        edges = _Edges(
+            np.append(ensemble.roots, len(features)),
+            parents,
+            offsets_of(features != LEAF)[parents],
+            predictor.slots.searchsorted(features[parents]),
+            earlier,
+            values,
+            *_tables(shares[:, None], shares[earlier, None], most_features),
+        )
+        means, outputs = values * (rows / rows[ensemble.roots][trees]), len(ensemble.initial_scores)
+        biases = ensemble.initial_scores + np.bincount(trees % outputs, means, outputs)
+        return cls(predictor, edges, biases)
+
+    def contributions(self, features: Features) -> np.ndarray:
+        """(rows, outputs, features in use and then the bias). Each adds up to a score."""
+        out = np.zeros((len(features), len(self.biases), len(self.predictor.slots) + 1))
+        out[:, :, -1] = self.biases
+        for rows, turns in self.predictor.turns(features):
+            _add_contributions(turns, self.edges, out[rows])
+        return out
+
+
+def _paths(ensemble: Ensemble, rows: list) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
+    """Each edge's parent, `earlier` edge and `z`; and the most features on any path."""
+    features = ensemble.column("feature").tolist()
+    rights, count = ensemble.links[0].tolist(), len(features)
+    parents, earlier, shares, most = list(range(count)), list(range(count)), [1.0] * count, 0
+    for root in ensemble.roots.tolist():
+        stack: list[tuple[int, dict[int, int]]] = [(root, {})]  # with each feature's last edge
+        while stack:
+            node, last = stack.pop()
+            most = max(most, len(last))
+            for child in (node + 1, rights[node]) if features[node] != LEAF else ():
+                parents[child], earlier[child] = node, last.get(features[node], root)
+                shares[child] = shares[earlier[child]] * rows[child] / rows[node]
+                stack.append((child, last | {features[node]: child}))
+    return np.array(parents, np.int64), np.array(earlier, np.int64), np.array(shares), most
+
+
+def _tables(z: np.ndarray, earlier_z: np.ndarray, degree: int) -> tuple[np.ndarray, np.ndarray]:
+    """An edge takes its feature's earlier term out of the product, and puts its own in."""
+    points, weights = np.polynomial.legendre.leggauss(_LANES * (degree // (2 * _LANES) + 1))
+    t = (points + 1) / 2
+    before, stopped, passes = earlier_z * (1 - t) + t, z * (1 - t), z * (1 - t) + t
+    undone, ones = (1 - earlier_z) / before, np.ones_like(passes)
+    factors = z / earlier_z * ones, stopped / before, passes / before
+    terms = 0 * ones, -z / stopped - undone, (1 - z) / passes - undone
+    return np.stack(factors, axis=1), np.stack(terms, axis=1) * (weights / 2)
+
+
+@kernel
+def _add_contributions(turns: np.ndarray, edges: _Edges, out: np.ndarray) -> None:
+    points, largest = uint64(edges.factors.shape[2]), 0
+    for tree in range(len(edges.starts) - 1):
+        largest = max(largest, edges.starts[tree + 1] - edges.starts[tree])
+    products, sums = np.ones((largest, int(points))), np.zeros((largest, int(points)))
+    states = np.full(largest, _PASSES, np.uint8)
+    for tree in range(len(edges.starts) - 1):
+        root, size = uint64(edges.starts[tree]), uint64(edges.starts[tree + 1] - edges.starts[tree])
+        output = uint64(tree % out.shape[1])
+        for row in range(uint64(len(out))):
+            for own in range(uint64(1), size):
+                node = root + own
+                parent = uint64(edges.parents[node]) - root
+                word = turns[row >> uint64(6), uint64(edges.splits[node])]
+                follows = (word >> (row & uint64(63)) & uint64(1)) == (own == parent + uint64(1))
+                arrives = states[uint64(edges.earlier[node]) - root] == _PASSES
+                states[own] = arrives * (_STOPPED + follows)
+                for point in range(points):
+                    product = products[parent, point] * edges.factors[node, states[own], point]
+                    products[own, point], sums[own, point] = product, product * edges.values[node]
+            for step in range(uint64(1), size):
+                own = size - step
+                node, total = root + own, 0.0
+                parent = uint64(edges.parents[node]) - root
+                for point in range(points):
+                    total += sums[own, point] * edges.weights[node, states[own], point]
+                    sums[parent, point] += sums[own, point]
+                out[row, output, uint64(edges.places[node])] += total

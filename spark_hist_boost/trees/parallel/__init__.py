@@ -1,0 +1,1 @@
+"""The ways to share a tree's work among workers: by rows, by votes or by columns."""

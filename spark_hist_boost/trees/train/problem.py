@@ -1,0 +1,116 @@
+"""What the learner, the shards and the owners all know of a fit."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+
+import numpy as np
+
+from spark_hist_boost.data.blocks import ArrayBlock
+from spark_hist_boost.losses.custom import PythonLoss
+from spark_hist_boost.losses.fixed_point import low_scale_bits, scale_bits, suits_low_precision
+from spark_hist_boost.losses.loss import LinkLoss, Loss
+from spark_hist_boost.losses.regression import RobustLoss
+from spark_hist_boost.trees.hist.gain import Rules
+from spark_hist_boost.trees.hist.layout import Layout
+from spark_hist_boost.trees.train.constraints import Bounds, Constraints
+from spark_hist_boost.trees.train.damping import Observations, longest_step
+from spark_hist_boost.trees.train.protocol import Request
+from spark_hist_boost.trees.train.settings import (
+    LOW_PRECISION_ROWS,
+    USUAL_MIN_HESSIAN,
+    TreeSettings,
+)
+from spark_hist_boost.trees.train.validation import Validation
+
+
+@dataclass(frozen=True)
+class Problem:
+    settings: TreeSettings
+    loss: Loss
+    initial_scores: np.ndarray  # one for each output
+    observations: Observations
+    class_weights: np.ndarray  # by the class's place; empty where all are 1
+    earlier_iterations: int  # those of the model that is being continued
+    validation: Validation | None
+    constraints: Constraints
+    layout: Layout
+    empty_block: ArrayBlock
+    rows: int  # for training
+    all_rows: int
+    entries_a_row: float  # in the columns that are not dense, at most
+
+    @property
+    def refits_leaves(self) -> bool:
+        """Whether leaves get their values from their rows, in place of Newton steps."""
+        counted = self.settings.is_forest and isinstance(self.loss, LinkLoss)
+        return counted or isinstance(self.loss, RobustLoss)
+
+    @cached_property
+    def allows_low_precision(self) -> bool:
+        """A robust loss refits its leaves by the hessians, which must be the exact weights."""
+        wish, is_large = self.settings.gradient_precision, self.rows >= LOW_PRECISION_ROWS
+        pays = wish == "auto" and is_large and not self.settings.exact
+        return (wish == "low" or pays) and not isinstance(self.loss, RobustLoss)
+
+    def scale_for(self, magnitudes: list[Fraction], exponents: np.ndarray) -> np.ndarray:
+        """From the absolute sums of the gradients and of the hessians, and what `quantise` adds."""
+        count = self.rows * len(self.initial_scores)
+        # Under a link, values far below the mean are of rows that are already fitted well.
+        harmless = self.observations.unit if self.loss.has_link else 0.0
+        suits = self.settings.gradient_precision == "low" or all(
+            own / count <= harmless or suits_low_precision(own / count, *sums)
+            for own, sums in zip(magnitudes, exponents.tolist(), strict=True)
+        )
+        if self.allows_low_precision and suits:
+            return np.array([*(low_scale_bits(own, count) for own in magnitudes), 1])
+        return np.array([*map(scale_bits, magnitudes), 0])
+
+    def rules(self, scale: np.ndarray) -> Rules:
+        settings, unit, has_link = self.settings, self.observations.unit, self.loss.has_link
+        min_hessian = settings.min_sum_hessian
+        if min_hessian is None:  # other losses' steps stay within reach, however light the leaf
+            is_unknown = isinstance(self.loss, PythonLoss) and not has_link
+            min_hessian = USUAL_MIN_HESSIAN * unit * is_unknown
+        damping = self.observations.most_damping if has_link and not self.refits_leaves else 0.0
+        return Rules(
+            gradient_unit=math.ldexp(1.0, -int(scale[0])),
+            hessian_unit=math.ldexp(1.0, -int(scale[1])),
+            min_rows=settings.min_instances_per_node,
+            min_hessian=float(min_hessian),
+            min_gain=float(settings.min_split_gain),
+            l2=max(float(settings.reg_lambda), damping),
+            l1=float(settings.reg_alpha),
+            max_categories=settings.max_categories_per_split,
+            min_category_rows=settings.min_instances_per_category,
+            min_ranked_rows=float(settings.category_smoothing),
+            smoothing=settings.category_smoothing * unit,
+            category_l2=settings.category_reg_lambda * unit,
+            directions=self.constraints.directions,
+        )
+
+    @property
+    def step_bounds(self) -> Bounds:
+        """The least and the greatest value of a leaf, before shrinking."""
+        most = self.settings.max_leaf_step or math.inf
+        if self.loss.has_link and not (self.settings.max_leaf_step or self.refits_leaves):
+            most = longest_step(self.settings)
+        return -most, most
+
+    def rules_by_search(self, request: Request) -> list[Rules]:
+        rules = self.rules(request.scale)
+        return [rules.within(*bounds) for bounds in request.searches.bounds.tolist()]
+
+    def shard_bytes(self) -> int:
+        """Roughly what all shards take together, with each row's own state counted once."""
+        bins, outputs = self.empty_block.by_row["bins"], len(self.initial_scores)
+        row = 2 * bins.shape[1] * bins.itemsize + 30 + 28 * outputs
+        entry = 28 + 8 * outputs if self.settings.exact else 8
+        rows = self.all_rows * (row + entry * self.entries_a_row)
+        return int(rows) + 48 * self.layout.sparse_cells
+
+    def histogram_bytes(self, rows: float) -> int:
+        """An estimate, for a node of this many rows."""
+        cells = min(self.layout.sparse_cells, rows * self.entries_a_row)
+        return int(self.settings.feature_fraction * (24 * self.layout.dense_bins + 32 * cells))
