@@ -4,6 +4,8 @@ import argparse
 from dataclasses import dataclass, replace
 from functools import partial
 
+from spark_hist_boost.trees.train.program import TreeProgram
+
 from benchmarks import workloads
 from benchmarks.in_process import InProcess
 from benchmarks.report import print_table
@@ -12,7 +14,6 @@ from spark_hist_boost.collective.local import LocalTransport
 from spark_hist_boost.collective.loop import train
 from spark_hist_boost.collective.roles import Sharing
 from spark_hist_boost.data.dataset import LocalDataset
-from spark_hist_boost.trees.train.program import TreeProgram
 from spark_hist_boost.trees.train.settings import TreeSettings
 
 WORKERS = (2, 4, 8, 16, 32, 64)

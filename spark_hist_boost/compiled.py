@@ -1,10 +1,12 @@
 """The decorator that every Numba kernel uses, and the few machine instructions that they need."""
 
+import fcntl
 import os
 import tempfile
+import time
 import zlib
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -14,6 +16,8 @@ import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
 from spark_hist_boost.folders import private_folder
@@ -23,15 +27,20 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # Numba checks only a kernel's own file for changes. These are inlined into other files' kernels.
 _SHARED_SOURCES = (
     "compiled.py",
+    "steps.py",
     "data/hashing.py",
     "losses/elementary.py",
     "losses/loss.py",
+    "trees/exact/sorting.py",
+    "trees/hist/batch.py",
     "trees/hist/gain.py",
     "trees/hist/histogram.py",
+    "trees/hist/layout.py",
     "trees/hist/packing.py",
-    "trees/train/sampling.py",
-    "trees/exact/sorting.py",
+    "trees/train/constraints.py",
+    "trees/train/pacing.py",
 )
+_LONGEST_WAIT = 20.0  # seconds, for a process that may have frozen while it compiled
 
 _WORD = ir.IntType(64)
 _INT = ir.IntType(32)
@@ -45,24 +54,72 @@ def _cache_folder() -> Path:
     return private_folder(parent / f"spark-hist-boost-{os.getuid()}-{zlib.crc32(sources):08x}")
 
 
+class HostCache(FunctionCache):
+    """Numba's cache on disk. One process of a host compiles a function, and the others wait for it.
+
+    A cache that cannot be written, as on a full disk, only costs time.
+    """
+
+    def __init__(self, function: Callable) -> None:
+        with global_compiler_lock:
+            users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_cache_folder())
+            try:
+                super().__init__(function)
+            finally:
+                numba.config.CACHE_DIR = users_folder
+        self._lock_path = _cache_folder() / f"{function.__module__}.{function.__name__}.lock"
+        self._held = ExitStack()
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        """After a miss, this process holds the lock until it has saved the function."""
+        if (found := super().load_overload(signature, context)) is None:
+            self._lock()
+            if (found := super().load_overload(signature, context)) is not None:
+                self._held.close()
+        return found
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with self._held:
+            super().save_overload(signature, compiled)
+
+    def _lock(self) -> None:
+        self._held.close()  # compiling may have been interrupted
+        deadline = time.monotonic() + _LONGEST_WAIT
+        with suppress(OSError):
+            file = self._held.enter_context(self._lock_path.open("w"))
+            while time.monotonic() < deadline:
+                with suppress(BlockingIOError):
+                    return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                time.sleep(0.02)
+
+    def _guard_against_spurious_io_errors(self) -> Any:
+        return suppress(OSError)
+
+
 def kernel(function: Function) -> Function:
     """Compile on first use and cache on disk. No `fastmath`: it would change the last bits."""
-    users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_cache_folder())
-    try:
-        compiled = numba.njit(nogil=True, cache=True, error_model="numpy")(function)
-    finally:
-        numba.config.CACHE_DIR = users_folder
-    compiled._cache._guard_against_spurious_io_errors = lambda: suppress(OSError)  # a full disk
+    compiled = numba.njit(nogil=True, error_model="numpy")(function)
+    compiled._cache = HostCache(function)
     return cast(Function, compiled)
 
 
 def helper(function: Function) -> Function:
-    """A part of a kernel, callable from kernels only. It cannot allocate or return an array.
+    """For kernels to call, or to be bound as a step. It cannot allocate or return an array.
 
     In return it counts no references, which would be two atomic writes for each array it is given.
     """
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
-    return cast(Function, numba.njit(error_model="numpy", _nrt=False, **options)(function))
+    compiled = numba.njit(error_model="numpy", _nrt=False, **options)(function)
+    # Numba would compile it once more for each constant argument, which inlining folds anyway.
+    for_types = compiled.get_call_template
+    compiled.get_call_template = lambda args, named: for_types(tuple(map(_plain, args)), named)
+    return cast(Function, compiled)
+
+
+def _plain(kind: Any) -> Any:
+    if isinstance(kind, types.BaseAnonymousTuple):
+        return types.Tuple(list(map(_plain, kind)))
+    return types.unliteral(kind)
 
 
 def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
@@ -185,3 +242,25 @@ def at_most_mask(_typing: Any, array: Any, _index: Any, _limit: Any) -> Any:
         return builder.bitcast(builder.fcmp_ordered("<=", values, limits), _WORD)
 
     return types.uint64(array, types.uint64, types.float64), emit
+
+
+@intrinsic
+def load_acquire(_typing: Any, array: Any, _index: Any) -> Any:
+    """An int64 that another process writes. All that it wrote before is visible afterwards."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = _address(context, builder, signature.args[0], *args)
+        return builder.load_atomic(pointer, "acquire", 8)
+
+    return types.int64(array, types.int64), emit
+
+
+@intrinsic
+def store_release(_typing: Any, array: Any, _index: Any, _value: Any) -> Any:
+    """The counterpart of `load_acquire`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointer = _address(context, builder, signature.args[0], args[0], args[1])
+        builder.store_atomic(args[2], pointer, "release", 8)
+
+    return types.void(array, types.int64, types.int64), emit

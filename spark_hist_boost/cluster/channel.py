@@ -31,6 +31,8 @@ class Channel:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._connection = connection
         self._sending = threading.Lock()
+        self._checking = threading.Lock()
+        self._timeout, self._heard = timeout, time.monotonic()
         self._closed = threading.Event()
         self._heart = threading.Thread(target=self._beat, args=(timeout,), daemon=True)
         self._heart.start()
@@ -63,6 +65,7 @@ class Channel:
     def read_frame(self) -> Message | None:
         """None for a heartbeat."""
         length = int.from_bytes(self._read(_LENGTH_BYTES).tobytes(), "little")
+        self._heard = time.monotonic()
         if length > _LONGEST_FRAME:
             raise ConnectionError(f"the peer announced a message of {length:,} bytes")
         try:
@@ -74,6 +77,18 @@ class Channel:
         while (message := self.read_frame()) is None:
             pass
         return message
+
+    def check(self) -> None:
+        """Raise if the peer is gone or silent. For any thread, while no message is due."""
+        with self._checking, selectors.PollSelector() as selector:
+            if self._closed.is_set():
+                raise ConnectionAbortedError("the connection is closed")
+            selector.register(self, selectors.EVENT_READ)
+            while selector.select(0):
+                if self.read_frame() is not None:
+                    raise ConnectionError("the peer sent a message out of turn")
+            if time.monotonic() - self._heard > self._timeout:
+                raise TimeoutError(f"it was silent for {self._timeout:g} s")
 
     def close(self) -> None:
         self._closed.set()

@@ -13,9 +13,9 @@ import pandas as pd
 from spark_hist_boost.cluster.dataset import CELL, merge_present, pack
 from spark_hist_boost.cluster.scratch import FileStore, locked_folder
 from spark_hist_boost.cluster.tasks import shorten_collections, task_threads, this_task
-from spark_hist_boost.collective.message import Message, size_of
+from spark_hist_boost.collective.message import Merge, Message, size_of
 from spark_hist_boost.collective.roles import OutOfStep, Program
-from spark_hist_boost.collective.worker import Merge, Worker, lay_out, merge_answers
+from spark_hist_boost.collective.worker import Worker, lay_out, merge_answers
 
 
 @dataclass(frozen=True)

@@ -1,63 +1,65 @@
-"""Connections between all of an attempt's resident tasks, for owners that live in them."""
+"""Connections between resident tasks."""
 
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
 from dataclasses import replace
-
-import numpy as np
 
 from spark_hist_boost.cluster.channel import POLL_SECONDS, Channel, one_from_each
 from spark_hist_boost.cluster.gate import Gate, Invitation
 from spark_hist_boost.cluster.settings import ClusterSettings
-from spark_hist_boost.collective.message import Message, as_text, from_text
+from spark_hist_boost.collective.message import Message
 
-_ADDRESS_BYTES = 128
+# Called by all tasks together: takes a line of text from each, and gives them all, by rank.
+Allgather = Callable[[str], list[str]]
 
 
 class Mesh(ExitStack):
     """Every failure is an OSError. Leaving the `with` block closes all connections."""
 
     def __init__(
-        self, settings: ClusterSettings, invitation: Invitation, rank: int, workers: int
+        self, settings: ClusterSettings, invitation: Invitation, rank: int, driver: Channel
     ) -> None:
+        """It listens on the address from which this task reaches the driver."""
         super().__init__()
-        self._settings, self._invitation = settings, invitation
-        self._rank, self._workers = rank, workers
+        self._settings = replace(settings, host=driver.local_host, bind_host=driver.local_host)
+        self._invitation, self._rank, self._driver = invitation, rank, driver
         self._peers: dict[int, Channel] = {}
-        self._senders = self.enter_context(ThreadPoolExecutor(workers))
 
-    def listen(self, host: str) -> np.ndarray:
-        """Returns our address, to be sent to all. `host` is the one that reaches the driver."""
-        settings = replace(self._settings, host=host, bind_host=host)
-        self._gate = Gate(settings, range(self._rank + 1, self._workers), self._invitation.token)
-        self.callback(self._gate.close)
-        address = f"{host} {self._gate.invitation.port}".ljust(_ADDRESS_BYTES)
-        return as_text(address)
-
-    def link(self, addresses: np.ndarray) -> None:
-        """Each task calls those before it, and admits those after it."""
-        for rank, address in enumerate(addresses[: self._rank]):
-            host, port = from_text(address).split()
-            self._keep(
-                rank, replace(self._invitation, host=host, port=int(port)).accept(self._rank)
-            )
-        deadline = time.monotonic() + self._settings.timeout / 4
-        with closing(self._gate):
-            while len(self._peers) < self._workers - 1:
+    def link(self, peers: Collection[int], allgather: Allgather) -> None:
+        """Each task calls those of its peers that come before it, and admits the others."""
+        self._senders = self.enter_context(ThreadPoolExecutor(len(peers) + 1))
+        callers = [peer for peer in peers if peer > self._rank]
+        with ExitStack() as listening:
+            own = ""
+            if callers:
+                gate = Gate(self._settings, callers, self._invitation.token)
+                listening.enter_context(closing(gate))
+                own = f"{gate.invitation.host} {gate.invitation.port}"
+            addresses = allgather(own)
+            for peer in sorted(set(peers).difference(callers)):
+                host, port = addresses[peer].split()
+                invitation = replace(self._invitation, host=host, port=int(port))
+                self._keep(peer, invitation.accept(self._rank))
+            deadline = time.monotonic() + self._settings.timeout / 4
+            while len(self._peers) < len(peers):
                 if time.monotonic() > deadline:
                     raise TimeoutError("some tasks did not call")
-                for rank, channel in self._gate.admit(POLL_SECONDS):
-                    self._keep(rank, channel)
+                for peer, channel in gate.admit(POLL_SECONDS):
+                    self._keep(peer, channel)
 
-    def swap(self, messages: list[Message]) -> list[Message]:
-        """All send and receive at once, so no send may wait for its reader."""
-        peers, timeout = self._peers, self._settings.timeout
-        sends = [peer.post(messages[rank], self._senders) for rank, peer in peers.items()]
-        received = dict(zip(peers, one_from_each(list(peers.values()), timeout), strict=True))
-        for send in filter(None, sends):  # by now, every peer is reading
-            send.result(timeout)
-        return [received.get(rank, own) for rank, own in enumerate(messages)]
+    def swap(self, messages: dict[int, Message], senders: Iterable[int]) -> dict[int, Message]:
+        """Both ends send and receive at once, so no send may wait for its reader."""
+        sends = [self._peers[peer].post(own, self._senders) for peer, own in messages.items()]
+        channels = {peer: self._peers[peer] for peer in senders}
+        arriving = one_from_each(list(channels.values()), self._settings.timeout)
+        received = dict(zip(channels, arriving, strict=True))
+        for send in filter(None, sends):
+            while not wait([send], POLL_SECONDS).done:  # the reader may still be at work
+                self._driver.check()
+            send.result()
+        return received
 
     def _keep(self, rank: int, channel: Channel) -> None:
         self._peers[rank] = channel

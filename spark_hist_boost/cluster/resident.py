@@ -3,8 +3,8 @@ each way.
 
 The tasks are ordinary ones, not barrier tasks. Each joins, loads its blocks, says that it is
 ready, takes the snapshot, and answers requests until the driver closes the connection. Where the
-owners live in the tasks, these first learn each other's addresses and link up. Fetches and answers
-then pass between them, and the driver gets only results.
+tasks work with each other, they first link up (`resident_task.py`), for which the driver passes a
+line from each to all. It then gets only results: finished trees, or what the owners report.
 """
 
 import time
@@ -21,7 +21,7 @@ from spark_hist_boost.cluster.dataset import CELL, Batches, chunks_in
 from spark_hist_boost.cluster.engine import Engine
 from spark_hist_boost.cluster.failures import as_loss
 from spark_hist_boost.cluster.gate import Gate
-from spark_hist_boost.cluster.resident_task import ADDRESSES, CONSULT, REFUSED, UNLINKED, Duty
+from spark_hist_boost.cluster.resident_task import CONSULT, LINES, REFUSED, UNLINKED, Duty
 from spark_hist_boost.cluster.settings import ClusterSettings
 from spark_hist_boost.cluster.tasks import task_threads, this_task
 from spark_hist_boost.collective.message import Message, from_text, size_of, with_prefix
@@ -81,33 +81,33 @@ class ResidentTransport:
     name = "resident"
 
     def __init__(
-        self, launch: Launch, workers: int, settings: ClusterSettings, *, may_host: bool = True
+        self, launch: Launch, workers: int, settings: ClusterSettings, *, may_link: bool = True
     ) -> None:
-        self._launch, self._settings, self._may_host = launch, settings, may_host
+        self._launch, self._settings = launch, settings
         self._job: Job | None = None
         self._joined: dict[int, Channel] = {}
         self._healthy = False  # whether all tasks are waiting for a request
-        self.costs = Costs(round_seconds=2e-3, workers=workers, answer_bytes=64 << 20)
+        self.costs = Costs(
+            round_seconds=2e-3, workers=workers, answer_bytes=64 << 20, can_link=may_link
+        )
         self.bytes_moved = self.bytes_to_driver = 0
 
     def start(self, program: Program, snapshot: Snapshot) -> None:
         workers, self._program = self.costs.workers, program
-        self._hosted = hosted_shares(program, workers) if self._may_host else 0
+        self._hosted = hosted_shares(program, workers) if self.costs.can_link else 0
         try:
             gate = Gate(self._settings, range(workers))
         except OSError as error:
             raise Understaffed(0, workers, f"cannot listen: {error}") from None
         with closing(gate):
-            duty = Duty(gate.invitation, self._settings, workers, self._hosted > 0)
+            duty = Duty(gate.invitation, self._settings, workers, self.costs.can_link)
             self._job = self._launch(duty, program)
             self._await_tasks(gate)
         self._channels = [self._joined[rank] for rank in range(workers)]
         with self._talking():
-            ready = self._readiness()
-            if self._hosted:
-                self._send_to_all({ADDRESSES: np.array([each[ADDRESSES] for each in ready])})
-                self._readiness()
-            else:
+            while any(ready := self._readiness()):
+                self._send_to_all({LINES: np.concatenate([each[LINES] for each in ready])})
+            if not self._hosted:
                 self._owners = DriverOwners(program, workers)
             self._send_to_all(snapshot())
 
@@ -115,9 +115,7 @@ class ResidentTransport:
         with self._talking():
             self._send_to_all(request)
             if self._hosted:
-                result, between_hosts = combine_hosted(self._program, list(self._one_from_each()))
-                self.bytes_moved += between_hosts
-                return result
+                return combine_hosted(self._program, list(self._one_from_each()))
             if FETCH in request:
                 for channel, keys in zip(self._channels, list(self._one_from_each()), strict=True):
                     self._send(channel, self._owners.serve(keys))

@@ -36,7 +36,7 @@ class SparkRoute:
         """
         self._engine, self._blocks, self._shards = engine, blocks, shards
         self._transport, self._workers, self._failures = transport, shards, 0
-        self._shortcut, self._may_host = shortcut, True
+        self._shortcut, self._may_link = shortcut, True
 
     def __call__(self, loss: StateLost | None) -> Transport:
         settings = self._engine.settings
@@ -51,11 +51,11 @@ class SparkRoute:
         frame = self._blocks().frame
         merged = frame if self._workers == self._shards else frame.coalesce(self._workers)
         launch = partial(launch_tasks, self._engine, merged, as_it_is)
-        return ResidentTransport(launch, self._workers, settings, may_host=self._may_host)
+        return ResidentTransport(launch, self._workers, settings, may_link=self._may_link)
 
     def _step_down(self, loss: StateLost) -> None:
         if isinstance(loss, Unlinked):
-            self._may_host = False
+            self._may_link = False
             return
         self._failures = 1 if loss.after_progress else self._failures + 1
         self._blocks()  # the wait for them lets Spark replace an executor

@@ -23,7 +23,7 @@ from spark_hist_boost.collective.roles import Learner
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.progress import Progress, logger
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE_NAMES = ("checkpoint-a", "checkpoint-b")
 _DIGEST_BYTES = 32
 _OPENING, _OPENING_AT = b'[["about"', _DIGEST_BYTES + 8  # of the message's header

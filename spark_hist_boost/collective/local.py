@@ -1,15 +1,24 @@
 """The `driver` transport: a round is a function call, or one for each of a few threads."""
 
 import queue
-from collections.abc import Callable, Iterable, Sequence
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
+
+from spark_hist_boost.collective.communicator import Communicator, Team, memory_file
 from spark_hist_boost.collective.message import Message, size_of
+from spark_hist_boost.collective.network import Network
 from spark_hist_boost.collective.owners import DriverOwners, Host, combine_hosted, hosted_shares
 from spark_hist_boost.collective.roles import Block, Costs, Program, Snapshot
-from spark_hist_boost.collective.worker import Worker
+from spark_hist_boost.collective.worker import Worker, side_by_side
+
+_POLL_SECONDS = 0.1
 
 
 class LocalTransport:
@@ -17,21 +26,26 @@ class LocalTransport:
 
     name = "driver"
 
-    def __init__(self, blocks: Iterable[Block], threads: int = 1) -> None:
-        self._blocks = blocks
-        self._threads = ThreadPoolExecutor(threads)
-        self.costs = Costs(round_seconds=1e-4, workers=threads, answer_bytes=64 << 20)
+    def __init__(
+        self, blocks: Iterable[Block], threads: int = 1, hosts: int = 1, *, can_link: bool = True
+    ) -> None:
+        """The other arguments make the threads stand in for a cluster."""
+        self._blocks, self._host_count, self.post = blocks, hosts, Post()
+        self._held, self._threads = ExitStack(), ThreadPoolExecutor(threads)
+        self.costs = Costs(1e-4, threads, answer_bytes=64 << 20, can_link=can_link)
         self.bytes_moved = self.bytes_to_driver = 0
 
     def start(self, program: Program, snapshot: Snapshot) -> None:
         count, self._program = self.costs.workers, program
-        self._workers = self._deal(program, count)
+        self._workers, self._hosts = self._deal(program, count), []
+        if self.costs.can_link and program.sharing(count).linked:
+            for worker, communicator in zip(self._workers, self._communicators(), strict=True):
+                worker.link([communicator])
         state = snapshot()
         self._on_each(lambda worker: worker.restore(state), self._workers)
-        self._hosts, self._post = [], _Post(count)
-        if count > 1 and hosted_shares(program, count):
+        if self.costs.can_link and count > 1 and hosted_shares(program, count):
             self._hosts = [
-                Host(program, worker, rank, count, partial(self._post.swap, rank))
+                Host(program, worker, rank, count, partial(self.post.swap, rank))
                 for rank, worker in enumerate(self._workers)
             ]
         else:
@@ -41,12 +55,8 @@ class LocalTransport:
         self.bytes_moved += size_of(request) * len(self._workers)
         if not self._hosts:
             return self._owners.settle(request, self.gather(request))
-        results = self._on_each(lambda host: self._post.guard(host, request), self._hosts)
-        if self._post.error is not None:
-            raise self._post.error
-        result, between_hosts = combine_hosted(self._program, self._received(results))
-        self.bytes_moved += between_hosts
-        return result
+        results = self._on_each(lambda host: host.take_part(request), self._hosts)
+        return combine_hosted(self._program, self._received(results))
 
     def gather(self, request: Message) -> list[Message]:
         """Every worker's answer."""
@@ -61,7 +71,9 @@ class LocalTransport:
         return self._program.combine(self._received(list(map(Host.consult, self._hosts, parts))))
 
     def close(self) -> None:
-        self._threads.shutdown()
+        with self._held:
+            self.post.close()
+            self._threads.shutdown()
 
     def _deal(self, program: Program, count: int) -> list[Worker]:
         dealt = [block.deal(count, salt=0) if count > 1 else [block] for block in self._blocks]
@@ -69,6 +81,15 @@ class LocalTransport:
             lambda rank: Worker.in_memory(program, (hands[rank] for hands in dealt), 1),
             range(count),
         )
+
+    def _communicators(self) -> Iterator[Communicator]:
+        workers, hosts = self.costs.workers, self._host_count
+        for host, members in enumerate(np.array_split(range(workers), hosts)):
+            memory = self._held.enter_context(memory_file("hist-boost"))
+            for rank in range(len(members)):
+                team = Team(rank, len(members), host, hosts, workers, threads=workers)
+                network = Network(host, hosts, partial(self.post.swap, host))
+                yield Communicator(team, memory, network, self.post.check)
 
     def _serve(self, keys: Message) -> Message:
         served = self._owners.serve(*self._received([keys]))
@@ -82,34 +103,37 @@ class LocalTransport:
         return messages
 
     def _on_each(self, work: Callable[[Any], Any], items: Sequence) -> list:
-        return [work(items[0])] if len(items) == 1 else list(self._threads.map(work, items))
+        return side_by_side(self._threads, work, items)
 
 
-class _Post:
-    """Messages between threads. After one of them fails, no other is left waiting."""
+class Post:
+    """Messages between threads. Once it is closed, no thread is left waiting."""
 
-    def __init__(self, workers: int) -> None:
-        self._boxes: list[list[queue.SimpleQueue[Message | None]]] = [
-            [queue.SimpleQueue() for _sender in range(workers)] for _receiver in range(workers)
-        ]
-        self.error: BaseException | None = None
+    def __init__(self) -> None:
+        self._boxes: dict[tuple[int, int], queue.SimpleQueue[Message]] = {}
+        self._closed = threading.Event()
+        self.sent: dict[int, int] = defaultdict(int)  # how many messages, by sender
 
-    def swap(self, rank: int, messages: list[Message]) -> list[Message]:
-        for boxes, message in zip(self._boxes, messages, strict=True):
-            boxes[rank].put(message)
-        return [_or_abandon(box.get()) for box in self._boxes[rank]]
+    def swap(
+        self, rank: int, messages: dict[int, Message], senders: Iterable[int]
+    ) -> dict[int, Message]:
+        self.sent[rank] += len(messages)
+        for receiver, message in messages.items():
+            self._box(rank, receiver).put({name: array.copy() for name, array in message.items()})
+        return {sender: self._wait(self._box(sender, rank)) for sender in senders}
 
-    def guard(self, host: Host, request: Message) -> Message:
-        try:
-            return host.take_part(request)
-        except BaseException as error:
-            self.error = self.error or error
-            for box in (box for boxes in self._boxes for box in boxes):
-                box.put(None)
-            return {}
+    def check(self) -> None:
+        if self._closed.is_set():
+            raise ConnectionAbortedError("another worker failed")
 
+    def close(self) -> None:
+        self._closed.set()
 
-def _or_abandon(message: Message | None) -> Message:
-    if message is None:
-        raise ConnectionAbortedError("another worker failed")
-    return message
+    def _box(self, sender: int, receiver: int) -> queue.SimpleQueue[Message]:
+        return self._boxes.setdefault((sender, receiver), queue.SimpleQueue())
+
+    def _wait(self, box: queue.SimpleQueue[Message]) -> Message:
+        while True:
+            with suppress(queue.Empty):
+                return box.get(timeout=_POLL_SECONDS)
+            self.check()

@@ -8,7 +8,7 @@ import numpy as np
 
 from spark_hist_boost.collective.checkpoints import Checkpoints
 from spark_hist_boost.collective.message import Message
-from spark_hist_boost.collective.roles import Learner, Program, StateLost, Transport, expected
+from spark_hist_boost.collective.roles import SENT, Learner, Program, StateLost, Transport, expected
 from spark_hist_boost.collective.worker import TALLY
 from spark_hist_boost.errors import FitError
 from spark_hist_boost.interrupts import raise_if_interrupted
@@ -39,6 +39,7 @@ class _Exchange:
         result = self.transport.ask(request)
         _check_rows(expected(result.pop(TALLY), np.uint64, (2,)), self.tally)
         self.traffic.rounds += 1
+        self.traffic.bytes_moved += int(expected(result.pop(SENT, np.array(0)), np.int64, ()))
         if self.traffic.transports[-1:] != [self.transport.name]:
             self.traffic.transports.append(self.transport.name)
         return result

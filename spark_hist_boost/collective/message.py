@@ -6,17 +6,19 @@ Every part is padded to 8 bytes, so that decoded arrays are aligned views of the
 """
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 Message = dict[str, np.ndarray]
+Merge = Callable[[Message, Message], Message]  # it may consume both
 
 _WORD = 8
 _COPIED_BYTES = 1 << 14  # below this, a copy is cheaper than a part of its own
 _CODES = {
     np.dtype(code): np.dtype(code).str
-    for code in ["?", "u1", "u2", "u4", "u8", "i4", "i8", "f4", "f8"]
+    for code in ["?", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f4", "f8"]
 }
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 

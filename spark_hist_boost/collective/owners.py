@@ -1,18 +1,14 @@
 """Where the owners live: all on the driver, or one in each of the first workers."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial, reduce
 
 import numpy as np
 
 from spark_hist_boost.collective.message import Message, add_into, size_of
-from spark_hist_boost.collective.roles import Program
+from spark_hist_boost.collective.network import Swap
+from spark_hist_boost.collective.roles import SENT, Program
 from spark_hist_boost.collective.worker import TALLY, Worker, merge_answers
-
-_SENT = "sent"  # in a hosted result: the bytes that the worker sent to its peers
-
-# Called by all workers together: gives message i to worker i, and returns each one's for us.
-Swap = Callable[[list[Message]], list[Message]]
 
 
 class DriverOwners:
@@ -65,7 +61,7 @@ class Host:
         result = {}
         if self._owner is not None:
             result = self._owner.settle(request, reduce(self._program.merge, parts))
-        return result | {TALLY: tally, _SENT: np.array(self._sent)}
+        return result | {TALLY: tally, SENT: np.array(self._sent)}
 
     def consult(self, part: Message) -> Message:
         assert self._owner is not None
@@ -77,12 +73,15 @@ class Host:
         return reduce(self._program.merge, served[: self._shares])
 
     def _swap(self, parts: list[Message]) -> list[Message]:
+        """Gives part i to worker i, and returns each worker's part for this one."""
         self._sent += sum(size_of(part) for rank, part in enumerate(parts) if rank != self._rank)
-        return self._swap_all(parts + [{} for _ in range(len(parts), self._workers)])
+        outgoing = {rank: {} for rank in range(self._workers)} | dict(enumerate(parts))
+        own = outgoing.pop(self._rank)
+        received = self._swap_all(outgoing, outgoing.keys())
+        return [received.get(rank, own) for rank in range(self._workers)]
 
 
-def combine_hosted(program: Program, results: list[Message]) -> tuple[Message, int]:
-    """A round's result from every host's, and the bytes that moved between them."""
-    tally = reduce(add_into, [{TALLY: result.pop(TALLY)} for result in results])
-    sent = sum(int(result.pop(_SENT)) for result in results)
-    return program.combine(results[: hosted_shares(program, len(results))]) | tally, sent
+def combine_hosted(program: Program, results: list[Message]) -> Message:
+    """A round's result from every host's."""
+    sums = reduce(add_into, [{name: own.pop(name) for name in (TALLY, SENT)} for own in results])
+    return program.combine(results[: hosted_shares(program, len(results))]) | sums

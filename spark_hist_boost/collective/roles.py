@@ -2,6 +2,9 @@
 
 learner --request--> shards --answers, cut and merged--> owners --results, combined--> learner
                         ^---------------fetch--------------'
+
+Shards that can reach each other may be *linked* by a communicator. They then settle most things
+among themselves, and a round can be long.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -10,6 +13,7 @@ from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
+from spark_hist_boost.collective.communicator import Communicator
 from spark_hist_boost.collective.message import Message
 from spark_hist_boost.progress import Progress
 
@@ -17,6 +21,7 @@ from spark_hist_boost.progress import Progress
 # Equal tickets want equal keys. What was fetched reaches a shard in the request, under FETCHED.
 FETCH = "fetch"
 FETCHED = "fetched"
+SENT = "sent"  # in an answer or a result: the bytes that workers sent to each other for it
 
 
 class StateLost(Exception):
@@ -72,7 +77,7 @@ class Shard(Protocol):
         """Rebuild the state that the learner's snapshot describes, from any state."""
 
 
-class Owner(Protocol):
+class Owner:
     """Holds a share of the keys: of the features, or of the parameters. It starts empty."""
 
     def serve(self, keys: Message) -> Message:
@@ -81,6 +86,7 @@ class Owner(Protocol):
 
     def settle(self, request: Message, merged: Message, /) -> Message:
         """Turn its share of the merged answers into what the learner needs to know."""
+        return merged
 
     def consult(self, part: Message) -> Message:
         """Reply to its share of a message from the learner, in which no shard takes part."""
@@ -88,10 +94,11 @@ class Owner(Protocol):
 
 
 class Sharing(NamedTuple):
-    """How many owners a program wants."""
+    """How many owners a program wants, and whether it wants its shards linked."""
 
     in_tasks: int = 0  # where tasks can reach each other; 0 keeps the owners on the driver
     on_driver: int = 1
+    linked: bool = False
 
 
 class Program(Protocol):
@@ -102,13 +109,18 @@ class Program(Protocol):
 
     def shard(self, store: Store) -> Shard: ...
 
+    def linked(self, shard: Shard, communicator: Communicator) -> Shard:
+        """What answers in this shard's place, if `sharing` asks for links and they can be made."""
+        return shard
+
     def for_short_tasks(self) -> "Program":
         """The recipe where a task answers one round, and nothing outlives it but the store."""
         return self
 
     def sharing(self, workers: int) -> Sharing: ...
 
-    def owner(self, share: int, shares: int) -> Owner: ...
+    def owner(self, share: int, shares: int) -> Owner:
+        return Owner()
 
     @staticmethod
     def merge(total: Message, other: Message) -> Message:
@@ -119,9 +131,11 @@ class Program(Protocol):
 
     def cut(self, request: Message, message: Message, shares: int) -> list[Message]:
         """Each owner's part of an answer; with no request, of keys or of a consultation."""
+        return [message]
 
     def combine(self, results: list[Message]) -> Message:
         """One result from all owners', which come in order."""
+        return results[0]
 
 
 @dataclass(frozen=True)
@@ -131,6 +145,7 @@ class Costs:
     round_seconds: float  # of a round that asks for nothing
     workers: int
     answer_bytes: int  # the most that one worker should send in a round
+    can_link: bool = False  # whether the workers can reach each other
 
 
 class Exchange(Protocol):

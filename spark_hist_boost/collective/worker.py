@@ -1,18 +1,18 @@
 """One task's shards, one for each of its CPUs, answering as one."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_EXCEPTION, Executor, ThreadPoolExecutor, wait
 from functools import reduce
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
-from spark_hist_boost.collective.message import Message, add_into, with_prefix
+from spark_hist_boost.collective.communicator import Communicator
+from spark_hist_boost.collective.message import Merge, Message, add_into, with_prefix
 from spark_hist_boost.collective.roles import FETCH, FETCHED, Block, Program, Shard, Store
 
 TALLY = "tally"  # in every answer: which rows it covers
 
-Merge = Callable[[Message, Message], Message]
 Serve = Callable[[Message], Message]
 Result = TypeVar("Result")
 
@@ -41,6 +41,16 @@ def merge_answers(merge: Merge, total: Message, answer: Message) -> Message:
     return merge(total, answer) | tally
 
 
+def side_by_side(threads: Executor, work: Callable[[Any], Result], items: Sequence) -> list[Result]:
+    """The first failure is raised at once, since the other threads may be waiting for that one."""
+    if len(items) == 1:
+        return [work(items[0])]
+    futures = [threads.submit(work, item) for item in items]
+    for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+        future.result()
+    return [future.result() for future in futures]
+
+
 class Worker:
     def __init__(self, program: Program, stores: Sequence[Store]) -> None:
         self._program = program
@@ -52,6 +62,10 @@ class Worker:
         stores: list[Message] = [{} for _ in range(threads)]
         lay_out(program, blocks, stores)
         return cls(program, stores)
+
+    def link(self, communicators: Sequence[Communicator]) -> None:
+        """One for each shard."""
+        self._shards = list(map(self._program.linked, self._shards, communicators))
 
     def restore(self, snapshot: Message) -> None:
         self._on_each(lambda shard: shard.restore(snapshot))
@@ -70,7 +84,8 @@ class Worker:
         return reduce(self._program.merge, answers) | {TALLY: self._tally.copy()}
 
     def _on_each(self, work: Callable[[Shard], Result]) -> list[Result]:
-        if len(self._shards) == 1:
-            return [work(self._shards[0])]
-        with ThreadPoolExecutor(len(self._shards)) as threads:
-            return list(threads.map(work, self._shards))
+        threads = ThreadPoolExecutor(len(self._shards))
+        try:
+            return side_by_side(threads, work, self._shards)
+        finally:
+            threads.shutdown(wait=False)

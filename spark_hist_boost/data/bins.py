@@ -103,11 +103,11 @@ class Bins:
         negative = offsets_of(self.edges < 0)[self.edge_starts]
         return (np.diff(negative) + 1).astype(np.uint16)
 
-    def threshold(self, column: int, last_bin: int) -> float:
-        """The greatest value in a bin."""
-        if last_bin > self.edge_counts[column]:
-            return np.inf
-        return float(self.edges[self.edge_starts[column] + last_bin - 1])
+    def thresholds(self, columns: np.ndarray, bins: np.ndarray) -> np.ndarray:
+        """The greatest value in each of these bins."""
+        has_edge, values = bins <= self.edge_counts[columns], np.full(len(bins), np.inf)
+        values[has_edge] = self.edges[(self.edge_starts[columns] + bins - 1)[has_edge]]
+        return values
 
     def empty_block(self, coder: RowCoder) -> ArrayBlock:
         bins, none = np.empty((0, len(self.dense)), self.dtype), np.empty(0, np.uint32)

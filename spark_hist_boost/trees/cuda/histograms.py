@@ -13,20 +13,20 @@ from spark_hist_boost.trees.cuda import card
 from spark_hist_boost.trees.cuda.partition import launch_on_runs
 from spark_hist_boost.trees.cuda.threads import clear, first_item, item_step
 from spark_hist_boost.trees.cuda.translation import device_function
-from spark_hist_boost.trees.hist.layout import TreeLayout
 
 WINDOW = 2448  # bins of five words: the 48 KB that a block gets on every card
 _LOW, _COUNT, _WORDS = 0xFFFFFFFF, 4, 5
 
 
-def build(runs: np.ndarray, tree: TreeLayout, bins: Any, order: Any, pairs: Any) -> np.ndarray:
-    """int64 (runs, bins, 3). All runs are of one tree."""
-    starts = np.append(tree.starts[tree.places], tree.starts[-1])
+def build(runs: np.ndarray, starts: np.ndarray, bins: Any, order: Any, pairs: Any) -> np.ndarray:
+    """int64 (runs, bins, 3). All runs are of one tree, whose columns have these starts."""
+    drawn = np.flatnonzero(np.diff(starts))
+    starts = np.append(starts[drawn], starts[-1])
     firsts = np.arange(0, starts[-1], WINDOW)
     spans = starts.searchsorted(firsts, "right") - 1, starts[:-1].searchsorted(firsts + WINDOW)
     out = cuda.device_array(len(runs) * int(starts[-1]) * 3, np.int64)
     card.launch(clear, 1, len(out), out)
-    layout = map(cuda.to_device, (np.column_stack(spans), tree.places, starts))
+    layout = map(cuda.to_device, (np.column_stack(spans), drawn, starts))
     launch_on_runs(add_rows, runs.repeat(len(firsts), axis=0), order, bins, pairs, *layout, out)
     return out.copy_to_host().reshape(len(runs), -1, 3)
 

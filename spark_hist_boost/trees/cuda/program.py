@@ -9,7 +9,7 @@ from types import ModuleType
 
 import numpy as np
 
-from spark_hist_boost.collective.roles import Program, Shard, Store
+from spark_hist_boost.collective.roles import Program, Store
 from spark_hist_boost.data.bins import Bins
 from spark_hist_boost.data.blocks import ArrayBlock
 from spark_hist_boost.data.features import Features
@@ -18,10 +18,10 @@ from spark_hist_boost.losses.classification import LogisticLoss, SoftmaxLoss
 from spark_hist_boost.losses.regression import RegressionLoss
 from spark_hist_boost.progress import logger
 from spark_hist_boost.trees.parallel.data import joined_rows
+from spark_hist_boost.trees.parallel.program import TreeProgram
 from spark_hist_boost.trees.train.learner import TreeLearner
 from spark_hist_boost.trees.train.problem import Problem
-from spark_hist_boost.trees.train.program import TreeProgram
-from spark_hist_boost.trees.train.shard import lay_out_state
+from spark_hist_boost.trees.train.shard import TreeShard, lay_out_state
 
 _UNDER_JOBS = "under execution='jobs', nothing stays on a GPU from one round to the next"
 
@@ -63,7 +63,7 @@ class GpuProgram(TreeProgram):
         store["bins"] = by_row.pop("bins")
         lay_out_state(self.problem, by_row, store)
 
-    def shard(self, store: Store) -> Shard:
+    def shard(self, store: Store) -> TreeShard:
         return _with_cuda("shard").GpuShard(self.problem, store, self.find_gpu())
 
     def for_short_tasks(self) -> Program:

@@ -13,10 +13,7 @@ from spark_hist_boost.data.edges import midpoint
 from spark_hist_boost.trees.exact.sorting import COLUMN, MISSING, NEGATIVE, RANK_SHIFT, STOP
 from spark_hist_boost.trees.exact.splits import ALL_PRESENT, ZERO, best_boundary
 from spark_hist_boost.trees.hist import partition
-from spark_hist_boost.trees.hist.dense import DenseBuilder
-from spark_hist_boost.trees.hist.gain import Rules, Sums, bars
-from spark_hist_boost.trees.hist.packing import Packing
-from spark_hist_boost.trees.hist.search import Candidate
+from spark_hist_boost.trees.hist.gain import Rules, Sums
 
 _ROW_BITS = np.uint64(0xFFFFFFFF)
 
@@ -38,8 +35,6 @@ class SortedColumns:
         self._store, self._entries, self._order = store, store["entries"], store["entry_order"]
         self._bounds, self._values = store["bounds"], store["rank_values"]
         self._rank_columns = store["rank_columns"]
-        self._starts = store["stretch_starts"]
-        self._builder = DenseBuilder(store["stretches"], Packing.of(self._starts))
         self._spare = np.empty(len(self._entries), np.uint64)
         self._marks = np.empty(rows, np.uint8)
 
@@ -60,33 +55,32 @@ class SortedColumns:
             self._split(records[: left + 2], row_records[left, partition.PARENT])
         self._store["entry_records"] = records
 
-    def stretches(self, rows: np.ndarray, pairs: np.ndarray) -> np.ndarray:
-        """The sums of these rows in each stretch."""
-        return self._builder.build(rows, pairs, self._starts)
-
-    def best(self, node: int, search: Search, widest: int) -> list[Candidate]:
-        """The node's best split, if it has one."""
+    def offer(self, node: int, search: Search, best: np.void, mask: np.ndarray) -> None:
+        """Put the node's best split in `best` and `mask`, if it outranks the one that is there."""
         entries, _ = partition.ranges_of(self._order, self._store["entry_records"][node])
-        parent, bar = bars(search.total, search.rules)
-        best = best_boundary(entries, self._rank_columns, self._bounds, *search, bar)
-        if best.column < 0:
-            return []
-        goes_left = np.zeros(widest, np.bool_)
-        goes_left[0] = best.missing_left
-        split = best.column, best.left, goes_left, self._threshold(best.below, best.above)
-        return [Candidate(best.score, best.score - parent, *split)]
+        own, parent_score = best_boundary(entries, self._rank_columns, self._bounds, *search)
+        rival = (-best["score"], best["column"]) if best["column"] >= 0 else (np.inf, 0)
+        if own.column >= 0 and (-own.score, own.column) < rival:
+            best["score"], best["parent_score"], best["column"] = (
+                own.score,
+                parent_score,
+                own.column,
+            )
+            best["left_gradient"], best["left_hessian"], best["left_count"] = own.left
+            best["threshold"] = self._threshold(own.below, own.above)
+            mask[:], mask[0] = 0, own.missing_left << 7
 
-    def sides(self, node: int, rows: np.ndarray, split: Candidate) -> np.ndarray:
+    def sides(self, node: int, rows: np.ndarray, split: np.void, missing_left: bool) -> np.ndarray:
         """Whether each of the node's rows goes left."""
-        bounds = self._bounds[self._bounds[:, COLUMN] == split.column][0]
+        bounds = self._bounds[self._bounds[:, COLUMN] == split["column"]][0]
         values = self._values[bounds[NEGATIVE] : bounds[MISSING]]
-        right = bounds[NEGATIVE] + values.searchsorted(split.threshold, "right")
+        right = bounds[NEGATIVE] + values.searchsorted(split["threshold"], "right")
         cuts = np.array([bounds[NEGATIVE], right, bounds[MISSING], bounds[STOP]], np.uint64)
-        zero_left = split.threshold >= 0
+        zero_left = split["threshold"] >= 0
         self._marks[rows] = zero_left
         for entries in partition.ranges_of(self._order, self._store["entry_records"][node]):
             parts = np.split(entries, entries.searchsorted(cuts << RANK_SHIFT))[1:-1]
-            for part, goes_left in zip(parts, (True, False, split.goes_left[0]), strict=True):
+            for part, goes_left in zip(parts, (True, False, missing_left), strict=True):
                 if goes_left != zero_left:
                     self._marks[(part & _ROW_BITS).view(np.int64)] = goes_left
         return self._marks.take(rows)
@@ -104,8 +98,9 @@ class SortedColumns:
         return partition.root_records(len(self._order), in_bag, count)
 
     def _split(self, records: np.ndarray, node: int) -> None:
-        marks = self._marks, partition.MARKED_GO_LEFT
-        partition.split_node(*marks, self._order, self._spare, records, node)
+        """The children get the last two records."""
+        nodes = int(node), len(records) - 2
+        partition.split_marked(self._marks, self._order, self._spare, records, *nodes)
 
     def _threshold(self, below: int, above: int) -> float:
         if above == ALL_PRESENT:

@@ -27,6 +27,7 @@ from spark_hist_boost.trees.hist.gain import (
     Rules,
     Sums,
     added,
+    bars,
     children_score,
     direction_of,
     is_larger,
@@ -35,7 +36,7 @@ from spark_hist_boost.trees.hist.gain import (
     plus,
 )
 from spark_hist_boost.trees.hist.histogram import COUNT, GRADIENT, HESSIAN
-from spark_hist_boost.trees.train.sampling import is_drawn
+from spark_hist_boost.trees.hist.layout import is_drawn
 
 # In place of a rank.
 ZERO = -1
@@ -80,12 +81,12 @@ def best_boundary(
     rules: Rules,
     tree_draw: np.ndarray,
     node_draw: np.ndarray,
-    bar: float,
-) -> Boundary:
-    """Its column is -1 if no split scores above `bar`.
+) -> tuple[Boundary, float]:
+    """Its column is -1 if no split is worth making. Also returns the node's own score.
 
     `stretches` is the first columns' histogram, and `peak` the greatest magnitude of a gradient.
     """
+    parent_score, bar = bars(total, rules)
     best, flat = Boundary(bar, -1, 0, 0, 0, NOTHING, False), pairs.reshape(-1)
     spare = np.empty(2 * _TILE, np.int64), np.empty(_TILE, np.int64)
     for skimming in True, False:
@@ -111,7 +112,7 @@ def best_boundary(
             for first, step, length in (start, 1, positive - start), (end - 1, -1, end - positive):
                 run = _Run(column, first, step, length, zeros, missing)
                 best = _walk(entries, flat, run, inner, skimming, peak, total, rules, best, spare)
-    return best
+    return best, parent_score
 
 
 @helper

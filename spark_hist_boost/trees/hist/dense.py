@@ -8,13 +8,19 @@ precision it is one *word*, which holds all three sums, and is added in about ha
 The words are emptied into the histogram before any could overflow, so the sums are exact.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 from numba import uint64
 
-from spark_hist_boost.compiled import add_lanes, helper, kernel, prefetch
-from spark_hist_boost.trees.hist.gain import Sums
-from spark_hist_boost.trees.hist.histogram import COUNT, GRADIENT, HESSIAN
+from spark_hist_boost.compiled import add_lanes, helper, prefetch
+from spark_hist_boost.steps import Step, bind
+from spark_hist_boost.trees.hist.batch import BUILDS, Batch
+from spark_hist_boost.trees.hist.gain import NOTHING, Sums, plus
+from spark_hist_boost.trees.hist.histogram import COUNT, GRADIENT, HESSIAN, Histograms
+from spark_hist_boost.trees.hist.layout import first_from
 from spark_hist_boost.trees.hist.packing import SLAB, Packing
+from spark_hist_boost.trees.hist.partition import START, STOP, TREE, NodeRows
 
 _LANES = 4  # of a vector
 _STRIDE = 258  # cells from one byte-sized group to the next; 256 would crowd a few cache sets
@@ -31,26 +37,52 @@ def aligned_zeros(words: int) -> np.ndarray:
     return spare[start : start + words]
 
 
-class DenseBuilder:
-    def __init__(self, slabs: np.ndarray, packing: Packing) -> None:
-        self._slabs, self._packing = slabs, packing
-        self._stride = max(_STRIDE, int(packing.sizes.max(initial=0)) + 2)
-        self._cells = aligned_zeros(SLAB * self._stride * _LANES)  # zeros between uses
-        self._places = np.empty(SLAB, np.uint64)
+Work = tuple[NodeRows, Batch, np.ndarray, np.ndarray]  # and the trees' starts, and the histograms
 
-    def build(
-        self, rows: np.ndarray, pairs: np.ndarray, starts: np.ndarray, *, in_words: bool = False
-    ) -> np.ndarray:
-        """`starts` are of all columns in the result. Those without room are not built.
 
-        Words give the same sums, but are fast only if most pairs are small.
-        """
-        out = np.empty((starts[-1], 3), np.int64)
-        if len(out):
-            build, lanes = (_build_in_words, 1) if in_words else (_build_in_vectors, _LANES)
-            cells = self._cells[: SLAB * self._stride * lanes].reshape(SLAB, -1)
-            build(self._slabs, rows, pairs, *self._packing, starts, cells, self._places, out)
-        return out
+class DenseRows(NamedTuple):
+    """The bins of each row, and room to sum them in."""
+
+    slabs: np.ndarray
+    packing: Packing
+    first_place: int  # of its columns, in a tree's layout
+    cells: np.ndarray  # zeros between uses
+    places: np.ndarray
+
+
+def building_step(
+    slabs: np.ndarray,
+    packing: Packing,
+    first_place: int,
+    work: Work,
+    *,
+    in_words: bool,
+) -> Step:
+    """Columns that have no room in a tree's layout are not built.
+
+    Words give the same sums, but are fast only if most pairs are small.
+    """
+    build, lanes = (_build_in_words, 1) if in_words else (_build_in_vectors, _LANES)
+    stride = max(_STRIDE, int(packing.sizes.max(initial=0)) + 2)
+    cells = aligned_zeros(SLAB * stride * lanes).reshape(SLAB, -1)
+    dense = DenseRows(slabs, packing, first_place, cells, np.empty(SLAB, np.uint64))
+    return bind(build, dense, *work)
+
+
+@helper
+def sum_totals(rows: NodeRows, batch: Batch, starts: np.ndarray, out: Histograms) -> None:
+    """From the first dense column, once that is built. Without one, from the rows."""
+    for build in range(batch.sizes[BUILDS]):
+        record, total = rows.records[batch.builds[build, 0]], NOTHING
+        tree, own = record[TREE], starts[record[TREE]]
+        if own[-1]:
+            for cell in range(own[first_from(own, 1)]):
+                total = plus(total, out.dense[build], cell)
+        else:
+            for row in rows.order[tree, record[START] : record[STOP]]:
+                pair = rows.pairs[tree, row]
+                total = total[0] + pair[0], total[1] + pair[1], total[2] + 1
+        out.totals[build, GRADIENT], out.totals[build, HESSIAN], out.totals[build, COUNT] = total
 
 
 @helper
@@ -119,31 +151,26 @@ def _clear(cells: np.ndarray) -> None:
         cells[word] = 0
 
 
-@kernel
+@helper
 def _build_in_vectors(
-    slabs: np.ndarray,
-    rows: np.ndarray,
-    pairs: np.ndarray,
-    members: np.ndarray,
-    bounds: np.ndarray,
-    factors: np.ndarray,
-    sizes: np.ndarray,
-    starts: np.ndarray,
-    cells: np.ndarray,
-    spare: np.ndarray,
-    out: np.ndarray,
+    dense: DenseRows, nodes: NodeRows, batch: Batch, all_starts: np.ndarray, built: np.ndarray
 ) -> None:
-    for number in range(len(slabs)):
-        slab, first = slabs[number], number * slabs.shape[2]
-        places = spare[: _list_wanted(first, slab.shape[1], members, bounds, starts, spare)]
-        if len(places):
-            _add_vectors(slab, rows, pairs, places, cells)
-        for j in range(len(places)):
-            group = first + np.int64(places[j])
-            own = cells[j, : sizes[group] * _LANES]
-            for column in members[bounds[group] : bounds[group + 1]]:
-                _write_vectors(own, factors[column], out[starts[column] : starts[column + 1]])
-            _clear(own)
+    (members, bounds, factors, sizes), cells, spare = dense.packing, dense.cells, dense.places
+    for build in range(batch.sizes[BUILDS]):
+        record, out = nodes.records[batch.builds[build, 0]], built[build]
+        rows = nodes.order[record[TREE], record[START] : record[STOP]]
+        pairs, starts = nodes.pairs[record[TREE]], all_starts[record[TREE], dense.first_place :]
+        for number in range(len(dense.slabs)):
+            slab, first = dense.slabs[number], number * dense.slabs.shape[2]
+            places = spare[: _list_wanted(first, slab.shape[1], members, bounds, starts, spare)]
+            if len(places):
+                _add_vectors(slab, rows, pairs, places, cells)
+            for j in range(len(places)):
+                group = first + np.int64(places[j])
+                own = cells[j, : sizes[group] * _LANES]
+                for column in members[bounds[group] : bounds[group + 1]]:
+                    _write_vectors(own, factors[column], out[starts[column] : starts[column + 1]])
+                _clear(own)
 
 
 @helper
@@ -167,35 +194,30 @@ def _write_vectors(cells: np.ndarray, factor: int, out: np.ndarray) -> None:
                 out[digit, lane] = _margin(cells[lane:], _LANES, factor, len(out), digit)
 
 
-@kernel
+@helper
 def _build_in_words(
-    slabs: np.ndarray,
-    rows: np.ndarray,
-    pairs: np.ndarray,
-    members: np.ndarray,
-    bounds: np.ndarray,
-    factors: np.ndarray,
-    sizes: np.ndarray,
-    starts: np.ndarray,
-    cells: np.ndarray,
-    spare: np.ndarray,
-    out: np.ndarray,
+    dense: DenseRows, nodes: NodeRows, batch: Batch, all_starts: np.ndarray, built: np.ndarray
 ) -> None:
-    for number in range(len(slabs)):
-        slab, first = slabs[number], number * slabs.shape[2]
-        places = spare[: _list_wanted(first, slab.shape[1], members, bounds, starts, spare)]
-        done, kept = 0, 0  # `kept` masks what `out` held before
-        while len(places) and (done < len(rows) or not kept):
-            taken, is_lone = _add_words(slab, rows[done : done + _MOST_ROWS], pairs, places, cells)
-            lone = (pairs[rows[done], 0], pairs[rows[done], 1]) if is_lone else (0, 0)
-            for j in range(len(places)):
-                group = first + np.int64(places[j])
-                own = cells[j, : sizes[group]]
-                for column in members[bounds[group] : bounds[group + 1]]:
-                    bins = out[starts[column] : starts[column + 1]]
-                    _empty_words(own, factors[column], lone, kept, bins)
-                _clear(own)
-            done, kept = done + taken, -1
+    (members, bounds, factors, sizes), cells, spare = dense.packing, dense.cells, dense.places
+    for build in range(batch.sizes[BUILDS]):
+        record, out = nodes.records[batch.builds[build, 0]], built[build]
+        pairs, starts = nodes.pairs[record[TREE]], all_starts[record[TREE], dense.first_place :]
+        for number in range(len(dense.slabs)):
+            slab, first = dense.slabs[number], number * dense.slabs.shape[2]
+            places = spare[: _list_wanted(first, slab.shape[1], members, bounds, starts, spare)]
+            rows = nodes.order[record[TREE], record[START] : record[STOP]]
+            kept = 0  # it masks what `out` held before
+            while len(places) and (len(rows) or not kept):
+                taken, is_lone = _add_words(slab, rows[:_MOST_ROWS], pairs, places, cells)
+                lone = (pairs[rows[0], 0], pairs[rows[0], 1]) if is_lone else (0, 0)
+                for j in range(len(places)):
+                    group = first + np.int64(places[j])
+                    own = cells[j, : sizes[group]]
+                    for column in members[bounds[group] : bounds[group + 1]]:
+                        bins = out[starts[column] : starts[column + 1]]
+                        _empty_words(own, factors[column], lone, kept, bins)
+                    _clear(own)
+                rows, kept = rows[taken:], -1
 
 
 @helper

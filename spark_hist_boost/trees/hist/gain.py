@@ -1,12 +1,12 @@
 """What a split is worth, and what rules it out."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import uint64
 
-from spark_hist_boost.compiled import float_bits, float_from_bits, helper, kernel
+from spark_hist_boost.compiled import float_bits, float_from_bits, helper
 from spark_hist_boost.trees.hist.histogram import COUNT, GRADIENT, HESSIAN
 
 _NOISE = 2.0**-48  # a gain below this share of the parent's score is rounding error
@@ -33,21 +33,14 @@ class Rules(NamedTuple):
     low: float = -math.inf  # the bounds of the steps, in the node at hand
     high: float = math.inf
 
-    def within(self, low: float, high: float) -> "Rules":
-        same = low == self.low and high == self.high
-        return self if same else self._replace(low=low, high=high)
 
-
-def newton_step(sums: Sums, l2: float, rules: Rules) -> float:
-    """The value that minimises a leaf's penalised loss."""
-    gradient = sums[GRADIENT] * rules.gradient_unit
-    curvature = sums[HESSIAN] * rules.hessian_unit + l2
-    shrunk = math.copysign(max(abs(gradient) - rules.l1, 0.0), gradient)
-    return -shrunk / curvature + 0.0 if curvature > 0 else 0.0
+@helper
+def within(rules: Rules, node: Any) -> Rules:
+    return Rules(*(rules[:-2] + (node.low, node.high)))  # noqa: RUF005
 
 
 @helper
-def _leaf(sums: Sums, l2: float, rules: Rules) -> tuple[float, float]:
+def leaf(sums: Sums, l2: float, rules: Rules) -> tuple[float, float]:
     """Its step within the bounds, and its score: twice what that step takes off the loss."""
     gradient = sums[GRADIENT] * rules.gradient_unit
     shrunk = math.copysign(max(abs(gradient) - rules.l1, 0.0), gradient)
@@ -72,8 +65,8 @@ def children_score(left: Sums, total: Sums, l2: float, direction: int, rules: Ru
     least_rows = min(left[COUNT], right[COUNT])
     if least_rows < rules.min_rows or least_hessian < rules.min_hessian or least_hessian + l2 <= 0:
         return -np.inf
-    left_step, left_score = _leaf(left, l2, rules)
-    right_step, right_score = _leaf(right, l2, rules)
+    left_step, left_score = leaf(left, l2, rules)
+    right_step, right_score = leaf(right, l2, rules)
     if left_step == right_step or direction * (right_step - left_step) < 0:
         return -np.inf
     return left_score + right_score
@@ -121,10 +114,10 @@ def is_larger(left: Sums, total: Sums) -> bool:
     return 2 * left[COUNT] >= total[COUNT]
 
 
-@kernel
+@helper
 def bars(total: Sums, rules: Rules) -> tuple[float, float]:
     """The parent's score, and the score that its children must exceed."""
-    parent = _leaf(total, rules.l2, rules)[1]
+    parent = leaf(total, rules.l2, rules)[1]
     return parent, parent + max(rules.min_gain, abs(parent) * _NOISE)
 
 
@@ -143,3 +136,9 @@ def rank(score: float, column: int, scores: np.ndarray, columns: np.ndarray) -> 
         place -= 1
     scores[place], columns[place] = score, column
     return place
+
+
+@helper
+def start_ranking(bar: float, scores: np.ndarray, columns: np.ndarray) -> None:
+    for place in range(len(scores)):
+        scores[place], columns[place] = bar, -1

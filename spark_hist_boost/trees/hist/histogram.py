@@ -1,23 +1,24 @@
 """For each bin, the sums of gradients and hessians and the count of a node's rows.
 
-Dense columns have a place for every bin. Sparse columns list only the *cells* that have rows, and
-never the default bin, whose sums are the node's total less the others.
+Dense columns have a place for every bin. Sparse columns list only the *cells* that have rows, by
+ascending key, and never the default bin, whose sums are the node's total less the others.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from bisect import bisect_left
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import uint64
 
-from spark_hist_boost.collective.message import Message
-from spark_hist_boost.collective.roles import expected
-from spark_hist_boost.compiled import choose, helper, kernel, prefetch
+from spark_hist_boost.collective.message import Message, add_into
+from spark_hist_boost.collective.roles import StateLost, expected
+from spark_hist_boost.compiled import choose, helper, kernel
 
 GRADIENT, HESSIAN, COUNT, KEY = range(4)
 
 # A cell's key is its column, its bin, and a last bit that is set if it lies above the default bin.
 COLUMN_SHIFT = 17
+CELLS = "cells"  # in a message, each histogram's are named by its place and this
 
 
 def bin_of(keys: Any) -> Any:
@@ -26,119 +27,70 @@ def bin_of(keys: Any) -> Any:
 
 key_bin = helper(bin_of)
 
-CELLS = "cells"
-NO_CELLS = np.empty((0, 4), np.int64)
 
-_WINDOW = 8  # keys compared at once
-_AHEAD = 96  # cells to prefetch
-_MOST_EMPTIED = 0.25  # the share of cells without rows, past which they are taken out
+class Histograms(NamedTuple):
+    """Those of a batch's builds, over one worker's rows. Several workers' are stacked."""
 
-
-@dataclass(slots=True)
-class Histogram:
-    total: np.ndarray  # int64 (3,)
-    dense: np.ndarray  # int64 (bins, 3)
-    cells: np.ndarray  # int64 (cells, 4), by ascending key
-    emptied: int = 0  # cells that subtraction has left without rows
+    totals: np.ndarray  # int64 (builds, 3)
+    dense: np.ndarray  # int64 (builds, bins, 3), laid out as each one's tree is
+    cells: np.ndarray  # int64 (cells, 4), histogram after histogram
+    bounds: np.ndarray  # where each one's cells start, and where the last one's stop
 
     @classmethod
-    def received(cls, message: Message, place: int) -> "Histogram":
-        dense, cells = message[f"{place}.dense"], message.get(f"{place}.{CELLS}", NO_CELLS)
-        return cls(
-            expected(message["totals"][place], np.int64, (3,)),
-            expected(dense, np.int64, (len(dense), 3)),
-            expected(cells, np.int64, (len(cells), 4)),
-        )
+    def stacked(cls, allocate: Any, capacity: int, bins: int, cells: int) -> "Histograms":
+        """Each has room for so many bins and cells. Room that is never used takes no memory."""
+        shapes = (capacity, 3), (capacity, bins, 3), (capacity * cells, 4), (capacity + 1,)
+        return cls(*(allocate(shape, np.int64) for shape in shapes))
 
-    @property
-    def nbytes(self) -> int:
-        return self.dense.nbytes + self.cells.nbytes
+    def of(self, workers: int | slice) -> "Histograms":
+        return Histograms(*(array[workers] for array in self))
 
-    def detached(self) -> "Histogram":
-        """One that keeps no larger buffer alive."""
-        arrays = self.total, self.dense, self.cells
-        total, dense, cells = (array if array.base is None else array.copy() for array in arrays)
-        return Histogram(total, dense, cells, self.emptied)
+    def cells_of(self, place: int) -> np.ndarray:
+        return self.cells[self.bounds[place] : self.bounds[place + 1]]
 
-    def less(self, child: "Histogram") -> "Histogram":
-        """The child's sibling. Consumes this one, which must be `detached`."""
-        self.total -= child.total
-        self.dense -= child.dense
-        if len(child.cells):
-            self.emptied += _subtract(self.cells, child.cells)
-            if self.emptied > _MOST_EMPTIED * len(self.cells):
-                self.cells.resize((_drop_emptied(self.cells), 4), refcheck=False)
-                self.emptied = 0
-        return self
+    def packed(self, spans: np.ndarray, columns: tuple[int, ...]) -> Message:
+        """These spans of the first ones' bins, and the cells of a range of columns, if any."""
+        dense = [self.dense[place, first:stop] for place, (first, stop) in enumerate(spans)]
+        message = {"totals": self.totals[: len(spans)].copy(), "dense": np.concatenate(dense)}
+        for place in range(len(spans)) if columns else ():
+            message[f"{place}.{CELLS}"] = within(self.cells_of(place), *columns[:2]).copy()
+        return message
 
-    def cells_of(self, first_column: int, stop_column: int) -> np.ndarray:
-        if not len(self.cells):
-            return self.cells
-        start, stop = (
-            _place_of(self.cells, c << COLUMN_SHIFT) for c in (first_column, stop_column)
-        )
-        return self.cells[start:stop]
+    def load(self, message: Message, spans: np.ndarray) -> None:
+        """The reverse of `packed`. The bins outside the spans stay as they are."""
+        self.totals[: len(spans)] = expected(message["totals"], np.int64, (len(spans), 3))
+        dense = expected(message["dense"], np.int64, (int(np.diff(spans).sum()), 3))
+        for place, (first, stop) in enumerate(spans.tolist()):
+            self.dense[place, first:stop], dense = dense[: stop - first], dense[stop - first :]
+            cells = message.get(f"{place}.{CELLS}", self.cells[:0])
+            if len(cells) * len(self.totals) > len(self.cells):
+                raise StateLost(f"a worker sent {len(cells):,} cells")
+            self.bounds[place + 1] = self.bounds[place] + len(cells)
+            self.cells_of(place)[:] = expected(cells, np.int64, (len(cells), 4))
 
 
-def as_message(histograms: list[Histogram], *, sparse: bool) -> Message:
-    """`sparse` is the same in all shards' answers, so that they have the same names."""
-    message = {"totals": np.array([each.total for each in histograms], np.int64).reshape(-1, 3)}
-    message |= {f"{place}.dense": each.dense for place, each in enumerate(histograms)}
-    if sparse:
-        message |= {f"{place}.{CELLS}": each.cells for place, each in enumerate(histograms)}
-    return message
+def add_histograms(total: Message, other: Message) -> Message:
+    """Merges what `Histograms.packed` gives, and any other sums. Both are consumed."""
+    listed = [name for name in total if name.endswith(CELLS)]
+    cells = {name: merge_cells(total.pop(name), other.pop(name)) for name in listed}
+    return add_into(total, other) | cells
+
+
+def within(cells: np.ndarray, first_column: int, stop_column: int) -> np.ndarray:
+    """`searchsorted` would copy the keys first."""
+    ends = (column << COLUMN_SHIFT for column in (first_column, stop_column))
+    return cells[slice(*(bisect_left(cells[:, KEY], key) for key in ends))]
 
 
 def merge_cells(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     if any(cells.dtype != np.int64 or cells.shape[1:] != (4,) for cells in (first, second)):
         raise ValueError(f"no cells have the shapes {first.shape} and {second.shape}")
     merged = np.empty((len(first) + len(second), 4), np.int64)
-    merged.resize((_merge(first, second, merged), 4), refcheck=False)
-    return merged
+    return merged[: _merge_cells(first, second, merged)]
 
 
-@kernel
-def _place_of(cells: np.ndarray, key: int) -> int:
-    """NumPy's `searchsorted` would copy the column of keys first."""
-    low, high = 0, len(cells)
-    while low < high:
-        middle = (low + high) >> 1
-        low, high = (middle + 1, high) if cells[middle, KEY] < key else (low, middle)
-    return low
-
-
-@kernel
-def _subtract(whole: np.ndarray, part: np.ndarray) -> int:
-    """Returns how many cells it empties. It finds them without a branch that could be mistaken."""
-    place, emptied, last = uint64(0), 0, uint64(len(whole) - 1)
-    for cell in range(uint64(len(part) if len(whole) else 0)):
-        key = part[cell, KEY]
-        while place < last and whole[min(place + uint64(_WINDOW), last), KEY] < key:
-            prefetch(whole, (place + uint64(_AHEAD)) * uint64(4))
-            place = min(place + uint64(_WINDOW), last)
-        prefetch(whole, (place + uint64(_AHEAD)) * uint64(4))
-        smaller = uint64(0)
-        for step in range(uint64(_WINDOW)):
-            smaller += uint64(whole[min(place + step, last), KEY] < key)
-        place = min(place + smaller, last)
-        for lane in range(KEY):
-            whole[place, lane] -= part[cell, lane]
-        emptied += whole[place, COUNT] == 0
-    return emptied
-
-
-@kernel
-def _drop_emptied(cells: np.ndarray) -> int:
-    used = uint64(0)
-    for cell in range(uint64(len(cells))):
-        for lane in range(4):
-            cells[used, lane] = cells[cell, lane]
-        used += uint64(cells[used, COUNT] != 0)
-    return int(used)
-
-
-@kernel
-def _merge(first: np.ndarray, second: np.ndarray, out: np.ndarray) -> int:
+def merge_into(first: np.ndarray, second: np.ndarray, out: np.ndarray) -> int:
+    """Returns how many cells `out` has got."""
     i = j = used = uint64(0)
     while i < len(first) and j < len(second):  # without a branch on the keys, which are random
         from_first, from_second = first[i, KEY] <= second[j, KEY], second[j, KEY] <= first[i, KEY]
@@ -151,4 +103,7 @@ def _merge(first: np.ndarray, second: np.ndarray, out: np.ndarray) -> int:
     for cell in range(uint64(len(rest))):
         for lane in range(4):
             out[used + cell, lane] = rest[cell, lane]
-    return int(used) + len(rest)
+    return np.int64(used) + len(rest)
+
+
+_merge_cells, merge_inline = kernel(merge_into), helper(merge_into)

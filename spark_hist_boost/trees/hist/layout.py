@@ -1,37 +1,78 @@
-"""Where each column's bins lie in a histogram, and which owner has them."""
+"""Where each column's bins lie in a histogram, and which of them a worker searches."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from functools import cached_property
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
+from spark_hist_boost.compiled import helper
 from spark_hist_boost.data.bins import Bins
+from spark_hist_boost.data.hashing import mix, mix_word
 from spark_hist_boost.data.runs import offsets_of
-from spark_hist_boost.trees.hist.histogram import Histogram
+from spark_hist_boost.trees.hist.batch import NO_COLUMN
 from spark_hist_boost.trees.hist.packing import Packing
-from spark_hist_boost.trees.train.sampling import EVERY_COLUMN, Draw
+
+# A *draw* is a sample of the columns, as uint64 words: those whose hash under a key is at most a
+# limit. If the third word is not 0, so many columns follow, ascending, and no others are allowed.
+KEY, LIMIT, ALLOWED, DRAW_WORDS = range(4)
+NO_LIMIT = np.uint64(2**64 - 1)
+_ALL = slice(None)
 
 
-class Spans(NamedTuple):
-    """A dense histogram's columns: int64 (columns, 3), of the column, its start and its stop."""
+def column_hashes(columns: np.ndarray, key: np.uint64) -> np.ndarray:
+    return mix(columns.astype(np.uint64) + key)
 
-    numeric: np.ndarray
-    categorical: np.ndarray
-    bins: int
+
+@helper
+def is_drawn(column: int, draw: np.ndarray) -> bool:
+    if draw[ALLOWED]:
+        allowed = draw[DRAW_WORDS : DRAW_WORDS + np.int64(draw[ALLOWED])]
+        if allowed[min(first_from(allowed, np.uint64(column)), len(allowed) - 1)] != column:
+            return False
+    return draw[LIMIT] == NO_LIMIT or mix_word(np.uint64(column) + draw[KEY]) <= draw[LIMIT]
+
+
+@helper
+def first_from(values: np.ndarray, key: int) -> int:
+    """As `searchsorted`, which is slow to compile."""
+    low, high = 0, len(values)
+    while low < high:
+        middle = (low + high) >> 1
+        low, high = (middle + 1, high) if values[middle] < key else (low, middle)
+    return low
 
 
 class Share(NamedTuple):
-    """One owner's part of a tree's histograms."""
+    """The parts `first` to `stop` of a histogram that is cut into `parts`, between its columns."""
 
-    spans: Spans
-    first_bin: int
-    sparse_columns: tuple[int, int]  # the first, and the one after the last
+    first: int = 0
+    stop: int = 1
+    parts: int = 1
 
-    def of(self, histogram: Histogram) -> Histogram:
-        dense = histogram.dense[self.first_bin : self.first_bin + self.spans.bins]
-        return Histogram(histogram.total, dense, histogram.cells_of(*self.sparse_columns))
+    def of(self, starts: np.ndarray) -> np.ndarray:
+        """The first column and the one after the last, where the columns' bins start at these."""
+        total = int(starts[-1])
+        return starts.searchsorted([total * end // self.parts for end in (self.first, self.stop)])
+
+
+class TreeLayouts(NamedTuple):
+    """A row for each tree of an iteration. Its dense histograms have only the drawn columns."""
+
+    draws: np.ndarray
+    columns: np.ndarray  # int64 (trees, places); NO_COLUMN for bins that are not searched
+    starts: np.ndarray  # int64 (trees, places + 1): of their bins
+    sizes: np.ndarray  # by place, where all are drawn
+
+    def redraw(self, draws: np.ndarray) -> None:
+        if self.draws.tobytes() != draws.tobytes():
+            self.draws[:] = draws
+            drawn = column_hashes(self.columns, draws[:, [KEY]]) <= draws[:, [LIMIT]]
+            self.starts[:, 1:] = (self.sizes * (drawn | (self.columns == NO_COLUMN))).cumsum(axis=1)
+
+    def spans(self, share: Share, trees: np.ndarray | slice = _ALL) -> np.ndarray:
+        """int64 (trees, 2): where a share's bins start and stop."""
+        return np.array([starts[share.of(starts)] for starts in self.starts[trees]])
 
 
 @dataclass(frozen=True)
@@ -44,20 +85,17 @@ class Layout:
     defaults: np.ndarray
     categorical: np.ndarray
     widest: int
-    trees_at_once: int
-    _by_draw: dict[bytes, "TreeLayout"] = field(default_factory=dict, init=False)
 
     @classmethod
-    def of(cls, bins: Bins, trees_at_once: int) -> "Layout":
-        arrays = bins.edge_counts, bins.sparse, bins.dense, bins.defaults, bins.categorical
-        return cls(*arrays, bins.widest, trees_at_once)
+    def of(cls, bins: Bins) -> "Layout":
+        return cls(*(getattr(bins, field.name) for field in fields(cls)))
 
     def __len__(self) -> int:
         return len(self.sparse)
 
     def __reduce__(self) -> tuple:
         """Without what is cached."""
-        return Layout, tuple(getattr(self, each.name) for each in fields(self) if each.init)
+        return Layout, tuple(getattr(self, field.name) for field in fields(self))
 
     def sizes(self, columns: np.ndarray) -> np.ndarray:
         """How many bins each has."""
@@ -66,6 +104,12 @@ class Layout:
     @cached_property
     def has_sparse(self) -> bool:
         return bool(self.sparse.any())
+
+    @cached_property
+    def is_categorical(self) -> np.ndarray:
+        flags = np.zeros(len(self), np.bool_)
+        flags[self.categorical] = True
+        return flags
 
     @property
     def mask_bytes(self) -> int:
@@ -77,60 +121,27 @@ class Layout:
 
     @cached_property
     def sparse_cells(self) -> int:
-        """The most that a histogram can list, if no value is missing."""
-        return int(self.edge_counts.sum(dtype=np.int64, where=self.sparse))
+        """The most that a histogram can list."""
+        return int(self.edge_counts.sum(dtype=np.int64, where=self.sparse) + self.sparse.sum())
 
     @cached_property
     def packing(self) -> Packing:
         return Packing.of(offsets_of(self.sizes(self.dense)))
 
-    def spans(self, columns: np.ndarray) -> Spans:
-        """Of a histogram that has these columns, one after another."""
-        starts = offsets_of(self.sizes(columns))
-        table = np.column_stack([columns, starts[:-1], starts[1:]])
-        categorical = np.isin(columns, self.categorical)
-        return Spans(table[~categorical], table[categorical], int(starts[-1]))
+    def sparse_share(self, share: Share) -> tuple[int, int, int]:
+        """Its first column, the one after its last, and the most cells that those can list."""
+        if share == Share() or not self.has_sparse:
+            return 0, len(self), self.sparse_cells
+        first, stop = share.of(self._cell_starts).tolist()
+        return first, stop, int(self._cell_starts[stop] - self._cell_starts[first])
 
-    def of_tree(self, draw: np.ndarray) -> "TreeLayout":
-        if (found := self._by_draw.get(key := draw.tobytes())) is None:
-            if len(self._by_draw) > 2 * self.trees_at_once:
-                self._by_draw.clear()
-            found = self._by_draw[key] = TreeLayout(self, Draw(*draw))
-        return found
+    @cached_property
+    def _cell_starts(self) -> np.ndarray:
+        return offsets_of((self.edge_counts.astype(np.int64) + 1) * self.sparse)
 
-
-class TreeLayout:
-    """A tree's histograms have only the columns that were drawn for it."""
-
-    def __init__(self, layout: Layout, draw: Draw) -> None:
-        self._layout, self._draw = layout, draw
-        drawn = draw.takes(layout.dense)
-        self.places = np.flatnonzero(drawn)  # among the dense columns
-        self.starts = offsets_of(layout.sizes(layout.dense) * drawn)  # by place
-        self._shares: dict[int, list[Share]] = {}
-
-    def shares(self, count: int) -> list[Share]:
-        """Runs of columns with about equally many bins, of the dense and of the sparse ones."""
-        if count not in self._shares:
-            dense, starts = self._layout.dense[self.places], self.starts[self.places]
-            starts = np.append(starts, self.starts[-1])
-            bounds = pairwise(_even_bounds(starts, count)), pairwise(self._sparse_bounds(count))
-            self._shares[count] = [
-                Share(self._layout.spans(dense[first:stop]), int(starts[first]), sparse)
-                for (first, stop), sparse in zip(*bounds, strict=True)
-            ]
-        return self._shares[count]
-
-    def _sparse_bounds(self, count: int) -> list[int]:
-        layout = self._layout
-        if count == 1:
-            return [0, len(layout)]
-        drawn = layout.sparse
-        if self._draw != EVERY_COLUMN:
-            drawn = drawn & self._draw.takes(np.arange(len(layout)))
-        return _even_bounds(offsets_of(np.maximum(layout.edge_counts, 1) * drawn), count)
-
-
-def _even_bounds(starts: np.ndarray, count: int) -> list[int]:
-    inner = np.searchsorted(starts, np.arange(1, count) * starts[-1] // count)
-    return [0, *inner.tolist(), len(starts) - 1]
+    def of_trees(self, trees: int, further: tuple[int, ...] = ()) -> TreeLayouts:
+        """With every column drawn, and after them places of the `further` sizes."""
+        columns = np.array([*self.dense.tolist(), *[NO_COLUMN] * len(further)], np.int64)
+        sizes = np.array([*self.sizes(self.dense).tolist(), *further], np.int64)
+        rows = np.array([0, NO_LIMIT, 0], np.uint64), columns, offsets_of(sizes)
+        return TreeLayouts(*(np.tile(row, (trees, 1)) for row in rows), sizes)  # type: ignore[call-arg]

@@ -3,12 +3,14 @@
 import numpy as np
 from numba import uint64
 
-from spark_hist_boost.compiled import helper, kernel
+from spark_hist_boost.compiled import helper
+from spark_hist_boost.trees.hist.batch import SEARCHES, offer, sums_of
 from spark_hist_boost.trees.hist.gain import (
     NOTHING,
     Rules,
     Sums,
     added,
+    bars,
     children_score,
     direction_of,
     is_larger,
@@ -17,9 +19,12 @@ from spark_hist_boost.trees.hist.gain import (
     may_beat,
     plus,
     rank,
+    start_ranking,
+    within,
 )
 from spark_hist_boost.trees.hist.histogram import COLUMN_SHIFT, COUNT, KEY, key_bin
-from spark_hist_boost.trees.train.sampling import is_drawn
+from spark_hist_boost.trees.hist.layout import TreeLayouts, is_drawn
+from spark_hist_boost.trees.hist.pool import Search, bins_of
 
 # In place of the last bin that goes left.
 DEFAULT_BIN = -1
@@ -27,6 +32,7 @@ EVERY_VALUE = -2  # missing against the rest: values beyond those seen in this n
 _NONE = -3
 
 _TILE = 128  # cells that are ruled out together
+SPARE_WORDS = 5 * _TILE
 
 Cell = tuple[int, int, int, int]
 Threshold = tuple[Sums, int, bool]  # the left sums, the last bin on the left, and missing's side
@@ -83,62 +89,85 @@ def _is_hopeful(bins: np.ndarray, total: Sums, rules: Rules, bar: float, lefts: 
     return found
 
 
-@kernel
-def best_dense_thresholds(
-    bins: np.ndarray,
+@helper
+def search_dense(
+    work: Search,
+    layouts: TreeLayouts,
     spans: np.ndarray,
-    total: Sums,
-    rules: Rules,
-    draw: np.ndarray,
-    scores: np.ndarray,
-    columns: np.ndarray,
-) -> Threshold:
-    """Ranks the columns into `scores` and `columns`, and returns the first one's split."""
-    best, lefts = (NOTHING, _NONE, False), np.empty(3 * _TILE, np.int64)
-    for span in range(len(spans)):
-        column, start, stop = spans[span, 0], spans[span, 1], spans[span, 2]
-        own, bar = bins[start:stop], scores[-1]
-        if is_drawn(column, draw) and _is_hopeful(own, total, rules, bar, lefts):
-            run, missing = (start + 1, stop, stop), plus(NOTHING, bins, start)
-            score, split = _scan(bins, run, missing, NOTHING, total, column, rules, bar)
-            left, last, side = split
-            if last != _NONE and rank(score, column, scores, columns) == 0:
-                best = left, last - start if last >= 0 else last, side
-    return best
+    categorical: np.ndarray,
+    spare: np.ndarray,
+) -> None:
+    """The numeric columns whose bins lie in their tree's span."""
+    for place in range(work.batch.sizes[SEARCHES]):
+        search, best = work.batch.searches[place], work.best.info[place]
+        rules, total = within(work.rules, search), sums_of(best)
+        scores, columns, (parent, bar) = work.scores[place], work.columns[place], bars(total, rules)
+        start_ranking(bar, scores, columns)
+        for index in range(layouts.columns.shape[1]):
+            column = layouts.columns[search.tree, index]
+            start, stop = bins_of(work, place, layouts, spans, index)
+            bins, bar = work.pool.bins[start:stop], scores[-1]
+            if (
+                start == stop
+                or categorical[column]
+                or not _is_hopeful(bins, total, rules, bar, spare)
+            ):
+                continue
+            run, missing = (1, len(bins), len(bins)), plus(NOTHING, bins, 0)
+            score, (left, last, side) = _scan(
+                bins, run, missing, NOTHING, total, column, rules, bar
+            )
+            if last != _NONE:
+                rank(score, column, scores, columns)
+                if offer(best, score, parent, column, left):
+                    _write_mask(work.best.masks[place], last if last >= 0 else len(bins) - 1, side)
 
 
-@kernel
-def best_sparse_thresholds(
-    cells: np.ndarray,
-    total: Sums,
-    rules: Rules,
-    draw: np.ndarray,
-    scores: np.ndarray,
-    columns: np.ndarray,
-) -> Threshold:
-    """As `best_dense_thresholds`. Most columns are ruled out by vector instructions.
+@helper
+def search_sparse(
+    work: Search, edge_counts: np.ndarray, defaults: np.ndarray, spare: np.ndarray
+) -> None:
+    """Most columns are ruled out by vector instructions.
 
     It runs backwards, where the running sums of a column's cells above the default bin are those of
     right children. So a column needs only to equal those ranked already, to win the tie.
     """
-    best, bar, start = (NOTHING, _NONE, False), scores[-1], len(cells)
-    rights, hopeful = np.empty(4 * _TILE, np.int64), np.empty(_TILE, np.int64)
-    carried = (0, 0, 0, 0)
-    for stop in range(len(cells), 0, -_TILE):
-        first = max(stop - _TILE, 0)
-        carried = _sum_backwards(cells[first:stop], carried, rights)
-        if not _mark_hopeful(rights, stop - first, total, rules, bar, hopeful):
-            continue
-        for place in range(stop - 1, first - 1, -1):
-            if not hopeful[uint64(place - first)] or place >= start:
+    rights, hopeful = spare[: 4 * _TILE], spare[4 * _TILE :]
+    for place in range(work.batch.sizes[SEARCHES]):
+        search, best = work.batch.searches[place], work.best.info[place]
+        rules, total = within(work.rules, search), sums_of(best)
+        scores, columns, (parent, bar) = work.scores[place], work.columns[place], bars(total, rules)
+        start_ranking(bar, scores, columns)
+        entry = work.pool.entries[search.node]
+        cells = work.pool.cells[entry.first_cell : entry.first_cell + entry.cells]
+        start, carried = len(cells), (0, 0, 0, 0)
+        for stop in range(len(cells), 0, -_TILE):
+            first = max(stop - _TILE, 0)
+            carried = _sum_backwards(cells[first:stop], carried, rights)
+            if not _mark_hopeful(rights, stop - first, total, rules, bar, hopeful):
                 continue
-            column, (start, end) = cells[place, KEY] >> COLUMN_SHIFT, _cells_around(cells, place)
-            if is_drawn(column, draw):
-                score, threshold = _scan_sparse(cells, start, end, total, rules, bar)
-                if threshold[1] != _NONE:
-                    best = threshold if rank(score, column, scores, columns) == 0 else best
-                    bar = scores[-1] if columns[-1] < 0 else just_below(scores[-1])
-    return best
+            for cell in range(stop - 1, first - 1, -1):
+                if not hopeful[uint64(cell - first)] or cell >= start:
+                    continue
+                column, (start, end) = cells[cell, KEY] >> COLUMN_SHIFT, _cells_around(cells, cell)
+                if not is_drawn(column, work.batch.draws[place]):
+                    continue
+                score, (left, last, side) = _scan_sparse(cells, start, end, total, rules, bar)
+                if last == _NONE:
+                    continue
+                rank(score, column, scores, columns)
+                bar = scores[-1] if columns[-1] < 0 else just_below(scores[-1])
+                if offer(best, score, parent, column, left):
+                    if last < 0:
+                        last = defaults[column] if last == DEFAULT_BIN else edge_counts[column] + 1
+                    _write_mask(work.best.masks[place], last, side)
+
+
+@helper
+def _write_mask(mask: np.ndarray, last: int, missing_left: bool) -> None:
+    for byte in range(len(mask)):
+        mask[byte] = 0xFF00 >> min(max(last + 1 - 8 * byte, 0), 8) & 0xFF
+    mask[0] = mask[0] & 0x7F | 0x80 * missing_left
 
 
 @helper

@@ -4,13 +4,18 @@ Each tree has an order of the shard's rows, in which a node's rows lie together,
 split reorders its node's range and nothing else, so the ranges of its ancestors stay true.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 from numba import uint32, uint64
 
-from spark_hist_boost.compiled import kernel
+from spark_hist_boost.compiled import helper, kernel
+from spark_hist_boost.steps import bind
+from spark_hist_boost.trees.hist.histogram import COLUMN_SHIFT, key_bin
+from spark_hist_boost.trees.hist.layout import first_from
 
 # A node's record, int64: its tree, the ranges of its rows in and out of the bag, and its parent.
-TREE, START, STOP, UNUSED_START, UNUSED_STOP, PARENT = range(6)
+TREE, START, STOP, UNUSED_START, UNUSED_STOP, PARENT, FIELDS = range(7)
 
 MARKED_GO_LEFT = np.array([0, 1], np.uint8)
 _WINDOW = 1 << 16
@@ -21,7 +26,34 @@ def root_records(trees: int, bagged: int, rows: int) -> np.ndarray:
 
 
 def with_room(records: np.ndarray, nodes: int) -> np.ndarray:
-    return np.concatenate([records, np.empty((nodes, records.shape[1]), np.int64)])
+    return np.concatenate([records, np.empty((nodes, FIELDS), np.int64)])
+
+
+class NodeRows(NamedTuple):
+    order: np.ndarray  # uint32 (trees, rows)
+    records: np.ndarray
+    pairs: np.ndarray  # (trees, rows, 2): each row's gradient and hessian, as integers
+
+
+class SplitList(NamedTuple):
+    """A run of an iteration's splits. Split i makes the children `trees + 2 i` and the next."""
+
+    span: np.ndarray  # the number of the first, and of the one after the last
+    table: np.ndarray  # int64 (splits, 3): the node, its column, and its row of `masks`
+    masks: np.ndarray
+
+
+class Columns(NamedTuple):
+    """A shard's bins by column, and room to tell which side each row goes to."""
+
+    dense: np.ndarray  # ascending
+    bins: np.ndarray  # (dense columns, rows)
+    defaults: np.ndarray  # these four are of the sparse columns, as `sparse.py` stores them
+    keys: np.ndarray
+    cell_offsets: np.ndarray
+    cell_rows: np.ndarray
+    marks: np.ndarray  # by row, of the bins' type; zeros between uses
+    goes_left: np.ndarray  # by bin, or by mark
 
 
 def ranges_of(order: np.ndarray, record: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -30,7 +62,74 @@ def ranges_of(order: np.ndarray, record: np.ndarray) -> tuple[np.ndarray, np.nda
     return order[tree, start:stop], order[tree, unused_start:unused_stop]
 
 
-@kernel
+def split_marked(
+    marks: np.ndarray, order: np.ndarray, spare: np.ndarray, records: np.ndarray, *nodes: int
+) -> None:
+    """As `split_node`. The rows that have the mark 1 go left."""
+    bind(split_node, marks, MARKED_GO_LEFT, order, spare, records, *nodes)()
+
+
+@helper
+def split_rows(
+    columns: Columns,
+    order: np.ndarray,
+    spare: np.ndarray,
+    records: np.ndarray,
+    splits: SplitList,
+    applied: np.ndarray,
+) -> None:
+    """Apply the splits that are new. `applied` counts those that are not."""
+    for number in range(applied[0], splits.span[1]):
+        split, left = splits.table[number - splits.span[0]], len(order) + 2 * number
+        mask = splits.masks[split[2]]
+        place = _mark(columns, split[1], mask, 1)
+        bins = columns.marks if place < 0 else columns.bins[place]
+        split_node(bins, columns.goes_left, order, spare, records, split[0], left)
+        if place < 0:
+            _mark(columns, split[1], mask, 0)
+        applied[0] = number + 1
+
+
+@helper
+def find_sides(
+    columns: Columns, column: int, mask: np.ndarray, rows: np.ndarray, sides: np.ndarray
+) -> None:
+    """Whether each of these rows goes left."""
+    place = _mark(columns, column, mask, 1)
+    bins = columns.marks if place < 0 else columns.bins[place]
+    for i in range(len(rows)):
+        sides[i] = columns.goes_left[bins[rows[i]]]
+    _mark(columns, column, mask, 0)
+
+
+@helper
+def _mark(columns: Columns, column: int, mask: np.ndarray, mark: int) -> int:
+    """Fill `goes_left`, and return a dense column's place.
+
+    A sparse column has none. Its rows that leave the default bin's side get the mark instead.
+    """
+    place = first_from(columns.dense, column)
+    if place < len(columns.dense) and columns.dense[place] == column:
+        for own in range(len(columns.goes_left)):
+            columns.goes_left[own] = _bit(mask, own)
+        return place
+    default = _bit(mask, np.int64(columns.defaults[column]))
+    columns.goes_left[0], columns.goes_left[1] = default, 1 - default
+    cell = first_from(columns.keys, column << COLUMN_SHIFT)
+    while cell < len(columns.keys) and columns.keys[cell] >> COLUMN_SHIFT == column:
+        if _bit(mask, key_bin(columns.keys[cell])) != default:
+            for entry in range(columns.cell_offsets[cell], columns.cell_offsets[cell + 1]):
+                columns.marks[columns.cell_rows[entry]] = mark
+        cell += 1
+    return -1
+
+
+@helper
+def _bit(mask: np.ndarray, place: int) -> int:
+    return np.int64(mask[place >> 3]) >> 7 - (place & 7) & 1
+
+
+@helper
 def split_node(
     bins: np.ndarray,
     goes_left: np.ndarray,
@@ -38,12 +137,13 @@ def split_node(
     spare: np.ndarray,
     records: np.ndarray,
     node: int,
+    left: int,
 ) -> None:
-    """`bins` is by row, and `goes_left` by bin. The children get the last two records.
+    """`bins` is by row, and `goes_left` by bin. The children get the records from `left` on.
 
     Only the low 32 bits of an item of `order` name its row.
     """
-    tree, left = records[node, TREE], len(records) - 2
+    tree = records[node, TREE]
     records[left, TREE] = records[left + 1, TREE] = tree
     records[left, PARENT] = records[left + 1, PARENT] = node
     rows = order[tree]

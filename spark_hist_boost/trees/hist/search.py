@@ -1,89 +1,76 @@
-"""The best columns for one node, from its histogram.
+"""From a batch's built histograms to the best splits among one worker's share of the columns.
 
 Sums stay integers until a score is computed, so equal row sets have equal scores. Ties go to the
 lowest column, then the lowest bin.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
-from spark_hist_boost.trees.hist.category_splits import best_categories
-from spark_hist_boost.trees.hist.gain import Rules, Sums, bars
-from spark_hist_boost.trees.hist.histogram import Histogram
-from spark_hist_boost.trees.hist.layout import Layout, Spans
-from spark_hist_boost.trees.hist.numeric_splits import (
-    DEFAULT_BIN,
-    EVERY_VALUE,
-    Threshold,
-    best_dense_thresholds,
-    best_sparse_thresholds,
-)
-from spark_hist_boost.trees.train.protocol import Found
+from spark_hist_boost.steps import Step, bind
+from spark_hist_boost.trees.hist import pool
+from spark_hist_boost.trees.hist.batch import NO_COLUMN, Batch, Splits
+from spark_hist_boost.trees.hist.category_splits import search_categories
+from spark_hist_boost.trees.hist.gain import Rules
+from spark_hist_boost.trees.hist.histogram import Histograms
+from spark_hist_boost.trees.hist.layout import Layout, Share, TreeLayouts
+from spark_hist_boost.trees.hist.numeric_splits import SPARE_WORDS, search_dense, search_sparse
+
+_WHOLE = Share()
 
 
-class Candidate(NamedTuple):
-    score: float  # of the two children; splits are compared by it, since a gain is rounded again
-    gain: float
-    column: int
-    left: Sums  # these two hold only for the best candidate
-    goes_left: np.ndarray  # by bin
-    threshold: float = np.nan  # as in `Found`
+class Searcher:
+    """It lists steps only for the kinds of column that the layouts have."""
 
+    def __init__(
+        self,
+        layout: Layout,
+        layouts: TreeLayouts,
+        batch: Batch,
+        built: Histograms,
+        best: Splits,
+        memory: tuple[np.ndarray, int],
+        share: Share = _WHOLE,
+        ranks: int = 1,
+    ) -> None:
+        """`built` is stacked. `memory` is the pool's `held`, and the bytes that it may take."""
+        self._layout, self.layouts, self.batch, self.best = layout, layouts, batch, best
+        self._built, self._share, self._sparse_share = built, share, layout.sparse_share(share)
+        self._has_cells, capacity = bool(built.cells.size), len(batch.builds)
+        cells = self._sparse_share[2] * self._has_cells
+        self.pool = pool.Pool.empty(memory[0], capacity, built.dense.shape[2], cells, memory[1])
+        self._spans = layouts.spans(share)
+        self.scores = np.zeros((3, capacity, ranks))  # by kind: dense, categorical and sparse
+        self.columns = np.full(self.scores.shape, NO_COLUMN)
 
-def best_columns(
-    layout: Layout, histogram: Histogram, spans: Spans, rules: Rules, draw: np.ndarray, count: int
-) -> list[Candidate]:
-    """Up to `count`, the best first. Only the kernels of the kinds at hand get compiled."""
-    total = tuple(histogram.total.tolist())
-    parent, bar = bars(total, rules)
-    scores, columns = np.full((3, count), bar), np.full((3, count), -1)
-    splits = {}
-    if len(spans.numeric):
-        ranking = rules, draw, scores[0], columns[0]
-        threshold = best_dense_thresholds(histogram.dense, spans.numeric, total, *ranking)
-        splits[0] = _sides(layout, columns[0, 0], threshold)
-    if len(histogram.cells):
-        threshold = best_sparse_thresholds(
-            histogram.cells, total, rules, draw, scores[1], columns[1]
+    def redraw(self, draws: np.ndarray) -> None:
+        """At the start of an iteration."""
+        self.layouts.redraw(draws)
+        self._spans[:] = self.layouts.spans(self._share)
+
+    def summing_steps(self) -> list[Step]:
+        """They bring the searched nodes' histograms into the pool."""
+        own, built = (self.pool, self.batch), self._built
+        added = bind(pool.add_built, *own, built, self._spans)
+        subtracted = bind(pool.subtract_siblings, *own, self.best)
+        if not self._has_cells:
+            return [added, subtracted]
+        merged = bind(pool.add_built_cells, *own, built, self._sparse_share)
+        return [added, merged, subtracted, bind(pool.subtract_siblings_cells, *own)]
+
+    def searching_steps(self, rules: Rules) -> list[Step]:
+        layout, spare, steps = self._layout, np.empty(SPARE_WORDS, np.int64), list[Step]()
+        numeric, categorical, sparse = (
+            pool.Search(self.batch, self.pool, rules, self.best, *ranking)
+            for ranking in zip(self.scores, self.columns, strict=True)
         )
-        splits[1] = _sides(layout, columns[1, 0], threshold)
-    if len(spans.categorical):
-        goes_left = np.empty(layout.widest, np.bool_)
-        ranking = rules, draw, scores[2], columns[2]
-        left = best_categories(histogram.dense, spans.categorical, total, *ranking, goes_left)
-        splits[2] = left, goes_left
-    candidates = [
-        Candidate(score, score - parent, column, *split)
-        for kind, split in splits.items()
-        for score, column in zip(scores[kind].tolist(), columns[kind].tolist(), strict=True)
-        if column >= 0
-    ]
-    return ranked(candidates)[:count]
-
-
-def ranked(candidates: list[Candidate]) -> list[Candidate]:
-    return sorted(candidates, key=lambda each: (-each.score, each.column))
-
-
-def as_found(layout: Layout, histograms: list[Histogram], best: list[list[Candidate]]) -> Found:
-    """`best` has each node's candidates, ranked."""
-    found = Found.nothing(len(histograms), layout.mask_bytes)
-    for place, (histogram, candidates) in enumerate(zip(histograms, best, strict=True)):
-        found.totals[place], found.sizes[place] = histogram.total, histogram.nbytes
-        for first in candidates[:1]:
-            found.scores[place], found.gains[place] = first.score, first.gain
-            found.lefts[place], found.masks[place] = first.left, np.packbits(first.goes_left)
-            found.columns[place], found.thresholds[place] = first.column, first.threshold
-    return found
-
-
-def _sides(layout: Layout, column: int, threshold: Threshold) -> tuple[Sums, np.ndarray]:
-    left, last, missing_left = threshold
-    if last == DEFAULT_BIN:
-        last = int(layout.defaults[column])
-    elif last == EVERY_VALUE:
-        last = int(layout.edge_counts[column]) + 1
-    goes_left = np.zeros(layout.widest, np.bool_)
-    goes_left[: last + 1], goes_left[0] = True, missing_left
-    return left, goes_left
+        dense, columns = (self.layouts, self._spans, layout.is_categorical), self.layouts.columns
+        kinds = layout.is_categorical[columns[columns != NO_COLUMN]]
+        if not kinds.all():
+            steps.append(bind(search_dense, numeric, *dense, spare))
+        if kinds.any():
+            ranked = np.empty(min(rules.max_categories, layout.widest) + 1, np.int64)
+            keys = np.empty(len(ranked))
+            steps.append(bind(search_categories, categorical, *dense, ranked, keys))
+        if self._has_cells:
+            steps.append(bind(search_sparse, sparse, layout.edge_counts, layout.defaults, spare))
+        return steps

@@ -3,16 +3,19 @@
 The shard numbers only the cells that it has entries in.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 from numba import uint64
 
 from spark_hist_boost.collective.roles import Store
-from spark_hist_boost.compiled import add_lanes, kernel, lowest_bit, prefetch
+from spark_hist_boost.compiled import add_lanes, helper, kernel, lowest_bit, prefetch
 from spark_hist_boost.data.runs import offsets_of
+from spark_hist_boost.trees.hist.batch import BUILDS, Batch
 from spark_hist_boost.trees.hist.dense import aligned_zeros
-from spark_hist_boost.trees.hist.histogram import COLUMN_SHIFT, COUNT, KEY, bin_of
-from spark_hist_boost.trees.hist.layout import Layout
-from spark_hist_boost.trees.train.sampling import is_drawn
+from spark_hist_boost.trees.hist.histogram import COLUMN_SHIFT, COUNT, KEY, Histograms
+from spark_hist_boost.trees.hist.layout import Layout, is_drawn
+from spark_hist_boost.trees.hist.partition import START, STOP, TREE, NodeRows
 
 _AHEAD = 6  # rows to prefetch
 _CACHED_WORDS = 1 << 19  # more sums than these are far enough from the CPU to be worth prefetching
@@ -30,29 +33,38 @@ def lay_out_sparse(layout: Layout, lengths: np.ndarray, cells: np.ndarray, store
     store["row_offsets"], store["row_cells"] = row_offsets, cells
 
 
-class SparseColumns:
-    def __init__(self, store: Store) -> None:
-        self._keys = store["keys"]
-        self._cell_offsets, self._cell_rows = store["cell_offsets"], store["cell_rows"]
-        self._row_offsets, self._row_cells = store["row_offsets"], store["row_cells"]
-        self._sums = aligned_zeros(4 * len(self._keys))
-        self._touched = np.zeros(len(self._keys) // 64 + 1, np.uint64)  # a bit for each cell
-        self._listed = np.empty(len(self._keys), np.uint32)
+class SparseRows(NamedTuple):
+    """The cells of each row, and room to sum them in."""
 
-    def cells(self, rows: np.ndarray, pairs: np.ndarray, draw: np.ndarray) -> np.ndarray:
-        """The sparse part of a histogram, for the columns in `draw`."""
-        _add_rows(self._row_offsets, self._row_cells, rows, pairs, self._sums, self._touched)
-        listed = self._listed[: _list_touched(self._touched, self._listed)]
-        out = np.empty((len(listed), 4), np.int64)
-        out.resize((_collect(self._sums, listed, self._keys, draw, out), 4), refcheck=False)
-        return out
+    keys: np.ndarray
+    offsets: np.ndarray
+    cells: np.ndarray
+    sums: np.ndarray  # four words for each cell; zeros between uses
+    touched: np.ndarray  # a bit for each cell; likewise
+    listed: np.ndarray
 
-    def rows_in(self, column: int, bins: np.ndarray) -> np.ndarray:
-        """The rows that are stored in one of a column's bins. `bins` is a mask."""
-        start, stop = np.searchsorted(self._keys, np.array([column, column + 1]) << COLUMN_SHIFT)
-        offsets = self._cell_offsets[start : stop + 1]
-        wanted = np.repeat(bins[bin_of(self._keys[start:stop])], np.diff(offsets))
-        return self._cell_rows[offsets[0] : offsets[-1]][wanted]
+    @classmethod
+    def of(cls, store: Store) -> "SparseRows":
+        count = len(keys := store["keys"])
+        spare = np.zeros(count // 64 + 1, np.uint64), np.empty(count, np.uint32)
+        return cls(keys, store["row_offsets"], store["row_cells"], aligned_zeros(4 * count), *spare)
+
+
+@helper
+def build_cells(
+    sparse: SparseRows, rows: NodeRows, batch: Batch, draws: np.ndarray, out: Histograms
+) -> None:
+    """The sparse part of each histogram, for the columns that were drawn for its tree."""
+    for build in range(batch.sizes[BUILDS]):
+        record, first = rows.records[batch.builds[build, 0]], out.bounds[build]
+        own, pairs = (
+            rows.order[record[TREE], record[START] : record[STOP]],
+            rows.pairs[record[TREE]],
+        )
+        _add_rows(sparse.offsets, sparse.cells, own, pairs, sparse.sums, sparse.touched)
+        listed = sparse.listed[: _list_touched(sparse.touched, sparse.listed)]
+        count = _collect(sparse.sums, listed, sparse.keys, draws[record[TREE]], out.cells[first:])
+        out.bounds[build + 1] = first + count
 
 
 @kernel
@@ -104,7 +116,7 @@ def _transpose(
             next_places[cells[entry]] += 1
 
 
-@kernel
+@helper
 def _add_rows(
     offsets: np.ndarray,
     cells: np.ndarray,
@@ -123,7 +135,7 @@ def _add_rows(
         for line in range(uint64(3)):
             prefetch(cells, uint64(offsets[ahead]) + uint64(16) * line)
         row = uint64(rows[i])
-        lanes = (pairs[row, 0], pairs[row, 1], 1, 0)
+        lanes = (np.int64(pairs[row, 0]), np.int64(pairs[row, 1]), 1, 0)
         own = range(uint64(offsets[row]), uint64(offsets[row + uint64(1)]))
         if distant:
             ahead = uint64(rows[min(i + 1, len(rows) - 1)])
@@ -139,7 +151,7 @@ def _add_rows(
         touched[cell >> uint64(6)] |= has_rows << (cell & uint64(63))
 
 
-@kernel
+@helper
 def _list_touched(touched: np.ndarray, listed: np.ndarray) -> int:
     """Leaves `touched` all zeros."""
     used = uint64(0)
@@ -148,10 +160,10 @@ def _list_touched(touched: np.ndarray, listed: np.ndarray) -> int:
         while word:
             listed[used] = place * uint64(64) + lowest_bit(word)
             word, used = word & (word - uint64(1)), used + uint64(1)
-    return int(used)
+    return np.int64(used)
 
 
-@kernel
+@helper
 def _collect(
     sums: np.ndarray, listed: np.ndarray, keys: np.ndarray, draw: np.ndarray, out: np.ndarray
 ) -> int:
@@ -169,4 +181,4 @@ def _collect(
             sums[cell * uint64(4) + lane] = 0
         out[used, KEY] = key = keys[cell]
         used += uint64(is_drawn(key >> COLUMN_SHIFT, draw))
-    return int(used)
+    return np.int64(used)

@@ -40,6 +40,10 @@ NODE_SCHEMA = pa.schema(
 )
 
 
+def node_table(nodes: Sequence[TreeNode]) -> pa.Table:
+    return pa.Table.from_pylist([node._asdict() for node in nodes], NODE_SCHEMA)
+
+
 @dataclass(frozen=True)
 class Ensemble:
     nodes: pa.Table  # NODE_SCHEMA; tree after tree, each in preorder, which fixes its shape
@@ -54,9 +58,15 @@ class Ensemble:
         initial_scores: np.ndarray,
         vocabularies: Mapping[int, pa.Array],
     ) -> "Ensemble":
-        table = pa.Table.from_pylist([node._asdict() for node in nodes], NODE_SCHEMA)
-        used = {node.feature for node in nodes}
-        return cls(table, initial_scores, {s: v for s, v in vocabularies.items() if s in used})
+        return cls.of_table(node_table(nodes), initial_scores, vocabularies)
+
+    @classmethod
+    def of_table(
+        cls, nodes: pa.Table, initial_scores: np.ndarray, vocabularies: Mapping[int, pa.Array]
+    ) -> "Ensemble":
+        """It keeps only the vocabularies that a split needs."""
+        used = set(nodes["feature"].unique().to_pylist())
+        return cls(nodes, initial_scores, {s: v for s, v in vocabularies.items() if s in used})
 
     def column(self, name: str) -> np.ndarray:
         return self.nodes[name].to_numpy()

@@ -1,19 +1,40 @@
-"""A shard of the data-parallel learner: all columns of some rows."""
+"""Data-parallel training: a shard has all columns of some rows, and their histograms are summed.
+
+Among linked workers, each sums and searches its own share of the columns, and they then take the
+best of their splits. Within a host that is two barriers a batch, and no Python. Otherwise the
+driver gets the sums, and searches them by the same steps.
+"""
 
 from collections.abc import Iterable
+from functools import reduce
 
 import numpy as np
 
+from spark_hist_boost.collective.communicator import Communicator
 from spark_hist_boost.collective.message import Message
 from spark_hist_boost.collective.roles import Store
+from spark_hist_boost.compiled import helper
 from spark_hist_boost.data.blocks import ArrayBlock, concatenate
 from spark_hist_boost.data.row_coder import needs_ordering, row_order
-from spark_hist_boost.trees.columns import Marks, lay_out_columns
-from spark_hist_boost.trees.cpu_shard import CpuShard
-from spark_hist_boost.trees.hist.histogram import as_message
+from spark_hist_boost.steps import Step, bind
+from spark_hist_boost.trees.hist.batch import (
+    BUILDS,
+    SEARCHES,
+    Batch,
+    Splits,
+    better_splits,
+    for_one_worker,
+)
+from spark_hist_boost.trees.hist.gain import Rules
+from spark_hist_boost.trees.hist.histogram import Histograms, add_histograms
+from spark_hist_boost.trees.hist.layout import Share
+from spark_hist_boost.trees.hist.pool import add_bins
+from spark_hist_boost.trees.hist.search import Searcher
+from spark_hist_boost.trees.train.booster import Shards, Strategy
+from spark_hist_boost.trees.train.cpu_shard import CpuShard, lay_out_columns
+from spark_hist_boost.trees.train.grower import Grower
 from spark_hist_boost.trees.train.problem import Problem
-from spark_hist_boost.trees.train.protocol import Request
-from spark_hist_boost.trees.train.shard import lay_out_state
+from spark_hist_boost.trees.train.shard import TreeShard, lay_out_state
 
 
 def joined_rows(problem: Problem, blocks: Iterable[ArrayBlock]) -> ArrayBlock:
@@ -28,12 +49,124 @@ def lay_out(problem: Problem, blocks: Iterable[ArrayBlock], store: Store) -> Non
 
 
 class DataShard(CpuShard):
+    grows_without_python = True
+
     def __init__(self, problem: Problem, store: Store) -> None:
         super().__init__(problem, store, problem.layout)
 
-    def _report(self, request: Request) -> Message:
-        histograms = [self._histogram(node, request) for node in request.builds[:, 0].tolist()]
-        return as_message(histograms, sparse=self._layout.has_sparse)
 
-    def _marks(self, node: np.ndarray, column: int, bits: np.ndarray) -> Marks:
-        return self._columns.marks(column, bits)
+class DataParallel(Strategy):
+    def __init__(
+        self,
+        problem: Problem,
+        grower: Grower,
+        shards: Shards,
+        shard: TreeShard,
+        communicator: Communicator,
+    ) -> None:
+        layout, team, capacity = problem.layout, communicator.team, grower.pace.capacity
+        self._layout, self._grower, self._communicator = layout, grower, communicator
+        self._shards, self._shard = shards, shard
+        sizes = capacity, layout.dense_bins, layout.sparse_cells
+        self._built = Histograms.stacked(communicator.shared, *sizes)
+        self.best = Splits.stacked(communicator.shared, capacity, layout.mask_bytes)
+        # A host outside the core has no share. With several, the leader has each host's sums.
+        parts = communicator.network.core * team.size
+        first = team.host * team.size + team.rank
+        share = Share(min(first, parts), min(first + 1, parts), parts)
+        summed = self._built.of(slice(None if team.hosts == 1 else 1))
+        own = shard.layouts, grower.batch, summed, self.best.of(team.rank)
+        self._searcher = Searcher(layout, *own, (grower.held, grower.pool_bytes), share)
+
+    def begin(self, opening: Message | None) -> None:
+        if opening is None:  # the steps ask no questions, so the gradients must be right by now
+            self._shards.ask({})
+        self._searcher.redraw(self._grower.sampler.draws)
+
+    def steps(self, rules: Rules, scale: np.ndarray) -> list[Step]:
+        communicator, batch, searcher = self._communicator, self._grower.batch, self._searcher
+        team, barrier = communicator.team, communicator.barrier
+        building = [
+            self._shard.splitting_step(self._grower.splits),
+            *self._shard.building_steps(batch, self._built.of(team.rank), scale),
+            *barrier,
+        ]
+        searching = [*searcher.summing_steps(), *searcher.searching_steps(rules), *barrier]
+        if team.hosts > 1:
+            building += [bind(_add_to_leader, batch, self._built.dense, team.rank), *barrier]
+            building += communicator.on_leader(self._sum_between_hosts)
+            searching += communicator.on_leader(self._choose_between_hosts)
+        return building + searching
+
+    def _sum_between_hosts(self) -> None:
+        """Leaves the sums of this host's share in the leader's histograms."""
+        network, layout, batch = self._communicator.network, self._layout, self._grower.batch
+        trees, own = batch.builds[: batch.sizes[BUILDS], 1], self._built.of(0)
+        no_bins, cells = np.zeros((len(trees), 2), int), (0, len(layout)) * layout.has_sparse
+        workers = map(self._built.of, range(self._communicator.team.size))
+        own.load(reduce(add_histograms, (each.packed(no_bins, cells) for each in workers)), no_bins)
+
+        def place(first: int, stop: int) -> tuple[np.ndarray, tuple[int, ...]]:
+            share = Share(first, stop, network.core)
+            columns = layout.sparse_share(share) * layout.has_sparse
+            return self._searcher.layouts.spans(share, trees), columns
+
+        def add(first: int, stop: int, theirs: Message) -> None:
+            spans, columns = place(first, stop)
+            own.load(add_histograms(own.packed(spans, columns), theirs), spans)
+
+        network.reduce_scatter(lambda *shares: own.packed(*place(*shares)), add)
+
+    def _choose_between_hosts(self) -> None:
+        count, network = int(self._grower.batch.sizes[SEARCHES]), self._communicator.network
+        workers = map(self.best.of, range(self._communicator.team.size))
+        ours = reduce(better_splits, (each.packed(count) for each in workers))
+        self.best.of(0).load(network.allreduce(ours, better_splits), count)
+
+
+@helper
+def _add_to_leader(batch: Batch, dense: np.ndarray, rank: int) -> None:
+    """Each of a host's workers adds up its own slice of the bins."""
+    workers, bins = dense.shape[0], dense.shape[2]
+    first, stop = bins * rank // workers, bins * (rank + 1) // workers
+    for build in range(batch.sizes[BUILDS]):
+        for worker in range(1, workers):
+            add_bins(dense[0, build, first:], -1, dense[worker, build, first:stop], 1)
+
+
+class SumOnDriver(Strategy):
+    """The roots' histograms come with the opening, which saves a round."""
+
+    def __init__(self, problem: Problem, grower: Grower, shards: Shards) -> None:
+        layout, capacity = problem.layout, grower.pace.capacity
+        self._grower, self._shards, self._trees = grower, shards, np.arange(problem.outputs)
+        built = Histograms.stacked(for_one_worker, capacity, layout.dense_bins, layout.sparse_cells)
+        self.best = Splits.stacked(for_one_worker, capacity, layout.mask_bytes)
+        own = layout.of_trees(problem.outputs), grower.batch, built, self.best.of(0)
+        self._searcher = Searcher(layout, *own, (grower.held, grower.pool_bytes))
+        self._built = built.of(0)
+        self._roots: Message | None = None
+
+    def opening_questions(self) -> Message:
+        pace = self._grower.pace
+        size = len(self._trees) * (pace.dense_bytes + pace.sparse_bytes)
+        fits = len(self._trees) == 1 or (
+            len(self._trees) < pace.capacity and size < pace.batch_bytes
+        )
+        return {"builds": np.column_stack([self._trees] * 2)} if fits else {}
+
+    def begin(self, opening: Message | None) -> None:
+        self._roots = opening if opening and "totals" in opening else None
+        self._searcher.redraw(self._grower.sampler.draws)
+
+    def steps(self, rules: Rules, scale: np.ndarray) -> list[Step]:
+        return [
+            self._fetch,
+            *self._searcher.summing_steps(),
+            *self._searcher.searching_steps(rules),
+        ]
+
+    def _fetch(self) -> None:
+        builds = self._grower.batch.packed()["builds"]
+        sums, self._roots = self._roots or self._shards.ask({"builds": builds}), None
+        self._built.load(sums, self._searcher.layouts.spans(Share(), builds[:, 1]))

@@ -1,78 +1,111 @@
-"""Voting: a search takes two rounds, and only a few columns' histograms travel.
+"""Voting: a search takes two exchanges, and only a few columns' histograms travel.
 
 In the first, each shard searches its own rows and nominates its best columns for each node. Those
-with the greatest gain in sum are elected. The second round merges their bins that have rows,
+with the greatest gain in sum are elected. The second merges their bins that have rows,
 and finds the split as usual. So the trees depend on how the rows are shared out.
 """
 
 import math
+from functools import partial
 
 import numpy as np
 
 from spark_hist_boost.collective.message import Message
-from spark_hist_boost.collective.roles import Exchange, Owner, Store
-from spark_hist_boost.trees.hist.gain import Rules
-from spark_hist_boost.trees.hist.histogram import (
-    COUNT,
-    KEY,
-    NO_CELLS,
-    Histogram,
-    as_message,
-    bin_of,
+from spark_hist_boost.collective.roles import Store, expected
+from spark_hist_boost.data.runs import offsets_of
+from spark_hist_boost.steps import Step
+from spark_hist_boost.trees.hist.batch import (
+    NO_COLUMN,
+    NO_NODE,
+    SEARCHES,
+    Batch,
+    Splits,
+    for_one_worker,
 )
-from spark_hist_boost.trees.hist.layout import Layout, Spans, TreeLayout
-from spark_hist_boost.trees.hist.search import best_columns
-from spark_hist_boost.trees.own_histograms import OwnHistograms
-from spark_hist_boost.trees.owner import find_splits
-from spark_hist_boost.trees.parallel.data import DataShard
+from spark_hist_boost.trees.hist.gain import Rules
+from spark_hist_boost.trees.hist.histogram import CELLS, COUNT, KEY, Histograms, bin_of, within
+from spark_hist_boost.trees.hist.layout import Layout, TreeLayouts
+from spark_hist_boost.trees.hist.search import Searcher
+from spark_hist_boost.trees.parallel.local_search import SEARCHING, SearchingShard, search_question
+from spark_hist_boost.trees.train.booster import Shards, Strategy
+from spark_hist_boost.trees.train.grower import Grower
 from spark_hist_boost.trees.train.problem import Problem
 from spark_hist_boost.trees.train.protocol import Request
-from spark_hist_boost.trees.train.reports import passed_on, raise_fault
+from spark_hist_boost.trees.train.reports import MAXIMA
 
-VOTES = "votes"  # float64 (nominations, 3): the node's place in the search, the column, its gain
+VOTES = "votes"  # float64 (nominations, 3): the node's place in the batch, the column, its gain
+_SIZES = f"{MAXIMA}.sizes"
 _ELECTED = "elected"  # int64 (searched nodes, top_k): columns, ascending, then -1 for the rest
 _NOMINEES_A_SEAT = 5  # a nomination is a few bytes, and a missing one counts as no gain at all
 _RIVAL = 2 / 3  # a column with less than this share of the leader's votes is not worth its bytes
-_NO_BINS = np.empty((0, 3), np.int64)
 
 
-def ask_by_vote(exchange: Exchange, request: Request) -> Message:
-    election = exchange.ask(request.packed())
-    raise_fault(election)
-    if not len(request.searches.nodes):
-        return election
-    found = exchange.ask(request._replace(asked={_ELECTED: election.pop(_ELECTED)}).packed())
-    return found | election | {"sizes": election["sizes"] // exchange.costs.workers}
+class Voting(Strategy):
+    def __init__(self, problem: Problem, grower: Grower, shards: Shards) -> None:
+        self._problem, self._grower, self._shards = problem, grower, shards
+        self.best = Splits.stacked(for_one_worker, grower.pace.capacity, problem.layout.mask_bytes)
+
+    def steps(self, rules: Rules, scale: np.ndarray) -> list[Step]:
+        return [partial(self._vote, rules)]
+
+    def _vote(self, rules: Rules) -> None:
+        grower, count = self._grower, int(self._grower.batch.sizes[SEARCHES])
+        election = self._shards.ask(question := search_question(grower))
+        elected = _elect(election[VOTES], count, self._problem.settings.top_k)
+        # Without a pool, a shard may have lost the histograms since the first question.
+        sums = self._shards.ask(({} if grower.pool_bytes else question) | {_ELECTED: elected})
+        _search_elected(self._problem.layout, grower.batch, elected, sums, rules, self.best.of(0))
+        self.best.info["size"][0, :count] = election[_SIZES]
 
 
-class VotingShard(DataShard):
+class VotingShard(SearchingShard):
     def __init__(self, problem: Problem, store: Store) -> None:
-        super().__init__(problem, store)
-        self._own = OwnHistograms()
+        super().__init__(problem, store, problem.layout)
+        self._ranks = _NOMINEES_A_SEAT * problem.settings.top_k
 
-    def _report(self, request: Request) -> Message:
-        if _ELECTED not in request.asked:
-            self._own.trim(request)
-        histograms = self._own.searched(request, self._histogram)
-        trees = [self._layout.of_tree(draw) for draw in request.draws[request.searches.outputs]]
-        if _ELECTED not in request.asked:
-            return self._nominations(request, histograms, trees)
-        elected = (columns[columns >= 0] for columns in request.asked[_ELECTED])
-        listed = zip(histograms, trees, elected, strict=True)
-        return as_message([_listed(self._layout, *each) for each in listed], sparse=True)
+    def _rules(self, scale: np.ndarray) -> Rules:
+        return _for_share(super()._rules(scale), self._rows.training / self._problem.rows)
 
-    def _nominations(
-        self, request: Request, histograms: list[Histogram], trees: list[TreeLayout]
-    ) -> Message:
-        problem, votes = self._problem, []
-        listed = zip(histograms, trees, problem.rules_by_search(request), strict=True)
-        for place, (histogram, tree, whole) in enumerate(listed):
-            rules = _for_share(whole, self._rows.training / problem.rows)
-            search = histogram, tree.shares(1)[0].spans, rules, request.searches.draws[place]
-            best = best_columns(problem.layout, *search, _NOMINEES_A_SEAT * problem.settings.top_k)
-            votes += [(place, candidate.column, candidate.gain) for candidate in best]
-        sizes = np.array([histogram.nbytes for histogram in histograms], np.int64)
-        return {VOTES: np.array(votes, float).reshape(-1, 3), "sizes": sizes}
+    def _for_strategy(self, request: Request) -> Message:
+        if _ELECTED not in request.asked:
+            return _nominations(self._searched(request)) if SEARCHING in request.asked else {}
+        searcher = self._summed(request) if SEARCHING in request.asked else self._searcher
+        assert searcher is not None
+        totals, answer = [], {}
+        for place, columns in enumerate(request.asked[_ELECTED]):
+            total, bins = self._bins_of(searcher, place, columns[columns != NO_COLUMN])
+            filled = np.flatnonzero(bins[:, COUNT])
+            answer[f"{place}.{CELLS}"] = np.column_stack([bins[filled], filled])
+            totals.append(total)
+        return answer | {"totals": np.array(totals)}
+
+    def _bins_of(
+        self, searcher: Searcher, place: int, columns: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A searched node's total, and all bins of these columns, one column after another."""
+        search, layout, parts = searcher.batch.searches[place], self._layout, []
+        total, dense, cells = searcher.pool.histogram_of(search["node"])
+        for column, size in zip(columns.tolist(), layout.sizes(columns).tolist(), strict=True):
+            if layout.sparse[column]:
+                bins, own = np.zeros((size, 3), np.int64), within(cells, column, column + 1)
+                bins[bin_of(own[:, KEY])] = own[:, :KEY]
+                bins[layout.defaults[column]] = total - bins.sum(axis=0)
+            else:
+                first = self.layouts.starts[search["tree"], layout.dense.searchsorted(column)]
+                bins = dense[first : first + size]
+            parts.append(bins)
+        return total, np.concatenate([dense[:0], *parts])
+
+
+def _nominations(searcher: Searcher) -> Message:
+    best, votes = searcher.best.info[: searcher.batch.sizes[SEARCHES]], [np.empty((0, 3))]
+    for place, parent_score in enumerate(best["parent_score"].tolist()):
+        scores, columns = searcher.scores[:, place], searcher.columns[:, place]
+        scores, columns = scores[columns != NO_COLUMN], columns[columns != NO_COLUMN]
+        kept = np.lexsort((columns, -scores))[: searcher.scores.shape[2]]
+        gains = scores[kept] - parent_score
+        votes.append(np.column_stack([np.full(len(kept), place), columns[kept], gains]))
+    return {VOTES: np.concatenate(votes), _SIZES: best["size"].copy()}
 
 
 def _for_share(rules: Rules, share: float) -> Rules:
@@ -85,43 +118,26 @@ def _for_share(rules: Rules, share: float) -> Rules:
     )
 
 
-def _listed(
-    layout: Layout, histogram: Histogram, tree: TreeLayout, columns: np.ndarray
-) -> Histogram:
-    """The columns' bins that have rows, as cells whose keys are their places among all of them."""
-    parts = [_NO_BINS]
-    for column, size in zip(columns.tolist(), layout.sizes(columns).tolist(), strict=True):
-        if layout.sparse[column]:
-            bins, cells = np.zeros((size, 3), np.int64), histogram.cells_of(column, column + 1)
-            bins[bin_of(cells[:, KEY])] = cells[:, :KEY]
-            bins[layout.defaults[column]] = histogram.total - bins.sum(axis=0)
-        else:
-            bins = histogram.dense[tree.starts[layout.dense.searchsorted(column)] :][:size]
-        parts.append(bins)
-    bins = np.concatenate(parts)
-    places = np.flatnonzero(bins[:, COUNT])
-    return Histogram(histogram.total, _NO_BINS, np.column_stack([bins[places], places]))
-
-
-def _spread(merged: Message, place: int, spans: Spans) -> Histogram:
-    """The reverse of `_listed`."""
-    listed, bins = Histogram.received(merged, place), np.zeros((spans.bins, 3), np.int64)
-    bins[listed.cells[:, KEY]] = listed.cells[:, :KEY]
-    return Histogram(listed.total, bins, NO_CELLS)
-
-
-class VotingOwner(Owner):
-    def __init__(self, problem: Problem) -> None:
-        self._problem = problem
-
-    def settle(self, message: Message, merged: Message) -> Message:
-        request = Request.unpacked(message)
-        if _ELECTED not in request.asked:
-            elected = _elect(merged[VOTES], len(merged["sizes"]), self._problem.settings.top_k)
-            return passed_on(merged) | {_ELECTED: elected, "sizes": merged["sizes"]}
-        spans = [self._problem.layout.spans(own[own >= 0]) for own in request.asked[_ELECTED]]
-        histograms = [_spread(merged, place, own) for place, own in enumerate(spans)]
-        return find_splits(self._problem, request, histograms, spans)._asdict()
+def _search_elected(
+    layout: Layout, batch: Batch, elected: np.ndarray, sums: Message, rules: Rules, best: Splits
+) -> None:
+    """Each search stands in as a node and a tree of its own, which has the elected columns."""
+    count, places = len(elected), np.arange(len(elected))
+    starts = np.array(list(map(offsets_of, layout.sizes(elected) * (elected != NO_COLUMN))))
+    built = Histograms.stacked(for_one_worker, count, int(starts.max()), 0)
+    built.totals[0] = expected(sums["totals"], np.int64, (count, 3))
+    for place, bins in enumerate(built.dense[0]):
+        cells = sums[f"{place}.{CELLS}"]
+        bins[cells[:, KEY]] = cells[:, :KEY]
+    own = Batch(
+        np.full(2, count), np.column_stack([places] * 2), batch.searches.copy(), batch.draws
+    )
+    for name, values in {"node": places, "tree": places, "parent": NO_NODE}.items():
+        own.searches[name][:count] = values
+    layouts = TreeLayouts(batch.draws, elected, starts, places)
+    searcher = Searcher(layout, layouts, own, built, best, (np.zeros(count, int), 0))
+    for step in searcher.summing_steps() + searcher.searching_steps(rules):
+        step()
 
 
 def _elect(votes: np.ndarray, nodes: int, count: int) -> np.ndarray:

@@ -5,14 +5,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from spark_hist_boost.compiled import helper
 from spark_hist_boost.data.slots import ABSENT, SlotIndex
 from spark_hist_boost.trees.train.settings import TreeSettings
 
 Bounds = tuple[float, float]  # of a step
 
 
-def clipped(step: float, bounds: Bounds) -> float:
-    return min(max(step, bounds[0]), bounds[1])
+def divided(bounds: Bounds, direction: int, steps: tuple[float, float]) -> tuple[Bounds, Bounds]:
+    """The children's bounds, given their steps: under a monotone split, they meet halfway."""
+    low, high = bounds
+    left, right = min(max(steps[0], low), high), min(max(steps[1], low), high)
+    middle = min(max(left / 2 + right / 2, low), high)
+    if direction > 0:
+        return (low, middle), (middle, high)
+    return ((middle, high), (low, middle)) if direction else (bounds, bounds)
+
+
+divided_inline = helper(divided)
 
 
 @dataclass(frozen=True)
@@ -29,21 +39,6 @@ class Constraints:
             directions[_columns(listed, slots)] = direction
         groups = [frozenset(_columns(own, slots)) for own in settings.interaction_constraints]
         return cls(directions, groups)
-
-    def divided(self, bounds: Bounds, column: int, steps: Iterable[float]) -> tuple[Bounds, Bounds]:
-        """The children's bounds, given their steps: under a monotone split, they meet halfway."""
-        if not (len(self.directions) and self.directions[column]):
-            return bounds, bounds
-        left, right = (clipped(step, bounds) for step in steps)
-        middle = clipped(left / 2 + right / 2, bounds)
-        lower, upper = (bounds[0], middle), (middle, bounds[1])
-        return (lower, upper) if self.directions[column] > 0 else (upper, lower)
-
-    def allowed(self, used: frozenset[int]) -> list[int]:
-        """The columns that may follow those on a path, ascending. Empty where all may."""
-        if not self.groups or not used:
-            return []
-        return sorted(used.union(*(group for group in self.groups if used <= group)))
 
 
 def _columns(wanted: Iterable[int], slots: np.ndarray) -> list[int]:

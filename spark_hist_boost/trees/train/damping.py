@@ -11,6 +11,7 @@ Both depend only on exact sums of the labels and weights, so the trees are the s
 
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
@@ -81,11 +82,14 @@ class Observations:
     @property
     def most_damping(self) -> float:
         """The least L2 penalty while splits are searched."""
-        return self.damping(0.0, 0.0, _MANY_LEAVES)
+        return float(self.damping(0.0, 0.0, _MANY_LEAVES))
 
-    def damping(self, gradient: float, hessian: float, leaves: int) -> float:
-        """The least L2 penalty of a leaf with these sums, in a tree of this many leaves."""
-        event, size = self.events[gradient > 0], min(leaves / _MANY_LEAVES, 1.0)
+    def damping(self, gradient: Any, hessian: Any, leaves: Any) -> Any:
+        """The least L2 penalty of leaves with these sums, in trees of so many leaves."""
+        if not self.rarity:
+            return _LEAST_DAMPING * self.unit
+        event = np.where(gradient > 0, self.events[1], self.events[0])
+        size = np.minimum(leaves / _MANY_LEAVES, 1.0)
         doubt = 1 - (hessian + abs(gradient)) / event / _MANY_EVENTS
         strength = _MOST_DAMPING * self.rarity * doubt * size * size
-        return max(_LEAST_DAMPING * self.unit, strength * event)
+        return np.maximum(_LEAST_DAMPING * self.unit, strength * event)

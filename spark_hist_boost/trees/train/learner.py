@@ -1,10 +1,12 @@
-"""Boosting, as the driver sees it: iterations, one after another, and the trees that they leave."""
+"""Boosting, as the driver sees it: finished trees, progress, early stopping and checkpoints."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import asdict
 from functools import partial
 
 import numpy as np
+import pyarrow as pa
 
 from spark_hist_boost.collective.message import Message, as_json, from_json, with_prefix
 from spark_hist_boost.collective.roles import Exchange, Program
@@ -13,24 +15,29 @@ from spark_hist_boost.data.column_blocks import ColumnBinning
 from spark_hist_boost.data.survey import Survey
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.losses.ranking import LambdaRank
-from spark_hist_boost.losses.regression import RobustLoss
 from spark_hist_boost.progress import Progress
-from spark_hist_boost.trees.column_program import ColumnProgram
-from spark_hist_boost.trees.hist.layout import Layout
-from spark_hist_boost.trees.model.ensemble import LEAF, Ensemble, TreeNode
+from spark_hist_boost.trees.model.ensemble import Ensemble, TreeNode
 from spark_hist_boost.trees.model.warm_start import continued
-from spark_hist_boost.trees.train import limits, ties
-from spark_hist_boost.trees.train.booster import Iteration
-from spark_hist_boost.trees.train.constraints import Constraints
-from spark_hist_boost.trees.train.history import History
-from spark_hist_boost.trees.train.leaves import Finisher
+from spark_hist_boost.trees.parallel.program import (
+    COUNT,
+    TreeProgram,
+    booster_on_driver,
+    outcomes_in,
+)
+from spark_hist_boost.trees.train import limits
+from spark_hist_boost.trees.train.booster import Booster, Start
+from spark_hist_boost.trees.train.history import History, NodeTable
+from spark_hist_boost.trees.train.pacing import row_seconds
 from spark_hist_boost.trees.train.problem import Problem
-from spark_hist_boost.trees.train.program import TreeProgram
-from spark_hist_boost.trees.train.protocol import ANY_SCALE, IS_LOW, Step
-from spark_hist_boost.trees.train.reports import SCORES
+from spark_hist_boost.trees.train.protocol import Outcome
 from spark_hist_boost.trees.train.settings import TreeSettings
 from spark_hist_boost.trees.train.targets import Target
 from spark_hist_boost.trees.train.validation import MetricHistory, Validation
+
+_VISITS = 3  # how often a tree adds a row to a histogram, roughly
+_LEAF_SECONDS = 1e-4
+_ROUND_SECONDS, _ROUND_SECONDS_A_WORKER = 0.1, 2e-3  # long enough to hide the driver's part
+_SHARE_AT_STAKE = 0.25  # of the finished iterations: the most that a lost round may cost
 
 
 class TreeLearner:
@@ -43,102 +50,102 @@ class TreeLearner:
         validation: Validation | None = None,
     ) -> None:
         self._settings, self._bins, self._target = settings, bins, target
-        outputs, coder = len(target.initial_scores), target.coder()
-        limits.check_size(settings, survey.rows, outputs)
-        self.problem = Problem(
-            settings=settings,
-            loss=target.loss,
-            initial_scores=np.array(target.initial_scores),
-            observations=target.observations,
-            class_weights=np.array(target.class_weights),
-            earlier_iterations=len(target.prior.roots) // outputs if target.prior else 0,
-            validation=validation,
-            constraints=Constraints.of(settings, bins.slots),
-            layout=Layout.of(bins, outputs),
-            empty_block=bins.empty_block(coder),
-            rows=survey.rows,
-            all_rows=survey.all_rows,
-            entries_a_row=survey.entries / survey.rows * (len(bins.dense) < len(bins.slots)),
-        )
-        self.program: Program = (ColumnProgram if settings.by_column else TreeProgram)(self.problem)
+        self.problem = problem = Problem.of(settings, survey, bins, target, validation)
+        limits.check_size(settings, problem.most_leaves, problem.outputs)
+        self.program: Program = TreeProgram(problem)
         binning = ColumnBinning(bins) if settings.by_column else bins
-        self.to_blocks = partial(binning.blocks, coder=coder)
-        self.shard_bytes = self.problem.shard_bytes()
+        self.to_blocks = partial(binning.blocks, coder=target.coder())
+        self.shard_bytes = problem.shard_bytes()
+        # What building an iteration's histograms takes on one CPU.
+        self.seconds = _VISITS * problem.rows * problem.outputs * row_seconds(problem)
         self.needs_dealing = settings.needs_dealing or isinstance(target.loss, LambdaRank)
         self.objective_history: list[float] = []  # before any tree, then after each iteration
         self.metric_history = MetricHistory()
-        self._history = History(np.empty((outputs, 0)))
-        self._iteration: Iteration | None = None  # while one is under way
-        self._nodes: list[list[TreeNode]] = []  # by iteration
-        self._scales = [ANY_SCALE] * 2  # the last of the even and of the odd iterations, as guesses
-        self._cutoffs = [0.0] * outputs
+        self._history, self._nodes = History(np.empty((problem.outputs, 0))), NodeTable(bins)
+        self._booster: Booster | None = None  # while it runs on the driver
 
     def snapshot(self) -> Message:
-        under_way = self._iteration.splits()._asdict() if self._iteration else {}
-        return self._history.packed() | with_prefix("split", under_way)
+        under_way = self._booster.under_way()._asdict() if self._booster else {}
+        start = with_prefix("start", self._start()._asdict())
+        return self._history.packed() | with_prefix("split", under_way) | start
 
     def state(self, exchange: Exchange) -> Message:
-        histories = self.objective_history, asdict(self.metric_history)
-        shifts = self._scales[self._history.iterations % 2][:IS_LOW].tolist()
-        plain = self._bins.digest(), self._nodes, shifts, self._cutoffs, *histories
-        return self._history.packed() | {"plain": as_json(plain)}
+        nodes = zip(*self._nodes.table().to_pydict().values(), strict=True)
+        plain = {"bins": self._bins.digest(), "nodes": list(nodes), "loss": self.objective_history}
+        return self._history.packed() | {"plain": as_json(plain | asdict(self.metric_history))}
 
     def resume(self, state: Message) -> None:
-        bins, nodes, shifts, self._cutoffs, self.objective_history, metrics = from_json(
-            state["plain"]
-        )
-        if bins != self._bins.digest():
+        if isinstance(plain := from_json(state["plain"]), list):  # format version 1
+            bins, by_iteration, _, _, losses, metrics = plain
+            nodes = [node for own in by_iteration for node in own]
+            plain = {"bins": bins, "nodes": nodes, "loss": losses} | metrics
+        if plain["bins"] != self._bins.digest():
             raise InputError("The checkpoint is from a fit with other bins. Delete it.")
-        self._history, self.metric_history = History.unpacked(state), MetricHistory(**metrics)
-        self._nodes = [[TreeNode(*node) for node in own] for own in nodes]
-        self._scales = [np.array([*shifts, 0])] * 2
+        self._history, self.objective_history = History.unpacked(state), plain["loss"]
+        self.metric_history = MetricHistory(plain["values"], plain["best_iteration"])
+        self._nodes = NodeTable(self._bins, [TreeNode(*node) for node in plain["nodes"]])
 
     def learn(self, exchange: Exchange) -> Iterator[Progress]:
-        total, previous = self._settings.max_iter, None
+        total = self._settings.max_iter
         try:
-            for done in range(self._history.iterations, total + 1):
-                last = (self._nodes[-1], self.objective_history[done - 1]) if done else ([], 0.0)
-                guess = self._scales[done % 2]
-                bounds = ties.bounds_to_try(self.problem, done, *last)
-                self._iteration = Iteration(self.problem, exchange, done, guess, bounds)
-                self._open(self._iteration, previous, growing=done < total)
+            if exchange.costs.can_link:
+                outcomes = self._from_workers(exchange)
+            else:
+                self._booster = booster_on_driver(self.problem, exchange)
+                outcomes = self._booster.outcomes(self._start())
+            for outcome in outcomes:
+                done = self._keep(outcome)
                 metrics = {name: own[-1] for name, own in self.metric_history.values.items()}
                 yield Progress("training", done, total, self.objective_history[-1], metrics)
-                if done == total or self.metric_history.says_stop(self._settings, done):
+                if done == total or self.metric_history.patience(self._settings, done) <= 0:
                     return
-                self._cutoffs = self._iteration.grow(self._cutoffs)
-                previous = self._keep(self._iteration)
         finally:
-            self._iteration = None
+            self._booster = None
 
     def ensemble(self) -> Ensemble:
         stopping = self._settings.early_stopping_rounds > 0
-        kept = self._nodes[: self.metric_history.best_iteration if stopping else None]
-        nodes = [node for own in kept for node in own]
+        kept = self.metric_history.best_iteration if stopping else None
+        kept = self._history.iterations if kept is None else kept
+        nodes = self._nodes.table()
+        end = (self.problem.earlier_iterations + kept) * self.problem.outputs
+        nodes = nodes[: nodes["tree"].to_numpy().searchsorted(end)]
         if self._settings.is_forest:
-            nodes = [node._replace(value=node.value / len(kept)) for node in nodes]
-        new = Ensemble.of(nodes, self.problem.initial_scores, self._bins.vocabularies)
+            values = pa.array(nodes["value"].to_numpy() / max(kept, 1))
+            nodes = nodes.set_column(nodes.column_names.index("value"), "value", values)
+        new = Ensemble.of_table(nodes, self.problem.initial_scores, self._bins.vocabularies)
         return continued(self._target.prior, new) if self._target.prior else new
 
-    def _open(self, iteration: Iteration, previous: Step | None, *, growing: bool) -> None:
-        done, rows, settings = self._history.iterations, self.problem.all_rows, self._settings
-        saving = growing and settings.by_column and self._history.outweighs_scores(rows)
-        loss, result = iteration.open(previous, growing=growing, saving=saving)
-        self.objective_history[done:] = [float(loss / self._target.total_weight)]
-        if self.problem.validation is not None:
-            self.metric_history.record(self.problem.validation, settings, done, result)
-        if saving:
-            self._history = History(result[SCORES], done)
+    def _start(self) -> Start:
+        done = self._history.iterations
+        loss = self.objective_history[done - 1] if done else 0.0
+        unsaved = sum(update.bitmaps.nbytes for update in self._history.updates)
+        return Start(np.array(done), np.array(unsaved), self._nodes.last_leaves, np.array(loss))
 
-    def _keep(self, iteration: Iteration) -> Step:
-        """Returns what the shards have yet to hear of it."""
-        nodes = list(Finisher(self.problem, self._bins).nodes(iteration))
-        leaves = {number: node.value for number, node in nodes if node.feature == LEAF}
-        numbers, values = np.array(list(leaves)), np.array(list(leaves.values()))
-        self._history.steps.append(Step(*iteration.splits(), numbers, values))
-        self._nodes.append([node for _, node in nodes])
-        self._scales[iteration.number % 2] = iteration.scale
-        if not isinstance(self.problem.loss, RobustLoss):  # whose gradients take turns
-            self._scales = [iteration.scale] * 2
-        limits.check_nodes(sum(map(len, self._nodes)))
-        return Step(*iteration.splits(iteration.sent), numbers, values)
+    def _from_workers(self, exchange: Exchange) -> Iterator[Outcome]:
+        """The first round grows no tree, so that the rows are checked before any is."""
+        workers, problem, count = exchange.costs.workers, self.problem, 1
+        seconds = self.seconds / workers + _LEAF_SECONDS * problem.most_leaves * problem.outputs
+        enough = (_ROUND_SECONDS + _ROUND_SECONDS_A_WORKER * workers) / seconds
+        while True:
+            yield from outcomes_in(exchange.ask({COUNT: np.array(count)}), count, problem)
+            done = self._history.iterations
+            left = (
+                self._settings.max_iter - done,
+                self.metric_history.patience(self._settings, done),
+            )
+            count = max(math.floor(min(enough, done * _SHARE_AT_STAKE, *left)), 1)
+
+    def _keep(self, outcome: Outcome) -> int:
+        """Returns how many iterations are finished."""
+        if outcome.update is not None:
+            overall = self.problem.earlier_iterations + self._history.iterations
+            self._nodes.add(overall * self.problem.outputs, outcome.nodes, outcome.masks)
+            self._history.updates.append(outcome.update)
+            limits.check_nodes(len(self._nodes))
+        done, (loss, *metrics) = self._history.iterations, outcome.figures.tolist()
+        self.objective_history[done:] = [loss]
+        if self.problem.validation is not None:
+            self.metric_history.record(self.problem.validation, self._settings, done, metrics)
+        if outcome.scores.size:
+            self._history = History(outcome.scores, done)
+        return done

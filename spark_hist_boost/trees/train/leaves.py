@@ -1,103 +1,111 @@
-"""From a grown tree to a model's nodes: their steps, and splits in the features' own values."""
+"""From grown trees to finished ones: their nodes in preorder, and the value of each."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 
 import numpy as np
 
-from spark_hist_boost.data.bins import Bins
+from spark_hist_boost.collective.message import Message
 from spark_hist_boost.losses.regression import RobustLoss
+from spark_hist_boost.trees.hist.batch import NO_COLUMN
 from spark_hist_boost.trees.hist.category_splits import ONE_AGAINST_REST_BINS
-from spark_hist_boost.trees.hist.gain import Rules, newton_step
-from spark_hist_boost.trees.hist.histogram import COUNT, GRADIENT, HESSIAN
-from spark_hist_boost.trees.model.ensemble import TreeNode
+from spark_hist_boost.trees.hist.gain import Rules
 from spark_hist_boost.trees.train import forest
-from spark_hist_boost.trees.train.booster import Iteration
-from spark_hist_boost.trees.train.constraints import clipped
-from spark_hist_boost.trees.train.grower import Node, Split
+from spark_hist_boost.trees.train.constraints import divided
+from spark_hist_boost.trees.train.grower import Grower
 from spark_hist_boost.trees.train.problem import Problem
+from spark_hist_boost.trees.train.protocol import FINISHED
 from spark_hist_boost.trees.train.refit import refitted
 
-Steps = dict[Node, float]  # before any bound or shrinking
+Ask = Callable[[Message], Message]
 
 
-@dataclass(frozen=True)
-class Finisher:
-    problem: Problem
-    bins: Bins
-
-    def nodes(self, iteration: Iteration) -> Iterator[tuple[int, TreeNode]]:
-        """Each one with its number, tree after tree, in preorder. It may take rounds."""
-        for root in iteration.roots:
-            leaves = [node for node in root.in_preorder() if not node.taken]
-            if self.problem.refits_leaves:
-                steps = dict(zip(leaves, self._refitted(leaves, iteration), strict=True))
-                _average_upwards(root, steps)
-            else:
-                steps = self._newton_steps(root, iteration.rules, len(leaves))
-            yield from self._in_preorder(root, steps, iteration.rules)
-
-    def _refitted(self, leaves: list[Node], iteration: Iteration) -> list[float]:
-        if isinstance(loss := self.problem.loss, RobustLoss):
-            return refitted(loss, leaves, iteration.ask).tolist()
-        counts = iteration.ask({"counted": np.array([leaf.number for leaf in leaves])})
-        unit = self.problem.observations.unit
-        return forest.fitted_leaves(counts, iteration.number, unit, iteration.rules)
-
-    def _newton_steps(self, root: Node, rules: Rules, leaves: int) -> Steps:
-        steps = {root: self._newton_step(root, 0.0, rules, leaves)}
-        for node in root.in_preorder():
-            if node.taken and node.split is not None:
-                extra = rules.category_l2 * self._is_many_against_many(node.split.column)
-                steps |= {
-                    own: self._newton_step(own, extra, rules, leaves) for own in node.children
-                }
-        return steps
-
-    def _newton_step(self, node: Node, extra_l2: float, rules: Rules, leaves: int) -> float:
-        l2 = self.problem.settings.reg_lambda
-        if self.problem.loss.has_link:
-            gradient = node.sums[GRADIENT] * rules.gradient_unit
-            hessian = node.sums[HESSIAN] * rules.hessian_unit
-            l2 = max(l2, self.problem.observations.damping(gradient, hessian, leaves))
-        return newton_step(node.sums, l2 + extra_l2, rules)
-
-    def _in_preorder(
-        self, root: Node, steps: Steps, rules: Rules
-    ) -> Iterator[tuple[int, TreeNode]]:
-        """The bounds are worked out anew, since these steps can differ from the search's."""
-        bounds = {root: self.problem.step_bounds}
-        for node in root.in_preorder():
-            value = clipped(steps[node], bounds[node]) * self.problem.settings.shrinkage
-            cover = node.sums[HESSIAN] * rules.hessian_unit
-            described = TreeNode(node.tree, value, cover, node.sums[COUNT])
-            if node.taken and node.split is not None:
-                described = self._with_split(described, node.split)
-                below = map(steps.__getitem__, node.children)
-                divided = self.problem.constraints.divided(bounds[node], node.split.column, below)
-                bounds.update(zip(node.children, divided, strict=True))
-            yield node.number, described
-
-    def _is_many_against_many(self, column: int) -> bool:
-        categorical = int(self.bins.slots[column]) in self.bins.vocabularies
-        return categorical and int(self.bins.edge_counts[column]) + 2 > ONE_AGAINST_REST_BINS
-
-    def _with_split(self, node: TreeNode, split: Split) -> TreeNode:
-        goes_left = np.unpackbits(split.mask)
-        places = np.flatnonzero(goes_left[1:])
-        slot = int(self.bins.slots[split.column])
-        node = node._replace(feature=slot, gain=split.gain, missing_left=bool(goes_left[0]))
-        if slot in self.bins.vocabularies:
-            return node._replace(categories=places.tolist())
-        if self.problem.settings.exact:
-            return node._replace(threshold=split.threshold)
-        return node._replace(threshold=self.bins.threshold(split.column, 1 + int(places[-1])))
+def finished_trees(
+    problem: Problem, grower: Grower, rules: Rules, iteration: int, ask: Ask
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """The nodes and masks of an `Outcome`, and the leaves and values of an `Update`."""
+    nodes = grower.nodes[: problem.outputs + 2 * grower.splits.span[1]]
+    order = _in_preorder(nodes, problem.outputs)
+    is_split = nodes["taken"][order] > 0
+    splits, leaves = order[is_split], order[~is_split]
+    if problem.refits_leaves:
+        steps = np.zeros(len(nodes))
+        for tree in range(problem.outputs):
+            own = leaves[nodes["tree"][leaves] == tree]
+            steps[own] = _refitted(problem, own, nodes["hessian"][own], rules, iteration, ask)
+        _average_upwards(nodes, splits, steps)
+    else:
+        steps = _newton_steps(problem, nodes, leaves, rules)
+    values = _bounded(problem, nodes, splits, steps) * problem.settings.shrinkage
+    finished = np.empty(len(order), FINISHED)
+    for name in "tree", "count", "threshold":
+        finished[name] = nodes[name][order]
+    finished["value"], finished["cover"] = (
+        values[order],
+        nodes["hessian"][order] * rules.hessian_unit,
+    )
+    finished["column"] = np.where(is_split, nodes["column"][order], NO_COLUMN)
+    finished["gain"] = np.where(is_split, nodes["gain"][order], 0.0)
+    return finished, grower.splits.masks[splits], leaves, values[leaves]
 
 
-def _average_upwards(root: Node, steps: Steps) -> None:
+def _in_preorder(nodes: np.ndarray, trees: int) -> np.ndarray:
+    children, order = (nodes["child"] * nodes["taken"]).tolist(), []
+    stack = list(reversed(range(trees)))
+    while stack:
+        order.append(node := stack.pop())
+        if left := children[node]:
+            stack += left + 1, left
+    return np.array(order)
+
+
+def _newton_steps(
+    problem: Problem, nodes: np.ndarray, leaves: np.ndarray, rules: Rules
+) -> np.ndarray:
+    """For each node, the value that minimises its penalised loss."""
+    gradients, hessians = (
+        nodes["gradient"] * rules.gradient_unit,
+        nodes["hessian"] * rules.hessian_unit,
+    )
+    l2, layout = np.full(len(nodes), float(problem.settings.reg_lambda)), problem.layout
+    if problem.loss.has_link:
+        sizes = np.bincount(nodes["tree"][leaves])[nodes["tree"]]
+        l2 = np.maximum(l2, problem.observations.damping(gradients, hessians, sizes))
+    if len(layout.categorical):
+        columns = nodes["column"][nodes["parent"][problem.outputs :]]
+        many = layout.is_categorical[columns] & (layout.sizes(columns) > ONE_AGAINST_REST_BINS)
+        l2[problem.outputs :] += rules.category_l2 * many
+    shrunk = np.copysign(np.maximum(np.abs(gradients) - rules.l1, 0.0), gradients)
+    curvatures = hessians + l2
+    with np.errstate(over="ignore"):
+        return np.divide(-shrunk, curvatures, np.zeros(len(nodes)), where=curvatures > 0) + 0.0
+
+
+def _refitted(
+    problem: Problem, leaves: np.ndarray, hessians: np.ndarray, rules: Rules, trees: int, ask: Ask
+) -> np.ndarray | list[float]:
+    if isinstance(problem.loss, RobustLoss):
+        return refitted(problem.loss, leaves, hessians, ask)
+    return forest.fitted_leaves(ask({"counted": leaves}), trees, problem.observations.unit, rules)
+
+
+def _average_upwards(nodes: np.ndarray, splits: np.ndarray, steps: np.ndarray) -> None:
     """Give each split the mean of its leaves' steps, by their weights."""
-    for node in reversed(list(root.in_preorder())):
-        if node.taken:
-            left, right = node.children
-            share = left.sums[HESSIAN] / max(node.sums[HESSIAN], 1)
-            steps[node] = steps[left] * share + steps[right] * (1 - share)
+    children, hessians = nodes["child"].tolist(), nodes["hessian"].tolist()
+    for node in reversed(splits.tolist()):
+        share = hessians[left := children[node]] / max(hessians[node], 1)
+        steps[node] = steps[left] * share + steps[left + 1] * (1 - share)
+
+
+def _bounded(
+    problem: Problem, nodes: np.ndarray, splits: np.ndarray, steps: np.ndarray
+) -> np.ndarray:
+    """The monotone bounds are worked out anew, since these steps can differ from the search's."""
+    directions, bounds = (
+        problem.constraints.directions,
+        np.full((len(nodes), 2), problem.step_bounds),
+    )
+    for node in splits.tolist() if len(directions) else ():
+        children = slice(nodes["child"][node], nodes["child"][node] + 2)
+        direction = directions[nodes["column"][node]]
+        bounds[children] = divided(tuple(bounds[node]), direction, tuple(steps[children]))
+    return np.minimum(np.maximum(steps, bounds[:, 0]), bounds[:, 1])

@@ -8,10 +8,8 @@ MOST_DEPTH = MOST_LEAVES - 1
 MOST_NODES = 100_000_000
 
 
-def check_size(settings: TreeSettings, rows: int, outputs: int) -> None:
+def check_size(settings: TreeSettings, leaves: int, outputs: int) -> None:
     """Before any tree is grown. With early stopping, `maxIter` tells little."""
-    leaves = min(settings.max_leaves, max(rows // settings.min_instances_per_node, 1))
-    leaves = leaves if settings.max_depth < 0 else min(leaves, 1 << settings.max_depth)
     iterations = min(settings.max_iter, settings.early_stopping_rounds or settings.max_iter)
     check_nodes(iterations * outputs * (2 * leaves - 1))
 

@@ -1,4 +1,4 @@
-"""What the learner, the shards and the owners all know of a fit."""
+"""What the driver and the workers all know of a fit."""
 
 import math
 from dataclasses import dataclass
@@ -7,7 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
+from spark_hist_boost.data.bins import Bins
 from spark_hist_boost.data.blocks import ArrayBlock
+from spark_hist_boost.data.survey import Survey
 from spark_hist_boost.losses.custom import PythonLoss
 from spark_hist_boost.losses.fixed_point import low_scale_bits, scale_bits, suits_low_precision
 from spark_hist_boost.losses.loss import LinkLoss, Loss
@@ -16,12 +18,12 @@ from spark_hist_boost.trees.hist.gain import Rules
 from spark_hist_boost.trees.hist.layout import Layout
 from spark_hist_boost.trees.train.constraints import Bounds, Constraints
 from spark_hist_boost.trees.train.damping import Observations, longest_step
-from spark_hist_boost.trees.train.protocol import Request
 from spark_hist_boost.trees.train.settings import (
     LOW_PRECISION_ROWS,
     USUAL_MIN_HESSIAN,
     TreeSettings,
 )
+from spark_hist_boost.trees.train.targets import Target
 from spark_hist_boost.trees.train.validation import Validation
 
 
@@ -31,6 +33,7 @@ class Problem:
     loss: Loss
     initial_scores: np.ndarray  # one for each output
     observations: Observations
+    total_weight: Fraction
     class_weights: np.ndarray  # by the class's place; empty where all are 1
     earlier_iterations: int  # those of the model that is being continued
     validation: Validation | None
@@ -40,6 +43,54 @@ class Problem:
     rows: int  # for training
     all_rows: int
     entries_a_row: float  # in the columns that are not dense, at most
+
+    @classmethod
+    def of(
+        cls,
+        settings: TreeSettings,
+        survey: Survey,
+        bins: Bins,
+        target: Target,
+        validation: Validation | None,
+    ) -> "Problem":
+        earlier_trees = len(target.prior.roots) if target.prior else 0
+        return cls(
+            settings=settings,
+            loss=target.loss,
+            initial_scores=np.array(target.initial_scores),
+            observations=target.observations,
+            total_weight=target.total_weight,
+            class_weights=np.array(target.class_weights),
+            earlier_iterations=earlier_trees // len(target.initial_scores),
+            validation=validation,
+            constraints=Constraints.of(settings, bins.slots),
+            layout=Layout.of(bins),
+            empty_block=bins.empty_block(target.coder()),
+            rows=int(survey.rows),
+            all_rows=survey.all_rows,
+            entries_a_row=survey.entries / survey.rows * (len(bins.dense) < len(bins.slots)),
+        )
+
+    @property
+    def outputs(self) -> int:
+        """As many trees are grown in an iteration."""
+        return len(self.initial_scores)
+
+    @property
+    def most_leaves(self) -> int:
+        """Of one tree."""
+        settings = self.settings
+        leaves = min(settings.max_leaves, max(self.rows // settings.min_instances_per_node, 1))
+        return leaves if settings.max_depth < 0 else min(leaves, 1 << settings.max_depth)
+
+    @property
+    def most_nodes(self) -> int:
+        """Of one iteration. As many leaves as a tree can have may be expanded in vain."""
+        return self.outputs * (4 * self.most_leaves + 1)
+
+    @property
+    def score_bytes(self) -> int:
+        return 8 * self.outputs * self.all_rows
 
     @property
     def refits_leaves(self) -> bool:
@@ -56,7 +107,7 @@ class Problem:
 
     def scale_for(self, magnitudes: list[Fraction], exponents: np.ndarray) -> np.ndarray:
         """From the absolute sums of the gradients and of the hessians, and what `quantise` adds."""
-        count = self.rows * len(self.initial_scores)
+        count = self.rows * self.outputs
         # Under a link, values far below the mean are of rows that are already fitted well.
         harmless = self.observations.unit if self.loss.has_link else 0.0
         suits = self.settings.gradient_precision == "low" or all(
@@ -77,16 +128,16 @@ class Problem:
         return Rules(
             gradient_unit=math.ldexp(1.0, -int(scale[0])),
             hessian_unit=math.ldexp(1.0, -int(scale[1])),
-            min_rows=settings.min_instances_per_node,
+            min_rows=int(settings.min_instances_per_node),
             min_hessian=float(min_hessian),
             min_gain=float(settings.min_split_gain),
             l2=max(float(settings.reg_lambda), damping),
             l1=float(settings.reg_alpha),
-            max_categories=settings.max_categories_per_split,
-            min_category_rows=settings.min_instances_per_category,
+            max_categories=int(settings.max_categories_per_split),
+            min_category_rows=int(settings.min_instances_per_category),
             min_ranked_rows=float(settings.category_smoothing),
-            smoothing=settings.category_smoothing * unit,
-            category_l2=settings.category_reg_lambda * unit,
+            smoothing=float(settings.category_smoothing * unit),
+            category_l2=float(settings.category_reg_lambda * unit),
             directions=self.constraints.directions,
         )
 
@@ -98,10 +149,6 @@ class Problem:
             most = longest_step(self.settings)
         return -most, most
 
-    def rules_by_search(self, request: Request) -> list[Rules]:
-        rules = self.rules(request.scale)
-        return [rules.within(*bounds) for bounds in request.searches.bounds.tolist()]
-
     def shard_bytes(self) -> int:
         """Roughly what all shards take together, with each row's own state counted once."""
         bins, outputs = self.empty_block.by_row["bins"], len(self.initial_scores)
@@ -109,8 +156,3 @@ class Problem:
         entry = 28 + 8 * outputs if self.settings.exact else 8
         rows = self.all_rows * (row + entry * self.entries_a_row)
         return int(rows) + 48 * self.layout.sparse_cells
-
-    def histogram_bytes(self, rows: float) -> int:
-        """An estimate, for a node of this many rows."""
-        cells = min(self.layout.sparse_cells, rows * self.entries_a_row)
-        return int(self.settings.feature_fraction * (24 * self.layout.dense_bins + 32 * cells))

@@ -10,8 +10,6 @@ from spark_hist_boost.data.quantiles import find_quantiles, sketch_within
 from spark_hist_boost.data.sketch import Sketch
 from spark_hist_boost.losses.exact import from_digits, weighted_sum
 from spark_hist_boost.losses.regression import HuberLoss, RobustLoss
-from spark_hist_boost.trees.hist.histogram import HESSIAN
-from spark_hist_boost.trees.train.grower import Node
 from spark_hist_boost.trees.train.reports import SUMS, sketch_in, sketch_report
 
 _CAPACITY = 512  # buckets a leaf: three rounds settle a leaf of some millions of rows
@@ -20,17 +18,18 @@ _DEVIATIONS = f"{SUMS}.deviations"
 _WEIGHT_BITS = 62  # whole weights are divided by 2 to this power, so that no product overflows
 
 
-def refitted(loss: RobustLoss, leaves: list[Node], ask: Callable[[Message], Message]) -> np.ndarray:
+def refitted(
+    loss: RobustLoss, leaves: np.ndarray, hessians: np.ndarray, ask: Callable[[Message], Message]
+) -> np.ndarray:
     """Under Huber's loss, Friedman's step: the median, and the mean clipped deviation from it."""
-    numbers = np.array([leaf.number for leaf in leaves])
 
     def sketch_of(places: np.ndarray, ranges: np.ndarray) -> Sketch:
-        return sketch_in(ask({"leaves": numbers[places], "ranges": ranges}), _RESIDUALS)
+        return sketch_in(ask({"leaves": leaves[places], "ranges": ranges}), _RESIDUALS)
 
     steps = find_quantiles(sketch_of, len(leaves), loss.level)
     if isinstance(loss, HuberLoss):
-        sums = ask({"leaves": numbers, "centres": steps, "reach": np.array(loss.delta)})
-        weights = (Fraction(max(leaf.sums[HESSIAN], 1), 2**_WEIGHT_BITS) for leaf in leaves)
+        sums = ask({"leaves": leaves, "centres": steps, "reach": np.array(loss.delta)})
+        weights = (Fraction(max(own, 1), 2**_WEIGHT_BITS) for own in hessians.tolist())
         listed = zip(sums[_DEVIATIONS], weights, strict=True)
         steps = steps + [float(from_digits(digits) / weight) for digits, weight in listed]
     return steps

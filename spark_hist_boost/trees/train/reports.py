@@ -1,6 +1,6 @@
-"""What shards tell the learner besides splits. The first owner passes it on as it is.
+"""What shards tell the boosting loop besides splits, and what linked shards tell the driver.
 
-A report's name says how it merges: sums are added, sketches merged, and of the rest one is kept.
+A report's name says how it merges: as sums, as maxima or as a sketch. Of the rest, one is kept.
 """
 
 import numpy as np
@@ -17,23 +17,26 @@ from spark_hist_boost.errors import InputError
 
 _REPORT = "report."
 SUMS = f"{_REPORT}sums"
+MAXIMA = f"{_REPORT}maxima"
 SCORES = f"{_REPORT}scores"
+OUTCOMES = f"{_REPORT}outcome"
 _SKETCH = f"{_REPORT}sketch"
 _CAPACITY = ".capacity"
 _FAULT = f"{_REPORT}fault"  # UTF-8
 
 
-def passed_on(answer: Message) -> Message:
-    return {name: array for name, array in answer.items() if name.startswith(_REPORT)}
-
-
 def merge_reports(total: Message, other: Message) -> Message:
     """Takes them out of both answers."""
-    first, second = ({name: own.pop(name) for name in passed_on(own)} for own in (total, other))
+    first, second = (
+        {name: own.pop(name) for name in list(own) if name.startswith(_REPORT)}
+        for own in (total, other)
+    )
     merged = first | second
     for name in sorted(first.keys() & second.keys()):
         if name.startswith(SUMS):
             merged[name] = first[name] + second[name]
+        elif name.startswith(MAXIMA):
+            merged[name] = np.maximum(first[name], second[name])
         elif name.endswith(_CAPACITY):
             subject, capacity = name[len(_SKETCH) + 1 : -len(_CAPACITY)], int(first[name])
             both = merge_sketches(sketch_in(first, subject), sketch_in(second, subject), capacity)

@@ -1,15 +1,26 @@
-"""Feature sampling, keyed by the place in the tree, never by order of work."""
+"""Which columns a tree or a node may split on: keyed by its place, never by the order of work."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from spark_hist_boost.compiled import helper
-from spark_hist_boost.data.hashing import key_of, mix, mix_word
-from spark_hist_boost.trees.train.settings import TreeSettings
+from spark_hist_boost.data.hashing import key_of, mix_word
+from spark_hist_boost.steps import Step, bind
+from spark_hist_boost.trees.hist.batch import NO_NODE, SEARCHES, Batch
+from spark_hist_boost.trees.hist.layout import (
+    ALLOWED,
+    DRAW_WORDS,
+    KEY,
+    LIMIT,
+    NO_LIMIT,
+    column_hashes,
+    first_from,
+    is_drawn,
+)
+from spark_hist_boost.trees.train.problem import Problem
 
 _COUNTED_COLUMNS = 4096  # a node's draw costs a hash for each of its tree's columns, up to this
 
@@ -35,75 +46,114 @@ def subset_size(strategy: str, features: int) -> int:
     return min(max(math.ceil(size), 1), features)
 
 
-class Draw(NamedTuple):
-    """A sample of the columns: those whose hash under `key` is at most `limit`."""
+class _NodeSampling(NamedTuple):
+    draws: np.ndarray  # each tree's
+    columns: np.ndarray  # uint64 (trees, columns): each tree's, unless they are very many
+    limit: np.ndarray  # uint64 (1,): of a node's draw where it is not counted
+    wanted: np.ndarray  # by the number of columns that a node may choose from; empty for all
+    listed: np.ndarray  # the columns that interaction constraints name, ascending
+    groups: np.ndarray  # bool (groups, listed)
+    spare: np.ndarray
 
-    key: np.uint64
-    limit: np.uint64
 
-    def takes(self, columns: np.ndarray) -> np.ndarray:
-        return _hashes(columns, self.key) <= self.limit
+class ColumnSampler:
+    """The columns of an iteration's trees, and of each of their nodes."""
 
+    def __init__(self, problem: Problem) -> None:
+        settings, trees, groups = problem.settings, problem.outputs, problem.constraints.groups
+        self._seed, self._all = settings.seed, len(problem.layout)
+        self._count = count = max(round(settings.feature_fraction * self._all), 1)
+        of_node = subset_size(settings.feature_subset_strategy, count)
+        self._by_node, counted = of_node < count, count * (of_node < count <= _COUNTED_COLUMNS)
+        listed = np.array(sorted(set().union(*groups)), np.int64)
+        choices = range(max(counted, len(listed), 1) + 1) if self._by_node else ()
+        self.draws = np.tile(np.array([0, NO_LIMIT, 0], np.uint64), (trees, 1))
+        self.root_keys = np.zeros(trees, np.uint64)
+        self.draw_words = DRAW_WORDS + len(listed) + 1
+        self._nodes = _NodeSampling(
+            self.draws,
+            np.tile(np.arange(counted, dtype=np.uint64), (trees, 1)),
+            np.array([min((of_node << 64) // count, int(NO_LIMIT))], np.uint64),
+            np.array([subset_size(settings.feature_subset_strategy, n) for n in choices], np.int64),
+            listed,
+            np.array([np.isin(listed, list(own)) for own in groups]).reshape(
+                len(groups), len(listed)
+            )
+            > 0,
+            np.empty(max(counted, len(listed)) + 1, np.uint64),
+        )
 
-_NO_LIMIT = np.uint64(2**64 - 1)
-EVERY_COLUMN = Draw(np.uint64(0), _NO_LIMIT)
+    def draw(self, iteration: int) -> None:
+        for output, draw in enumerate(self.draws):
+            tree = iteration * len(self.draws) + output
+            if self._by_node:
+                self.root_keys[output] = key_of("node", self._seed, tree)
+            if self._count < self._all:
+                hashes = column_hashes(
+                    np.arange(self._all), key := key_of("tree", self._seed, tree)
+                )
+                draw[KEY], draw[LIMIT] = key, np.partition(hashes, self._count - 1)[self._count - 1]
+                if self._nodes.columns.size:
+                    self._nodes.columns[output] = np.flatnonzero(hashes <= draw[LIMIT])
+
+    def steps(self, batch: Batch, nodes: np.ndarray) -> list[Step]:
+        """They fill in the draws of a planned batch. There are none if every column is drawn."""
+        batch.draws[:, LIMIT], steps = NO_LIMIT, list[Step]()
+        if len(self._nodes.groups):
+            steps.append(bind(_allow_interactions, self._nodes, batch, nodes))
+        if self._by_node:
+            steps.append(bind(_draw_for_nodes, self._nodes, batch, nodes))
+        return steps
 
 
 @helper
-def is_drawn(column: int, draw: np.ndarray) -> bool:
-    """`draw` is a `Draw` as an array. Any further words are the only columns allowed, ascending."""
-    low, high = 2, len(draw) - 1
-    while low < high:
-        middle = (low + high) >> 1
-        low, high = (middle + 1, high) if draw[middle] < np.uint64(column) else (low, middle)
-    if len(draw) > 2 and draw[low] != np.uint64(column):
-        return False
-    return draw[1] == _NO_LIMIT or mix_word(np.uint64(column) + draw[0]) <= draw[1]
+def _allow_interactions(sampling: _NodeSampling, batch: Batch, nodes: np.ndarray) -> None:
+    """A column may follow those on the path if one group has them all, or if they are all it."""
+    listed, groups, is_allowed = sampling.listed, sampling.groups, sampling.spare
+    for place in range(batch.sizes[SEARCHES]):
+        parent, draw, count = nodes[batch.searches[place].node].parent, batch.draws[place], 0
+        for index in range(len(listed)):
+            is_allowed[index] = 0
+        for group in range(len(groups) if parent != NO_NODE else 0):
+            above = parent
+            while above != NO_NODE:
+                index = first_from(listed, nodes[above].column)
+                is_listed = index < len(listed) and listed[index] == nodes[above].column
+                if not (is_listed and groups[group, index]):
+                    break
+                above = nodes[above].parent
+            for index in range(len(listed) if above == NO_NODE else 0):
+                is_allowed[index] |= np.uint64(groups[group, index])
+        for index in range(len(listed)):
+            draw[DRAW_WORDS + count] = listed[index]
+            count += np.int64(is_allowed[index])
+        if not count and parent != NO_NODE:
+            draw[DRAW_WORDS], count = nodes[parent].column, 1
+        draw[ALLOWED] = count
 
 
-def _hashes(columns: np.ndarray, key: np.uint64) -> np.ndarray:
-    return mix(columns.astype(np.uint64) + key)
+@helper
+def _draw_for_nodes(sampling: _NodeSampling, batch: Batch, nodes: np.ndarray) -> None:
+    """Among very many columns, a node draws the right number only on average."""
+    for place in range(batch.sizes[SEARCHES]):
+        node, draw, count = nodes[batch.searches[place].node], batch.draws[place], 0
+        allowed = draw[DRAW_WORDS : DRAW_WORDS + np.int64(draw[ALLOWED])]
+        for column in allowed if len(allowed) else sampling.columns[node.tree]:
+            sampling.spare[count] = mix_word(column + node.key)
+            count += is_drawn(np.int64(column), sampling.draws[node.tree])
+        draw[KEY], draw[LIMIT] = node.key, sampling.limit[0]
+        if count:
+            draw[LIMIT] = _limit_for(sampling.spare[:count], sampling.wanted[count])
 
 
-def _exactly(count: int, columns: np.ndarray, key: np.uint64) -> Draw:
-    return Draw(key, np.partition(_hashes(columns, key), count - 1)[count - 1])
-
-
-def as_draws(draws: list[Draw], allowed: list[list[int]]) -> np.ndarray:
-    """For `is_drawn`. Either all nodes have lists of allowed columns, or none has."""
-    longest = max(map(len, allowed), default=0)
-    padded = (own + own[-1:] * (longest - len(own)) for own in allowed)
-    rows = [(*draw, *own) for draw, own in zip(draws, padded, strict=True)]
-    return np.array(rows, np.uint64).reshape(len(rows), 2 + longest)
-
-
-class TreeSample:
-    """The columns of one tree, and of each of its nodes."""
-
-    def __init__(self, settings: TreeSettings, columns: int, tree: int) -> None:
-        self._seed, self._tree, self._all = settings.seed, tree, columns
-        self._strategy = settings.feature_subset_strategy
-        self._count = max(round(settings.feature_fraction * columns), 1)
-        self._node_count = subset_size(self._strategy, self._count)
-        self.draw = EVERY_COLUMN
-        if self._count < columns:
-            self.draw = _exactly(self._count, np.arange(columns), key_of("tree", self._seed, tree))
-
-    def node_draw(self, path: int, allowed: Sequence[int] = ()) -> Draw:
-        """Among the `allowed` columns, if any are given.
-
-        Among very many columns, a node draws the right number only on average.
-        """
-        if self._node_count == self._count:
-            return EVERY_COLUMN
-        key = key_of("node", self._seed, self._tree, hex(path))
-        if allowed:
-            columns = np.array(allowed)[self.draw.takes(np.array(allowed))]
-            return _exactly(subset_size(self._strategy, len(columns)), columns, key)
-        if self._count > _COUNTED_COLUMNS:
-            return Draw(key, np.uint64((self._node_count << 64) // self._count))
-        return _exactly(self._node_count, self._columns, key)
-
-    @cached_property
-    def _columns(self) -> np.ndarray:
-        return np.flatnonzero(self.draw.takes(np.arange(self._all)))
+@helper
+def _limit_for(hashes: np.ndarray, wanted: int) -> np.uint64:
+    """By bisection. The hashes are distinct, so some limit has just so many at or below it."""
+    low, high = np.uint64(0), NO_LIMIT
+    while True:
+        limit, count = low + (high - low >> np.uint64(1)), 0
+        for own in hashes:
+            count += own <= limit
+        if count == wanted:
+            return limit
+        low, high = (limit + np.uint64(1), high) if count < wanted else (low, limit)

@@ -1,4 +1,4 @@
-"""Keeps a worker's rows in step with the learner, on whichever device they lie."""
+"""Keeps a worker's rows in step with the boosting loop, on whichever device they lie."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -10,10 +10,15 @@ from spark_hist_boost.collective.message import Message, under_prefix
 from spark_hist_boost.collective.roles import OutOfStep, Shard, Store
 from spark_hist_boost.data.blocks import Arrays
 from spark_hist_boost.errors import InputError
+from spark_hist_boost.steps import Step
 from spark_hist_boost.trees.hist import partition
+from spark_hist_boost.trees.hist.batch import BUILDS, Batch, for_one_worker
+from spark_hist_boost.trees.hist.histogram import Histograms
+from spark_hist_boost.trees.hist.layout import DRAW_WORDS, Layout, Share
+from spark_hist_boost.trees.hist.partition import SplitList
 from spark_hist_boost.trees.train.history import History
 from spark_hist_boost.trees.train.problem import Problem
-from spark_hist_boost.trees.train.protocol import ANY_SCALE, ListedSplit, Request, Splits, Step
+from spark_hist_boost.trees.train.protocol import ANY_SCALE, Partitions, Request, Update
 from spark_hist_boost.trees.train.refit import residual_report
 from spark_hist_boost.trees.train.reports import SCORES, fault_report
 from spark_hist_boost.trees.train.scored_rows import ScoredRows, lay_out_rows
@@ -25,68 +30,89 @@ _ITERATION, _TOP, _SCALE = 0, 1, slice(2, 5)
 def lay_out_state(problem: Problem, by_row: Arrays, store: Store) -> None:
     lay_out_rows(problem, by_row, store)
     store["order"] = np.zeros(store["scores"].shape, np.uint32)
-    store["stamp"] = np.full(_SCALE.stop, np.nan)
+    store["records"] = np.zeros((problem.most_nodes, partition.FIELDS), np.int64)
+    store["applied"], store["stamp"] = np.zeros(1, np.int64), np.full(_SCALE.stop, np.nan)
 
 
 class TreeShard(Shard):
-    """What the shards of all tree learners have in common."""
+    """What the shards of all strategies have in common."""
 
+    grows_without_python = False  # whether its steps are all that a batch takes, and are compiled
     _reports = True  # where shards have the same rows, only one of them does
 
-    def __init__(self, problem: Problem, store: Store, rows: ScoredRows) -> None:
-        self._problem, self._store, self._rows = problem, store, rows
+    def __init__(self, problem: Problem, store: Store, rows: ScoredRows, layout: Layout) -> None:
+        self._problem, self._store, self._rows, self._layout = problem, store, rows, layout
         self._stamp, (self._trees, self.rows) = store["stamp"], rows.scores.shape
+        self._records, self._applied = store["records"], store["applied"]  # it counts the splits
+        self.layouts = layout.of_trees(self._trees)
 
     def restore(self, snapshot: Message) -> None:
         history = History.unpacked(snapshot)
         with self._changing() as stamp:
             self._rows.reset(history.scores)
             self._begin(history.saved_after, stamp)
-            for step in history.steps:
-                self._finish(step, stamp)
+            for update in history.updates:
+                self._finish(update, stamp)
             if under_way := under_prefix("split", snapshot):
-                self._replay(Splits(**under_way), stamp)
+                self._replay(Partitions(**under_way), stamp)
 
     def answer(self, message: Message) -> Message:
-        request = Request.unpacked(message)
+        return self.respond(Request.unpacked(message))
+
+    def respond(self, request: Request) -> Message:
+        self.layouts.redraw(request.draws)
         try:
             reports = self._advance(request)
             if self._reports:
                 reports |= self._answers(request.asked, request.iteration)
         except InputError as error:
-            return fault_report(error) | self._report(request)
-        return (reports if self._reports else {}) | self._report(request)
+            return fault_report(error) | self._for_strategy(request)
+        return (reports if self._reports else {}) | self._for_strategy(request)
 
     @abstractmethod
-    def _report(self, request: Request) -> Message:
-        """The answer to the searches, once the state is the one that the request names."""
+    def splitting_step(self, splits: SplitList) -> Step:
+        """It parts the rows by those of the splits that are new here."""
+
+    @abstractmethod
+    def building_steps(self, batch: Batch, out: Histograms, scale: np.ndarray) -> list[Step]: ...
 
     @abstractmethod
     def _put_in_roots(self, bag: np.ndarray | None) -> int:
         """Order each tree's rows with those in the bag first. Returns how many those are."""
 
     @abstractmethod
-    def _split(self, records: np.ndarray, splits: list[ListedSplit]) -> None:
-        """Part the nodes' rows, and fill the last records with their children, two each."""
-
-    @abstractmethod
-    def _add_leaf_values(self, records: np.ndarray, step: Step) -> None: ...
+    def _add_leaf_values(self, update: Update) -> None: ...
 
     @abstractmethod
     def _bagged(self, node: int) -> tuple[int, np.ndarray]:
         """Its tree, and its rows that are in the bag."""
 
+    def _for_strategy(self, request: Request) -> Message:
+        """The histograms that the driver has asked for, if any."""
+        if (builds := request.asked.get("builds")) is None:
+            return {}
+        batch, built = Batch.empty(len(builds), DRAW_WORDS), self._room_for(len(builds)).of(0)
+        batch.builds[:], batch.sizes[BUILDS] = builds, len(builds)
+        for step in self.building_steps(batch, built, request.scale):
+            step()
+        cells = (0, len(self._layout)) * self._layout.has_sparse
+        return built.packed(self.layouts.spans(Share(), builds[:, 1]), cells)
+
+    def _room_for(self, builds: int) -> Histograms:
+        cells = len(self._store["keys"]) if self._layout.has_sparse else 0
+        return Histograms.stacked(for_one_worker, builds, int(self.layouts.sizes.sum()), cells)
+
     def _advance(self, request: Request) -> Message:
-        iteration, previous, splits = request.iteration, request.previous, request.splits
+        iteration, previous, partitions = request.iteration, request.previous, request.partitions
         if self._stamp[_ITERATION] not in (iteration, iteration - bool(previous)):
             raise OutOfStep
-        reports, opening = {}, "opening" in request.asked
+        reports, opening, top = {}, "opening" in request.asked, partitions.top[0]
         with self._changing() as stamp:
             if previous and stamp[_ITERATION] < iteration:
                 self._finish(previous, stamp)
-            if opening or stamp[_TOP:].tolist() != [splits.top[0], *request.scale.tolist()]:
-                reports = self._derive(request.scale, splits.top[0], stamp)
-            self._apply(splits)
+            if opening or stamp[_TOP:].tolist() != [top, *request.scale.tolist()]:
+                reports = self._derive(request.scale, top, stamp)
+            self._apply(partitions)
         return reports if opening else {}
 
     def _answers(self, asked: Message, iteration: int) -> Message:
@@ -110,16 +136,16 @@ class TreeShard(Shard):
         self._stamp[_TOP:] = stamp[_TOP:]
         self._stamp[_ITERATION] = stamp[_ITERATION]
 
-    def _finish(self, step: Step, stamp: np.ndarray) -> None:
-        self._replay(step.splits, stamp)
-        self._add_leaf_values(self._store["records"], step)
+    def _finish(self, update: Update, stamp: np.ndarray) -> None:
+        self._replay(update.partitions, stamp)
+        self._add_leaf_values(update)
         self._begin(int(stamp[_ITERATION]) + 1, stamp)
 
-    def _replay(self, splits: Splits, stamp: np.ndarray) -> None:
+    def _replay(self, partitions: Partitions, stamp: np.ndarray) -> None:
         """Under GOSS, only the gradients tell which rows were in the bag."""
-        if stamp[_TOP] != splits.top[0]:
-            self._derive(ANY_SCALE, splits.top[0], stamp)
-        self._apply(splits)
+        if stamp[_TOP] != partitions.top[0]:
+            self._derive(ANY_SCALE, partitions.top[0], stamp)
+        self._apply(partitions)
 
     def _begin(self, iteration: int, stamp: np.ndarray) -> None:
         stamp[_ITERATION], stamp[_TOP], stamp[_SCALE] = iteration, 0, np.nan
@@ -133,16 +159,23 @@ class TreeShard(Shard):
         return reports
 
     def _plant(self, bag: np.ndarray | None) -> None:
-        bagged = self._put_in_roots(bag)
-        self._store["records"] = partition.root_records(self._trees, bagged, self.rows)
+        roots = partition.root_records(self._trees, self._put_in_roots(bag), self.rows)
+        self._records[: self._trees], self._applied[0] = roots, 0
 
-    def _apply(self, splits: Splits) -> None:
+    def _apply(self, partitions: Partitions) -> None:
         """Apply those of the splits that are new here."""
-        records = self._store["records"]
-        known = (len(records) - self._trees) // 2 - int(splits.earlier[0])
-        if known < 0:
+        first, count = int(partitions.earlier[0]), len(partitions.nodes)
+        if self._applied[0] < first:
             raise OutOfStep
-        if known < len(splits.nodes):
-            records = partition.with_room(records, 2 * (len(splits.nodes) - known))
-            self._split(records, splits.listed(known))
-            self._store["records"] = records
+        if self._applied[0] < first + count:
+            # A checkpoint of format version 1 may have tried more splits than the grower would.
+            if (lacking := self._trees + 2 * (first + count) - len(self._records)) > 0:
+                self._store["records"] = partition.with_room(self._records, lacking)
+                self._records = self._store["records"]
+            self._split(partitions)
+
+    def _split(self, partitions: Partitions) -> None:
+        first, count = int(partitions.earlier[0]), len(partitions.nodes)
+        table = np.column_stack([partitions.nodes, partitions.columns, np.arange(count)])
+        masks = partitions.bitmaps.reshape(count, -1).copy()
+        self.splitting_step(SplitList(np.array([first, first + count]), table, masks))()

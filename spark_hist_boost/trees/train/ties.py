@@ -15,11 +15,11 @@ that fall short of the bound all get the same step, and splitting them gains not
 """
 
 import math
-from collections.abc import Sequence
+
+import numpy as np
 
 from spark_hist_boost.losses.loss import Loss
 from spark_hist_boost.losses.regression import AbsoluteLoss, QuantileLoss, RobustLoss
-from spark_hist_boost.trees.model.ensemble import LEAF, TreeNode
 from spark_hist_boost.trees.train.constraints import Bounds
 from spark_hist_boost.trees.train.problem import Problem
 
@@ -40,7 +40,7 @@ def _is_graded(problem: Problem, iteration: int) -> bool:
 
 
 def bounds_to_try(
-    problem: Problem, iteration: int, last_tree: Sequence[TreeNode], mean_loss: float
+    problem: Problem, iteration: int, last_leaves: np.ndarray, mean_loss: float
 ) -> list[Bounds]:
     """The bounds of the root's search, of which the first that finds a split is used."""
     if not problem.refits_leaves:
@@ -49,8 +49,8 @@ def bounds_to_try(
     if _is_graded(problem, iteration) or not isinstance(loss, AbsoluteLoss | QuantileLoss):
         return [unbounded]
     least = _IDLE * mean_loss * problem.settings.step_size
-    idle = [abs(node.value) <= least for node in last_tree if node.feature == LEAF]
-    if not idle or 2 * sum(idle) < len(idle):
+    idle = np.abs(last_leaves) <= least
+    if not len(idle) or 2 * idle.sum() < len(idle):
         return [unbounded]
     sure = loss.level * (1 - loss.level) if isinstance(loss, QuantileLoss) else 0.5
     up, down = (sure, math.inf), (-math.inf, -sure)

@@ -1,5 +1,6 @@
 """Metrics of the validation rows, which stay in their shards, and when they say to stop."""
 
+import math
 import sys
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -104,10 +105,10 @@ class MetricHistory:
     best_iteration: int | None = None
 
     def record(
-        self, validation: Validation, settings: TreeSettings, done: int, result: Message
+        self, validation: Validation, settings: TreeSettings, done: int, values: list[float]
     ) -> None:
         """It may be told of the same iteration twice."""
-        for metric, value in zip(validation.metrics, validation.values(result), strict=True):
+        for metric, value in zip(validation.metrics, values, strict=True):
             self.values.setdefault(metric.name, [])[done:] = [value]
         first = validation.metrics[0]
         own, sign = self.values[first.name], 1 if first.larger_is_better else -1
@@ -116,5 +117,6 @@ class MetricHistory:
         if not done or sign * (own[done] - best) > needed:
             self.best_iteration = done
 
-    def says_stop(self, settings: TreeSettings, done: int) -> bool:
-        return 0 < settings.early_stopping_rounds <= done - (self.best_iteration or 0)
+    def patience(self, settings: TreeSettings, done: int) -> float:
+        """How many more iterations may pass without a better one."""
+        return (settings.early_stopping_rounds or math.inf) - done + (self.best_iteration or 0)
