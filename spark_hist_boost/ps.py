@@ -105,7 +105,7 @@ class ParameterServer(Trainer, ServerParams):
                     raise InputError("The DataFrame is empty.")
                 rows = int(size.tally[0])
             with clock.phase("training"):
-                placement.collect_if_small(size.nbytes // 8)
+                placement.size_for(size.nbytes // 8)
                 route = placement.route(
                     as_it_is, size.nbytes, needs_dealing=True, workers_matter=True
                 )

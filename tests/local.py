@@ -1,6 +1,7 @@
 """Fits without a JVM: the same passes and loop as on Spark, over in-process chunks."""
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -22,6 +23,11 @@ from spark_hist_boost.trees.train.learner import TreeLearner
 from spark_hist_boost.trees.train.settings import TreeSettings
 from spark_hist_boost.trees.train.targets import Target
 from spark_hist_boost.trees.train.validation import Validation
+
+
+def workers(count, hosts=1, *, can_link=True):
+    """Workers that cannot link leave the boosting loop to the driver, as under `jobs`."""
+    return partial(LocalTransport, threads=count, hosts=min(hosts, count), can_link=can_link)
 
 
 def sample(rows=2000, seed=0, classes=0):

@@ -34,6 +34,7 @@ class Placement:
     """One fit's use of Spark. `close` releases all that it cached."""
 
     _rows: CachedRows  # from `read` on
+    _cells: int  # from `size_for` on
 
     def __init__(self, source: DataFrame, wishes: Wishes, *, reused: bool = False) -> None:
         """If it is `reused` by several fits, the rows and the blocks are kept for all of them."""
@@ -71,8 +72,9 @@ class Placement:
         shares = self._engine.usable_slots()
         return self._rows.pass_over(lambda rows: rows.in_shares(summariser, shares))
 
-    def collect_if_small(self, cells: int) -> None:
-        """`cells` is the stored values times the outputs."""
+    def size_for(self, cells: int) -> None:
+        """The work of one pass: the stored values times the outputs. Little goes to the driver."""
+        self._cells = cells
         if self._wishes.suits_driver(cells):
             self._collected = self._rows.collect()
 
@@ -97,7 +99,8 @@ class Placement:
 
     def _plan(self, shard_bytes: int, needs_dealing: bool) -> _Plan:
         sizes = self._rows.sizes
-        transport, shards = self._wishes.on_spark(self._engine, int(sizes.sum()), shard_bytes)
+        work = int(sizes.sum()), self._cells, shard_bytes
+        transport, shards = self._wishes.on_spark(self._engine, *work)
         balanced = len(sizes) == shards and sizes.max() <= _IMBALANCE * sizes.mean()
         return _Plan(transport, shards, in_place=balanced and not (needs_dealing and shards > 1))
 

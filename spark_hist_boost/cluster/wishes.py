@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from spark_hist_boost.cluster.engine import Engine
 
 _DRIVER_CELLS = 2_000_000  # `auto` trains on the driver up to this many cells
-_ROWS_A_WORKER = 100_000  # with fewer, a worker's histograms cost more to merge than to build
+# With less of both, a worker's histograms cost more to merge than to build.
+_ROWS_A_WORKER, _CELLS_A_WORKER = 100_000, 2_000_000
 _RESIDENT_BYTES = 4 << 30  # `auto` holds no more than this in a worker's memory
 _JOBS_BYTES = 1 << 30  # of a shard under `jobs`
 
@@ -28,10 +29,11 @@ class Wishes:
         workers = self.workers or 1
         return workers if workers_matter else min(workers, os.cpu_count() or 1)
 
-    def on_spark(self, engine: Engine, rows: int, shard_bytes: int) -> tuple[str, int]:
+    def on_spark(self, engine: Engine, rows: int, cells: int, shard_bytes: int) -> tuple[str, int]:
         """The first transport, and how many shards."""
         slots = engine.usable_slots()
-        workers = self.workers or min(slots, math.ceil(rows / _ROWS_A_WORKER))
+        wanted = math.ceil(max(rows / _ROWS_A_WORKER, cells / _CELLS_A_WORKER))
+        workers = self.workers or min(slots, wanted)
         resident_workers = min(workers, slots)
         fits = shard_bytes <= _RESIDENT_BYTES * resident_workers or self.on_gpus
         may_listen = engine.settings.ports and not engine.settings.encrypts_network

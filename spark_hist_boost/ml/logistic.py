@@ -44,7 +44,7 @@ class FetchPushLogisticRegression(Resumable, LogisticParams, ProbabilisticClassi
             with clock.phase("training"):
                 traffic = Traffic()
                 if not fit.is_constant:
-                    placement.collect_if_small(survey.entries * len(classes.trained) // 2)
+                    placement.size_for(survey.entries * len(classes.trained) // 2)
                     route = placement.route(
                         fit.to_blocks,
                         fit.shard_bytes(),

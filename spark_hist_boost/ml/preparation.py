@@ -45,7 +45,7 @@ class Preparation:
 
     def bins(self, survey: Survey, settings: TreeSettings, outputs: int) -> Bins:
         cells = survey.entries * survey.all_rows // survey.rows * outputs
-        self._once("collected", lambda: self.rows.collect_if_small(cells))
+        self._once("sized", lambda: self.rows.size_for(cells))
         limits = settings.max_bins, settings.min_instances_per_node, settings.category_smoothing
         schema, exact = self.source.schema, settings.exact
         return self._once(

@@ -43,7 +43,7 @@ CLUSTER = "local-cluster[2,1,1024]"
 PARAMS = {"maxIter": 4, "maxLeaves": 4, "subsamplingRate": 0.8, "numWorkers": 2}
 LEARNERS = {
     "data": partial(HistBoostClassifier, **PARAMS),
-    "wide": partial(HistBoostClassifier, **PARAMS, minInstancesPerNode=1),  # owners in the tasks
+    "wide": partial(HistBoostClassifier, **PARAMS, minInstancesPerNode=1),
     "column": partial(HistBoostClassifier, **PARAMS, treeLearner="column"),
     "exact": partial(HistBoostClassifier, **PARAMS, splitMethod="exact"),
     "voting": partial(HistBoostClassifier, **PARAMS, treeLearner="voting"),

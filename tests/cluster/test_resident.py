@@ -8,13 +8,14 @@ from functools import partial
 import numpy as np
 import pytest
 
+from spark_hist_boost.cluster import resident_task
 from spark_hist_boost.cluster.resident import ResidentTransport
 from spark_hist_boost.cluster.settings import ClusterSettings
 from spark_hist_boost.collective.loop import train
 from spark_hist_boost.collective.owners import DriverOwners
 from spark_hist_boost.collective.roles import StateLost
 from spark_hist_boost.collective.worker import Worker
-from spark_hist_boost.trees.train import program
+from spark_hist_boost.trees.train.reports import OUTCOMES
 from spark_hist_boost.trees.train.scored_rows import MAGNITUDES
 from spark_hist_boost.trees.train.settings import TreeSettings
 from tests.local import chunked, fit, prepare, sample, wide_sample
@@ -44,16 +45,36 @@ class Threads:
         assert not self.running
 
 
-@pytest.mark.parametrize(
-    ("shared_from", "params"), [(0, {}), (1 << 40, {}), (0, {"split_method": "exact"})]
-)
-def test_three_tasks_give_the_one_worker_model(shared_from, params, monkeypatch):
-    monkeypatch.setattr(program, "SHARED_FROM_BYTES", shared_from)
+def resident(workers, **options):
+    return lambda blocks: ResidentTransport(partial(Threads, blocks), workers, SETTINGS, **options)
+
+
+@pytest.mark.parametrize("params", [{}, {"split_method": "exact"}])
+@pytest.mark.parametrize("hosts", [[0, 0, 0], [0, 1, 2], [0, 1, 0, 2, 1], range(7)])
+def test_tasks_on_any_hosts_give_the_one_worker_model(hosts, params, monkeypatch):
+    """A task cannot open the file of one on another host, which has another name here."""
+    find, found = resident_task._hosts_memory, {}
+
+    def on_its_host(rank, allgather, held):
+        def offered(line):
+            lines = allgather(line)
+            return [
+                own if hosts[n] == hosts[rank] or " " not in own else f"x{own}"
+                for n, own in enumerate(lines)
+            ]
+
+        memory, found[rank] = find(rank, offered, held)
+        return memory, found[rank]
+
+    monkeypatch.setattr(resident_task, "_hosts_memory", on_its_host)
     grow = partial(fit, *wide_sample(), max_iter=3, **params)
-    resident = grow(
-        transport=lambda blocks: ResidentTransport(partial(Threads, blocks), 3, SETTINGS)
-    )
-    assert resident.same_as(grow())
+    assert grow(transport=resident(len(hosts))).same_as(grow())
+    assert found[0] == [str(hosts.index(host)) for host in hosts]
+
+
+def test_tasks_that_may_not_link_give_the_one_worker_model():
+    grow = partial(fit, *wide_sample(), max_iter=3)
+    assert grow(transport=resident(3, may_link=False)).same_as(grow())
 
 
 MISSHAPEN = {
@@ -65,27 +86,29 @@ MISSHAPEN = {
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 @pytest.mark.parametrize("damage", MISSHAPEN.values(), ids=MISSHAPEN)
-@pytest.mark.parametrize(("workers", "shared_from"), [(1, 1 << 40), (2, 1 << 40), (2, 0)])
-def test_a_misshapen_answer_is_refused_and_the_fit_goes_on(
-    workers, shared_from, damage, monkeypatch
-):
-    monkeypatch.setattr(program, "SHARED_FROM_BYTES", shared_from)
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("may_link", [False, True])
+def test_a_misshapen_answer_is_refused_and_the_fit_goes_on(workers, may_link, damage, monkeypatch):
     grow, answer = partial(fit, *wide_sample(300, 20), max_iter=1, max_leaves=3), Worker.answer
-    expected, names, attempts = grow(), ["tally", "totals", "0.dense", MAGNITUDES], []
+    expected, names, attempts = grow(), ["tally", MAGNITUDES, "totals", "dense"], []
+    if may_link:
+        names = ["tally", f"{OUTCOMES}.0.figures", f"{OUTCOMES}.0.masks"]
 
     def misshapen(worker, request):
-        message, is_first = answer(worker, request), next(turns) == 0
-        if is_first and len(attempts) <= len(names):
-            message[names[len(attempts) - 1]] = damage(message[names[len(attempts) - 1]])
+        message, name = answer(worker, request), [*names, None][len(attempts) - 1]
+        if name in message and message[name].size and next(turns) in damaged_turns:
+            message[name] = damage(message[name])
         return message
 
     def transport(blocks):
         nonlocal turns
         turns = itertools.count()
-        attempts.append(ResidentTransport(partial(Threads, blocks), workers, SETTINGS))
+        attempts.append(
+            ResidentTransport(partial(Threads, blocks), workers, SETTINGS, may_link=may_link)
+        )
         return attempts[-1]
 
-    turns = None
+    turns, damaged_turns = None, range(0, 1000, workers)
     monkeypatch.setattr(Worker, "answer", misshapen)
     assert grow(transport=transport).same_as(expected)
     assert len(attempts) == len(names) + 1
@@ -102,7 +125,6 @@ def test_a_loss_keeps_the_error_that_caused_it(monkeypatch):
         return ResidentTransport(partial(Threads, blocks), 1, SETTINGS)
 
     learner, blocks, tally = prepare(chunked(*sample(100)), TreeSettings())
-    monkeypatch.setattr(program, "SHARED_FROM_BYTES", 1 << 40)
     monkeypatch.setattr(DriverOwners, "settle", settle)
     with pytest.raises(StateLost, match=r"lost: KeyError\('totals'\)") as lost:
         train(learner, learner.program, route, tally)

@@ -1,4 +1,5 @@
 import itertools
+from functools import partial
 
 import pytest
 
@@ -21,14 +22,16 @@ def undisturbed(data):
 
 
 @pytest.mark.parametrize("fatal_rounds", [{0}, {1, 2, 3}, {5, 17, 30}, set(range(3, 90, 13))])
-def test_a_fit_goes_on_after_losses_to_the_same_model(data, undisturbed, fatal_rounds):
+@pytest.mark.parametrize("linking", [[False], [True], [True, False], [False, True]])
+def test_a_fit_goes_on_after_losses_to_the_same_model(data, undisturbed, fatal_rounds, linking):
     rounds, attempts, closed = itertools.count(), itertools.count(1), []
 
     class Mortal(LocalTransport):
         def __init__(self, blocks):
             self.name = f"attempt {(attempt := next(attempts))}"
             super().__init__(blocks, threads=attempt % 3 + 1)
-            self.costs = Costs(attempt % 2, self.costs.workers, 1 << 20)
+            can_link = linking[attempt % len(linking)]
+            self.costs = Costs(attempt % 2, self.costs.workers, 1 << 20, can_link)
 
         def gather(self, request):
             answer = super().gather(request)
@@ -38,6 +41,7 @@ def test_a_fit_goes_on_after_losses_to_the_same_model(data, undisturbed, fatal_r
 
         def close(self):
             closed.append(self.name)
+            super().close()
 
     assert fit(*data, transport=Mortal, **SETTINGS).same_as(undisturbed)
     assert len(closed) == next(attempts) - 1 > 1
@@ -49,7 +53,9 @@ def test_answering_each_request_twice_is_harmless(data, undisturbed):
             super().gather(request)
             return super().gather(request)
 
-    assert fit(*data, transport=Stuttering, **SETTINGS).same_as(undisturbed)
+    assert fit(*data, transport=partial(Stuttering, can_link=False), **SETTINGS).same_as(
+        undisturbed
+    )
 
 
 @pytest.mark.parametrize("method", [{}, {"tree_learner": "column"}, {"split_method": "exact"}])
@@ -66,7 +72,8 @@ def test_a_shard_can_be_rebuilt_before_any_round(data, method):
             return super().gather(request)
 
     settings = SETTINGS | method
-    assert fit(*data, transport=Forgetful, **settings).same_as(fit(*data, **settings))
+    forgetful = partial(Forgetful, can_link=False)
+    assert fit(*data, transport=forgetful, **settings).same_as(fit(*data, **settings))
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ from spark_hist_boost.collective.checkpoints import FILE_NAMES, Checkpoints
 from spark_hist_boost.collective.local import LocalTransport
 from spark_hist_boost.collective.loop import train
 from spark_hist_boost.collective.roles import Costs, OutOfStep, StateLost
-from spark_hist_boost.trees.train import program
 from spark_hist_boost.trees.train.learner import TreeLearner
 from spark_hist_boost.trees.train.settings import TreeSettings
 from tests.local import Fit, chunked, prepare, wide_sample
@@ -21,7 +20,7 @@ pytestmark = pytest.mark.slow
 FAULTS = ["drop request", "drop answer", "repeat", "late", "slow", "kill worker", "kill driver"]
 LEARNERS = {
     "data": {},
-    "owners in workers": {},
+    "low precision": {"gradient_precision": "low"},
     "goss": {"boosting_type": "goss", "step_size": 1.0, "subsampling_rate": 1.0},
     "column": {"tree_learner": "column"},
     "exact": {"split_method": "exact"},
@@ -36,7 +35,7 @@ class DriverKilled(Exception):
 class Schedule:
     def __init__(self, seed):
         self.random = random.Random(seed)
-        rounds = self.random.sample(range(16), 4)
+        rounds = self.random.sample(range(12), 4)
         self.faults = {own: self.random.choice(FAULTS) for own in rounds}
         self.round, self.injected = -1, Counter()
 
@@ -47,12 +46,15 @@ class Schedule:
 
 
 class Faulty(LocalTransport):
-    """As under `jobs`, a shard that is out of step is rebuilt within the round."""
+    """As under `jobs`, a shard that is out of step is rebuilt within the round.
+
+    Linked workers get no request twice, and lose the round when one of them dies within it.
+    """
 
     def __init__(self, blocks, schedule):
-        super().__init__(blocks, schedule.random.randint(1, 3))
-        pace = schedule.random.choice([0, 1e-4, 1])
-        self.costs = Costs(pace, self.costs.workers, schedule.random.choice([1, 1 << 20]))
+        choose, count = schedule.random.choice, schedule.random.randint(1, 4)
+        super().__init__(blocks, count, hosts=schedule.random.randint(1, count))
+        self.costs = Costs(choose([0, 1e-4, 1]), count, choose([1, 1 << 20]), choose([False, True]))
         self._schedule, self._asked = schedule, []
 
     def start(self, program, snapshot):
@@ -68,6 +70,8 @@ class Faulty(LocalTransport):
                 raise StateLost
             case "kill driver":
                 raise DriverKilled
+            case "repeat" | "late" | "kill worker" if self.costs.can_link:
+                worker.answer = dead
             case "repeat":
                 worker.answer(request)
             case "late":  # an earlier request, as from a task that Spark had given up on
@@ -91,6 +95,10 @@ class Faulty(LocalTransport):
                 worker.restore(self._snapshot())
 
 
+def dead(request):
+    raise StateLost
+
+
 def after_a_pause(answer, request):
     time.sleep(0.0005)
     return answer(request)
@@ -98,7 +106,6 @@ def after_a_pause(answer, request):
 
 @pytest.mark.parametrize("name", LEARNERS)
 def test_every_schedule_ends_with_the_same_model(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(program, "SHARED_FROM_BYTES", 0 if "owners" in name else 1 << 40)
     usual = {"max_iter": 3, "max_leaves": 5, "subsampling_rate": 0.8, "max_bins": 16}
     settings = TreeSettings(**usual | LEARNERS[name], min_instances_per_node=3)
     dataset, made = chunked(*wide_sample(200, 12, classes=2), parts=2), []

@@ -1,6 +1,7 @@
 """The GPU's kernels against the CPU's. `test_cuda.py` runs this in the simulator, and on a GPU."""
 
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -93,8 +94,9 @@ def test_a_fit_moves_between_gpu_and_cpu_workers():
 
     class Failing(LocalTransport):
         def start(self, program, snapshot):
-            attempts.append(program.for_short_tasks() if len(attempts) % 2 else program)
-            self.rounds_left = 6
+            self.costs = replace(self.costs, can_link=not len(attempts) % 2)
+            attempts.append(program if self.costs.can_link else program.for_short_tasks())
+            self.rounds_left = 3 if self.costs.can_link else 6
             super().start(attempts[-1], snapshot)
 
         def ask(self, request):

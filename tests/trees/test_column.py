@@ -15,14 +15,10 @@ from spark_hist_boost.data.blocks import HASHES
 from spark_hist_boost.data.column_blocks import joined
 from spark_hist_boost.errors import FitError
 from spark_hist_boost.trees.train.settings import TreeSettings
-from tests.local import chunked, fit, prepare, sample, wide_sample
+from tests.local import chunked, fit, prepare, sample, wide_sample, workers
 
 SAMPLED = {"subsampling_rate": 0.6, "feature_fraction": 0.8, "feature_subset_strategy": "0.7"}
 HIST, EXACT = {"tree_learner": "column"}, {"split_method": "exact"}
-
-
-def workers(count):
-    return partial(LocalTransport, threads=count)
 
 
 @settings(max_examples=30)
@@ -33,11 +29,11 @@ def workers(count):
     params=st.sampled_from([{}, SAMPLED, {"max_bins": 300, "max_memory_in_mb": 0}]),
     make=st.sampled_from([sample, partial(wide_sample, width=150)]),
     parts=st.integers(1, 6),
-    count=st.integers(1, 8),
+    transport=st.builds(workers, st.integers(1, 8), st.integers(1, 8), can_link=st.booleans()),
     sparse=st.booleans(),
 )
 def test_many_workers_give_the_one_worker_model(
-    seed, classes, method, params, make, parts, count, sparse
+    seed, classes, method, params, make, parts, transport, sparse
 ):
     """With bins, that is the data-parallel model."""
     rng = np.random.default_rng(seed)
@@ -47,7 +43,7 @@ def test_many_workers_give_the_one_worker_model(
     grow = partial(fit, classify=classes > 0, categorical=[4], split_method=method, **params)
     alone = grow(x[repeated], y[repeated], weights[repeated])
     order = rng.permutation(repeated)
-    placed = {"parts": parts, "sparse": sparse, "transport": workers(count)}
+    placed = {"parts": parts, "sparse": sparse, "transport": transport}
     assert grow(x[order], y[order], weights[order], **HIST, **placed).same_as(alone)
 
 
@@ -101,14 +97,15 @@ def test_a_workers_memory_for_columns_falls_with_their_number(method):
 
 def test_a_round_moves_about_a_bit_a_row():
     x, y = sample(80_000)
-    traffic = fit(x, y, transport=workers(2), max_iter=3, max_depth=4, **EXACT).traffic
+    traffic = fit(x, y, transport=workers(2, hosts=2), max_iter=3, max_depth=4, **EXACT).traffic
     levels, each_way = 3 * 4, 2 * len(x) / 8
     assert traffic.bytes_moved < levels * 2 * each_way * 1.5
 
 
 @pytest.mark.parametrize("method", [HIST, EXACT])
-@pytest.mark.parametrize("lost_at", [2, 9, 150])
-def test_fewer_workers_take_over_after_a_loss(method, lost_at):
+@pytest.mark.parametrize("lost_after", [0, 2, 30])
+@pytest.mark.parametrize("can_link", [False, True])
+def test_fewer_workers_take_over_after_a_loss(method, lost_after, can_link):
     params = {"max_iter": 40, "max_leaves": 8, **SAMPLED, **method}
     x, y = wide_sample(600, 100)
     learner, blocks, tally = prepare(chunked(x, y, parts=2), TreeSettings(**params))
@@ -116,25 +113,23 @@ def test_fewer_workers_take_over_after_a_loss(method, lost_at):
     snapshots = []
 
     class Failing(LocalTransport):
-        rounds = 0
-
         def ask(self, request):
-            self.rounds += 1
-            if self.rounds == lost_at:
+            if len(learner.objective_history) > lost_after:
                 raise StateLost("a worker was lost")
             return super().ask(request)
 
     def route(loss):
         snapshots.append(learner.snapshot())
-        return LocalTransport(hands, 2) if loss else Failing(blocks, 3)
+        return LocalTransport(hands, 2) if loss else Failing(blocks, 3, can_link=can_link)
 
     train(learner, learner.program, route, tally)
     assert learner.ensemble().nodes == fit(x, y, **params).learner.ensemble().nodes
-    assert (snapshots[1]["saved_after"] > 0) == (lost_at == 150)
+    assert (snapshots[1]["saved_after"] > 0) == (lost_after == 30)
     assert learner.snapshot()["bitmaps"].nbytes < 9 * len(x)
 
 
-def test_a_block_that_one_worker_lacks_is_an_error():
+@pytest.mark.parametrize("can_link", [False, True])
+def test_a_block_that_one_worker_lacks_is_an_error(can_link):
     learner, blocks, tally = prepare(chunked(*sample(), parts=2), TreeSettings(**EXACT))
 
     class Lossy(LocalTransport):
@@ -144,7 +139,7 @@ def test_a_block_that_one_worker_lacks_is_an_error():
             return [whole[0], super()._deal(program, count)[1]]
 
     with pytest.raises(FitError, match="not deterministic"):
-        train(learner, learner.program, lambda _: Lossy(blocks, 2), tally)
+        train(learner, learner.program, lambda _: Lossy(blocks, 2, can_link=can_link), tally)
 
 
 def test_rows_with_the_same_hash_are_in_one_order_on_all_workers():

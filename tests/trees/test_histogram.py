@@ -3,8 +3,27 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spark_hist_boost.trees.hist.dense import DenseBuilder
+from spark_hist_boost.trees.hist import dense, partition
+from spark_hist_boost.trees.hist.batch import BUILDS, Batch
 from spark_hist_boost.trees.hist.packing import Packing, columns_from
+
+
+def builder(bins, starts, pairs, wanted_starts, *, in_words):
+    """A function of a node's rows. It uses one step's spare room again and again."""
+    packing, batch = Packing.of(starts), Batch.empty(1, 3)
+    batch.sizes[BUILDS] = 1
+    order, records = np.zeros((1, len(bins)), np.uint32), partition.root_records(1, 0, 0)
+    out = np.full((1, wanted_starts[-1], 3), 7)
+    work = partition.NodeRows(order, records, pairs[None]), batch, wanted_starts[None], out
+    slabs = packing.slabs_from(columns_from(bins))
+    step = dense.building_step(slabs, packing, 0, work, in_words=in_words)
+
+    def build(rows):
+        order[0, : len(rows)], records[0, partition.STOP] = rows, len(rows)
+        step()
+        return out[0]
+
+    return build
 
 
 @pytest.mark.parametrize("in_words", [False, True])
@@ -16,29 +35,22 @@ def test_histograms_equal_naive_sums(in_words, seed, width, widest, all_columns)
     bins = rng.integers(0, sizes, (200, width)).astype(np.uint8 if widest <= 256 else np.uint16)
     pairs = rng.integers(-(2**50), 2**50, (200, 2)) >> rng.choice([0, 26, 28, 40, 40, 40], (200, 2))
     columns = np.flatnonzero(rng.random(width) < (1 if all_columns else 0.5))
-    packing = Packing.of(starts)
-    builder = DenseBuilder(packing.slabs_from(columns_from(bins)), packing)
     wanted = np.repeat(np.isin(range(width), columns), sizes)
+    build = builder(bins, starts, pairs, np.append(0, np.cumsum(wanted))[starts], in_words=in_words)
     for share in (0.6, 0, 0.05):
         rows = np.flatnonzero(rng.random(200) < share).astype(np.uint32)
         expected = np.zeros((starts[-1], 3), np.int64)
-        built = builder.build(
-            rows, pairs, np.append(0, np.cumsum(wanted))[starts], in_words=in_words
-        )
         for row in rows:
             expected[starts[columns] + bins[row, columns]] += [*pairs[row], 1]
-        np.testing.assert_array_equal(built, expected[wanted])
+        np.testing.assert_array_equal(build(rows), expected[wanted])
 
 
 @pytest.mark.parametrize("signs", [(1, 1), (1, -1), (-1, 1), (-1, -1)])
 @pytest.mark.parametrize("size", [0, 1, 1024, 2048, 2**24 - 1, 2**24])
 def test_no_word_overflows_when_all_rows_share_a_bin(signs, size):
     rows, starts, pair = 40_000, np.array([0, 200]), np.array(signs) * size
-    packing = Packing.of(starts)
-    builder = DenseBuilder(packing.slabs_from(np.ones((1, rows), np.uint8)), packing)
-    built = builder.build(
-        np.arange(rows, dtype=np.uint32), np.tile(pair, (rows, 1)), starts, in_words=True
-    )
+    bins, pairs = np.ones((rows, 1), np.uint8), np.tile(pair, (rows, 1))
+    built = builder(bins, starts, pairs, starts, in_words=True)(np.arange(rows))
     assert built[1].tolist() == [*(pair * rows), rows]
     assert not built[0].any()
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from spark_hist_boost.collective.local import LocalTransport
 from spark_hist_boost.collective.roles import Costs
-from tests.local import fit, sample
+from tests.local import fit, sample, workers
 
 SAMPLED = {"subsampling_rate": 0.6, "feature_fraction": 0.8, "feature_subset_strategy": "0.7"}
 
@@ -20,12 +20,12 @@ SAMPLED = {"subsampling_rate": 0.6, "feature_fraction": 0.8, "feature_subset_str
     classes=st.sampled_from([0, 2, 4]),
     params=st.sampled_from([{}, SAMPLED, {"max_bins": 300}, {"max_bins": 4, "max_depth": 3}]),
     parts=st.integers(1, 9),
-    workers=st.integers(1, 5),
+    transport=st.builds(workers, st.integers(1, 6), st.integers(1, 6), can_link=st.booleans()),
     sparse=st.booleans(),
     precision=st.sampled_from(["full", "low"]),
 )
 def test_order_chunks_workers_and_sparsity_change_nothing(
-    seed, classes, params, parts, workers, sparse, precision
+    seed, classes, params, parts, transport, sparse, precision
 ):
     rng = np.random.default_rng(seed)
     x, y = sample(700, seed, classes)
@@ -35,7 +35,6 @@ def test_order_chunks_workers_and_sparsity_change_nothing(
     train = partial(train, gradient_precision=precision)
     alone = train(x[repeated], y[repeated], weights[repeated])
     order = rng.permutation(repeated)
-    transport = partial(LocalTransport, threads=workers)
     shared = train(
         x[order], y[order], weights[order], parts=parts, sparse=sparse, transport=transport
     )
@@ -65,7 +64,13 @@ def test_a_full_tree_takes_a_round_for_each_level():
     assert grown.traffic.rounds <= 5 * 6 + 3  # the first scale, a change of scale, the last loss
 
 
-def test_more_workers_than_rows():
+def test_linked_workers_need_no_more_than_a_round_a_tree():
+    grown = fit(*sample(), transport=workers(2), max_iter=100, max_leaves=8)
+    assert grown.traffic.rounds < 30
+
+
+@pytest.mark.parametrize("hosts", [1, 3, 8])
+def test_more_workers_than_rows(hosts):
     x, y = sample(3)
     train = partial(fit, x, y, max_iter=2, min_instances_per_node=1)
-    assert train(transport=partial(LocalTransport, threads=8)).same_as(train())
+    assert train(transport=workers(8, hosts)).same_as(train())

@@ -6,10 +6,11 @@ import pytest
 
 from spark_hist_boost.collective.local import LocalTransport
 from spark_hist_boost.collective.roles import StateLost
+from tests.local import workers
 from tests.trees.variants import NAMES, fit_variant
 
 pytestmark = pytest.mark.parametrize("name", NAMES)
-THREE = partial(LocalTransport, threads=3)
+THREE = workers(3)
 
 
 @cache
@@ -19,7 +20,7 @@ def reference(name, wide=False, **settings):
     return fitted
 
 
-def failing(*rounds):
+def failing(*rounds, can_link=False):
     """Transports that are lost in these rounds, counted over all of them."""
     asked = []
 
@@ -30,7 +31,7 @@ def failing(*rounds):
                 raise StateLost("injected")
             return super().ask(request)
 
-    return partial(Failing, threads=2)
+    return partial(Failing, threads=2, can_link=can_link)
 
 
 class Forgetful(LocalTransport):
@@ -48,9 +49,10 @@ class Forgetful(LocalTransport):
 
 @pytest.mark.parametrize("learner", ["data", "column"])
 @pytest.mark.parametrize("wide", [False, True])
-def test_workers_order_and_learner_make_no_difference(name, learner, wide):
+@pytest.mark.parametrize("transport", [THREE, workers(5, hosts=3), workers(3, can_link=False)])
+def test_workers_order_and_learner_make_no_difference(name, learner, wide, transport):
     fitted = fit_variant(
-        name, wide, shuffled=True, parts=4, sparse=wide, transport=THREE, tree_learner=learner
+        name, wide, shuffled=True, parts=4, sparse=wide, transport=transport, tree_learner=learner
     )
     assert fitted.same_as(reference(name, wide))
 
@@ -61,7 +63,14 @@ def test_exact_splits_are_the_same_on_any_workers(name):
 
 
 @pytest.mark.parametrize("settings", [{}, {"split_method": "exact"}])
-@pytest.mark.parametrize("transport", [lambda: failing(3, 11, 12, 24, 33), lambda: Forgetful])
+@pytest.mark.parametrize(
+    "transport",
+    [
+        lambda: failing(3, 11, 12, 24, 33),
+        lambda: failing(1, 3, 6, 7, can_link=True),
+        lambda: partial(Forgetful, can_link=False),
+    ],
+)
 def test_rebuilt_shards_go_on_to_the_same_trees(name, settings, transport):
     fitted = fit_variant(name, transport=transport(), **settings)
     assert fitted.same_as(reference(name, **settings))
@@ -78,6 +87,7 @@ def test_low_precision_is_the_same_on_any_workers_and_near_to_full_precision(nam
     low = partial(fit_variant, name, gradient_precision="low", shuffled=True, parts=4)
     expected = reference(name, gradient_precision="low")
     assert low(transport=failing(4, 11)).same_as(expected)
+    assert low(transport=failing(3, can_link=True)).same_as(expected)
     assert low(transport=THREE, tree_learner="column").same_as(expected)
     full = reference(name)
     assert expected.same_as(full) == (name in ("absolute", "huber", "forest", "ties"))  # robust

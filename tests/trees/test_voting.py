@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from spark_hist_boost.collective.local import LocalTransport
-from tests.local import fit, wide_sample
+from tests.local import fit, wide_sample, workers
 
-FOUR = partial(LocalTransport, threads=4)
+FOUR = workers(4)
 
 
 @pytest.mark.parametrize("params", [{}, {"feature_fraction": 0.5, "subsampling_rate": 0.7}])
@@ -22,16 +22,15 @@ def test_several_voters_lose_little():
     train = partial(fit, x[:6000], y[:6000], sparse=True, max_iter=25, max_bins=31)
     plain, voted = (
         train(),
-        train(tree_learner="voting", transport=partial(LocalTransport, threads=2)),
+        train(tree_learner="voting", transport=workers(2)),
     )
     errors = [np.mean((each.scores(x[6000:])[0] - y[6000:]) ** 2) for each in (plain, voted)]
     assert errors[1] < 1.03 * errors[0]
 
 
 def test_voters_send_far_less():
-    train = partial(
-        fit, *wide_sample(6000, 1500), sparse=True, transport=FOUR, max_iter=2, max_bins=31
-    )
+    train = partial(fit, *wide_sample(6000, 1500), sparse=True, max_iter=2, max_bins=31)
+    train = partial(train, transport=workers(4, hosts=4))
     assert (
         train(tree_learner="voting", top_k=5).traffic.bytes_moved < train().traffic.bytes_moved / 2
     )
@@ -43,7 +42,7 @@ def test_a_vote_depends_on_the_workers_alone():
 
         def gather(self, request):
             for worker in self._workers:
-                worker._shards[0]._own._kept.clear()
+                worker._shards[0]._searcher = None
             super().gather(request)
             return super().gather(request)
 
@@ -51,9 +50,9 @@ def test_a_vote_depends_on_the_workers_alone():
     order = np.random.default_rng(0).permutation(len(x))
     train = partial(fit, max_iter=3, tree_learner="voting", top_k=3)
     first = train(x, y, transport=FOUR)
-    assert train(x[order], y[order], parts=3, transport=partial(Forgetful, threads=4)).same_as(
-        first
-    )
+    forgetful = partial(Forgetful, threads=4, can_link=False)
+    assert train(x[order], y[order], parts=3, transport=forgetful).same_as(first)
+    assert train(x, y, transport=workers(4, hosts=3)).same_as(first)
     assert train(x, y, transport=FOUR, max_memory_in_mb=0).same_as(first)
 
 

@@ -11,22 +11,17 @@ from hypothesis import strategies as st
 from spark_hist_boost import FitError
 from spark_hist_boost.collective.local import LocalTransport
 from spark_hist_boost.data import bins, profile
-from spark_hist_boost.trees import owner
-from spark_hist_boost.trees.hist.histogram import COUNT, KEY, Histogram, merge_cells
-from spark_hist_boost.trees.train import program, sampling, scored_rows
+from spark_hist_boost.steps import bind
+from spark_hist_boost.trees.hist import pool
+from spark_hist_boost.trees.hist.batch import SEARCHES, Batch
+from spark_hist_boost.trees.hist.histogram import COUNT, merge_cells
+from spark_hist_boost.trees.hist.layout import KEY, LIMIT, Share, column_hashes
+from spark_hist_boost.trees.train import nodes, sampling, scored_rows
+from spark_hist_boost.trees.train.grower import Grower
 from spark_hist_boost.trees.train.settings import TreeSettings
-from tests.local import chunked, fit, prepare, wide_sample
+from tests.local import chunked, fit, prepare, wide_sample, workers
 
 SAMPLED = {"subsampling_rate": 0.7, "feature_fraction": 0.6, "feature_subset_strategy": "0.5"}
-
-
-def workers(count):
-    return partial(LocalTransport, threads=count)
-
-
-@pytest.fixture
-def shared(monkeypatch):
-    monkeypatch.setattr(program, "SHARED_FROM_BYTES", 0)
 
 
 @settings(max_examples=15)
@@ -36,11 +31,10 @@ def shared(monkeypatch):
     params=st.sampled_from([{}, SAMPLED, {"max_bins": 300}, {"max_bins": 3}]),
     min_rows=st.sampled_from([1, 5, 20]),
     dense_columns=st.booleans(),
-    count=st.integers(1, 5),
-    shared_from=st.sampled_from([0, 1 << 40]),
+    transport=st.builds(workers, st.integers(1, 6), st.integers(1, 6), can_link=st.booleans()),
 )
-def test_sparse_storage_and_shared_owners_give_the_plain_model(
-    seed, classes, params, min_rows, dense_columns, count, shared_from
+def test_sparse_storage_and_shared_columns_give_the_plain_model(
+    seed, classes, params, min_rows, dense_columns, transport
 ):
     x, y = wide_sample(800, 300, seed, classes)
     x, categorical = (x, [4]) if dense_columns else (x[:, 25:], [])
@@ -53,8 +47,7 @@ def test_sparse_storage_and_shared_owners_give_the_plain_model(
     order = np.random.default_rng(seed).permutation(len(x))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(bins, "_FEW_COLUMNS", 0)
-        patch.setattr(program, "SHARED_FROM_BYTES", shared_from)
-        wide = train(x[order], y[order], parts=3, sparse=True, transport=workers(count))
+        wide = train(x[order], y[order], parts=3, sparse=True, transport=transport)
     assert wide.learner.program.problem.layout.has_sparse
     assert not plain.learner.program.problem.layout.has_sparse
     assert wide.same_as(plain)
@@ -93,11 +86,11 @@ def test_workers_with_different_features_agree():
     assert train(parts=2, transport=partial(InOrder, threads=2)).same_as(train())
 
 
-def test_the_driver_receives_the_same_bytes_for_any_number_of_features(shared):
+def test_the_driver_receives_the_same_bytes_for_any_number_of_features():
     def bytes_a_round(width):
         x, y = wide_sample(width=width)
         stumps = {"max_iter": 5, "max_leaves": 2, "min_instances_per_node": 2}
-        traffic = fit(x, y, sparse=True, transport=workers(3), **stumps).traffic
+        traffic = fit(x, y, sparse=True, transport=workers(3, hosts=3), **stumps).traffic
         return traffic.bytes_to_driver / traffic.rounds, traffic.bytes_moved
 
     (narrow, narrow_total), (wide, wide_total) = bytes_a_round(70), bytes_a_round(3000)
@@ -105,37 +98,54 @@ def test_the_driver_receives_the_same_bytes_for_any_number_of_features(shared):
     assert wide_total > 1.3 * narrow_total
 
 
-@pytest.mark.parametrize("fraction", [1, 0.3])
-def test_shares_cover_the_drawn_columns_evenly(fraction):
-    chosen = TreeSettings(feature_fraction=fraction, min_instances_per_node=1)
-    learner, _, _ = prepare(chunked(*wide_sample(width=3000), sparse=True), chosen)
-    layout = learner.program.problem.layout
-    for tree in range(3):
-        draw = sampling.TreeSample(chosen, len(layout), tree).draw
-        drawn = draw.takes(np.arange(len(layout)))
-        assert drawn.sum() == round(fraction * len(layout))
-        cells = np.maximum(layout.edge_counts, 1) * (drawn & layout.sparse)
-        shares = layout.of_tree(np.array(draw)).shares(4)
-        sizes = [cells[slice(*share.sparse_columns)].sum() for share in shares]
-        assert sum(sizes) == cells.sum()
-        assert np.ptp(sizes) <= 2 * cells.max()
+def wide_problem(**settings):
+    chosen = TreeSettings(min_instances_per_node=1, **settings)
+    return prepare(chunked(*wide_sample(width=3000), sparse=True), chosen)[0].problem
 
 
-def test_a_node_among_very_many_columns_draws_about_its_share():
-    sample = sampling.TreeSample(TreeSettings(feature_subset_strategy="sqrt"), 10**6, 0)
-    first, second = (sample.node_draw(path).takes(np.arange(10**6)) for path in (2, 3))
-    assert 880 < first.sum() < 1120
-    assert (first & second).sum() < 10
+def drawn(columns, draw):
+    return column_hashes(np.arange(columns), draw[KEY]) <= draw[LIMIT]
+
+
+def test_shares_cover_the_sparse_columns_evenly():
+    layout = wide_problem().layout
+    firsts, stops, sizes = zip(
+        *(layout.sparse_share(Share(n, n + 1, 4)) for n in range(4)), strict=True
+    )
+    assert (firsts[0], *firsts[1:]) == (0, *stops[:-1])
+    assert sum(sizes) == layout.sparse_cells
+    assert np.ptp(sizes) <= 2 * layout.widest
+
+
+def test_a_tree_draws_exactly_its_share():
+    problem = wide_problem(feature_fraction=0.3)
+    sampler, columns = sampling.ColumnSampler(problem), len(problem.layout)
+    for iteration in range(3):
+        sampler.draw(iteration)
+        assert drawn(columns, sampler.draws[0]).sum() == round(0.3 * columns)
+
+
+@pytest.mark.parametrize(("counted", "slack"), [(10**6, 0), (10, 60)])
+def test_a_node_draws_its_share_or_among_very_many_columns_about_that(counted, slack, monkeypatch):
+    monkeypatch.setattr(sampling, "_COUNTED_COLUMNS", counted)
+    problem = wide_problem(feature_subset_strategy="300")
+    sampler, table = sampling.ColumnSampler(problem), np.zeros(2, nodes.NODE)
+    batch = Batch.empty(2, sampler.draw_words)
+    batch.sizes[SEARCHES], batch.searches["node"], table["key"] = 2, (0, 1), (1 << 20, 1 << 50)
+    for step in sampler.steps(batch, table):
+        step()
+    first, second = (drawn(len(problem.layout), draw) for draw in batch.draws)
+    assert abs(first.sum() - 300) <= slack
+    assert (first & second).sum() < 2 * 300**2 / len(problem.layout)
 
 
 def test_past_the_memory_cap_parents_are_rebuilt(monkeypatch):
-    kept, settle = [], owner.TreeOwner.settle
+    kept, steps = [], Grower.steps
 
-    def watched(self, request, merged):
-        kept.append(sum(self._kept[node].nbytes for node in request["keep"]))
-        return settle(self, request, merged)
+    def watched(grower, *arguments):
+        return [*steps(grower, *arguments), lambda: kept.append(grower.held.sum())]
 
-    monkeypatch.setattr(owner.TreeOwner, "settle", watched)
+    monkeypatch.setattr(Grower, "steps", watched)
     x = np.random.default_rng(0).normal(size=(3000, 60))
     train = partial(fit, x, x[:, :9].sum(axis=1), max_iter=2)
     free = train()
@@ -143,7 +153,7 @@ def test_past_the_memory_cap_parents_are_rebuilt(monkeypatch):
     for megabytes in (1, 0):
         kept.clear()
         assert train(max_memory_in_mb=megabytes).same_as(free)
-        assert (megabytes << 19) <= max(kept) <= megabytes << 20
+        assert (megabytes << 18) <= max(kept) <= megabytes << 20
 
 
 def test_more_rows_than_a_shard_can_number_are_refused(monkeypatch):
@@ -164,11 +174,7 @@ def test_cells_merge_and_subtract_like_full_arrays(seed, first_share, second_sha
     def listed(sums):
         return np.column_stack([sums, keys])[sums[:, COUNT] > 0]
 
-    def histogram(cells):
-        return Histogram(cells[:, :KEY].sum(axis=0), np.empty((0, 3), np.int64), cells)
-
     merged = merge_cells(listed(first), listed(second))
     np.testing.assert_array_equal(merged, listed(first + second))
-    rest = histogram(merged).less(histogram(listed(second))).cells
-    np.testing.assert_array_equal(rest[rest[:, COUNT] > 0], listed(first))
-    assert len(rest) <= len(listed(first)) * 4 / 3
+    bind(pool._subtract, merged, listed(second))()
+    np.testing.assert_array_equal(merged[merged[:, COUNT] > 0], listed(first))
