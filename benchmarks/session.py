@@ -1,4 +1,4 @@
-"""The Spark session that every contender gets."""
+"""The Spark session that every contender gets: the default settings, as most users have them."""
 
 import os
 import shlex
@@ -7,10 +7,10 @@ from functools import cache
 
 from pyspark.sql import SparkSession
 
-from benchmarks import CORES, ROOT
+from benchmarks import CORES
 
 SPARK_ARGUMENTS = [
-    *("--properties-file", str(ROOT / "conf" / "local.conf")),
+    *("--conf", "spark.driver.host=127.0.0.1"),
     *("--master", f"local[{CORES}]"),
     # Room for the cached input and for the copies of it that MLlib caches.
     *("--driver-memory", "8g"),

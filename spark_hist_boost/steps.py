@@ -30,7 +30,7 @@ GO_ON, STOP, AGAIN = range(3)
 Step = Callable[[], int | None]
 
 _NATIVE_CALL = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)  # it releases the GIL
-_entries: dict[tuple, CFunc] = {}  # by the helper and its arguments' types
+_entries: dict[tuple, Any] = {}  # by the helper and its arguments' types
 _compiling = threading.Lock()
 
 
@@ -128,7 +128,7 @@ def _entry(function: Any, arguments_type: Any) -> CFunc:
     entry = FunctionType(_template.__code__.replace(**place), names)
     entry.__qualname__ = f"{source.__name__}_step"
     signature = (types.CPointer(arguments_type),), types.int64
-    compiled = CFunc(entry, signature, {}, {"_nrt": False, "error_model": "numpy"})
+    compiled: Any = CFunc(entry, signature, {}, {"_nrt": False, "error_model": "numpy"})
     compiled._cache = HostCache(entry)
     compiled.compile()
     return compiled

@@ -75,7 +75,7 @@ class Host:
     def _swap(self, parts: list[Message]) -> list[Message]:
         """Gives part i to worker i, and returns each worker's part for this one."""
         self._sent += sum(size_of(part) for rank, part in enumerate(parts) if rank != self._rank)
-        outgoing = {rank: {} for rank in range(self._workers)} | dict(enumerate(parts))
+        outgoing = dict(enumerate(parts + [{}] * (self._workers - len(parts))))
         own = outgoing.pop(self._rank)
         received = self._swap_all(outgoing, outgoing.keys())
         return [received.get(rank, own) for rank in range(self._workers)]

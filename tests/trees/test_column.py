@@ -90,7 +90,9 @@ def test_a_workers_memory_for_columns_falls_with_their_number(method):
     for_rows = 36  # a label, a score, a gradient, a hessian and a place in the order
     x, y = np.random.default_rng(0).normal(size=(2000, 64)), np.arange(2000.0)
     one, eight = (
-        max(map(size_of, laid_out(x, y, count, **method))) - for_rows * len(x) for count in (1, 8)
+        max(size_of(own) - own["records"].nbytes for own in laid_out(x, y, count, **method))
+        - for_rows * len(x)
+        for count in (1, 8)
     )
     assert eight <= one / 8 * 1.05
 

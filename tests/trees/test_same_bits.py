@@ -53,7 +53,7 @@ def costing(round_seconds, answer_bytes=1 << 26):
 @pytest.mark.parametrize("params", [{}, SAMPLED])
 def test_batching_changes_the_rounds_but_not_the_trees(params):
     train = partial(fit, *sample(classes=3), classify=True, max_iter=3, **params)
-    eager, lazy, cramped = (train(transport=t) for t in (costing(9), costing(0), costing(9, 1)))
+    eager, lazy, cramped = (train(transport=t) for t in (costing(9), costing(1e-9), costing(9, 1)))
     assert lazy.same_as(eager)
     assert cramped.same_as(eager)
     assert eager.traffic.rounds * 1.5 < lazy.traffic.rounds < cramped.traffic.rounds

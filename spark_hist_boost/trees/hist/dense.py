@@ -11,7 +11,7 @@ The words are emptied into the histogram before any could overflow, so the sums 
 from typing import NamedTuple
 
 import numpy as np
-from numba import uint64
+from numba import int64, uint64
 
 from spark_hist_boost.compiled import add_lanes, helper, prefetch
 from spark_hist_boost.steps import Step, bind
@@ -166,7 +166,7 @@ def _build_in_vectors(
             if len(places):
                 _add_vectors(slab, rows, pairs, places, cells)
             for j in range(len(places)):
-                group = first + np.int64(places[j])
+                group = first + int64(places[j])
                 own = cells[j, : sizes[group] * _LANES]
                 for column in members[bounds[group] : bounds[group + 1]]:
                     _write_vectors(own, factors[column], out[starts[column] : starts[column + 1]])
@@ -211,7 +211,7 @@ def _build_in_words(
                 taken, is_lone = _add_words(slab, rows[:_MOST_ROWS], pairs, places, cells)
                 lone = (pairs[rows[0], 0], pairs[rows[0], 1]) if is_lone else (0, 0)
                 for j in range(len(places)):
-                    group = first + np.int64(places[j])
+                    group = first + int64(places[j])
                     own = cells[j, : sizes[group]]
                     for column in members[bounds[group] : bounds[group + 1]]:
                         bins = out[starts[column] : starts[column + 1]]

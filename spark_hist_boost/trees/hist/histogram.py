@@ -8,7 +8,7 @@ from bisect import bisect_left
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import uint64
+from numba import int64, uint64
 
 from spark_hist_boost.collective.message import Message, add_into
 from spark_hist_boost.collective.roles import StateLost, expected
@@ -103,7 +103,7 @@ def merge_into(first: np.ndarray, second: np.ndarray, out: np.ndarray) -> int:
     for cell in range(uint64(len(rest))):
         for lane in range(4):
             out[used + cell, lane] = rest[cell, lane]
-    return np.int64(used) + len(rest)
+    return int64(used) + len(rest)
 
 
 _merge_cells, merge_inline = kernel(merge_into), helper(merge_into)

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from numba import int64, uint64
 
 from spark_hist_boost.compiled import helper
 from spark_hist_boost.data.bins import Bins
@@ -20,17 +21,17 @@ NO_LIMIT = np.uint64(2**64 - 1)
 _ALL = slice(None)
 
 
-def column_hashes(columns: np.ndarray, key: np.uint64) -> np.ndarray:
+def column_hashes(columns: np.ndarray, key: np.uint64 | np.ndarray) -> np.ndarray:
     return mix(columns.astype(np.uint64) + key)
 
 
 @helper
 def is_drawn(column: int, draw: np.ndarray) -> bool:
     if draw[ALLOWED]:
-        allowed = draw[DRAW_WORDS : DRAW_WORDS + np.int64(draw[ALLOWED])]
-        if allowed[min(first_from(allowed, np.uint64(column)), len(allowed) - 1)] != column:
+        allowed = draw[DRAW_WORDS : DRAW_WORDS + int64(draw[ALLOWED])]
+        if allowed[min(first_from(allowed, uint64(column)), len(allowed) - 1)] != column:
             return False
-    return draw[LIMIT] == NO_LIMIT or mix_word(np.uint64(column) + draw[KEY]) <= draw[LIMIT]
+    return draw[LIMIT] == NO_LIMIT or mix_word(uint64(column) + draw[KEY]) <= draw[LIMIT]
 
 
 @helper

@@ -7,7 +7,7 @@ split reorders its node's range and nothing else, so the ranges of its ancestors
 from typing import NamedTuple
 
 import numpy as np
-from numba import uint32, uint64
+from numba import int64, uint32, uint64
 
 from spark_hist_boost.compiled import helper, kernel
 from spark_hist_boost.steps import bind
@@ -113,7 +113,7 @@ def _mark(columns: Columns, column: int, mask: np.ndarray, mark: int) -> int:
         for own in range(len(columns.goes_left)):
             columns.goes_left[own] = _bit(mask, own)
         return place
-    default = _bit(mask, np.int64(columns.defaults[column]))
+    default = _bit(mask, int64(columns.defaults[column]))
     columns.goes_left[0], columns.goes_left[1] = default, 1 - default
     cell = first_from(columns.keys, column << COLUMN_SHIFT)
     while cell < len(columns.keys) and columns.keys[cell] >> COLUMN_SHIFT == column:
@@ -126,7 +126,7 @@ def _mark(columns: Columns, column: int, mask: np.ndarray, mark: int) -> int:
 
 @helper
 def _bit(mask: np.ndarray, place: int) -> int:
-    return np.int64(mask[place >> 3]) >> 7 - (place & 7) & 1
+    return int64(mask[place >> 3]) >> 7 - (place & 7) & 1
 
 
 @helper

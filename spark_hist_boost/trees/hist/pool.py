@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numba import uint64
+from numba import int64, uint64
 
 from spark_hist_boost.compiled import helper, prefetch
 from spark_hist_boost.trees.hist.batch import BUILDS, NO_COLUMN, NO_NODE, SEARCHES, Batch, Splits
@@ -232,4 +232,4 @@ def _drop_emptied(cells: np.ndarray) -> int:
         for lane in range(4):
             cells[used, lane] = cells[cell, lane]
         used += uint64(cells[used, COUNT] != 0)
-    return np.int64(used)
+    return int64(used)

@@ -6,7 +6,7 @@ The shard numbers only the cells that it has entries in.
 from typing import NamedTuple
 
 import numpy as np
-from numba import uint64
+from numba import int64, uint64
 
 from spark_hist_boost.collective.roles import Store
 from spark_hist_boost.compiled import add_lanes, helper, kernel, lowest_bit, prefetch
@@ -135,7 +135,7 @@ def _add_rows(
         for line in range(uint64(3)):
             prefetch(cells, uint64(offsets[ahead]) + uint64(16) * line)
         row = uint64(rows[i])
-        lanes = (np.int64(pairs[row, 0]), np.int64(pairs[row, 1]), 1, 0)
+        lanes = (int64(pairs[row, 0]), int64(pairs[row, 1]), 1, 0)
         own = range(uint64(offsets[row]), uint64(offsets[row + uint64(1)]))
         if distant:
             ahead = uint64(rows[min(i + 1, len(rows) - 1)])
@@ -160,7 +160,7 @@ def _list_touched(touched: np.ndarray, listed: np.ndarray) -> int:
         while word:
             listed[used] = place * uint64(64) + lowest_bit(word)
             word, used = word & (word - uint64(1)), used + uint64(1)
-    return np.int64(used)
+    return int64(used)
 
 
 @helper
@@ -181,4 +181,4 @@ def _collect(
             sums[cell * uint64(4) + lane] = 0
         out[used, KEY] = key = keys[cell]
         used += uint64(is_drawn(key >> COLUMN_SHIFT, draw))
-    return np.int64(used)
+    return int64(used)

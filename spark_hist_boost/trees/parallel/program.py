@@ -108,8 +108,8 @@ class _BoostingShard(Shard):
         self._outcomes = booster.outcomes(Start(**under_prefix("start", snapshot)))
 
     def answer(self, request: Message) -> Message:
-        team, network, answer = self._communicator.team, self._communicator.network, {}
-        earlier = network.bytes_sent
+        team, network = self._communicator.team, self._communicator.network
+        earlier, answer = network.bytes_sent, Message()
         try:
             for place, outcome in enumerate(islice(self._outcomes, int(request[COUNT]))):
                 if not (team.host or team.rank):
@@ -126,7 +126,7 @@ def outcomes_in(result: Message, count: int, problem: Problem) -> Iterator[Outco
             outcome = Outcome.unpacked(under_prefix(f"{OUTCOMES}.{place}", result))
         except (KeyError, TypeError, ValueError) as error:
             raise StateLost(f"a worker sent no whole trees: {error!r}") from error
-        splits = np.count_nonzero(outcome.nodes["column"] >= 0)
+        splits = int(np.count_nonzero(outcome.nodes["column"] >= 0))
         metrics = problem.validation.metrics if problem.validation else []
         expected(outcome.masks, np.uint8, (splits, problem.layout.mask_bytes))
         expected(outcome.figures, np.float64, (1 + len(metrics),))

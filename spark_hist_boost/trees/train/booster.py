@@ -6,7 +6,7 @@ workers cannot reach each other, as under `jobs`, the driver runs it, and each q
 
 from collections.abc import Callable, Iterator
 from fractions import Fraction
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -61,12 +61,13 @@ class Shards:
         return result
 
 
-class Strategy(Protocol):
+class Strategy:
     """How the workers share the search for a batch's splits."""
 
     best: Splits  # stacked: where its steps leave them
 
-    def steps(self, rules: Rules, scale: np.ndarray) -> list[Step]: ...
+    def steps(self, rules: Rules, scale: np.ndarray) -> list[Step]:
+        raise NotImplementedError
 
     def opening_questions(self) -> Message:
         """What it would like to ask along with an iteration's opening."""

@@ -29,10 +29,10 @@ class CpuShard(TreeShard):
     def __init__(self, problem: Problem, store: Store, layout: Layout) -> None:
         super().__init__(problem, store, ScoredRows(problem, store), layout)
         self._order, self._spare = store["order"], np.empty(self.rows, np.uint32)
-        bins, by_cell = store["by_column"], [np.empty(0, own) for own in (int, int, np.uint32)]
+        bins, by_cell = store["by_column"], (np.empty(0, int), np.empty(0, int), self._spare[:0])
         if layout.has_sparse:
             self._sparse = sparse.SparseRows.of(store)
-            by_cell = [store[name] for name in ("keys", "cell_offsets", "cell_rows")]
+            by_cell = store["keys"], store["cell_offsets"], store["cell_rows"]
         marks = np.zeros(self.rows * layout.has_sparse, bins.dtype)
         spare = marks, np.empty(layout.widest, np.uint8)
         self._columns = Columns(

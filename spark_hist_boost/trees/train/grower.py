@@ -8,9 +8,10 @@ has their children searched early. An expanded leaf whose turn never comes stays
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numba import int64, uint64
 
 from spark_hist_boost.collective.roles import Costs
 from spark_hist_boost.compiled import helper
@@ -144,7 +145,7 @@ def _is_full(batch: Batch, room: float) -> bool:
 
 
 @helper
-def _awaits_search(node: np.void, splits_left: int) -> bool:
+def _awaits_search(node: Any, splits_left: int) -> bool:
     """Whether taking this split would leave us needing to know its children's."""
     return node.has_splittable_child != 0 and node.child == 0 and splits_left > 1
 
@@ -184,7 +185,7 @@ def _expand(growth: Growth, number: int, rules: Rules) -> None:
         child.tree, child.parent, child.depth = node.tree, number, node.depth + 1
         child.gradient, child.hessian, child.count = sums[side]
         child.low, child.high = bounds[side]
-        child.key, child.column = mix_word(~node.key + np.uint64(side)), NO_COLUMN
+        child.key, child.column = mix_word(~node.key + uint64(side)), NO_COLUMN
         child.child = child.taken = 0
 
 
@@ -192,7 +193,7 @@ def _expand(growth: Growth, number: int, rules: Rules) -> None:
 def _add_children(batch: Batch, growth: Growth, parent: int, limits: Limits) -> None:
     """The larger child is built only if the pool has dropped its parent."""
     nodes, left, is_held = growth.nodes, growth.nodes[parent].child, growth.held[parent] > 0
-    side = np.int64(nodes[left + 1].count < nodes[left].count)
+    side = int64(nodes[left + 1].count < nodes[left].count)
     smaller, larger = left + side, left + 1 - side
     for child in smaller, larger:
         is_subtracted = is_held and child == larger

@@ -100,8 +100,8 @@ class Outcome(NamedTuple):
 
     def packed(self) -> Message:
         arrays = self._asdict() | {"nodes": self.nodes.view(np.uint8)}
-        update = arrays.pop("update")
-        return arrays | with_prefix("update", update._asdict() if update else {})
+        del arrays["update"]
+        return arrays | with_prefix("update", self.update._asdict() if self.update else {})
 
     @classmethod
     def unpacked(cls, message: Message) -> "Outcome":

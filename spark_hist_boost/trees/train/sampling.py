@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from numba import int64, uint64
 
 from spark_hist_boost.compiled import helper
 from spark_hist_boost.data.hashing import key_of, mix_word
@@ -123,10 +124,10 @@ def _allow_interactions(sampling: _NodeSampling, batch: Batch, nodes: np.ndarray
                     break
                 above = nodes[above].parent
             for index in range(len(listed) if above == NO_NODE else 0):
-                is_allowed[index] |= np.uint64(groups[group, index])
+                is_allowed[index] |= uint64(groups[group, index])
         for index in range(len(listed)):
             draw[DRAW_WORDS + count] = listed[index]
-            count += np.int64(is_allowed[index])
+            count += int64(is_allowed[index])
         if not count and parent != NO_NODE:
             draw[DRAW_WORDS], count = nodes[parent].column, 1
         draw[ALLOWED] = count
@@ -137,10 +138,10 @@ def _draw_for_nodes(sampling: _NodeSampling, batch: Batch, nodes: np.ndarray) ->
     """Among very many columns, a node draws the right number only on average."""
     for place in range(batch.sizes[SEARCHES]):
         node, draw, count = nodes[batch.searches[place].node], batch.draws[place], 0
-        allowed = draw[DRAW_WORDS : DRAW_WORDS + np.int64(draw[ALLOWED])]
+        allowed = draw[DRAW_WORDS : DRAW_WORDS + int64(draw[ALLOWED])]
         for column in allowed if len(allowed) else sampling.columns[node.tree]:
             sampling.spare[count] = mix_word(column + node.key)
-            count += is_drawn(np.int64(column), sampling.draws[node.tree])
+            count += is_drawn(int64(column), sampling.draws[node.tree])
         draw[KEY], draw[LIMIT] = node.key, sampling.limit[0]
         if count:
             draw[LIMIT] = _limit_for(sampling.spare[:count], sampling.wanted[count])
@@ -149,11 +150,11 @@ def _draw_for_nodes(sampling: _NodeSampling, batch: Batch, nodes: np.ndarray) ->
 @helper
 def _limit_for(hashes: np.ndarray, wanted: int) -> np.uint64:
     """By bisection. The hashes are distinct, so some limit has just so many at or below it."""
-    low, high = np.uint64(0), NO_LIMIT
+    low, high = uint64(0), NO_LIMIT
     while True:
-        limit, count = low + (high - low >> np.uint64(1)), 0
+        limit, count = low + (high - low >> uint64(1)), 0
         for own in hashes:
             count += own <= limit
         if count == wanted:
             return limit
-        low, high = (limit + np.uint64(1), high) if count < wanted else (low, limit)
+        low, high = (limit + uint64(1), high) if count < wanted else (low, limit)
