@@ -14,9 +14,12 @@ from typing import Any, TypeVar, cast
 
 import numba
 from llvmlite import ir
+from llvmlite.binding import Linkage
 from numba import types
 from numba.core import cgutils
 from numba.core.caching import FunctionCache
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
@@ -98,9 +101,32 @@ class HostCache(FunctionCache):
 
 def kernel(function: Function) -> Function:
     """Compile on first use and cache on disk. No `fastmath`: it would change the last bits."""
-    compiled = numba.njit(nogil=True, error_model="numpy")(function)
+    compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
     compiled._cache = HostCache(function)
     return cast(Function, compiled)
+
+
+class _HelperLibrary(JITCodeLibrary):
+    """A helper runs only within its callers, so it is neither optimised nor emitted on its own."""
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self.codegen._data_layout
+
+    def _optimize_final_module(self) -> None:
+        self._shared_module = self._final_module.clone()
+        for module, linkage in (
+            (self._shared_module, "linkonce_odr"),
+            (self._final_module, "available_externally"),
+        ):
+            for function in module.functions:
+                if not function.is_declaration and function.linkage != Linkage.internal:
+                    function.linkage = linkage
+
+
+class _HelperCompiler(Compiler):
+    def compile_extra(self, function: Callable) -> Any:
+        self.state.library = _HelperLibrary(self.state.targetctx.codegen(), function.__name__)
+        return super().compile_extra(function)
 
 
 def helper(function: Function) -> Function:
@@ -109,7 +135,9 @@ def helper(function: Function) -> Function:
     In return it counts no references, which would be two atomic writes for each array it is given.
     """
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
-    compiled = numba.njit(error_model="numpy", _nrt=False, **options)(function)
+    compiled = numba.njit(
+        error_model="numpy", _nrt=False, pipeline_class=_HelperCompiler, **options
+    )(function)
     # Numba would compile it once more for each constant argument, which inlining folds anyway.
     for_types = compiled.get_call_template
     compiled.get_call_template = lambda args, named: for_types(tuple(map(_plain, args)), named)
@@ -133,6 +161,17 @@ def use_widest_vectors(_typing: Any) -> Any:
     def emit(_context: Any, builder: Any, _signature: Any, _args: Any) -> None:
         # llvmlite's own `add` knows no attributes with values.
         set.add(builder.function.attributes, '"prefer-vector-width"="512"')
+
+    return types.void(), emit
+
+
+@intrinsic
+def never_inline(_typing: Any) -> Any:
+    """For the calling helper. A hot loop then has all registers to itself."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, _args: Any) -> None:
+        builder.function.attributes.discard("alwaysinline")
+        builder.function.attributes.add("noinline")
 
     return types.void(), emit
 
@@ -174,21 +213,49 @@ def prefetch(_typing: Any, array: Any, _index: Any) -> Any:
     return types.void(array, types.uint64), emit
 
 
+def _add_lanes(builder: Any, pointer: Any, lanes: Any) -> None:
+    values = cgutils.unpack_tuple(builder, lanes)
+    vector = ir.VectorType(_WORD, len(values))(ir.Undefined)
+    for lane, value in enumerate(values):
+        vector = builder.insert_element(vector, value, _INT(lane))
+    pointer = builder.bitcast(pointer, vector.type.as_pointer())
+    builder.store(builder.add(builder.load(pointer, align=8), vector), pointer, align=8)
+
+
 @intrinsic
 def add_lanes(_typing: Any, array: Any, _index: Any, lanes: Any) -> Any:
     """`array.flat[index : index + len(lanes)] += lanes` for int64, as one vector instruction."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        vector_type = ir.VectorType(_WORD, lanes.count)
-        vector = vector_type(ir.Undefined)
-        for lane, value in enumerate(cgutils.unpack_tuple(builder, args[2])):
-            vector = builder.insert_element(vector, value, _INT(lane))
-        pointer = _address(context, builder, signature.args[0], args[0], args[1])
-        pointer = builder.bitcast(pointer, vector_type.as_pointer())
-        builder.store(builder.add(builder.load(pointer, align=8), vector), pointer, align=8)
+        _add_lanes(builder, _address(context, builder, array, args[0], args[1]), args[2])
 
-    lanes_type = types.Tuple([types.int64] * lanes.count)
-    return types.void(array, types.uint64, lanes_type), emit
+    return types.void(array, types.uint64, types.UniTuple(types.int64, lanes.count)), emit
+
+
+def unrolled_adds(most: int, stride: int) -> Any:
+    """Gives a function that does `add_lanes` to the cell `j * stride + values[j]`, for each j below
+    a count of 1 to `most`. It jumps into a row of adds, each of which is then two instructions.
+    """
+
+    @intrinsic
+    def add_to_cells(_typing: Any, cells: Any, values: Any, _count: Any, lanes: Any) -> Any:
+        def emit(context: Any, builder: Any, _signature: Any, args: Any) -> None:
+            blocks = [builder.append_basic_block() for _ in range(most + 1)]
+            jump = builder.switch(args[2], blocks[0])
+            for j in range(most):
+                jump.add_case(_WORD(j + 1), blocks[j + 1])
+                builder.position_at_end(blocks[j + 1])
+                value = builder.load(_address(context, builder, values, args[1], _WORD(j)))
+                first = _address(context, builder, cells, args[0], _WORD(j * stride * lanes.count))
+                offset = builder.mul(builder.zext(value, _WORD), _WORD(lanes.count))
+                _add_lanes(builder, builder.gep(first, [offset]), args[3])
+                builder.branch(blocks[j])
+            builder.position_at_end(blocks[0])
+
+        lanes_type = types.UniTuple(types.int64, lanes.count)
+        return types.void(cells, values, types.int64, lanes_type), emit
+
+    return add_to_cells
 
 
 @intrinsic

@@ -5,7 +5,13 @@ from fractions import Fraction
 import numpy as np
 from numba import uint64
 
-from spark_hist_boost.compiled import float_bits, float_from_bits, helper, kernel
+from spark_hist_boost.compiled import (
+    float_bits,
+    float_from_bits,
+    helper,
+    kernel,
+    use_widest_vectors,
+)
 from spark_hist_boost.losses.elementary import ROUNDER
 
 _UNIT = Fraction(1, 2**1074)  # every float64 is a whole multiple of this
@@ -41,6 +47,7 @@ def _peel(rest: np.ndarray, exponent: int) -> tuple[int, int]:
 @kernel
 def _accumulate(values: np.ndarray, kept_bits: int, table: np.ndarray) -> None:
     """Values of like size are used up in two peelings, and every loop runs on vectors."""
+    use_widest_vectors()
     spare = np.empty(_TILE)
     for start in range(0, len(values), _TILE):
         tile = values[start : start + _TILE]

@@ -1,7 +1,8 @@
 """Gradients as integers, whose sums are the same in any order.
 
 At full precision they are as large as their sum allows. At low precision the mean one has 11 bits,
-and each is rounded up or down by its row's *dither*, so that the errors cancel in a sum.
+none has over 30, and each is rounded up or down by its row's *dither*, so that the errors cancel in
+a sum.
 """
 
 import math
@@ -9,7 +10,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from spark_hist_boost.compiled import float_bits, helper, kernel
+from spark_hist_boost.compiled import float_bits, helper, kernel, use_widest_vectors
 from spark_hist_boost.losses.elementary import nearest_whole
 
 _SUM_BITS = 62  # rounding adds at most half a unit a row, which the 63rd bit absorbs
@@ -17,7 +18,7 @@ _LIMIT = 2.0**_SUM_BITS
 _STEP = 4  # scales lie this many bits apart, so one tree's scale nearly always suits the next
 _MAX_BITS = 960  # keeps 2.0**bits and its inverse normal floats
 _EXPONENT_BIAS = 1022  # of a float's bits, against `frexp`
-_MEAN_BITS = 11
+_MEAN_BITS, _PEAK_BITS = 11, 30
 _DEVIATIONS = 3
 _DITHER_STEP = 2.0**-16  # a factor, since CUDA turns a division by 65536 into a fusable product
 
@@ -32,6 +33,11 @@ def scale_bits(magnitude: Fraction) -> int:
 def low_scale_bits(magnitude: Fraction, count: int) -> int:
     """As `scale_bits`, for `count` values at low precision."""
     return min(_MEAN_BITS - math.frexp(magnitude / count)[1], _MAX_BITS)
+
+
+def fits_low_precision(exponent: int, bits: int) -> bool:
+    """Whether a value with this exponent, as `quantise` finds it, fits an int32 after a shift."""
+    return exponent - _EXPONENT_BIAS + bits <= _PEAK_BITS
 
 
 def suits_low_precision(mean: Fraction, count: int, exponents: int, squares: int) -> bool:
@@ -77,28 +83,29 @@ def quantise(
     pairs: np.ndarray,
     exponents: np.ndarray,
 ) -> None:
-    """Round to `pairs`, int64 (rows, 2). Without `keys`, to the nearest.
+    """Round to `pairs`: integers, gradient and hessian by turns. Without `keys`, to the nearest.
 
-    `exponents` (2, 3) gains, for the gradients and for the hessians, how many are not 0, the sum
-    of their exponents and the sum of those squared. They do not depend on the scale.
+    `exponents` (2, 4) gains, for the gradients and for the hessians, how many are not 0, the sum
+    of their exponents, the sum of those squared and the greatest. They do not depend on the scale.
     """
+    use_widest_vectors()
     gradient_factor, hessian_factor, is_dithered = factors[0], factors[1], len(keys) > 0
-    flat = pairs.reshape(-1)  # the loop runs on vectors only if it knows the stride
     for i in range(len(gradients)):
         added = dither(keys[i], turn) if is_dithered else 0.0
-        flat[2 * i] = quantised(gradients[i], gradient_factor, added)
-        flat[2 * i + 1] = quantised(hessians[i], hessian_factor, added)
+        pairs[2 * i] = quantised(gradients[i], gradient_factor, added)
+        pairs[2 * i + 1] = quantised(hessians[i], hessian_factor, added)
     _add_exponents(gradients, exponents[0])
     _add_exponents(hessians, exponents[1])
 
 
 @helper
 def _add_exponents(values: np.ndarray, sums: np.ndarray) -> None:
-    count = total = squares = 0
+    count = total = squares = peak = 0
     for i in range(len(values)):
         exponent = float_bits(values[i]) >> 52 & 0x7FF
         count, total = count + (exponent > 0), total + exponent
-        squares += exponent * exponent
+        squares, peak = squares + exponent * exponent, max(peak, exponent)
     sums[0] += count
     sums[1] += total
     sums[2] += squares
+    sums[3] = max(sums[3], peak)

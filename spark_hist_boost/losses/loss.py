@@ -17,10 +17,12 @@ class Truth(NamedTuple):
     queries: np.ndarray  # where each one starts, and where the last one stops; empty for none
 
     def rows(self, start: int, stop: int) -> "Truth":
-        """They must be whole queries."""
+        """They must be whole queries. Their labels are float64, however those are stored."""
         first, last = self.queries.searchsorted([start, stop])
         queries = self.queries[first : last + 1] - start
-        return Truth(self.labels[start:stop], self.weights[start:stop], queries)
+        return Truth(
+            self.labels[start:stop].astype(float, copy=False), self.weights[start:stop], queries
+        )
 
 
 class Derivatives(NamedTuple):

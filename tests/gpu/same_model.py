@@ -121,8 +121,8 @@ def test_magnitudes_are_exact_at_every_exponent():
     assert losses == ExactSum(absolute=True).add(values).total()
     # The gradients are 1 or -1 unless the value is 0, and the hessians are 1.
     counts = np.count_nonzero(values), len(values)
-    exponents = sums.copy_to_host()[EXPONENT_WORDS:].reshape(2, 3)
-    assert exponents.tolist() == [[count, 1023 * count, 1023**2 * count] for count in counts]
+    exponents = sums.copy_to_host()[EXPONENT_WORDS:].reshape(2, 4)
+    assert exponents.tolist() == [[count, 1023 * count, 1023**2 * count, 1023] for count in counts]
 
 
 def test_too_little_memory_is_named(monkeypatch):

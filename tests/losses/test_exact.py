@@ -23,8 +23,8 @@ def quantised(values, bits, keys=(), turn=0):
         np.ldexp(1.0, [bits, bits]),
         np.array(keys, np.uint16),
         turn,
-        pairs,
-        np.zeros((2, 3), np.int64),
+        pairs.ravel(),
+        np.zeros((2, 4), np.int64),
     )
     return pairs[:, 0].tolist()
 

@@ -14,7 +14,7 @@ from spark_hist_boost.trees.cuda.translation import device_function, float_bits,
 
 MOST_TERMS = 2**31 - 1  # of one sum, whose int64 digits gain less than 2**32 from each
 EXPONENT_WORDS = 3 * DIGITS  # after the digits of the gradients, the hessians and the losses
-SUM_WORDS = EXPONENT_WORDS + 6  # the last ones are as in `fixed_point.quantise`
+SUM_WORDS = EXPONENT_WORDS + 8  # the last ones are as in `fixed_point.quantise`
 # Link-time optimisation would run other code than the PTX that the tests read.
 _AS_TESTED = {} if cuda.config.ENABLE_CUDASIM else {"lto": False}
 
@@ -44,10 +44,11 @@ def _keep(terms: tuple, weight: float, rounding: tuple, pair: Any, digits: Any) 
         pair[lane] = _quantised(value, rounding[lane], rounding[2])
         _add_magnitude(value, digits, lane * DIGITS)
         exponent = float_bits(value) >> 52 & 0x7FF
-        first = EXPONENT_WORDS + 3 * lane
+        first = EXPONENT_WORDS + 4 * lane
         digits[first] += min(exponent, 1)
         digits[first + 1] += exponent
         digits[first + 2] += exponent * exponent
+        digits[first + 3] = max(digits[first + 3], exponent)
 
 
 def _one_output(formula: Any) -> Any:
@@ -117,7 +118,9 @@ def deriving_kernel(kind: type) -> Any:
             )
             _add_magnitude(times(loss, weight), own, 2 * DIGITS)
         for word in range(SUM_WORDS):
-            if own[word]:
+            if word > EXPONENT_WORDS and (word - EXPONENT_WORDS) % 4 == 3:
+                cuda.atomic.max(sums, word, own[word])
+            elif own[word]:
                 cuda.atomic.add(sums, word, own[word])
 
     return derive

@@ -15,7 +15,7 @@ from spark_hist_boost.trees.cuda.translation import on_device
 from spark_hist_boost.trees.train import bagging, ties
 from spark_hist_boost.trees.train.problem import Problem
 from spark_hist_boost.trees.train.protocol import IS_LOW
-from spark_hist_boost.trees.train.scored_rows import EXPONENTS, MAGNITUDES, ScoredRows
+from spark_hist_boost.trees.train.scored_rows import ScoredRows, opening_reports
 
 _is_kept = on_device(bagging.is_kept)
 
@@ -29,7 +29,7 @@ class GpuRows(ScoredRows):
     def __init__(self, problem: Problem, store: Store) -> None:
         super().__init__(problem, store)
         self.scores, self.pairs = map(cuda.device_array_like, (self.scores, self.pairs))
-        self._labels = cuda.to_device(store["labels"][: self.training])
+        self._labels = cuda.to_device(store["labels"][: self.training].astype(float))
         self._weights = cuda.to_device(store["weights"] if len(store["weights"]) else np.ones(1))
         self._keys = cuda.to_device(store["row_keys"][: self.training])
         self._dither_keys = cuda.to_device(store["dither_keys"])
@@ -54,7 +54,7 @@ class GpuRows(ScoredRows):
         card.launch(kernel, 1, self.training, self.scores, *given, *dithers, self.pairs, sums)
         digits, exponents = np.split(sums.copy_to_host(), [EXPONENT_WORDS])
         magnitudes = np.array([carried(own) for own in digits.reshape(-1, DIGITS)])
-        return {MAGNITUDES: magnitudes, EXPONENTS: exponents.reshape(2, 3)}, None
+        return opening_reports(magnitudes, exponents.reshape(2, 4)), None
 
     def residuals(self, rows: Any) -> tuple[np.ndarray, np.ndarray]:
         residuals, weights = (cuda.device_array(len(rows), own) for own in (np.float64, np.int64))

@@ -32,7 +32,8 @@ class ExactShard(ColumnShard):
         try:
             return super()._derive(scale, top, stamp)
         finally:  # the report of a user's faulty loss comes with a search
-            self._store["peaks"] = np.abs(self._rows.pairs[:, :, GRADIENT]).max(axis=1)
+            gradients = self._rows.pairs_at(scale)[:, :, GRADIENT]
+            self._store["peaks"] = np.abs(gradients).max(axis=1).astype(np.int64)
 
     def _dense_steps(self, work: dense.Work, *, in_words: bool) -> list[Step]:
         packing, first = Packing.of(self._store["stretch_starts"]), len(self._layout.dense)
@@ -49,7 +50,7 @@ class ExactShard(ColumnShard):
             node, tree, *_, low, high = searcher.batch.searches[place].tolist()
             total, bins, _ = searcher.pool.histogram_of(node)
             search = Search(
-                self._rows.pairs[tree],
+                self._rows.pairs_at(request.scale)[tree],
                 bins[self.layouts.starts[tree, len(self._layout.dense)] :],
                 self._store["peaks"][tree],
                 tuple(total.tolist()),

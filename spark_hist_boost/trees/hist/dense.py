@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import int64, uint64
 
-from spark_hist_boost.compiled import add_lanes, helper, prefetch
+from spark_hist_boost.compiled import add_lanes, helper, never_inline, prefetch, unrolled_adds
 from spark_hist_boost.steps import Step, bind
 from spark_hist_boost.trees.hist.batch import BUILDS, Batch
 from spark_hist_boost.trees.hist.gain import NOTHING, Sums, plus
@@ -24,10 +24,12 @@ from spark_hist_boost.trees.hist.partition import START, STOP, TREE, NodeRows
 
 _LANES = 4  # of a vector
 _STRIDE = 258  # cells from one byte-sized group to the next; 256 would crowd a few cache sets
-_AHEAD = 16  # rows to prefetch
+_AHEAD = 48  # rows to prefetch
 
 _COUNT_BITS, _SUM_BITS = 14, 25
 _MOST_ROWS, _MOST_SUM = 2**_COUNT_BITS - 1, 2 ** (_SUM_BITS - 1) - 1
+
+_add_to_first_groups = unrolled_adds(SLAB, _STRIDE)
 
 
 def aligned_zeros(words: int) -> np.ndarray:
@@ -115,23 +117,25 @@ def _row_at(slab: np.ndarray, rows: np.ndarray, pairs: np.ndarray, place: int) -
 
 
 @helper
+def _pair_of(pairs: np.ndarray, row: int) -> tuple[int, int]:
+    return int64(pairs.flat[row + row]), int64(pairs.flat[row + row + uint64(1)])
+
+
+@helper
 def _is_plain(places: np.ndarray, cells: np.ndarray, lanes: int) -> bool:
-    return cells.shape[1] == _STRIDE * lanes and places[-1] + uint64(1) == uint64(len(places))
+    return cells.shape[1] == _STRIDE * lanes and int64(places[len(places) - 1]) + 1 == len(places)
 
 
 @helper
 def _add_row(
     values: np.ndarray, places: np.ndarray, plain: bool, cells: np.ndarray, lanes: tuple
 ) -> None:
-    count, size = uint64(len(places)), uint64(len(lanes))
-    if plain:  # unrolled, as every offset is a constant
-        for j in range(uint64(SLAB)):
-            if j == count:
-                break
-            add_lanes(cells, (j * uint64(_STRIDE) + uint64(values[j])) * size, lanes)
+    if plain:
+        _add_to_first_groups(cells, values, len(places), lanes)
     else:
-        for j in range(count):
-            add_lanes(cells, j * uint64(cells.shape[1]) + uint64(values[places[j]]) * size, lanes)
+        for j in range(uint64(len(places))):
+            cell = uint64(values[places[j]]) * uint64(len(lanes))
+            add_lanes(cells, j * uint64(cells.shape[1]) + cell, lanes)
 
 
 @helper
@@ -177,10 +181,11 @@ def _build_in_vectors(
 def _add_vectors(
     slab: np.ndarray, rows: np.ndarray, pairs: np.ndarray, places: np.ndarray, cells: np.ndarray
 ) -> None:
+    never_inline()
     plain = _is_plain(places, cells, _LANES)
     for place in range(len(rows)):
         row = _row_at(slab, rows, pairs, place)
-        _add_row(slab[row], places, plain, cells, (pairs[row, 0], pairs[row, 1], 1, 0))
+        _add_row(slab[row], places, plain, cells, (*_pair_of(pairs, row), 1, 0))
 
 
 @helper
@@ -209,7 +214,7 @@ def _build_in_words(
             kept = 0  # it masks what `out` held before
             while len(places) and (len(rows) or not kept):
                 taken, is_lone = _add_words(slab, rows[:_MOST_ROWS], pairs, places, cells)
-                lone = (pairs[rows[0], 0], pairs[rows[0], 1]) if is_lone else (0, 0)
+                lone = _pair_of(pairs, uint64(rows[0])) if is_lone else (0, 0)
                 for j in range(len(places)):
                     group = first + int64(places[j])
                     own = cells[j, : sizes[group]]
@@ -225,10 +230,11 @@ def _add_words(
     slab: np.ndarray, rows: np.ndarray, pairs: np.ndarray, places: np.ndarray, cells: np.ndarray
 ) -> tuple[int, bool]:
     """Returns how many rows fitted. A first row that is too large is *lone*: it is only counted."""
+    never_inline()
     plain, gradient_room, hessian_room = _is_plain(places, cells, 1), _MOST_SUM, _MOST_SUM
     for place in range(len(rows)):
         row = _row_at(slab, rows, pairs, place)
-        gradient, hessian = pairs[row, 0], pairs[row, 1]
+        gradient, hessian = _pair_of(pairs, row)
         gradient_room, hessian_room = gradient_room - abs(gradient), hessian_room - abs(hessian)
         if gradient_room | hessian_room < 0:
             if place == 0:
@@ -244,9 +250,14 @@ def _empty_words(
     cells: np.ndarray, factor: int, lone: tuple[int, int], kept: int, out: np.ndarray
 ) -> None:
     alone = len(out) == len(cells)
-    if alone and not (kept or lone[0] or lone[1]):
-        for digit in range(uint64(len(out))):
-            out[digit, GRADIENT], out[digit, HESSIAN], out[digit, COUNT] = _unpacked(cells[digit])
+    if alone and not (lone[0] or lone[1]):
+        flat, three = out.flat, uint64(3)
+        for digit in range(uint64(len(out))):  # on vectors
+            gradient, hessian, count = _unpacked(cells[digit])
+            first = digit * three
+            flat[first] = (flat[first] & kept) + gradient
+            flat[first + uint64(1)] = (flat[first + uint64(1)] & kept) + hessian
+            flat[first + uint64(2)] = (flat[first + uint64(2)] & kept) + count
         return
     for digit in range(len(out)):
         word = cells[digit] if alone else _margin(cells, 1, factor, len(out), digit)

@@ -83,7 +83,9 @@ def may_beat(left: Sums, total: Sums, bar: float, rules: Rules) -> bool:
     right_gradient = (total[GRADIENT] - left[GRADIENT]) * rules.gradient_unit
     left_share = (left[HESSIAN] * rules.hessian_unit + rules.l2) * unit
     right_share = ((total[HESSIAN] - left[HESSIAN]) * rules.hessian_unit + rules.l2) * unit
-    scaled = left_gradient * left_gradient * right_share + right_gradient**2 * left_share
+    scaled = (
+        left_gradient * left_gradient * right_share + right_gradient * right_gradient * left_share
+    )
     enough = min(left[COUNT], total[COUNT] - left[COUNT]) >= rules.min_rows
     return enough & (scaled >= left_share * right_share * (bar / unit * _SLACK))
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import int64, uint32, uint64
 
-from spark_hist_boost.compiled import helper, kernel
+from spark_hist_boost.compiled import helper, kernel, never_inline
 from spark_hist_boost.steps import bind
 from spark_hist_boost.trees.hist.histogram import COLUMN_SHIFT, key_bin
 from spark_hist_boost.trees.hist.layout import first_from
@@ -143,6 +143,7 @@ def split_node(
 
     Only the low 32 bits of an item of `order` name its row.
     """
+    never_inline()
     tree = records[node, TREE]
     records[left, TREE] = records[left + 1, TREE] = tree
     records[left, PARENT] = records[left + 1, PARENT] = node

@@ -4,6 +4,7 @@ Linked workers each run it, and reach the same trees because all their sums are 
 workers cannot reach each other, as under `jobs`, the driver runs it, and each question is a round.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from fractions import Fraction
 from typing import NamedTuple
@@ -23,15 +24,15 @@ from spark_hist_boost.trees.train.grower import Grower
 from spark_hist_boost.trees.train.leaves import finished_trees
 from spark_hist_boost.trees.train.problem import Problem
 from spark_hist_boost.trees.train.protocol import (
-    ANY_SCALE,
     FINISHED,
     Outcome,
     Partitions,
     Request,
     Update,
+    any_scale,
 )
 from spark_hist_boost.trees.train.reports import SCORES, raise_fault
-from spark_hist_boost.trees.train.scored_rows import EXPONENTS, MAGNITUDES
+from spark_hist_boost.trees.train.scored_rows import EXPONENTS, MAGNITUDES, PEAKS
 
 _LEAST_SUM, _LARGEST_SUM = 1e-130, 1e150  # gains square them
 
@@ -50,7 +51,7 @@ class Shards:
 
     def __init__(self, grower: Grower, send: Callable[[Request], Message]) -> None:
         self._grower, self._send = grower, send
-        self.iteration, self.scale, self.top, self.splits_sent = 0, ANY_SCALE, 0.0, 0
+        self.iteration, self.scale, self.top, self.splits_sent = 0, any_scale(is_low=False), 0.0, 0
 
     def ask(self, asked: Message, previous: Update | None = None) -> Message:
         """Returns their merged answers."""
@@ -85,7 +86,8 @@ class Booster:
         self._problem, self._grower, self._shards = problem, grower, shards
         self._strategy, self._place = strategy, place
         self._loops: dict[bytes, tuple[Rules, Loop]] = {}  # by scale
-        self._scales = [ANY_SCALE] * 2  # the last of the even and of the odd iterations, as guesses
+        # The last of the even and of the odd iterations, as guesses.
+        self._scales = [any_scale(is_low=problem.allows_low_precision)] * 2
         self._untold: Update | None = None  # from its iteration's end until its outcome
 
     def outcomes(self, start: Start) -> Iterator[Outcome]:
@@ -164,9 +166,11 @@ class Booster:
     def _loss_and_scale(self, result: Message, by_gradient: bool) -> tuple[Fraction, np.ndarray]:
         number, magnitudes = self._shards.iteration, result[MAGNITUDES]
         gradients, hessians, loss = map(from_digits, expected(magnitudes, np.int64, (3, DIGITS)))
+        peaks = expected(result[PEAKS], np.int64, (2,))
         if by_gradient:
             share = Fraction(bagging.other_share(self._problem.settings))
             gradients, hessians = gradients / share, hessians / share
+            peaks = peaks + math.frexp(1 / share)[1]
         if max(gradients, hessians) > _LARGEST_SUM or loss > _LARGEST_SUM**2:
             raise InputError(
                 f"The gradients overflowed after {number} iterations. Scale down the "
@@ -175,4 +179,4 @@ class Booster:
         if not number and 0 < gradients < _LEAST_SUM:
             raise InputError("The gradients underflow. Scale up the label or weight column.")
         exponents = expected(result[EXPONENTS], np.int64, (2, 3))
-        return loss, self._problem.scale_for([gradients, hessians], exponents)
+        return loss, self._problem.scale_for([gradients, hessians], exponents, peaks)

@@ -44,7 +44,10 @@ class CpuShard(TreeShard):
         return bind(partition.split_rows, self._columns, *rows, splits, self._applied)
 
     def building_steps(self, batch: Batch, out: Histograms, scale: np.ndarray) -> list[Step]:
-        rows, starts = NodeRows(self._order, self._records, self._rows.pairs), self.layouts.starts
+        rows, starts = (
+            NodeRows(self._order, self._records, self._rows.pairs_at(scale)),
+            self.layouts.starts,
+        )
         steps = self._dense_steps((rows, batch, starts, out.dense), in_words=bool(scale[IS_LOW]))
         steps.append(bind(dense.sum_totals, rows, batch, starts, out))
         if self._layout.has_sparse:

@@ -11,7 +11,12 @@ from spark_hist_boost.data.bins import Bins
 from spark_hist_boost.data.blocks import ArrayBlock
 from spark_hist_boost.data.survey import Survey
 from spark_hist_boost.losses.custom import PythonLoss
-from spark_hist_boost.losses.fixed_point import low_scale_bits, scale_bits, suits_low_precision
+from spark_hist_boost.losses.fixed_point import (
+    fits_low_precision,
+    low_scale_bits,
+    scale_bits,
+    suits_low_precision,
+)
 from spark_hist_boost.losses.loss import LinkLoss, Loss
 from spark_hist_boost.losses.regression import RobustLoss
 from spark_hist_boost.trees.hist.gain import Rules
@@ -105,7 +110,9 @@ class Problem:
         pays = wish == "auto" and is_large and not self.settings.exact
         return (wish == "low" or pays) and not isinstance(self.loss, RobustLoss)
 
-    def scale_for(self, magnitudes: list[Fraction], exponents: np.ndarray) -> np.ndarray:
+    def scale_for(
+        self, magnitudes: list[Fraction], exponents: np.ndarray, peaks: np.ndarray
+    ) -> np.ndarray:
         """From the absolute sums of the gradients and of the hessians, and what `quantise` adds."""
         count = self.rows * self.outputs
         # Under a link, values far below the mean are of rows that are already fitted well.
@@ -115,7 +122,9 @@ class Problem:
             for own, sums in zip(magnitudes, exponents.tolist(), strict=True)
         )
         if self.allows_low_precision and suits:
-            return np.array([*(low_scale_bits(own, count) for own in magnitudes), 1])
+            shifts = [low_scale_bits(own, count) for own in magnitudes]
+            if all(map(fits_low_precision, peaks.tolist(), shifts)):
+                return np.array([*shifts, 1])
         return np.array([*map(scale_bits, magnitudes), 0])
 
     def rules(self, scale: np.ndarray) -> Rules:

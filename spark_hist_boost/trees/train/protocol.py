@@ -12,7 +12,11 @@ from spark_hist_boost.collective.message import Message, under_prefix, with_pref
 # A scale is int64 (3,): the shifts that turn gradients and hessians into integers, and then 1 for
 # low precision or 0 for full.
 IS_LOW = 2
-ANY_SCALE = np.zeros(3, np.int64)
+
+
+def any_scale(*, is_low: bool) -> np.ndarray:
+    """For gradients of which only the sums are wanted. It rounds them all away."""
+    return np.array([-1022, -1022, is_low])
 
 
 class Partitions(NamedTuple):

@@ -20,11 +20,12 @@ from spark_hist_boost.losses.regression import PoissonLoss, TweedieLoss
 from spark_hist_boost.trees.train import bagging, forest, ties
 from spark_hist_boost.trees.train.problem import Problem
 from spark_hist_boost.trees.train.protocol import IS_LOW
-from spark_hist_boost.trees.train.reports import SUMS
+from spark_hist_boost.trees.train.reports import MAXIMA, SUMS
 
 MOST_ROWS = 2**32 - 1  # in one shard, which numbers them as uint32
 MAGNITUDES = f"{SUMS}.magnitudes"  # of the gradients, hessians and losses, as exact digits
 EXPONENTS = f"{SUMS}.exponents"  # as `quantise` sums them
+PEAKS = f"{MAXIMA}.exponents"
 _SCORES_AT_ONCE = 1 << 14  # their derivatives stay in the CPU's cache, and in the same pages
 
 
@@ -42,9 +43,20 @@ def lay_out_rows(problem: Problem, by_row: Arrays, store: Store) -> None:
     content = hashes ^ groups if len(groups) else hashes  # a query's id does not count
     store["dither_keys"] = content[: training * problem.allows_low_precision].astype(np.uint16)
     store["training"], store["queries"] = np.array([training]), queries
-    store["labels"], store["starts"] = by_row["labels"], by_row["starts"]
+    store["labels"], store["starts"] = _compact(by_row["labels"]), by_row["starts"]
     store["weights"] = _weights(by_row, problem.class_weights, training)
     store["scores"], store["pairs"] = np.zeros(shape), np.zeros((*shape, 2), np.int64)
+
+
+def _compact(labels: np.ndarray) -> np.ndarray:
+    """Classes take a byte."""
+    with np.errstate(invalid="ignore"):
+        small = labels.astype(np.int8)
+    return small if np.array_equal(small, labels) else labels
+
+
+def opening_reports(magnitudes: np.ndarray, exponents: np.ndarray) -> Message:
+    return {MAGNITUDES: magnitudes, EXPONENTS: exponents[:, :3], PEAKS: exponents[:, 3]}
 
 
 def _weights(by_row: Arrays, class_weights: np.ndarray, training: int) -> np.ndarray:
@@ -67,6 +79,12 @@ class ScoredRows:
         """`saved` is empty before the first iteration."""
         self.scores[:] = saved if saved.size else self._start(slice(None))
 
+    def pairs_at(self, scale: np.ndarray) -> np.ndarray:
+        """At low precision they are int32. The untouched half of their room takes no memory."""
+        if not scale[IS_LOW]:
+            return self.pairs
+        return self.pairs.reshape(-1).view(np.int32)[: self.pairs.size].reshape(self.pairs.shape)
+
     def bag(self, iteration: int) -> np.ndarray | None:
         """Which of the training rows are sampled by the rate. None where all are."""
         rate = self._settings.subsampling_rate
@@ -79,11 +97,12 @@ class ScoredRows:
         by_gradient = bagging.samples_by_gradient(self._settings, self._overall(iteration))
         importances, bag = np.empty(self.training * by_gradient), np.empty(self.training, np.bool_)
         sums = [ExactSum(absolute=True) for _ in Derivatives._fields]
-        factors, exponents = np.ldexp(1.0, scale[:IS_LOW]), np.zeros((2, 3), np.int64)
+        factors, exponents = np.ldexp(1.0, scale[:IS_LOW]), np.zeros((2, 4), np.int64)
         keys = self._store["dither_keys"][: self.training * scale[IS_LOW]]
+        all_pairs = self.pairs_at(scale)
         with np.errstate(all="ignore"):  # the learner sees it in the sums
-            for rows, truth in self._runs:
-                derivatives = self._derivatives(rows, truth, iteration)
+            for rows in self._runs:
+                derivatives = self._derivatives(rows, iteration)
                 for total, values in zip(sums, derivatives, strict=True):
                     total.add(values)
                 if by_gradient:
@@ -91,9 +110,9 @@ class ScoredRows:
                 if top:
                     bag[rows] = self._amplify(derivatives, importances[rows] < top, rows, iteration)
                 dithers = keys[rows], self._turn(iteration)
-                for gradients, hessians, pairs in zip(*derivatives[:2], self.pairs, strict=True):
-                    quantise(gradients, hessians, factors, *dithers, pairs[rows], exponents)
-        reports = {MAGNITUDES: np.array([total.digits() for total in sums]), EXPONENTS: exponents}
+                for gradients, hessians, pairs in zip(*derivatives[:2], all_pairs, strict=True):
+                    quantise(gradients, hessians, factors, *dithers, pairs[rows].ravel(), exponents)
+        reports = opening_reports(np.array([total.digits() for total in sums]), exponents)
         if by_gradient and not top:
             reports |= bagging.importance_report(importances)
         return reports, bag if top else None
@@ -120,7 +139,7 @@ class ScoredRows:
             loss: LinkLoss, output: int, rows: slice | np.ndarray, scores: np.ndarray
         ) -> np.ndarray:
             labels, weights, _ = self._truth
-            terms = loss.observed_and_expected(scores, labels[rows], output)
+            terms = loss.observed_and_expected(scores, labels[rows].astype(float), output)
             return forest.digits_of(terms, weights[rows] if len(weights) else weights)
 
         with np.errstate(all="ignore"):
@@ -134,11 +153,11 @@ class ScoredRows:
         return Truth(*(self._store[name] for name in Truth._fields))
 
     @cached_property
-    def _runs(self) -> list[tuple[slice, Truth]]:
+    def _runs(self) -> list[slice]:
         step, queries = max(_SCORES_AT_ONCE // len(self.scores), 256), self._truth.queries
         cuts = np.append(np.arange(0, self.training, step), self.training)
         cuts = np.unique(queries[queries.searchsorted(cuts)]) if len(queries) else cuts
-        return [(slice(*run), self._truth.rows(*run)) for run in pairwise(cuts.tolist())]
+        return [slice(*run) for run in pairwise(cuts.tolist())]
 
     def _overall(self, iteration: int) -> int:
         return self._problem.earlier_iterations + iteration
@@ -164,7 +183,8 @@ class ScoredRows:
         start = self._start(rows)
         return start + (self.scores[:, rows] - start) / iteration
 
-    def _derivatives(self, rows: slice, truth: Truth, iteration: int) -> Derivatives:
+    def _derivatives(self, rows: slice, iteration: int) -> Derivatives:
+        truth = self._truth.rows(rows.start, rows.stop)
         against = ties.searched_loss(self._problem, iteration).against
         derivatives = against(self._current(rows, iteration), truth)
         if self._settings.is_forest:

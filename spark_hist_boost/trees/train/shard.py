@@ -18,7 +18,7 @@ from spark_hist_boost.trees.hist.layout import DRAW_WORDS, Layout, Share
 from spark_hist_boost.trees.hist.partition import SplitList
 from spark_hist_boost.trees.train.history import History
 from spark_hist_boost.trees.train.problem import Problem
-from spark_hist_boost.trees.train.protocol import ANY_SCALE, Partitions, Request, Update
+from spark_hist_boost.trees.train.protocol import Partitions, Request, Update, any_scale
 from spark_hist_boost.trees.train.refit import residual_report
 from spark_hist_boost.trees.train.reports import SCORES, fault_report
 from spark_hist_boost.trees.train.scored_rows import ScoredRows, lay_out_rows
@@ -144,7 +144,9 @@ class TreeShard(Shard):
     def _replay(self, partitions: Partitions, stamp: np.ndarray) -> None:
         """Under GOSS, only the gradients tell which rows were in the bag."""
         if stamp[_TOP] != partitions.top[0]:
-            self._derive(ANY_SCALE, partitions.top[0], stamp)
+            self._derive(
+                any_scale(is_low=self._problem.allows_low_precision), partitions.top[0], stamp
+            )
         self._apply(partitions)
 
     def _begin(self, iteration: int, stamp: np.ndarray) -> None:
