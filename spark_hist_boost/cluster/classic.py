@@ -1,7 +1,7 @@
 """A session with its own SparkContext: it has `broadcast`, `treeAggregate` and a scheduler."""
 
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -9,8 +9,8 @@ from typing import Any
 
 from pyspark.sql import DataFrame, SparkSession
 
-from spark_hist_boost.cluster.dataset import merge_present
 from spark_hist_boost.cluster.engine import Engine, Shared
+from spark_hist_boost.cluster.merging import Merge, merge_present
 from spark_hist_boost.cluster.settings import ClusterSettings, task_slots
 from spark_hist_boost.cluster.tasks import shorten_collections, this_task
 
@@ -28,7 +28,10 @@ class ClassicEngine(Engine):
     def share(self, value: object) -> Shared:
         return self._context.broadcast(value)
 
-    def merge(self, cells: DataFrame, merge: Callable[[Any, Any], Any], partitions: int) -> Any:
+    def partitions_of(self, frame: DataFrame) -> int:
+        return frame.rdd.getNumPartitions()
+
+    def tree_aggregate(self, cells: DataFrame, merge: Merge, partitions: int) -> Any:
         def fold(total: _InOrder, row: Any) -> _InOrder:
             shorten_collections()
             return total.joined(_InOrder(merge, {this_task().partitionId(): pickle.loads(row[0])}))
@@ -58,7 +61,7 @@ class _InOrder:
     depend on. So they are only gathered, and merged in order when they leave the task.
     """
 
-    merge: Callable[[Any, Any], Any]
+    merge: Merge
     by_partition: dict[int, Any]
 
     def joined(self, other: "_InOrder") -> "_InOrder":

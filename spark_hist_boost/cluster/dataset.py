@@ -16,6 +16,7 @@ import pyarrow as pa
 from pyspark.sql import DataFrame
 
 from spark_hist_boost.cluster.engine import Engine
+from spark_hist_boost.cluster.merging import merge_present, pack
 from spark_hist_boost.cluster.stash import Stash
 from spark_hist_boost.cluster.tasks import Task, this_task
 from spark_hist_boost.cluster.versions import to_arrow
@@ -39,10 +40,6 @@ _KEY = "key"  # decides the partition, in a shuffle
 _SCHEMA = f"{CELL} binary, {_SUMMARY} binary, {ROWS} long, {_KEY} int"
 
 Batches = Iterator[pa.RecordBatch]
-
-
-def pack(chunk: object) -> bytes:
-    return pickle.dumps(chunk, pickle.HIGHEST_PROTOCOL)
 
 
 def as_it_is(chunk: Any) -> list:
@@ -87,12 +84,6 @@ def _read_partition(chunks: Iterable, summariser: Summariser, stash: Stash) -> B
 def _merge_readings(summariser: Summariser, first: Reading, second: Reading) -> Reading:
     summary = merge_present(summariser.merge, first.summary, second.summary)
     return Reading(summary, first.rows | second.rows, first.stashed or second.stashed)
-
-
-def merge_present(merge: Callable[[Any, Any], Any], first: Any, second: Any) -> Any:
-    if first is None or second is None:
-        return second if first is None else first
-    return merge(first, second)
 
 
 @dataclass(frozen=True)

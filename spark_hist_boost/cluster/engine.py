@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 from pyspark.sql import DataFrame, SparkSession
 
 from spark_hist_boost.cluster.failures import SPARK_ERRORS
+from spark_hist_boost.cluster.merging import Merge, merge_cells
 from spark_hist_boost.cluster.settings import ClusterSettings
 from spark_hist_boost.cluster.tasks import Task, guarded
 from spark_hist_boost.cluster.versions import is_stopped
@@ -59,11 +60,16 @@ class Engine(ExitStack):
     def share(self, value: object) -> Shared: ...
 
     @abstractmethod
-    def merge(self, cells: DataFrame, merge: Callable[[Any, Any], Any], partitions: int) -> Any:
-        """Merge the first column, of at most one pickle a partition, in the partitions' order.
+    def partitions_of(self, frame: DataFrame) -> int:
+        """It may be a guess, and it may run the jobs that `frame` depends on."""
 
-        None if there is none. `partitions` is 0 where it is not known.
-        """
+    def merge(self, cells: DataFrame, merge: Merge, partitions: int) -> Any:
+        """As `merge_cells`. `partitions` is 0 where it is not known."""
+        return merge_cells(cells, merge, partitions or self.partitions_of(cells), self._depth)
+
+    def tree_aggregate(self, cells: DataFrame, merge: Merge, partitions: int) -> Any:
+        """The same, by `treeAggregate` where there is one."""
+        return self.merge(cells, merge, partitions)
 
     @abstractmethod
     def _labelled(self, tag: str, description: str) -> AbstractContextManager[None]:

@@ -88,7 +88,9 @@ class JobsTransport:
                 lambda part: answer_call(program.value, shared.value, part), f"{CELL} binary"
             )
             reply = self._engine.patiently(
-                lambda: self._engine.merge(replies.select(CELL), self._merge, self.costs.workers)
+                lambda: self._engine.tree_aggregate(
+                    replies.select(CELL), self._merge, self.costs.workers
+                )
             )
         except SPARK_ERRORS as error:
             raise as_loss(error) from None

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from spark_hist_boost.cluster.dataset import CELL, merge_present, pack
+from spark_hist_boost.cluster.dataset import CELL
+from spark_hist_boost.cluster.merging import merge_present, pack
 from spark_hist_boost.cluster.scratch import FileStore, locked_folder
 from spark_hist_boost.cluster.tasks import shorten_collections, task_threads, this_task
 from spark_hist_boost.collective.message import Merge, Message, size_of

@@ -13,7 +13,8 @@ from spark_hist_boost.data.matrix import DenseMatrix, Matrix, SparseMatrix, side
 from spark_hist_boost.data.runs import offsets_of
 
 _TILE_CELLS = 1 << 17  # a tile of float64 stays in the CPU's cache
-SPARSE_VECTOR, DENSE_VECTOR = 0, 1  # the `type` field of Spark's VectorUDT
+VECTOR_FIELDS = "type", "size", "indices", "values"  # of Spark's VectorUDT
+SPARSE_VECTOR, DENSE_VECTOR = 0, 1  # its types
 
 
 @dataclass(frozen=True)

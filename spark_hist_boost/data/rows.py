@@ -15,6 +15,7 @@ from spark_hist_boost.data.hashing import hash_strings, key_of, mix
 from spark_hist_boost.data.matrix import SparseMatrix
 
 # A batch's columns: these (all but the first are optional), and the features under any other names.
+# A vector is a struct, or else a column for each field, whose name ends in _ and the field's.
 LABEL = "label"  # doubles or strings
 WEIGHT = "weight"
 OFFSET = "offset"
@@ -99,7 +100,15 @@ def rechunked(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
 
 
 def _feature_columns(batch: pa.RecordBatch) -> list[pa.Array]:
-    return [batch[name] for name in batch.schema.names if name not in ROLES]
+    columns, fields = [], reading.VECTOR_FIELDS
+    for name in (name for name in batch.schema.names if name not in ROLES):
+        columns.append(batch[name])
+        if name.endswith(f"_{fields[-1]}"):
+            parts = columns[-len(fields) :]
+            columns[-len(fields) :] = [
+                pa.StructArray.from_arrays(parts, fields, mask=parts[0].is_null())
+            ]
+    return columns
 
 
 def _inspect(batch: pa.RecordBatch, widths: Sequence[int]) -> Flaws:

@@ -7,6 +7,7 @@ from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import Column, DataFrame, types
 from pyspark.sql import functions as sql
 
+from spark_hist_boost.data.features import VECTOR_FIELDS
 from spark_hist_boost.data.names import name_of
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.columns import NUMBERS, TEXT, Found, find_column, find_columns
@@ -58,6 +59,16 @@ class FeatureColumns:
         title = "featuresCols" if names else found[0].field.name
         inputs = Inputs(described, title, assembled=names is None)
         return cls([_selected(kind, one) for _, kind, one in listed], inputs, found, zone)
+
+    def flattened(self) -> list[Column]:
+        """As `read_rows` takes them. Spark would write a vector's struct half as fast."""
+        selected = []
+        for place, (column, found) in enumerate(zip(self.columns, self.found, strict=True)):
+            if isinstance(found.field.dataType, VectorUDT):
+                selected += [column[name].alias(f"f{place}_{name}") for name in VECTOR_FIELDS]
+            else:
+                selected.append(column.alias(f"f{place}"))
+        return selected
 
     def measured(self, frame: DataFrame) -> Inputs:
         """With the width of every vector in `featuresCols`, for which a job may look at a row."""

@@ -47,7 +47,7 @@ class TrainingInput:
         label = find_column(dataset, params, "labelCol")
         if params._value("labelCol") in (params._value("featuresCols") or ()):
             raise InputError(f"featuresCols includes the label column '{label.field.name}'.")
-        selected = [column.alias(f"f{slot}") for slot, column in enumerate(features.columns)]
+        selected = features.flattened()
         selected.append(label.plain("Label column", text=text_labels).alias(LABEL))
         sides = {role: params._value(f"{role}Col") for role in _SIDE_COLUMNS}
         for role in (role for role, name in sides.items() if name):

@@ -67,6 +67,7 @@ class DataParallel(Strategy):
         layout, team, capacity = problem.layout, communicator.team, grower.pace.capacity
         self._layout, self._grower, self._communicator = layout, grower, communicator
         self._shards, self._shard = shards, shard
+        self._split_rows = shard.splitting_step(grower.splits)
         sizes = capacity, layout.dense_bins, layout.sparse_cells
         self._built = Histograms.stacked(communicator.shared, *sizes)
         self.best = Splits.stacked(communicator.shared, capacity, layout.mask_bytes)
@@ -83,11 +84,14 @@ class DataParallel(Strategy):
             self._shards.ask({})
         self._searcher.redraw(self._grower.sampler.draws)
 
+    def end(self) -> None:
+        self._split_rows()  # for the last splits, whose children need no search
+
     def steps(self, rules: Rules, scale: np.ndarray) -> list[Step]:
         communicator, batch, searcher = self._communicator, self._grower.batch, self._searcher
         team, barrier = communicator.team, communicator.barrier
         building = [
-            self._shard.splitting_step(self._grower.splits),
+            self._split_rows,
             *self._shard.building_steps(batch, self._built.of(team.rank), scale),
             *barrier,
         ]

@@ -77,6 +77,9 @@ class Strategy:
     def begin(self, opening: Message | None) -> None:
         """Before an iteration's first batch. The opening's answer comes if it still holds."""
 
+    def end(self) -> None:
+        """After its last."""
+
 
 class Booster:
     def __init__(
@@ -114,6 +117,7 @@ class Booster:
                 if not grower.splits.span[1]:
                     grower.plant(further)
                     loop.run()
+            self._strategy.end()
             nodes, masks, *leaves = finished_trees(problem, grower, rules, number, shards.ask)
             rest = self._untold = Update(*grower.partitions(shards.top), *leaves)
             if shards.splits_sent:
