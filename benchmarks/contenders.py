@@ -15,6 +15,7 @@ from pyspark.sql.functions import col
 
 from benchmarks import CORES
 from benchmarks.frames import cached_columns, cached_vectors
+from benchmarks.session import local_spark
 from benchmarks.settings import Settings
 from benchmarks.workloads import WIDTH, held_out_folder
 
@@ -23,6 +24,7 @@ Arrays = tuple[Any, np.ndarray]  # the first may be a sparse matrix or a pandas 
 
 class Contender(ABC):
     scale = 1.0  # the share of the workload's rows that it trains on
+    warms_up_in_full = False  # whether its first fit is the same as the timed one
 
     def __init__(self, workload: str, settings: Settings) -> None:
         self.workload, self.settings = workload, settings
@@ -89,6 +91,25 @@ class Small(HistBoost):
     scale = 0.005
 
 
+class FewRows(HistBoost):
+    scale = 0.01
+
+
+class Cold(HistBoost):
+    warms_up_in_full = True
+
+
+class Crowded(HistBoost):
+    """Twice as many workers as cores, as in a container that gets less CPU than it sees."""
+
+    def __init__(self, workload: str, settings: Settings) -> None:
+        super().__init__(workload, settings, "resident", numWorkers=2 * CORES)
+
+    def load(self, folder: Path) -> DataFrame:
+        local_spark(2 * CORES)
+        return super().load(folder)
+
+
 class Exact(HistBoost):
     scale = 0.25
 
@@ -144,6 +165,10 @@ class LightGBM(Native):
         from lightgbm import LGBMClassifier
 
         return LGBMClassifier(n_jobs=CORES, **settings.for_lightgbm()).fit(*data)
+
+
+class FewRowsLightGBM(LightGBM):
+    scale = FewRows.scale
 
 
 class QuantisedLightGBM(Native):

@@ -1,4 +1,4 @@
-"""The workloads as cached DataFrames, one partition a core."""
+"""The workloads as cached DataFrames, one partition a slot."""
 
 from functools import partial
 from pathlib import Path
@@ -9,7 +9,6 @@ from pyspark.sql import DataFrame
 from pyspark.sql.functions import array
 from pyspark.sql.types import DoubleType, StructType
 
-from benchmarks import CORES
 from benchmarks.session import local_spark
 from benchmarks.workloads import sparse_vectors
 
@@ -30,7 +29,8 @@ def cached_vectors(folder: Path, width: int = 0) -> DataFrame:
 
 
 def _read(folder: Path) -> DataFrame:
-    return local_spark().read.parquet(str(folder)).repartition(CORES)
+    spark = local_spark()
+    return spark.read.parquet(str(folder)).repartition(spark.sparkContext.defaultParallelism)
 
 
 def _cached(frame: DataFrame) -> DataFrame:

@@ -24,7 +24,6 @@ from spark_hist_boost.trees.cuda import histograms
 from spark_hist_boost.trees.cuda.program import move_to_gpu
 from spark_hist_boost.trees.model.describe import trees_table
 from spark_hist_boost.trees.train.learner import TreeLearner
-from spark_hist_boost.trees.train.sampling import EVERY_COLUMN
 from spark_hist_boost.trees.train.settings import TreeSettings
 
 CORES = os.cpu_count() or 1
@@ -70,7 +69,7 @@ def root_bytes_a_second(learner: TreeLearner, rows: int) -> float:
         np.arange(rows, dtype=np.uint32)[None],
         random.integers(1 << 38, size=(1, rows, 2)),
     )
-    given = np.array([[0, 0, rows]]), layout.of_tree(np.array(EVERY_COLUMN))
+    given = np.array([[0, 0, rows]]), layout.of_trees(1).starts[0]
     build = partial(histograms.build, *given, *map(cuda.to_device, (bins, order, pairs)))
     return rows * (len(layout) + ORDER_AND_PAIR_BYTES) / min(timed(build)[0] for _ in range(3))
 

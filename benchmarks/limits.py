@@ -19,8 +19,11 @@ from benchmarks.report import describe_machine, print_table
 from benchmarks.session import local_spark
 from spark_hist_boost.cluster.tasks import shorten_collections
 from spark_hist_boost.compiled import add_lanes, kernel
-from spark_hist_boost.trees.hist.dense import DenseBuilder, aligned_zeros
+from spark_hist_boost.data.runs import offsets_of
+from spark_hist_boost.trees.hist.batch import BUILDS, Batch
+from spark_hist_boost.trees.hist.dense import aligned_zeros, building_step
 from spark_hist_boost.trees.hist.packing import Packing
+from spark_hist_boost.trees.hist.partition import FIELDS, START, STOP, NodeRows
 
 COLUMNS = len(workloads.DENSE_FEATURES)
 BINS = 255
@@ -54,21 +57,24 @@ def kernel_calls(rows: int, precision: str) -> dict[str, Any]:
     """The bare updates, then the nodes of each share. Every call visits all rows."""
     rng, in_words = np.random.default_rng(0), precision == "low"
     bins = rng.integers(BINS, size=(rows, COLUMNS), dtype=np.uint8)
-    pairs = rng.integers(-(2**11), 2**11, size=(rows, 2))
+    pairs = rng.integers(
+        -(2**11), 2**11, size=(1, rows, 2), dtype=np.int32 if in_words else np.int64
+    )
     starts = np.arange(COLUMNS + 1) * BINS
-    builder = DenseBuilder(bins[None], Packing.of(starts))
     lanes = (1,) if in_words else (1, 2, 3, 4)
     cells = aligned_zeros(COLUMNS * STRIDE * len(lanes))
-
-    def build_all(nodes: list[np.ndarray]) -> None:
-        for node in nodes:
-            builder.build(node, pairs, starts, in_words=in_words)
 
     calls: dict[str, Any] = {precision: partial(bare_updates, bins, rows, cells, lanes)}
     for share in NODE_SHARES:
         node_of = rng.integers(share, size=rows)
-        nodes = [np.flatnonzero(node_of == node).astype(np.uint32) for node in range(share)]
-        calls[f"{precision} {share}"] = partial(build_all, nodes)
+        order = np.argsort(node_of, kind="stable").astype(np.uint32)[None]
+        records, bounds = np.zeros((share, FIELDS), np.int64), offsets_of(np.bincount(node_of))
+        records[:, START], records[:, STOP], batch = bounds[:-1], bounds[1:], Batch.empty(share, 3)
+        batch.builds[:, 0], batch.sizes[BUILDS] = range(share), share
+        built = np.zeros((share, starts[-1], 3), np.int64)
+        work = NodeRows(order, records, pairs), batch, starts[None], built
+        step = building_step(bins[None], Packing.of(starts), 0, work, in_words=in_words)
+        calls[f"{precision} {share}"] = step
     return calls
 
 

@@ -36,6 +36,8 @@ RACES: dict[str, dict[str, c.Contender]] = {
     "small": {
         "small": c.Small("dense", BEST_FIRST, "auto"),
         "small-xgboost.spark": c.SmallXGBoostSpark("dense", BEST_FIRST),
+        "few-rows": c.FewRows("dense", BEST_FIRST, "auto"),
+        "few-rows-lightgbm": c.FewRowsLightGBM("dense", BEST_FIRST),
     },
     "wide": {
         "text": c.HistBoost("text", BEST_FIRST, "resident"),
@@ -49,6 +51,8 @@ RACES: dict[str, dict[str, c.Contender]] = {
     "scale": {
         "one-worker": c.HistBoost("dense", BEST_FIRST, "resident", numWorkers=1),
         "once": c.HistBoost("dense", BEST_FIRST, "resident"),
+        "crowded": c.Crowded("dense", BEST_FIRST),
+        "cold": c.Cold("dense", BEST_FIRST, "resident"),
         "tenfold": c.Tenfold("dense", BEST_FIRST, "resident"),
     },
     "exact": {"exact": c.Exact("dense", EXACT), "exact-xgboost": c.XGBoostExact("dense", EXACT)},

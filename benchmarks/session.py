@@ -3,7 +3,6 @@
 import os
 import shlex
 import sys
-from functools import cache
 
 from pyspark.sql import SparkSession
 
@@ -11,7 +10,6 @@ from benchmarks import CORES
 
 SPARK_ARGUMENTS = [
     *("--conf", "spark.driver.host=127.0.0.1"),
-    *("--master", f"local[{CORES}]"),
     # Room for the cached input and for the copies of it that MLlib caches.
     *("--driver-memory", "8g"),
     # A failed trial prints its log.
@@ -19,9 +17,13 @@ SPARK_ARGUMENTS = [
 ]
 
 
-@cache
-def local_spark() -> SparkSession:
-    os.environ["PYSPARK_SUBMIT_ARGS"] = shlex.join([*SPARK_ARGUMENTS, "pyspark-shell"])
+def local_spark(slots: int = CORES) -> SparkSession:
+    """The first call decides the slots."""
+    if session := SparkSession.getActiveSession():
+        return session
+    os.environ["PYSPARK_SUBMIT_ARGS"] = shlex.join(
+        [*SPARK_ARGUMENTS, "--master", f"local[{slots}]", "pyspark-shell"]
+    )
     os.environ["PYSPARK_PYTHON"] = sys.executable
     os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
     return SparkSession.builder.appName("benchmarks").getOrCreate()

@@ -12,7 +12,15 @@ from benchmarks.contenders import FetchPush
 from benchmarks.memory import ROLES
 from benchmarks.races import CONTENDERS, RACES
 from benchmarks.report import describe_machine, print_table
-from benchmarks.targets import Trials, Verdict, judge_memory, judge_others, judge_speed, median_peak
+from benchmarks.targets import (
+    Trials,
+    Verdict,
+    judge_fixed_costs,
+    judge_memory,
+    judge_others,
+    judge_speed,
+    median_peak,
+)
 from benchmarks.trial import WARM_UP_SCALE, WARM_UP_TREES, Trial, run_trial
 from benchmarks.workloads import training_rows
 
@@ -93,6 +101,7 @@ def judge(results: Results) -> list[Verdict]:
     return (
         judge_speed(results.trials)
         + judge_others(results.trials)
+        + judge_fixed_costs(results.trials, results.by_kernel_cache)
         + [
             judge_memory(name, baselines, small_rows, results.trials[name], rows)
             for name, baselines in results.memory_baselines.items()

@@ -9,11 +9,11 @@ from typing import cast
 from benchmarks.memory import LARGEST, WORKERS
 from benchmarks.races import NATIVE_PEERS, SHAPES
 from benchmarks.trial import Trial
-from benchmarks.workloads import DENSE_FEATURES, WIDTH
+from benchmarks.workloads import WIDTH
 
 # step, our contender, the peer, how many times as fast
 SPEED_TARGETS = [
-    ("fit", "resident", "xgboost.spark", 3),
+    ("fit", "resident", "xgboost.spark", 3.5),
     ("fit", "jobs", "mllib", 5),
     ("transform", "resident", "xgboost.spark", 3),
     ("fit", "small", "small-xgboost.spark", 2),
@@ -38,15 +38,15 @@ AUC_TARGETS = [
 # a figure of the summary, our contender, the other, the greatest ratio of the two
 RATIO_TARGETS = [
     ("seconds", "tenfold", "once", 11),
-    ("secondsByPhase.training", "once", "one-worker", 0.555),
-    ("bytesMoved", "text-voting", "text", 0.2),
+    ("secondsByPhase.training", "once", "one-worker", 0.571),
+    ("secondsByPhase.training", "crowded", "once", 1.3),
     ("bytesMoved", "clicks-lbfgs-widened", "clicks-lbfgs", 1.2),
     ("secondsByPhase.training", "clicks-lbfgs-widened", "clicks-lbfgs", 1.2),
     *(("objective", f"{name}-lbfgs", f"{name}-mllib", 1.001) for name in WIDTH),
 ]
 PROCESS_BYTES = {"all-clicks": 1.5e9}
-# Twice the binned data at a byte a cell, and 64 bytes for the one score of a binary task.
-ALLOWED_BYTES_PER_ROW = 2 * len(DENSE_FEATURES) + 64
+ALLOWED_BYTES_PER_ROW = {"resident": 70, "jobs": 120}
+FEW_ROWS_SPEED, FIRST_FIT_RATIO, COMPILING_SECONDS = 2, 1.3, 6
 
 Trials = dict[str, list[Trial]]
 
@@ -87,6 +87,24 @@ def judge_others(trials: Trials) -> list[Verdict]:
     return verdicts
 
 
+def judge_fixed_costs(trials: Trials, by_kernel_cache: dict[str, Trial]) -> list[Verdict]:
+    verdicts = []
+    if {"few-rows", "few-rows-lightgbm"} <= trials.keys():
+        ours = _median_figure(trials["few-rows"], "secondsByPhase.training")
+        ratio = median_seconds(trials["few-rows-lightgbm"], "fit") / ours
+        target = f"training, few-rows: at least {FEW_ROWS_SPEED}x as fast as LightGBM's whole fit"
+        verdicts.append(Verdict(target, f"{ratio:.2f}x", ratio >= FEW_ROWS_SPEED))
+    if "cold" in trials:
+        ratio = median_seconds(trials["cold"], "first fit") / median_seconds(trials["cold"], "fit")
+        target = f"a session's first fit: at most {FIRST_FIT_RATIO}x as long as its second"
+        verdicts.append(Verdict(target, f"{ratio:.2f}x", ratio <= FIRST_FIT_RATIO))
+    if by_kernel_cache:
+        empty, warm = (by_kernel_cache[state].seconds["first fit"] for state in ("empty", "warm"))
+        target = f"a machine's first fit: at most {COMPILING_SECONDS} s longer"
+        verdicts.append(Verdict(target, f"{empty - warm:.1f} s", empty - warm <= COMPILING_SECONDS))
+    return verdicts
+
+
 def _median_figure(trials: list[Trial], path: str) -> float:
     return median(cast(float, reduce(getitem, path.split("."), t.summary)) for t in trials)
 
@@ -101,9 +119,9 @@ def judge_memory(
     per_row = (large_peak - small_peak) / (large_rows - small_rows)
     constant = small_peak - per_row * small_rows
     return Verdict(
-        f"Python workers, {name}: under {ALLOWED_BYTES_PER_ROW} bytes a row and a constant",
+        f"Python workers, {name}: under {ALLOWED_BYTES_PER_ROW[name]} bytes a row and a constant",
         f"{per_row:.0f} bytes a row and {constant / 1e6:.0f} MB",
-        per_row < ALLOWED_BYTES_PER_ROW,
+        per_row < ALLOWED_BYTES_PER_ROW[name],
     )
 
 

@@ -67,12 +67,13 @@ class _Stopwatch:
 
 def _measure(contender: Contender, result: Path, warm_up: Path, train: Path, test: Path) -> None:
     watch = _Stopwatch()
-    data = contender.load(warm_up)
+    data = contender.load(train if contender.warms_up_in_full else warm_up)
+    trees = contender.settings.trees if contender.warms_up_in_full else WARM_UP_TREES
     with watch.timing("first fit"):
-        model = contender.fit(data, replace(contender.settings, trees=WARM_UP_TREES))
+        model = contender.fit(data, replace(contender.settings, trees=trees))
     with watch.timing("first transform"):
         contender.transform(model, data)
-    data = contender.load(train)
+    data = data if contender.warms_up_in_full else contender.load(train)
     with watch.timing("fit"):
         model = contender.fit(data, contender.settings)
     with watch.timing("transform"):

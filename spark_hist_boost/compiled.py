@@ -21,6 +21,7 @@ from numba.core.caching import FunctionCache
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
 from spark_hist_boost.folders import private_folder
@@ -75,15 +76,21 @@ class HostCache(FunctionCache):
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         """After a miss, this process holds the lock until it has saved the function."""
-        if (found := super().load_overload(signature, context)) is None:
+        if (found := self._find(signature, context)) is None:
             self._lock()
-            if (found := super().load_overload(signature, context)) is not None:
+            if (found := self._find(signature, context)) is not None:
                 self._held.close()
         return found
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         with self._held:
             super().save_overload(signature, compiled)
+
+    def _find(self, signature: Any, context: Any) -> Any:
+        """Numba would first import all that compiling needs, which takes half a second."""
+        rtsys.initialize(context)
+        with suppress(OSError):
+            return self._load_overload(signature, context)
 
     def _lock(self) -> None:
         self._held.close()  # compiling may have been interrupted

@@ -60,7 +60,7 @@ def _accumulate(values: np.ndarray, kept_bits: int, table: np.ndarray) -> None:
         while peak:
             place = (peak >> 52) + 52 - _PEELED if peak >> _PEELED else 0
             total, peak = _peel(rest, place - 1074)
-            table[place] += total & (2**_LOW_BITS - 1)
+            table[place] += total & ((1 << _LOW_BITS) - 1)
             table[place + _LOW_BITS] += total >> _LOW_BITS
 
 
