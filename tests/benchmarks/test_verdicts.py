@@ -6,7 +6,7 @@ import pytest
 from benchmarks.accuracy import Comparison
 from benchmarks.memory import DRIVER, JVM, LARGEST, WORKERS, Sample, peak_bytes
 from benchmarks.objectives import AUC, RMSE
-from benchmarks.targets import judge_memory, judge_others, judge_speed
+from benchmarks.targets import judge_fixed_costs, judge_memory, judge_others, judge_speed
 from benchmarks.trial import Trial
 
 
@@ -20,7 +20,7 @@ def test_speed_is_judged_by_medians(peer_seconds, met):
     assert [verdict.met for verdict in judge_speed(trials)] == [met]
 
 
-@pytest.mark.parametrize(("bytes_per_row", "met"), [(119, True), (121, False)])
+@pytest.mark.parametrize(("bytes_per_row", "met"), [(69, True), (71, False)])
 def test_memory_is_judged_by_growth_whatever_the_constant(bytes_per_row, met):
     small, large = ([trial(worker_bytes=10**9 + bytes_per_row * rows)] for rows in (1000, 3000))
     verdict = judge_memory("resident", small, 1000, large, 3000)
@@ -28,13 +28,26 @@ def test_memory_is_judged_by_growth_whatever_the_constant(bytes_per_row, met):
     assert verdict.measured == f"{bytes_per_row} bytes a row and 1000 MB"
 
 
-@pytest.mark.parametrize(("auc", "moved", "met"), [(0.798, 19, True), (0.796, 21, False)])
-def test_voting_is_judged_by_its_auc_and_its_bytes(auc, moved, met):
+@pytest.mark.parametrize(("auc", "met"), [(0.798, True), (0.796, False)])
+def test_voting_is_judged_by_its_auc(auc, met):
+    trials = {"text": [Trial({}, {}, 0.8, {})], "text-voting": [Trial({}, {}, auc, {})]}
+    assert [verdict.met for verdict in judge_others(trials)] == [met]
+
+
+@pytest.mark.parametrize(("factor", "met"), [(0.99, True), (1.01, False)])
+def test_fixed_costs_are_judged(factor, met):
+    def timed(first, training=0):
+        return Trial(
+            {"first fit": first, "fit": 1}, {}, 0, {"secondsByPhase": {"training": training}}
+        )
+
     trials = {
-        "text": [Trial({}, {}, 0.8, {"bytesMoved": 100})],
-        "text-voting": [Trial({}, {}, auc, {"bytesMoved": moved})],
+        "few-rows": [timed(0, 0.5 * factor)],
+        "few-rows-lightgbm": [timed(0)],
+        "cold": [timed(1.3 * factor)],
     }
-    assert [verdict.met for verdict in judge_others(trials)] == [met, met]
+    verdicts = judge_fixed_costs(trials, {"empty": timed(2 + 6 * factor), "warm": timed(2)})
+    assert [verdict.met for verdict in verdicts] == [met] * 3
 
 
 def test_memory_is_not_judged_without_a_worker():

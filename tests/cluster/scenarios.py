@@ -150,6 +150,37 @@ def frozen_workers():
                 worker.kill()
 
 
+def lost_at_a_barrier():
+    """The workers share memory, though each is a task of its own executor.
+
+    One is stopped before the other gets to the barrier, and is then killed or left frozen.
+    """
+    spark, struck = start(histBoost_timeout=5), []
+    trial = Trial(spark)
+
+    def with_shared_memory():
+        return python_workers(
+            lambda worker: "memfd:hist-boost" in Path(f"/proc/{worker.pid}/maps").read_text()
+        )
+
+    def strike(place, dies):
+        victim, _ = sorted(with_shared_memory(), key=lambda worker: worker.pid)[::place]
+        victim.suspend()
+        struck.append(victim)
+        if dies:
+            threading.Timer(1, victim.kill).start()
+
+    try:
+        for place, dies in (1, True), (-1, True), (1, False), (-1, False):
+            with after_iteration(1, partial(strike, place, dies)):
+                assert trial.check("resident") == ["resident"]
+            assert eventually(lambda: not {*with_shared_memory()} - {*struck})
+    finally:
+        for victim in struck:
+            with suppress(psutil.NoSuchProcess):
+                victim.kill()
+
+
 def scratch_folders():
     roots = {worker.environ()["SPARK_LOCAL_DIRS"] for worker in python_workers()}
     return [folder for root in roots for folder in Path(root).glob("hist-boost-*")]

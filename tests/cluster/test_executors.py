@@ -14,6 +14,7 @@ pytestmark = pytest.mark.slow
     "scenario",
     [
         scenarios.frozen_workers,
+        scenarios.lost_at_a_barrier,
         scenarios.storage_faults,
         scenarios.blocks_larger_than_memory,
         scenarios.crowded_cluster,

@@ -33,7 +33,8 @@ from spark_hist_boost.trees.train.problem import Problem
 from spark_hist_boost.trees.train.protocol import Request
 from spark_hist_boost.trees.train.reports import MAXIMA
 
-VOTES = "votes"  # float64 (nominations, 3): the node's place in the batch, the column, its gain
+# int64 (nominations, 3): the node's place in the batch, the column, and its gain's upper 32 bits.
+VOTES = "votes"
 _SIZES = f"{MAXIMA}.sizes"
 _ELECTED = "elected"  # int64 (searched nodes, top_k): columns, ascending, then -1 for the rest
 _NOMINEES_A_SEAT = 5  # a nomination is a few bytes, and a missing one counts as no gain at all
@@ -71,13 +72,14 @@ class VotingShard(SearchingShard):
             return _nominations(self._searched(request)) if SEARCHING in request.asked else {}
         searcher = self._summed(request) if SEARCHING in request.asked else self._searcher
         assert searcher is not None
-        totals, answer = [], {}
-        for place, columns in enumerate(request.asked[_ELECTED]):
+        totals, cells, elected = [], [], request.asked[_ELECTED]
+        for place, columns in enumerate(elected):
             total, bins = self._bins_of(searcher, place, columns[columns != NO_COLUMN])
             filled = np.flatnonzero(bins[:, COUNT])
-            answer[f"{place}.{CELLS}"] = np.column_stack([bins[filled], filled])
+            first = place * elected.shape[1] * self._layout.widest
+            cells.append(np.column_stack([bins[filled], first + filled]))
             totals.append(total)
-        return answer | {"totals": np.array(totals)}
+        return {"totals": np.array(totals), CELLS: np.concatenate(cells)}
 
     def _bins_of(
         self, searcher: Searcher, place: int, columns: np.ndarray
@@ -98,12 +100,12 @@ class VotingShard(SearchingShard):
 
 
 def _nominations(searcher: Searcher) -> Message:
-    best, votes = searcher.best.info[: searcher.batch.sizes[SEARCHES]], [np.empty((0, 3))]
+    best, votes = searcher.best.info[: searcher.batch.sizes[SEARCHES]], [np.empty((0, 3), np.int64)]
     for place, parent_score in enumerate(best["parent_score"].tolist()):
         scores, columns = searcher.scores[:, place], searcher.columns[:, place]
         scores, columns = scores[columns != NO_COLUMN], columns[columns != NO_COLUMN]
         kept = np.lexsort((columns, -scores))[: searcher.scores.shape[2]]
-        gains = scores[kept] - parent_score
+        gains = (scores[kept] - parent_score).view(np.int64) >> 32
         votes.append(np.column_stack([np.full(len(kept), place), columns[kept], gains]))
     return {VOTES: np.concatenate(votes), _SIZES: best["size"].copy()}
 
@@ -126,9 +128,8 @@ def _search_elected(
     starts = np.array(list(map(offsets_of, layout.sizes(elected) * (elected != NO_COLUMN))))
     built = Histograms.stacked(for_one_worker, count, int(starts.max()), 0)
     built.totals[0] = expected(sums["totals"], np.int64, (count, 3))
-    for place, bins in enumerate(built.dense[0]):
-        cells = sums[f"{place}.{CELLS}"]
-        bins[cells[:, KEY]] = cells[:, :KEY]
+    cells = sums[CELLS]
+    built.dense[0][divmod(cells[:, KEY], elected.shape[1] * layout.widest)] = cells[:, :KEY]
     own = Batch(
         np.full(2, count), np.column_stack([places] * 2), batch.searches.copy(), batch.draws
     )
@@ -146,7 +147,7 @@ def _elect(votes: np.ndarray, nodes: int, count: int) -> np.ndarray:
     for place, seats in enumerate(elected):
         _, columns, gains = votes[votes[:, 0] == place].T
         nominees, which = np.unique(columns, return_inverse=True)
-        sums = np.bincount(which, gains)
+        sums = np.bincount(which, (gains << 32).view(float))
         leaders = np.argsort(-sums, kind="stable")[:count]
         winners = np.sort(nominees[leaders[sums[leaders] >= _RIVAL * sums.max(initial=0)]])
         seats[: len(winners)] = winners
