@@ -29,7 +29,7 @@ def test_several_voters_lose_little():
 
 
 def test_voters_send_far_less():
-    train = partial(fit, *wide_sample(6000, 1500), sparse=True, max_iter=2, max_bins=31)
+    train = partial(fit, *wide_sample(20_000, 1500), sparse=True, max_iter=2, max_bins=31)
     train = partial(train, transport=workers(4, hosts=4))
     assert (
         train(tree_learner="voting", top_k=5).traffic.bytes_moved < train().traffic.bytes_moved / 2
