@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import cache
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -28,22 +29,6 @@ from spark_hist_boost.folders import private_folder
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# Numba checks only a kernel's own file for changes. These are inlined into other files' kernels.
-_SHARED_SOURCES = (
-    "compiled.py",
-    "steps.py",
-    "data/hashing.py",
-    "losses/elementary.py",
-    "losses/loss.py",
-    "trees/exact/sorting.py",
-    "trees/hist/batch.py",
-    "trees/hist/gain.py",
-    "trees/hist/histogram.py",
-    "trees/hist/layout.py",
-    "trees/hist/packing.py",
-    "trees/train/constraints.py",
-    "trees/train/pacing.py",
-)
 _LONGEST_WAIT = 20.0  # seconds, for a process that may have frozen while it compiled
 
 _WORD = ir.IntType(64)
@@ -51,11 +36,18 @@ _INT = ir.IntType(32)
 
 
 @cache
-def _cache_folder() -> Path:
+def cache_folder() -> Path:
+    """Named for all of the package's source. Numba would miss a change to what a kernel inlines."""
     # Executors often have no home folder, and a read-only site-packages.
     parent = Path(os.environ.get("NUMBA_CACHE_DIR") or tempfile.gettempdir())
-    sources = b"".join(files("spark_hist_boost").joinpath(n).read_bytes() for n in _SHARED_SOURCES)
-    return private_folder(parent / f"spark-hist-boost-{os.getuid()}-{zlib.crc32(sources):08x}")
+    checksum = zlib.crc32(_sources(files("spark_hist_boost")))
+    return private_folder(parent / f"spark-hist-boost-{os.getuid()}-{checksum:08x}")
+
+
+def _sources(entry: Traversable) -> bytes:
+    if entry.is_dir():
+        return b"".join(map(_sources, sorted(entry.iterdir(), key=lambda own: own.name)))
+    return entry.read_bytes() if entry.name.endswith(".py") else b""
 
 
 class HostCache(FunctionCache):
@@ -66,12 +58,12 @@ class HostCache(FunctionCache):
 
     def __init__(self, function: Callable) -> None:
         with global_compiler_lock:
-            users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_cache_folder())
+            users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(cache_folder())
             try:
                 super().__init__(function)
             finally:
                 numba.config.CACHE_DIR = users_folder
-        self._lock_path = _cache_folder() / f"{function.__module__}.{function.__name__}.lock"
+        self._lock_path = cache_folder() / f"{function.__module__}.{function.__name__}.lock"
         self._held = ExitStack()
 
     def load_overload(self, signature: Any, context: Any) -> Any:

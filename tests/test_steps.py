@@ -1,11 +1,20 @@
+import os
+import shutil
 import subprocess
 import sys
 
 import numpy as np
+import psutil
 import pytest
+from numba.core import event
 
+import spark_hist_boost
 from spark_hist_boost.compiled import helper
 from spark_hist_boost.steps import AGAIN, GO_ON, STOP, Loop, bind
+from spark_hist_boost.trees.train.precompile import precompile
+from tests.cluster.faults import eventually
+from tests.local import fit, sample
+from tests.processes import run_apart
 
 
 @helper
@@ -56,3 +65,34 @@ def test_one_process_of_a_host_compiles_and_the_others_load(tmp_path, monkeypatc
         subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) for _ in range(3)
     ]
     assert sorted(own.communicate()[0] for own in started) == [b"3 0\n", b"3 0\n", b"3 1\n"]
+
+
+def test_a_change_to_any_source_file_takes_a_new_cache(tmp_path):
+    package = shutil.copytree(spark_hist_boost.__path__[0], tmp_path / "spark_hist_boost")
+
+    def folder():
+        code = "from spark_hist_boost.compiled import cache_folder; print(cache_folder())"
+        variables = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+        return subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=variables)
+
+    before = folder()
+    assert folder() == before
+    with (package / "trees" / "train" / "nodes.py").open("a") as file:
+        file.write("# It has helpers, but no kernel.")
+    assert folder() != before
+
+
+@pytest.mark.slow
+def test_a_host_precompiles_once_and_a_large_fit_then_compiles_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    run_apart(precompile_and_fit)
+
+
+def precompile_and_fit():
+    precompile()
+    precompile()
+    (_,) = psutil.Process().children()
+    assert eventually(lambda: not psutil.Process().children(), 120)
+    with event.install_recorder("numba:run_pass") as passes:
+        fit(*sample(classes=2), classify=True, parts=2, max_iter=2, gradient_precision="low")
+    assert not passes.buffer

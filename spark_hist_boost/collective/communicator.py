@@ -8,8 +8,10 @@ All workers must make the same calls in the same order.
 import math
 import mmap
 import os
+import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from functools import reduce
 from typing import Any, BinaryIO, NamedTuple
 
@@ -28,6 +30,7 @@ _ARRIVALS, _IS_WAITING, _LENGTH, _RESULT_LENGTH, _CONTROL_WORDS = 0, 8, 9, 10, 1
 # whether the peers are still alive.
 _YIELDS, _SLEEPS, _SLEEP_MICROSECONDS = 1500, 1000, 50
 _LEAST_BOX_BYTES = 1 << 16
+_NO_RESERVE = 0x4000 * (sys.platform == "linux")  # MAP_NORESERVE, which Python 3.11 does not name
 
 _yield_cpu = types.ExternalFunction("sched_yield", types.int32())
 _sleep = types.ExternalFunction("usleep", types.int32(types.uint32))
@@ -38,6 +41,16 @@ def memory_file(name: str) -> BinaryIO:
     if hasattr(os, "memfd_create"):
         return open(os.memfd_create(name), "r+b", buffering=0)
     return tempfile.TemporaryFile(buffering=0)  # macOS
+
+
+def reserved(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Private zeros for a worst case. Unlike NumPy's, they may exceed the machine's memory."""
+    size = max(math.prod(shape) * np.dtype(dtype).itemsize, 1)
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+    if sys.platform == "linux":
+        with suppress(OSError):  # the kernel may have no huge pages
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.ndarray(shape, dtype, memory)
 
 
 class Team(NamedTuple):
@@ -69,7 +82,7 @@ class Communicator:
         shape = self.team.size, *shape
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if self.team.size == 1 or not size:
-            return np.zeros(shape, dtype)
+            return reserved(shape, dtype)
         # A write past the array lengthens the file. Truncating could undo a faster worker's growth.
         start = self._used
         self._used += (size // mmap.ALLOCATIONGRANULARITY + 1) * mmap.ALLOCATIONGRANULARITY

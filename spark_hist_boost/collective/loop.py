@@ -88,6 +88,7 @@ def _run(
     loss, furthest = None, 0
     while True:
         with closing(route(loss)) as transport:
+            loss = None  # its traceback holds the memory of the last attempt
             exchange, before = _Exchange(transport, tally, traffic), furthest
             try:
                 transport.start(program, learner.snapshot)

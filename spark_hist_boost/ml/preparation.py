@@ -3,6 +3,7 @@
 import copy
 import threading
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, TypeVar
 
 from spark_hist_boost.cluster.placement import Placement
@@ -15,6 +16,7 @@ from spark_hist_boost.data.profile import Profiler
 from spark_hist_boost.data.survey import Survey, Surveyor
 from spark_hist_boost.ml.training_input import TrainingInput
 from spark_hist_boost.trees.train.learner import TreeLearner
+from spark_hist_boost.trees.train.precompile import precompile, read_while_compiling
 from spark_hist_boost.trees.train.settings import TreeSettings
 
 Step = TypeVar("Step")
@@ -39,7 +41,8 @@ class Preparation:
         def survey() -> Any:
             if self._done:
                 return self.rows.aggregate(surveyor)
-            return self.rows.read(self.source.read, surveyor)
+            precompile()
+            return self.rows.read(partial(read_while_compiling, self.source.read), surveyor)
 
         return surveyor.conclude(self._once(("survey", max_bins), survey))
 

@@ -1,4 +1,6 @@
+import gc
 import itertools
+import weakref
 from functools import partial
 
 import pytest
@@ -87,3 +89,19 @@ def test_a_shard_can_be_rebuilt_before_any_round(data, method):
 def test_a_round_over_other_rows_is_refused(data, damage):
     with pytest.raises(FitError, match="not deterministic"):
         fit(*data, parts=4, transport=lambda blocks: LocalTransport(damage(list(blocks))))
+
+
+def test_a_lost_attempt_is_freed_while_the_fit_goes_on(data):
+    attempts, alive = [], []
+
+    class Mortal(LocalTransport):
+        def gather(self, request):
+            if not attempts:
+                attempts.append(weakref.ref(self))
+                raise StateLost
+            gc.collect()
+            alive.append(attempts[0]() is not None)
+            return super().gather(request)
+
+    fit(*data, transport=Mortal, max_iter=1)
+    assert alive == [False, False]

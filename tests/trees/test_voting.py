@@ -60,3 +60,8 @@ def test_a_vote_without_any_split():
     x, y = wide_sample(30)
     voted = fit(x, y, transport=FOUR, max_iter=2, tree_learner="voting")
     assert voted.trees.feature.tolist() == [-1, -1]
+
+
+def test_more_seats_than_features_take_no_room():
+    train = partial(fit, *wide_sample(300, 20), max_iter=1, tree_learner="voting", transport=FOUR)
+    assert train(top_k=10**9).same_as(train(top_k=25))

@@ -178,3 +178,9 @@ def test_cells_merge_and_subtract_like_full_arrays(seed, first_share, second_sha
     np.testing.assert_array_equal(merged, listed(first + second))
     bind(pool._subtract, merged, listed(second))()
     np.testing.assert_array_equal(merged[merged[:, COUNT] > 0], listed(first))
+
+
+def test_limits_far_beyond_the_machine_cost_only_what_is_used():
+    x = np.random.default_rng(0).normal(size=(20_000, 300))
+    loose = {"max_leaves": 131_072, "min_instances_per_node": 1, "max_memory_in_mb": 1 << 20}
+    assert len(fit(x, np.sign(x[:, 0]), max_iter=1, min_split_gain=100.0, **loose).trees) == 3

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import int64, uint64
 
+from spark_hist_boost.collective.communicator import reserved
 from spark_hist_boost.compiled import helper, prefetch
 from spark_hist_boost.trees.hist.batch import BUILDS, NO_COLUMN, NO_NODE, SEARCHES, Batch, Splits
 from spark_hist_boost.trees.hist.gain import Rules
@@ -56,7 +57,7 @@ class Pool(NamedTuple):
             for size, each in ((bins, BIN_BYTES), (cells, CELL_BYTES))
         ]
         by_node = np.zeros(len(held), _ENTRY), np.zeros(len(held) + batch, np.int64)
-        arrays = np.empty((room[0], 3), np.int64), np.empty((room[1], 4), np.int64)
+        arrays = reserved((room[0], 3), np.int64), reserved((room[1], 4), np.int64)
         return cls(held, *by_node, np.zeros(3, np.int64), *arrays)
 
     def histogram_of(self, node: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

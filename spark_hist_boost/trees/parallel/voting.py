@@ -52,7 +52,8 @@ class Voting(Strategy):
     def _vote(self, rules: Rules) -> None:
         grower, count = self._grower, int(self._grower.batch.sizes[SEARCHES])
         election = self._shards.ask(question := search_question(grower))
-        elected = _elect(election[VOTES], count, self._problem.settings.top_k)
+        seats = min(self._problem.settings.top_k, len(self._problem.layout))
+        elected = _elect(election[VOTES], count, seats)
         # Without a pool, a shard may have lost the histograms since the first question.
         sums = self._shards.ask(({} if grower.pool_bytes else question) | {_ELECTED: elected})
         _search_elected(self._problem.layout, grower.batch, elected, sums, rules, self.best.of(0))
@@ -62,7 +63,7 @@ class Voting(Strategy):
 class VotingShard(SearchingShard):
     def __init__(self, problem: Problem, store: Store) -> None:
         super().__init__(problem, store, problem.layout)
-        self._ranks = _NOMINEES_A_SEAT * problem.settings.top_k
+        self._ranks = min(_NOMINEES_A_SEAT * problem.settings.top_k, len(problem.layout))
 
     def _rules(self, scale: np.ndarray) -> Rules:
         return _for_share(super()._rules(scale), self._rows.training / self._problem.rows)

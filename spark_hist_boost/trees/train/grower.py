@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import int64, uint64
 
+from spark_hist_boost.collective.communicator import reserved
 from spark_hist_boost.collective.roles import Costs
 from spark_hist_boost.compiled import helper
 from spark_hist_boost.data.hashing import mix_word
@@ -53,7 +54,7 @@ class Grower:
         self.sampler, self.pool_bytes = ColumnSampler(problem), pool_bytes
         self.batch = Batch.empty(self.pace.capacity, self.sampler.draw_words)
         self.nodes, self._trees = np.zeros(count, NODE), np.zeros(trees, TREE)
-        masks = np.zeros((count, problem.layout.mask_bytes), np.uint8)
+        masks = reserved((count, problem.layout.mask_bytes), np.uint8)
         self.splits = SplitList(np.zeros(2, int), np.zeros((count // 2, 3), np.int64), masks)
         self.sides: dict[int, np.ndarray] = {}  # by node, under the column learner
         self.held, heaps = np.zeros(count, int), np.zeros((trees + 1, 2 * self._leaves), int)
