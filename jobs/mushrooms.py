@@ -25,6 +25,7 @@ PARAMS = {
     "maxDepth": 3,
     "stepSize": 1.0,
     "regLambda": 1.0,
+    "maxLeafStep": 100.0,  # XGBoost does not bound its steps
     "minInstancesPerNode": 1,
     "execution": "jobs",  # which can have more workers than there are cores
 }

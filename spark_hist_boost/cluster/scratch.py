@@ -44,7 +44,8 @@ class FileStore:
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             np.save(self._path(name), array)
-        except OSError:
+            self[name]  # NumPy misses an error in writing a file's last bytes
+        except (OSError, KeyError):
             self._path(name).unlink(missing_ok=True)
             self._mapped[name] = array
 

@@ -8,9 +8,10 @@ from functools import partial
 import numpy as np
 import pytest
 
-from spark_hist_boost.cluster import resident_task
-from spark_hist_boost.cluster.resident import ResidentTransport
+from spark_hist_boost.cluster import mesh, resident_task
+from spark_hist_boost.cluster.resident import ResidentTransport, Unlinked
 from spark_hist_boost.cluster.settings import ClusterSettings
+from spark_hist_boost.collective.communicator import memory_file
 from spark_hist_boost.collective.loop import train
 from spark_hist_boost.collective.owners import DriverOwners
 from spark_hist_boost.collective.roles import StateLost
@@ -18,7 +19,7 @@ from spark_hist_boost.collective.worker import Worker
 from spark_hist_boost.trees.train.reports import OUTCOMES
 from spark_hist_boost.trees.train.scored_rows import MAGNITUDES
 from spark_hist_boost.trees.train.settings import TreeSettings
-from tests.local import chunked, fit, prepare, sample, wide_sample
+from tests.local import Fit, chunked, fit, prepare, sample, wide_sample
 
 SETTINGS = ClusterSettings("127.0.0.1", "127.0.0.1", range(1), 20, False, False, 1 << 30)
 
@@ -72,9 +73,24 @@ def test_tasks_on_any_hosts_give_the_one_worker_model(hosts, params, monkeypatch
     assert found[0] == [str(hosts.index(host)) for host in hosts]
 
 
-def test_tasks_that_may_not_link_give_the_one_worker_model():
-    grow = partial(fit, *wide_sample(), max_iter=3)
-    assert grow(transport=resident(3, may_link=False)).same_as(grow())
+def test_hosts_that_cannot_listen_say_so_and_the_driver_merges_in_their_place(monkeypatch):
+    def no_port(*_):
+        raise OSError("no free port")
+
+    def apart(rank, allgather, held):
+        return held.enter_context(memory_file("apart")), allgather(str(rank))
+
+    def route(loss):
+        losses.append(loss)
+        return resident(3, may_link=loss is None)(blocks)
+
+    monkeypatch.setattr(mesh, "Gate", no_port)
+    monkeypatch.setattr(resident_task, "_hosts_memory", apart)
+    learner, blocks, tally = prepare(chunked(*wide_sample()), TreeSettings(max_iter=3))
+    losses = []
+    fitted = Fit(learner, train(learner, learner.program, route, tally))
+    assert fitted.same_as(fit(*wide_sample(), max_iter=3))
+    assert list(map(type, losses[1:])) == [Unlinked]
 
 
 MISSHAPEN = {

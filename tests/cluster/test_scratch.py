@@ -1,3 +1,5 @@
+import resource
+
 import numpy as np
 import pytest
 
@@ -17,6 +19,18 @@ def test_a_file_cut_short_is_a_miss(tmp_path, kept_bytes):
     file.write_bytes(file.read_bytes()[:kept_bytes])
     with pytest.raises(KeyError):
         FileStore(tmp_path)["a"]
+
+
+@pytest.mark.parametrize("values", [200, 200_000])
+def test_on_a_full_disk_an_array_stays_in_memory(tmp_path, values):
+    store, limits = FileStore(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        store["a"] = np.ones(values)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert store["a"].sum() == values
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_second_attempt_at_a_task_does_not_share_its_files(tmp_path, monkeypatch):

@@ -1,14 +1,20 @@
-"""Wide data on Spark: bins found in shares, and owners that live in the tasks."""
+"""Wide data on Spark: bins found in shares, and histograms that stay with the tasks."""
 
 import socket
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
-from spark_hist_boost import HistBoostClassificationModel, HistBoostClassifier
+from spark_hist_boost import (
+    FetchPushLogisticRegression,
+    HistBoostClassificationModel,
+    HistBoostClassifier,
+)
 from spark_hist_boost.cluster.settings import ClusterSettings
 from tests.cluster.faults import after_iteration, resident_workers
 from tests.frames import column, frame, halves, same_trees, sparse_rows
+from tests.linear.local import linear_sample
 from tests.local import wide_sample
 
 pytestmark = pytest.mark.slow
@@ -29,27 +35,36 @@ def expected(data):
     return HistBoostClassifier(**PARAMS | {"numWorkers": 1}, execution="driver").fit(data)
 
 
-@pytest.mark.parametrize(("execution", "to_driver"), [("resident", (0, 0.01)), ("jobs", (0.9, 1))])
-def test_every_way_of_merging_gives_the_same_model(data, expected, execution, to_driver):
-    model = HistBoostClassifier(**PARAMS, execution=execution).fit(data)
-    assert same_trees(model, expected)
-    assert to_driver[0] < model.summary.bytesToDriver / model.summary.bytesMoved < to_driver[1]
+def test_every_way_of_merging_gives_the_same_model(data, expected):
+    resident, jobs = (
+        HistBoostClassifier(**PARAMS, execution=own).fit(data) for own in ("resident", "jobs")
+    )
+    assert same_trees(resident, expected)
+    assert same_trees(jobs, expected)
+    assert resident.summary.bytesToDriver < 0.01 * jobs.summary.bytesToDriver
 
 
-def test_a_lost_owner_costs_no_tree(data, expected):
+def test_a_lost_worker_costs_no_tree(data, expected):
     with after_iteration(1, lambda: resident_workers()[0].kill()):
         assert same_trees(HistBoostClassifier(**PARAMS, execution="resident").fit(data), expected)
 
 
-def test_tasks_without_a_port_leave_the_merge_to_the_driver(spark, data, expected, monkeypatch):
+def test_without_ports_one_hosts_tasks_share_memory_and_owners_move_to_the_driver(
+    spark, data, expected, monkeypatch, caplog
+):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     settings = replace(ClusterSettings.of(spark), ports=range(port, port + 1))  # one for all three
     monkeypatch.setattr(ClusterSettings, "of", lambda _: settings)
     model = HistBoostClassifier(**PARAMS, execution="resident").fit(data)
     assert same_trees(model, expected)
-    assert model.summary.transports == ["resident"]
-    assert model.summary.bytesToDriver > model.summary.bytesMoved / 2
+    assert "cannot reach each other" not in caplog.text
+    rows = frame(spark, halves(sparse_rows(*linear_sample(600))))
+    make = partial(FetchPushLogisticRegression, regParam=0.1, numWorkers=2, numServers=2)
+    moved, alone = (make(execution=own).fit(rows).summary for own in ("resident", "driver"))
+    assert "cannot reach each other" in caplog.text
+    assert moved.transports == model.summary.transports == ["resident"]
+    assert moved.objectiveHistory[-1] == pytest.approx(alone.objectiveHistory[-1])
 
 
 def test_voting_gives_one_model_on_every_transport(data):

@@ -110,3 +110,11 @@ def test_format_1_still_resumes(tmp_path, caplog):
     assert (history[2], history[6]) == pytest.approx((0.446474, last), rel=2e-6)
     assert history == pytest.approx(fit_variant("validation").learner.objective_history, rel=0.01)
     assert caplog.text.count("Going on from") == 3
+
+
+def test_format_2_still_resumes(tmp_path, caplog):
+    shutil.copytree(SAVED.with_name("format-2"), tmp_path, dirs_exist_ok=True)
+    with caplog.at_level("INFO"):
+        resumed = fit_variant("validation", checkpoints=in_folder(tmp_path / "trees"))
+    assert "after 2 iterations" in caplog.text
+    assert resumed.same_as(fit_variant("validation"))

@@ -1,7 +1,6 @@
 """The GPU's kernels against the CPU's. `test_cuda.py` runs this in the simulator, and on a GPU."""
 
 import sys
-from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -93,8 +92,10 @@ def test_a_fit_moves_between_gpu_and_cpu_workers():
     attempts = []
 
     class Failing(LocalTransport):
+        def __init__(self, blocks):
+            super().__init__(blocks, 2, can_link=not len(attempts) % 2)
+
         def start(self, program, snapshot):
-            self.costs = replace(self.costs, can_link=not len(attempts) % 2)
             attempts.append(program if self.costs.can_link else program.for_short_tasks())
             self.rounds_left = 3 if self.costs.can_link else 6
             super().start(attempts[-1], snapshot)
@@ -105,7 +106,7 @@ def test_a_fit_moves_between_gpu_and_cpu_workers():
                 raise StateLost
             return super().ask(request)
 
-    check(*sample(ROWS), transport=lambda blocks: Failing(blocks, 2), max_iter=6, max_leaves=5)
+    check(*sample(ROWS), transport=Failing, max_iter=6, max_leaves=5)
     assert len(attempts) >= 3
 
 

@@ -74,3 +74,13 @@ def test_more_workers_than_rows(hosts):
     x, y = sample(3)
     train = partial(fit, x, y, max_iter=2, min_instances_per_node=1)
     assert train(transport=workers(8, hosts)).same_as(train())
+
+
+@pytest.mark.parametrize("transport", [workers(1), workers(2, can_link=False)])
+def test_a_gradient_beyond_32_bits_gets_full_precision(transport):
+    x, y = np.zeros((1_200_000, 1)), np.zeros(1_200_000)
+    x[0], y[0], offsets = 1, 1e9, np.zeros(len(y))
+    offsets[1:] = -y.mean()  # so that the first row has nearly all of the gradients' sum
+    settings = {"max_iter": 1, "step_size": 1.0, "min_instances_per_node": 1}
+    fitted = fit(x, y, offsets=offsets, transport=transport, gradient_precision="low", **settings)
+    assert fitted.scores(x[:1])[0, 0] == pytest.approx(1e9)
