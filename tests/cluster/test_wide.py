@@ -11,7 +11,8 @@ from spark_hist_boost import (
     HistBoostClassificationModel,
     HistBoostClassifier,
 )
-from spark_hist_boost.cluster.settings import ClusterSettings
+from spark_hist_boost.cluster import resident
+from spark_hist_boost.cluster.resident_task import Duty
 from tests.cluster.faults import after_iteration, resident_workers
 from tests.frames import column, frame, halves, same_trees, sparse_rows
 from tests.linear.local import linear_sample
@@ -36,12 +37,12 @@ def expected(data):
 
 
 def test_every_way_of_merging_gives_the_same_model(data, expected):
-    resident, jobs = (
+    linked, jobs = (
         HistBoostClassifier(**PARAMS, execution=own).fit(data) for own in ("resident", "jobs")
     )
-    assert same_trees(resident, expected)
+    assert same_trees(linked, expected)
     assert same_trees(jobs, expected)
-    assert resident.summary.bytesToDriver < 0.01 * jobs.summary.bytesToDriver
+    assert linked.summary.bytesToDriver < 0.01 * jobs.summary.bytesToDriver
 
 
 def test_a_lost_worker_costs_no_tree(data, expected):
@@ -49,13 +50,20 @@ def test_a_lost_worker_costs_no_tree(data, expected):
         assert same_trees(HistBoostClassifier(**PARAMS, execution="resident").fit(data), expected)
 
 
-def test_without_ports_one_hosts_tasks_share_memory_and_owners_move_to_the_driver(
-    spark, data, expected, monkeypatch, caplog
-):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    settings = replace(ClusterSettings.of(spark), ports=range(port, port + 1))  # one for all three
-    monkeypatch.setattr(ClusterSettings, "of", lambda _: settings)
+@pytest.fixture
+def tasks_without_ports(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+
+        def duty(invitation, settings, *rest):
+            return Duty(invitation, replace(settings, ports=range(port, port + 1)), *rest)
+
+        monkeypatch.setattr(resident, "Duty", duty)
+        yield
+
+
+@pytest.mark.usefixtures("tasks_without_ports")
+def test_one_hosts_tasks_share_memory_and_owners_move_to_the_driver(spark, data, expected, caplog):
     model = HistBoostClassifier(**PARAMS, execution="resident").fit(data)
     assert same_trees(model, expected)
     assert "cannot reach each other" not in caplog.text

@@ -77,10 +77,9 @@ def test_more_workers_than_rows(hosts):
 
 
 @pytest.mark.parametrize("transport", [workers(1), workers(2, can_link=False)])
-def test_a_gradient_beyond_32_bits_gets_full_precision(transport):
-    x, y = np.zeros((1_200_000, 1)), np.zeros(1_200_000)
-    x[0], y[0], offsets = 1, 1e9, np.zeros(len(y))
-    offsets[1:] = -y.mean()  # so that the first row has nearly all of the gradients' sum
-    settings = {"max_iter": 1, "step_size": 1.0, "min_instances_per_node": 1}
-    fitted = fit(x, y, offsets=offsets, transport=transport, gradient_precision="low", **settings)
-    assert fitted.scores(x[:1])[0, 0] == pytest.approx(1e9)
+def test_a_hessian_beyond_32_bits_gets_full_precision(transport):
+    weights = np.ones(2_200_000)
+    weights[0] = 1e12  # over 2**21 times the mean, which has 11 bits
+    x, y = np.zeros((len(weights), 1)), np.zeros(len(weights))
+    fitted = fit(x, y, weights, transport=transport, gradient_precision="low", max_iter=1)
+    assert fitted.trees.cover[0] == weights.sum()
