@@ -50,6 +50,19 @@ def _sources(entry: Traversable) -> bytes:
     return entry.read_bytes() if entry.name.endswith(".py") else b""
 
 
+def _lock_path(function: Callable) -> Path:
+    return cache_folder() / f"{function.__module__}.{function.__name__}.lock"
+
+
+def is_being_compiled(function: Callable) -> bool:
+    with suppress(OSError), _lock_path(function).open() as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
 class HostCache(FunctionCache):
     """Numba's cache on disk. One process of a host compiles a function, and the others wait for it.
 
@@ -63,7 +76,7 @@ class HostCache(FunctionCache):
                 super().__init__(function)
             finally:
                 numba.config.CACHE_DIR = users_folder
-        self._lock_path = cache_folder() / f"{function.__module__}.{function.__name__}.lock"
+        self._lock_path = _lock_path(function)
         self._held = ExitStack()
 
     def load_overload(self, signature: Any, context: Any) -> Any:

@@ -22,7 +22,7 @@ from numba import types
 from numba.core.ccallback import CFunc
 from numba.extending import intrinsic
 
-from spark_hist_boost.compiled import HostCache, helper
+from spark_hist_boost.compiled import HostCache, helper, is_being_compiled
 
 # What a step may return. Nothing means GO_ON, and AGAIN asks to be called once more.
 GO_ON, STOP, AGAIN = range(3)
@@ -44,6 +44,10 @@ class Bound:
         self._key, self._arguments = (function, _flatten(arguments, words)), arguments
         self._words = np.array(words, np.int64)
         self.pointer = self._words.ctypes.data
+
+    def is_elsewhere(self) -> bool:
+        """Whether it would have to wait for another process to compile it."""
+        return self._key not in _entries and is_being_compiled(self._key[0])
 
     @cached_property
     def address(self) -> int:
@@ -71,12 +75,13 @@ def bind(function: Callable, *arguments: Any) -> Bound:
 
 
 class Loop:
-    def __init__(self, steps: Sequence[Step], first_to_compile: float = 0.0) -> None:
-        """A host's workers compile side by side if they start at different shares of the list."""
+    def __init__(self, steps: Sequence[Step]) -> None:
+        """A host's processes compile side by side, since each first takes what no other has."""
         self._steps, self._table = steps, np.zeros((len(steps), 2), np.int64)
-        for place in np.roll(range(len(steps)), -int(first_to_compile * len(steps))).tolist():
-            if isinstance(step := steps[place], Bound):
-                self._table[place] = step.address, step.pointer
+        left = {place: step for place, step in enumerate(steps) if isinstance(step, Bound)}
+        while left:
+            place = next((own for own in left if not left[own].is_elsewhere()), min(left))
+            self._table[place] = left[place].address, left.pop(place).pointer
         self._next = np.zeros(1, np.int64)
         self._run_compiled = bind(_run_compiled, self._table, self._next)
 

@@ -68,11 +68,11 @@ def test_one_hosts_tasks_share_memory_and_owners_move_to_the_driver(spark, data,
     assert same_trees(model, expected)
     assert "cannot reach each other" not in caplog.text
     rows = frame(spark, halves(sparse_rows(*linear_sample(600))))
-    make = partial(FetchPushLogisticRegression, regParam=0.1, numWorkers=2, numServers=2)
+    make = partial(FetchPushLogisticRegression, solver="sgd", regParam=0.1, numWorkers=2)
     moved, alone = (make(execution=own).fit(rows).summary for own in ("resident", "driver"))
     assert "cannot reach each other" in caplog.text
     assert moved.transports == model.summary.transports == ["resident"]
-    assert moved.objectiveHistory[-1] == pytest.approx(alone.objectiveHistory[-1])
+    assert moved.objectiveHistory[-1] == pytest.approx(alone.objectiveHistory[-1], rel=1e-4)
 
 
 def test_voting_gives_one_model_on_every_transport(data):

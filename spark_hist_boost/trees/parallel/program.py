@@ -93,7 +93,7 @@ def _booster_on_worker(problem: Problem, shard: TreeShard, communicator: Communi
     shards = Shards(grower, lambda request: communicator.allreduce(shard.respond(request), merge))
     strategy = _by_questions(problem, grower, shards)
     strategy = strategy or data.DataParallel(problem, grower, shards, shard, communicator)
-    return Booster(problem, grower, shards, strategy, team.rank / team.size)
+    return Booster(problem, grower, shards, strategy)
 
 
 class _BoostingShard(Shard):

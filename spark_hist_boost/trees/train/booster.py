@@ -83,11 +83,10 @@ class Strategy:
 
 class Booster:
     def __init__(
-        self, problem: Problem, grower: Grower, shards: Shards, strategy: Strategy, place: float = 0
+        self, problem: Problem, grower: Grower, shards: Shards, strategy: Strategy
     ) -> None:
-        """`place` is this worker's among its host's, as a share of them."""
         self._problem, self._grower, self._shards = problem, grower, shards
-        self._strategy, self._place = strategy, place
+        self._strategy = strategy
         self._loops: dict[bytes, tuple[Rules, Loop]] = {}  # by scale
         # The last of the even and of the odd iterations, as guesses.
         self._scales = [any_scale(is_low=problem.allows_low_precision)] * 2
@@ -136,9 +135,7 @@ class Booster:
         if (key := scale.tobytes()) not in self._loops:
             rules, strategy = self._problem.rules(scale), self._strategy
             steps = self._grower.steps(rules, strategy.steps(rules, scale), strategy.best)
-            self._loops = dict([*self._loops.items()][-1:]) | {
-                key: (rules, Loop(steps, self._place))
-            }
+            self._loops = dict([*self._loops.items()][-1:]) | {key: (rules, Loop(steps))}
         return self._loops[key]
 
     def _open(

@@ -4,6 +4,7 @@ A thread would take the GIL from the reading task. The tiny fit has the kernels 
 data. Whoever first needs any other compiles it then, and nobody compiles one twice (`HostCache`).
 """
 
+import gc
 import os
 import subprocess
 import sys
@@ -43,8 +44,8 @@ def read_while_compiling(read: Callable[[Iterator], Iterable], batches: Iterator
     return read(batches)
 
 
-def _tiny_fit() -> None:
-    values, settings = np.arange(100.0), TreeSettings(max_iter=1, gradient_precision="low")
+def _tiny_fit(precision: str) -> None:
+    values, settings = np.arange(100.0), TreeSettings(max_iter=1, gradient_precision=precision)
     batch = pa.record_batch({"first": values, "second": -values, LABEL: values // 50})
     rows = LocalDataset([*read_rows([batch])] * 2)
     surveyor = Surveyor(Schema(), ClassWeights, Profiler((), settings.max_bins))
@@ -56,4 +57,6 @@ def _tiny_fit() -> None:
 
 
 if __name__ == "__main__":
-    _tiny_fit()
+    gc.disable()  # collecting would take a sixth of the time
+    _tiny_fit("full")
+    _tiny_fit("low")
