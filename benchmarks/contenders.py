@@ -106,7 +106,7 @@ class Crowded(HistBoost):
         super().__init__(workload, settings, "resident", numWorkers=2 * CORES)
 
     def load(self, folder: Path) -> DataFrame:
-        local_spark(2 * CORES)
+        local_spark(f"local[{2 * CORES}]")
         return super().load(folder)
 
 

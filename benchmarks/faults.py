@@ -73,6 +73,8 @@ def measure(name: str, scale: float) -> list[str]:
     giving_up = threading.Timer(MOST_SLOWDOWN * calm, context.cancelAllJobs)
     seconds, outcome = timed(lambda: fit(rows), strike, giving_up)
     strike.join()
+    if not strike.replaced_in:
+        raise RuntimeError("no executor was killed")
     rows.unpersist()
     ratio = "" if isinstance(outcome, Exception) else f"{(seconds - strike.replaced_in) / calm:.2f}"
     figures = (f"{own:.2f}" for own in (calm, seconds, strike.replaced_in))
@@ -93,8 +95,8 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", default=["resident", "xgboost.spark"])
     options = parser.parse_args()
     logging.basicConfig(format="%(asctime)s %(message)s")
-    session.SPARK_ARGUMENTS += ["--master", f"local-cluster[{CORES},1,6144]"]
     session.SPARK_ARGUMENTS += ["--conf", "spark.executor.memory=6g"]
+    session.local_spark(f"local-cluster[{CORES},1,6144]")
     rows = [measure(name, options.scale) for name in options.only]
     session.local_spark().stop()
     print(describe_machine())

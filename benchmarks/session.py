@@ -17,12 +17,12 @@ SPARK_ARGUMENTS = [
 ]
 
 
-def local_spark(slots: int = CORES) -> SparkSession:
-    """The first call decides the slots."""
+def local_spark(master: str = f"local[{CORES}]") -> SparkSession:
+    """The first call decides the master."""
     if session := SparkSession.getActiveSession():
         return session
     os.environ["PYSPARK_SUBMIT_ARGS"] = shlex.join(
-        [*SPARK_ARGUMENTS, "--master", f"local[{slots}]", "pyspark-shell"]
+        [*SPARK_ARGUMENTS, "--master", master, "pyspark-shell"]
     )
     os.environ["PYSPARK_PYTHON"] = sys.executable
     os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
