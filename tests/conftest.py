@@ -45,8 +45,11 @@ def public_data():
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _sql_conf_restored():
-    """A job that runs in this process changes the shared session's conf."""
+def _session_restored():
+    """A job that runs in this process changes the shared session's conf.
+
+    And a test's `localCheckpoint` stays cached until the JVM happens to collect it.
+    """
     yield
     sql = sys.modules.get("pyspark.sql")
     if session := sql and sql.SparkSession.getActiveSession():
@@ -54,3 +57,6 @@ def _sql_conf_restored():
 
         for key in _SETTINGS:
             session.conf.unset(key)
+        for rdd in session.sparkContext._jsc.getPersistentRDDs().values():
+            if rdd.isCheckpointed():
+                rdd.unpersist()
