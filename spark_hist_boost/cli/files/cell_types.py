@@ -7,6 +7,7 @@ inference would read the seat "12F" as 12.0, knows no decimal commas, and names 
 
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import pandas as pd
 import pyarrow as pa
@@ -17,6 +18,8 @@ from spark_hist_boost.cli.console import warn
 from spark_hist_boost.cli.files.spelling import MISSING_TOKENS
 from spark_hist_boost.cli.files.table import Kind, Request, Table, Typed
 from spark_hist_boost.cli.names import column
+from spark_hist_boost.cluster.failures import short_errors
+from spark_hist_boost.cluster.tasks import guarded
 from spark_hist_boost.data import times
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.serving.cells import numbers_among, read_instants
@@ -171,7 +174,9 @@ class _Column:
         is_void = cell.rlike(_DIGITS_OF_A_DATE) & F.coalesce(*tried.values()).isNull()
         cells = self._table.cells.select(F.posexplode(F.array(*(own._value for own in columns))))
         fits = (_fit(time, is_void) for time in tried.values())
-        for place, *found in cells.dropna().distinct().groupBy("pos").agg(*fits).collect():
+        with short_errors(cells):
+            by_column = cells.dropna().distinct().groupBy("pos").agg(*fits).collect()
+        for place, *found in by_column:
             columns[place].fits = dict(zip(tried, found, strict=True))
 
     def _times(self, fits: dict[str | None, Row]) -> Typed:
@@ -199,10 +204,16 @@ class _Column:
     def _time(self, cell: Column, pattern: str | None) -> Column:
         zone = self._table.cells.sparkSession.conf.get("spark.sql.session.timeZone") or "UTC"
 
-        @F.pandas_udf("long")  # type: ignore[call-overload]  # the stubs lack this form
-        def microseconds(cells: pd.Series) -> pd.Series:
+        def read(cells: pd.Series) -> pd.Series:
             found = read_instants(pa.array(cells, pa.string()), pattern, zone)
             return found.cast(pa.int64()).to_pandas(integer_object_nulls=True)
+
+        read_each = guarded(partial(map, read))
+
+        # Spark would give each iterator UDF a Python worker of its own.
+        @F.pandas_udf("long")  # type: ignore[call-overload]  # the stubs lack this form
+        def microseconds(cells: pd.Series) -> pd.Series:
+            return next(read_each(iter([cells])))
 
         time = F.timestamp_micros(microseconds(cell))
         return F.coalesce(time, self._as_told(cell)) if pattern == self._flags.date_format else time
