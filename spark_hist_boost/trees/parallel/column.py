@@ -43,7 +43,7 @@ def lay_out(problem: Problem, blocks: Iterable[ColumnBlock], store: Store) -> No
     store["dense_columns"], store["reports"] = block.bins.columns, np.array([not block.span[0]])
     lay_out_columns(replace(problem.layout, dense=block.bins.columns), _binned(block), store)
     if problem.settings.exact:
-        lay_out_sorted(block, len(problem.initial_scores), store)
+        lay_out_sorted(block, problem.outputs, store)
     lay_out_state(problem, block.by_row, store)
 
 

@@ -44,10 +44,8 @@ class CpuShard(TreeShard):
         return bind(partition.split_rows, self._columns, *rows, splits, self._applied)
 
     def building_steps(self, batch: Batch, out: Histograms, scale: np.ndarray) -> list[Step]:
-        rows, starts = (
-            NodeRows(self._order, self._records, self._rows.pairs_at(scale)),
-            self.layouts.starts,
-        )
+        rows = NodeRows(self._order, self._records, self._rows.pairs_at(scale))
+        starts = self.layouts.starts
         steps = self._dense_steps((rows, batch, starts, out.dense), in_words=bool(scale[IS_LOW]))
         steps.append(bind(dense.sum_totals, rows, batch, starts, out))
         if self._layout.has_sparse:
@@ -76,5 +74,5 @@ class CpuShard(TreeShard):
         partition.add_leaf_values(*rows, update.leaves, update.values)
 
     def _bagged(self, node: int) -> tuple[int, np.ndarray]:
-        tree, start, stop, *_ = self._records[node].tolist()
-        return tree, self._order[tree, start:stop]
+        record = self._records[node]
+        return int(record[partition.TREE]), partition.ranges_of(self._order, record)[0]

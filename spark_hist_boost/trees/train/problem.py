@@ -160,7 +160,7 @@ class Problem:
 
     def shard_bytes(self) -> int:
         """Roughly what all shards take together, with each row's own state counted once."""
-        bins, outputs = self.empty_block.by_row["bins"], len(self.initial_scores)
+        bins, outputs = self.empty_block.by_row["bins"], self.outputs
         row = 2 * bins.shape[1] * bins.itemsize + 30 + 28 * outputs
         entry = 28 + 8 * outputs if self.settings.exact else 8
         rows = self.all_rows * (row + entry * self.entries_a_row)

@@ -35,7 +35,7 @@ def lay_out_rows(problem: Problem, by_row: Arrays, store: Store) -> None:
     if len(hashes) > MOST_ROWS:
         advice = "Use treeLearner='data'" if problem.settings.by_column else "Raise numWorkers"
         raise FitError(f"A worker got over {MOST_ROWS:,} rows. {advice}.")
-    shape = len(problem.initial_scores), len(hashes)
+    shape = problem.outputs, len(hashes)
     training = len(hashes) - int(by_row[HELD_OUT].sum())
     queries = np.union1d(run_bounds(groups), [training]) if len(groups) else np.empty(0, np.int64)
     sampled = problem.settings.samples_rows
