@@ -3,7 +3,7 @@ VENV := $(CURDIR)/.venv
 BIN := $(VENV)/bin
 SPARK3 := $(CURDIR)/build/spark3
 # What differs between Spark's versions: reading, the transports, scoring and saving.
-SPARK3_TESTS := tests/ml/test_persistence.py tests/ml/test_models.py tests/cluster/test_transports.py \
+SPARK3_TESTS := tests/ml/test_persistence.py tests/ml/test_models.py tests/spark/test_transports.py \
 	tests/ml/test_explaining.py \
 	tests/cli/test_jobs.py::test_the_predictions_have_the_reported_auc \
 	tests/cli/test_jobs.py::test_regression_on_libsvm

@@ -14,8 +14,8 @@ from benchmarks.races import CONTENDERS
 from benchmarks.report import describe_machine, print_table
 from benchmarks.trial import WARM_UP_SCALE
 from spark_hist_boost import HistBoostClassifier
-from spark_hist_boost.cluster.failures import cause_of
-from spark_hist_boost.cluster.settings import task_slots
+from spark_hist_boost.spark.failures import cause_of
+from spark_hist_boost.spark.settings import task_slots
 
 MOST_SLOWDOWN = 5  # a fit that takes this many times its undisturbed time is cancelled
 

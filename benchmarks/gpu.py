@@ -21,7 +21,7 @@ from benchmarks.settings import Settings
 from spark_hist_boost.collective.local import LocalTransport
 from spark_hist_boost.collective.loop import train
 from spark_hist_boost.trees.cuda import histograms
-from spark_hist_boost.trees.cuda.program import move_to_gpu
+from spark_hist_boost.trees.cuda.strategy import move_to_gpu
 from spark_hist_boost.trees.model.describe import trees_table
 from spark_hist_boost.trees.train.learner import TreeLearner
 from spark_hist_boost.trees.train.settings import TreeSettings
@@ -40,7 +40,7 @@ def fit_ours(table: pa.Table, trees: int, *, on_gpu: bool) -> TreeLearner:
         parts = threads.map(lambda rows: list(learner.to_blocks(rows)), data.rows)
         blocks: list[Any] = [block for part in parts for block in part]
     transport = LocalTransport(blocks, 1 if on_gpu else CORES)
-    train(learner, learner.program, lambda _: transport, data.survey.tally)
+    train(learner, learner.strategy, lambda _: transport, data.stats.row_checksum)
     return learner
 
 

@@ -8,12 +8,11 @@ import pyarrow as pa
 from spark_hist_boost.data.binning import find_bins
 from spark_hist_boost.data.dataset import LocalDataset, merged, summary_of
 from spark_hist_boost.data.labels import ClassWeights
-from spark_hist_boost.data.profile import Profiler
 from spark_hist_boost.data.rows import read_rows
-from spark_hist_boost.data.survey import Schema, Surveyor
+from spark_hist_boost.data.stats import Profiler, Schema, StatsCollector
 from spark_hist_boost.trees.train.learner import TreeLearner
+from spark_hist_boost.trees.train.objective import Objective
 from spark_hist_boost.trees.train.settings import TreeSettings
-from spark_hist_boost.trees.train.targets import Target
 
 _DEFAULT = TreeSettings()
 
@@ -22,19 +21,19 @@ class InProcess:
     """The bins are those of the default settings."""
 
     def __init__(self, batches: list[pa.RecordBatch], threads: int = 1) -> None:
-        surveyor = Surveyor(Schema(), ClassWeights, Profiler((), _DEFAULT.max_bins))
+        collector = StatsCollector(Schema(), ClassWeights, Profiler((), _DEFAULT.max_bins))
 
         def read(share: int) -> tuple[list, Any]:
             chunks = list(read_rows(batches[share::threads]))
-            return chunks, summary_of(chunks, surveyor)
+            return chunks, summary_of(chunks, collector)
 
         with ThreadPoolExecutor(threads) as pool:
             shares, summaries = zip(*pool.map(read, range(threads)), strict=True)
         self.rows = LocalDataset([chunk for share in shares for chunk in share])
-        self.survey = surveyor.conclude(merged(filter(None, summaries), surveyor.merge))
+        self.stats = collector.conclude(merged(filter(None, summaries), collector.merge))
         limits = _DEFAULT.max_bins, _DEFAULT.min_instances_per_node, _DEFAULT.category_smoothing
-        self._bins = find_bins(self.rows, self.survey, Schema(), *limits)
+        self._bins = find_bins(self.rows, self.stats, Schema(), *limits)
 
     def learner(self, settings: TreeSettings) -> TreeLearner:
-        target = Target.of_classes([0.0, 1.0], (), self.rows, self.survey)
-        return TreeLearner(settings, self.survey, self._bins, target)
+        target = Objective.of_classes([0.0, 1.0], (), self.rows, self.stats)
+        return TreeLearner(settings, self.stats, self._bins, target)

@@ -17,12 +17,12 @@ from benchmarks import CORES, workloads
 from benchmarks.races import CONTENDERS
 from benchmarks.report import describe_machine, print_table
 from benchmarks.session import local_spark
-from spark_hist_boost.cluster.tasks import shorten_collections
 from spark_hist_boost.compiled import add_lanes, kernel
-from spark_hist_boost.data.runs import offsets_of
+from spark_hist_boost.data.arrays import offsets_of
+from spark_hist_boost.spark.tasks import shorten_collections
 from spark_hist_boost.trees.hist.batch import BUILDS, Batch
 from spark_hist_boost.trees.hist.dense import aligned_zeros, building_step
-from spark_hist_boost.trees.hist.packing import Packing
+from spark_hist_boost.trees.hist.layout import Packing
 from spark_hist_boost.trees.hist.partition import FIELDS, START, STOP, NodeRows
 
 COLUMNS = len(workloads.DENSE_FEATURES)

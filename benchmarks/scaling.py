@@ -16,7 +16,7 @@ LEARNERS = ("data", "voting", "column")
 def traffic_a_tree(data: InProcess, settings: TreeSettings, hosts: int) -> str:
     learner = data.learner(settings)
     transport = LocalTransport(data.rows.flat_map(learner.to_blocks), hosts, hosts)
-    traffic = train(learner, learner.program, lambda _: transport, data.survey.tally)
+    traffic = train(learner, learner.strategy, lambda _: transport, data.stats.row_checksum)
     messages, megabytes = max(transport.post.sent.values()), traffic.bytes_moved / hosts / 1e6
     return f"{messages / settings.max_iter:.0f} / {megabytes / settings.max_iter:.2f}"
 

@@ -15,8 +15,8 @@ from spark_hist_boost.collective.local import LocalTransport
 from spark_hist_boost.collective.loop import train
 from spark_hist_boost.data.features import Features
 from spark_hist_boost.data.matrix import DenseMatrix
+from spark_hist_boost.trees.model.formats.lightgbm import to_lightgbm
 from spark_hist_boost.trees.model.formats.portable import Portable
-from spark_hist_boost.trees.model.formats.to_lightgbm import to_lightgbm
 from spark_hist_boost.trees.model.predictor import Predictor
 from spark_hist_boost.trees.model.shap import Explainer
 from spark_hist_boost.trees.train.settings import TreeSettings
@@ -29,7 +29,7 @@ def main() -> None:
     data = InProcess(training_batches(TRAINING_SCALE, "dense"))
     learner = data.learner(TreeSettings())
     blocks = data.rows.flat_map(learner.to_blocks)
-    train(learner, learner.program, lambda _: LocalTransport(blocks), data.survey.tally)
+    train(learner, learner.strategy, lambda _: LocalTransport(blocks), data.stats.row_checksum)
     ensemble = learner.ensemble()
     x = LightGBM("dense", BEST_FIRST).load(workloads.held_out_folder())[0][:ROWS].astype(float)
     text = to_lightgbm(Portable(ensemble, "binary", x.shape[1], [], []))

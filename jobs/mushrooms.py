@@ -12,12 +12,12 @@ from pyspark.sql import DataFrame
 
 from spark_hist_boost import FitError, HistBoostClassifier
 from spark_hist_boost.cli.console import say
-from spark_hist_boost.cli.files.reading import read_table
-from spark_hist_boost.cli.files.spelling import Spelling
-from spark_hist_boost.cli.files.table import Request
+from spark_hist_boost.cli.io.reading import read_table
+from spark_hist_boost.cli.io.spelling import Spelling
+from spark_hist_boost.cli.io.table import Request
 from spark_hist_boost.cli.job import exit_code_of, start_spark
-from spark_hist_boost.cluster.failures import blaming_input
 from spark_hist_boost.errors import InputError
+from spark_hist_boost.spark.failures import blaming_input
 
 PARAMS = {
     "splitMethod": "exact",

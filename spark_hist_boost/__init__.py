@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from spark_hist_boost.ml.logistic import (
         FetchPushLogisticRegression as FetchPushLogisticRegression,
     )
-    from spark_hist_boost.ml.logistic_model import (
+    from spark_hist_boost.ml.logistic import (
         FetchPushLogisticRegressionModel as FetchPushLogisticRegressionModel,
     )
     from spark_hist_boost.ml.ranking import HistBoostRanker as HistBoostRanker

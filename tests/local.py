@@ -12,16 +12,15 @@ from spark_hist_boost.collective.loop import Traffic, train
 from spark_hist_boost.data.binning import find_bins
 from spark_hist_boost.data.dataset import LocalDataset
 from spark_hist_boost.data.labels import ClassWeights, LabelMean
-from spark_hist_boost.data.profile import Profiler
 from spark_hist_boost.data.rows import GROUP, LABEL, OFFSET, VALIDATION, WEIGHT, read_rows
-from spark_hist_boost.data.survey import Schema, Surveyor
+from spark_hist_boost.data.stats import Profiler, Schema, StatsCollector
 from spark_hist_boost.losses.regression import SquaredLoss
-from spark_hist_boost.trees.cuda.program import move_to_gpu
+from spark_hist_boost.trees.cuda.strategy import move_to_gpu
 from spark_hist_boost.trees.model.describe import trees_table
 from spark_hist_boost.trees.model.predictor import Predictor
 from spark_hist_boost.trees.train.learner import TreeLearner
+from spark_hist_boost.trees.train.objective import Objective
 from spark_hist_boost.trees.train.settings import TreeSettings
-from spark_hist_boost.trees.train.targets import Target
 from spark_hist_boost.trees.train.validation import Validation
 
 
@@ -104,21 +103,21 @@ def prepare(
     """The learner, its blocks and their tally. A classifier's `loss` is a function."""
     schema = Schema(categorical=categorical)
     profiler = Profiler(categorical, settings.max_bins)
-    surveyor = Surveyor(schema, ClassWeights if classify else LabelMean, profiler)
-    survey = surveyor.conclude(dataset.aggregate(surveyor))
+    collector = StatsCollector(schema, ClassWeights if classify else LabelMean, profiler)
+    stats = collector.conclude(dataset.aggregate(collector))
     limits = settings.max_bins, settings.min_instances_per_node, settings.category_smoothing
-    bins = find_bins(dataset, survey, schema, *limits, exact=settings.exact)
+    bins = find_bins(dataset, stats, schema, *limits, exact=settings.exact)
     if classify:
-        labels = sorted(survey.labels.by_label)
-        target = Target.of_classes(labels, class_weights, dataset, survey, prior)
+        labels = sorted(stats.labels.by_label)
+        target = Objective.of_classes(labels, class_weights, dataset, stats, prior)
         target = target if loss is None else target.by_function(loss)
     else:
-        target = Target.of_numbers(loss or SquaredLoss(), dataset, survey, prior)
-    validation = Validation.of(list(metrics), survey, schema, target.labels)
-    learner = TreeLearner(settings, survey, bins, target, validation)
+        target = Objective.of_numbers(loss or SquaredLoss(), dataset, stats, prior)
+    validation = Validation.of(list(metrics), stats, schema, target.labels)
+    learner = TreeLearner(settings, stats, bins, target, validation)
     if on_gpu:
         move_to_gpu(learner, lambda: None)
-    return learner, dataset.flat_map(learner.to_blocks), survey.tally
+    return learner, dataset.flat_map(learner.to_blocks), stats.row_checksum
 
 
 @dataclass
@@ -162,8 +161,10 @@ def fit(
         )
     )
     dataset = chunked(x, y, weights, parts, sparse, **columns)
-    learner, blocks, tally = prepare(
+    learner, blocks, row_checksum = prepare(
         dataset, TreeSettings(**settings), classify, categorical, **goal
     )
-    traffic = train(learner, learner.program, lambda _: transport(blocks), tally, checkpoints)
+    traffic = train(
+        learner, learner.strategy, lambda _: transport(blocks), row_checksum, checkpoints
+    )
     return Fit(learner, traffic)

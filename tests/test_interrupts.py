@@ -4,8 +4,8 @@ from contextlib import suppress
 import pytest
 
 from spark_hist_boost.interrupts import noting_interrupts, raise_if_interrupted
-from tests.cluster.faults import after_iteration
 from tests.local import fit, sample
+from tests.spark.faults import after_iteration
 
 
 @pytest.fixture(autouse=True)

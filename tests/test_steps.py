@@ -12,9 +12,9 @@ import spark_hist_boost
 from spark_hist_boost.compiled import helper
 from spark_hist_boost.steps import AGAIN, GO_ON, STOP, Loop, bind
 from spark_hist_boost.trees.train.precompile import precompile
-from tests.cluster.faults import eventually
 from tests.local import fit, sample
 from tests.processes import run_apart
+from tests.spark.faults import eventually
 
 
 @helper

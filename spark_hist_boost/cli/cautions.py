@@ -9,11 +9,11 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from spark_hist_boost.cli.console import warn
-from spark_hist_boost.cli.files.table import Kind, kind_of
 from spark_hist_boost.cli.holdout import sampled
+from spark_hist_boost.cli.io.table import Kind, kind_of
 from spark_hist_boost.cli.names import column
 from spark_hist_boost.cli.tasks import Task
-from spark_hist_boost.cluster.versions import to_arrow
+from spark_hist_boost.spark.compat import to_arrow
 
 _SAMPLE_ROWS, _SAMPLE_CELLS, _FEWEST_ROWS = 10_000, 2_000_000, 50
 _EXPLAINED_BY_A_LEAK = 0.9

@@ -4,13 +4,13 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from spark_hist_boost.cli.console import say, warn
-from spark_hist_boost.cli.files.table import Kind
+from spark_hist_boost.cli.io.table import Kind
 from spark_hist_boost.cli.labels import Label
 from spark_hist_boost.cli.names import column
 from spark_hist_boost.cli.options import TrainOptions
 from spark_hist_boost.cli.tasks import Task
-from spark_hist_boost.cluster.failures import blaming_input
 from spark_hist_boost.errors import InputError
+from spark_hist_boost.spark.failures import blaming_input
 
 _PURPOSES = {
     "train": "to train on",

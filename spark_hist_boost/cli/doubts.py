@@ -10,8 +10,8 @@ from pyspark.sql import functions as F
 from spark_hist_boost.cli.console import say
 from spark_hist_boost.cli.expressions import columns_read
 from spark_hist_boost.cli.features import Features
-from spark_hist_boost.cli.files.cell_types import NA_LOST
-from spark_hist_boost.cli.files.table import Kind, Table, Typed
+from spark_hist_boost.cli.io.cell_types import NA_LOST
+from spark_hist_boost.cli.io.table import Kind, Table, Typed
 from spark_hist_boost.cli.labels import Label
 from spark_hist_boost.cli.names import column, listing
 from spark_hist_boost.cli.options import TrainOptions

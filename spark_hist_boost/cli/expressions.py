@@ -4,7 +4,7 @@ from pyspark.sql import Column, SparkSession
 from pyspark.sql import functions as F
 
 from spark_hist_boost.cli.names import column
-from spark_hist_boost.cluster.failures import blaming_input
+from spark_hist_boost.spark.failures import blaming_input
 
 
 def columns_read(spark: SparkSession, text: str, names: list[str], flag: str) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from spark_hist_boost.cli.console import say
 from spark_hist_boost.cli.expressions import columns_read
-from spark_hist_boost.cli.files.table import Kind, Table
+from spark_hist_boost.cli.io.table import Kind, Table
 from spark_hist_boost.cli.labels import Label
 from spark_hist_boost.cli.names import listing
 from spark_hist_boost.cli.options import TrainOptions

@@ -25,7 +25,7 @@ from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 from pyspark.sql.types import StructField
 
-from spark_hist_boost.cli.files.table import Kind, kind_of
+from spark_hist_boost.cli.io.table import Kind, kind_of
 from spark_hist_boost.cli.names import TIME_NAME, column, unused_name
 
 _FIFTHS = 5

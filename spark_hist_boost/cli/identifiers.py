@@ -18,12 +18,12 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from spark_hist_boost.cli.features import Features
-from spark_hist_boost.cli.files.table import Kind, kind_of
 from spark_hist_boost.cli.holdout import sampled
+from spark_hist_boost.cli.io.table import Kind, kind_of
 from spark_hist_boost.cli.names import TIME_NAME, column, listing
 from spark_hist_boost.cli.options import TrainOptions
-from spark_hist_boost.cluster.versions import to_arrow
 from spark_hist_boost.errors import InputError
+from spark_hist_boost.spark.compat import to_arrow
 
 _SAMPLE_ROWS = 1000
 _SUSPECT, _UNIQUE = 0.96, 0.98  # shares of distinct values, in the sample and in all rows

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from pyspark.sql import SparkSession
 
-from spark_hist_boost.cluster.versions import is_connect
 from spark_hist_boost.errors import FitError, InputError
+from spark_hist_boost.spark.compat import is_connect
 
 _SETTINGS = {
     # Or the cached rows would lie in spark.sql.shuffle.partitions pieces, however few they are.

@@ -8,10 +8,10 @@ from pyspark.sql import Column
 from pyspark.sql import functions as F
 
 from spark_hist_boost.cli.expressions import columns_read, expression
-from spark_hist_boost.cli.files.table import Kind, Table, kind_of
+from spark_hist_boost.cli.io.table import Kind, Table, kind_of
 from spark_hist_boost.cli.names import column, hint, unused_name
-from spark_hist_boost.cluster.failures import blaming_input
 from spark_hist_boost.errors import InputError
+from spark_hist_boost.spark.failures import blaming_input
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pyspark.sql import Column
 from pyspark.sql import functions as F
 
-from spark_hist_boost.data.names import nearest
+from spark_hist_boost.data.features import nearest
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.columns import quoted
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import tomli_w
 
-from spark_hist_boost.cli.files.spelling import Spelling
 from spark_hist_boost.cli.flags import Parser, flag, items, key_of, read_config
+from spark_hist_boost.cli.io.spelling import Spelling
 from spark_hist_boost.errors import InputError
 
 TASKS = ("classification", "regression", "ranking")

@@ -8,18 +8,18 @@ from pyspark.sql import Column, DataFrame, SparkSession
 
 from spark_hist_boost.cli.cautions import warn_of_times
 from spark_hist_boost.cli.console import say
-from spark_hist_boost.cli.files.csv_writer import write_csv
-from spark_hist_boost.cli.files.reading import read_table
-from spark_hist_boost.cli.files.table import Request, Table
+from spark_hist_boost.cli.io.csv_writer import write_csv
+from spark_hist_boost.cli.io.reading import read_table
+from spark_hist_boost.cli.io.table import Request, Table
 from spark_hist_boost.cli.job import exit_code_of, start_spark
 from spark_hist_boost.cli.names import column, unused_name
 from spark_hist_boost.cli.options import PredictOptions, parse_predict_options
 from spark_hist_boost.cli.results import input_of, writing_results
 from spark_hist_boost.cli.saved import load_layout, load_stages
-from spark_hist_boost.cluster.failures import blaming_input
-from spark_hist_boost.cluster.storage import HadoopPath
 from spark_hist_boost.ml.model import FittedClassifier
 from spark_hist_boost.serving.schema import TIMES
+from spark_hist_boost.spark.failures import blaming_input
+from spark_hist_boost.spark.storage import HadoopPath
 
 
 def main(argv: Sequence[str], prog: str = "predict.py") -> int:

@@ -15,19 +15,19 @@ from spark_hist_boost.cli.counting import check_test_classes, count_rows, no_row
 from spark_hist_boost.cli.doubts import refuse_doubtful, with_codes
 from spark_hist_boost.cli.expressions import columns_read
 from spark_hist_boost.cli.features import Features, account_for_columns, choose_features
-from spark_hist_boost.cli.files.libsvm_reader import QUERY
-from spark_hist_boost.cli.files.reading import read_table
-from spark_hist_boost.cli.files.spelling import INHERITED
-from spark_hist_boost.cli.files.table import Kind, Layout, Request, Table
 from spark_hist_boost.cli.holdout import draw_rows
 from spark_hist_boost.cli.identifiers import without_ids
+from spark_hist_boost.cli.io.libsvm_reader import QUERY
+from spark_hist_boost.cli.io.reading import read_table
+from spark_hist_boost.cli.io.spelling import INHERITED
+from spark_hist_boost.cli.io.table import Kind, Layout, Request, Table
 from spark_hist_boost.cli.labels import Label, resolve_label
 from spark_hist_boost.cli.names import column, listing, unused_name
 from spark_hist_boost.cli.options import TrainOptions
 from spark_hist_boost.cli.splitting import split, time_columns, validation_mark
 from spark_hist_boost.cli.tasks import Task, choose_task
-from spark_hist_boost.cluster.failures import blaming_input
 from spark_hist_boost.errors import InputError
+from spark_hist_boost.spark.failures import blaming_input
 
 
 @dataclass(frozen=True)

@@ -21,9 +21,9 @@ from urllib.parse import unquote
 import tomli_w
 from pyspark.sql import SparkSession
 
-from spark_hist_boost.cluster.failures import SPARK_ERRORS, blaming_input
-from spark_hist_boost.cluster.storage import HadoopPath, real_parts, replacing
 from spark_hist_boost.errors import InputError
+from spark_hist_boost.spark.failures import SPARK_ERRORS, blaming_input
+from spark_hist_boost.spark.storage import HadoopPath, real_parts, replacing
 
 MODEL, METRICS, REPORT, CONFIG = "model", "metrics.json", "report.html", "resolved.toml"
 

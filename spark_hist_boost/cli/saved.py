@@ -6,15 +6,15 @@ from pyspark.ml import PipelineModel
 from pyspark.ml.util import DefaultParamsReader
 from pyspark.sql import SparkSession
 
-from spark_hist_boost.cli.files.cell_types import DECIMAL_READINGS
-from spark_hist_boost.cli.files.spelling import MISSING_TOKENS
-from spark_hist_boost.cli.files.table import Kind, Layout
+from spark_hist_boost.cli.io.cell_types import DECIMAL_READINGS
+from spark_hist_boost.cli.io.spelling import MISSING_TOKENS
+from spark_hist_boost.cli.io.table import Kind, Layout
 from spark_hist_boost.cli.saved_classes import check_classes
-from spark_hist_boost.cluster.failures import blaming_input
-from spark_hist_boost.cluster.storage import HadoopPath
-from spark_hist_boost.cluster.versions import metadata_context
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.serving.schema import CellFormat
+from spark_hist_boost.spark.compat import metadata_context
+from spark_hist_boost.spark.failures import blaming_input
+from spark_hist_boost.spark.storage import HadoopPath
 
 LAYOUT = "input.json"
 

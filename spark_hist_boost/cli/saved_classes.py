@@ -8,8 +8,8 @@ from typing import Any
 from pyspark.sql import SparkSession
 
 import spark_hist_boost
-from spark_hist_boost.cluster.storage import HadoopPath
 from spark_hist_boost.errors import InputError
+from spark_hist_boost.spark.storage import HadoopPath
 
 # Not all of pyspark.ml: its `connect` package has models that load through pickle.
 _SPARKS = re.compile(

@@ -20,13 +20,13 @@ from pyspark.sql.types import TimestampType
 from spark_hist_boost.cli.console import say
 from spark_hist_boost.cli.doubts import looks_like_times
 from spark_hist_boost.cli.expressions import expression
-from spark_hist_boost.cli.files.table import Kind, Table, kind_of
 from spark_hist_boost.cli.holdout import LOTS, Draw
+from spark_hist_boost.cli.io.table import Kind, Table, kind_of
 from spark_hist_boost.cli.names import column
 from spark_hist_boost.cli.options import TrainOptions
-from spark_hist_boost.cluster.versions import to_arrow
 from spark_hist_boost.data.times import TIME_OF_DAY
 from spark_hist_boost.errors import InputError
+from spark_hist_boost.spark.compat import to_arrow
 
 _LATEST_SHARE = 0.2
 _ISO_DATE, _FIRST_ROWS = r"^\d{4}-\d\d-\d\d([T ]\d|$)", 1000

@@ -6,7 +6,7 @@ from typing import Any
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from spark_hist_boost.cli.files.table import Kind
+from spark_hist_boost.cli.io.table import Kind
 from spark_hist_boost.cli.labels import Label
 from spark_hist_boost.cli.names import column, listing
 from spark_hist_boost.errors import InputError

@@ -13,7 +13,7 @@ import spark_hist_boost
 from spark_hist_boost.cli import estimators
 from spark_hist_boost.cli.cautions import time_ranges
 from spark_hist_boost.cli.console import say, showing_progress, warn
-from spark_hist_boost.cli.files.table import Layout
+from spark_hist_boost.cli.io.table import Layout
 from spark_hist_boost.cli.job import exit_code_of, start_spark
 from spark_hist_boost.cli.options import TrainOptions, parse_train_options
 from spark_hist_boost.cli.preparing import Prepared, prepared
@@ -28,9 +28,9 @@ from spark_hist_boost.cli.results import (
     writing_results,
 )
 from spark_hist_boost.cli.saved import save_model, teach_cells
-from spark_hist_boost.cluster.failures import blaming_input
-from spark_hist_boost.cluster.storage import HadoopPath
 from spark_hist_boost.errors import InputError
+from spark_hist_boost.spark.failures import blaming_input
+from spark_hist_boost.spark.storage import HadoopPath
 
 # Columns follow from the flags. Setting the others, even to their defaults, can conflict.
 _NOT_SPELT_OUT = ("Col", "Cols", "treeLearner", "threshold", "alpha", "minSumHessian")

@@ -11,18 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from spark_hist_boost.collective.communicator import Communicator, Team, memory_file
+from spark_hist_boost.collective.communicator import Communicator, Network, Team, memory_file
 from spark_hist_boost.collective.message import Message, size_of
-from spark_hist_boost.collective.network import Network
-from spark_hist_boost.collective.owners import DriverOwners, Host, combine_hosted, hosted_shares
-from spark_hist_boost.collective.roles import Block, Costs, Program, Snapshot
+from spark_hist_boost.collective.reducers import DriverReducers, Host, combine_hosted, hosted_shares
+from spark_hist_boost.collective.roles import Block, Costs, ParallelStrategy, Snapshot
 from spark_hist_boost.collective.worker import Worker, side_by_side
 
 _POLL_SECONDS = 0.1
 
 
 class LocalTransport:
-    """Its workers and owners are placed as under `resident`, and bytes are counted likewise."""
+    """Its workers and reducers are placed as under `resident`, and bytes are counted likewise."""
 
     name = "driver"
 
@@ -35,28 +34,28 @@ class LocalTransport:
         self.costs = Costs(1e-4, threads, answer_bytes=64 << 20, can_link=can_link)
         self.bytes_moved = self.bytes_to_driver = 0
 
-    def start(self, program: Program, snapshot: Snapshot) -> None:
-        count, self._program = self.costs.workers, program
-        self._workers, self._hosts = self._deal(program, count), []
-        if self.costs.can_link and program.sharing(count).linked:
+    def start(self, strategy: ParallelStrategy, snapshot: Snapshot) -> None:
+        count, self._strategy = self.costs.workers, strategy
+        self._workers, self._hosts = self._deal(strategy, count), []
+        if self.costs.can_link and strategy.sharing(count).linked:
             for worker, communicator in zip(self._workers, self._communicators(), strict=True):
                 worker.link([communicator])
         state = snapshot()
         self._on_each(lambda worker: worker.restore(state), self._workers)
-        if self.costs.can_link and count > 1 and hosted_shares(program, count):
+        if self.costs.can_link and count > 1 and hosted_shares(strategy, count):
             self._hosts = [
-                Host(program, worker, rank, count, partial(self.post.swap, rank))
+                Host(strategy, worker, rank, count, partial(self.post.swap, rank))
                 for rank, worker in enumerate(self._workers)
             ]
         else:
-            self._owners = DriverOwners(program, count)
+            self._reducers = DriverReducers(strategy, count)
 
     def ask(self, request: Message) -> Message:
         self.bytes_moved += size_of(request) * len(self._workers)
         if not self._hosts:
-            return self._owners.settle(request, self.gather(request))
+            return self._reducers.reduce(request, self.gather(request))
         results = self._on_each(lambda host: host.take_part(request), self._hosts)
-        return combine_hosted(self._program, self._received(results))
+        return combine_hosted(self._strategy, self._received(results))
 
     def gather(self, request: Message) -> list[Message]:
         """Every worker's answer."""
@@ -65,20 +64,22 @@ class LocalTransport:
 
     def consult(self, message: Message) -> Message:
         if not self._hosts:
-            return self._owners.consult(message)
+            return self._reducers.consult(message)
         self.bytes_moved += size_of(message)
-        parts = self._program.cut({}, message, hosted_shares(self._program, len(self._hosts)))
-        return self._program.combine(self._received(list(map(Host.consult, self._hosts, parts))))
+        parts = self._strategy.cut({}, message, hosted_shares(self._strategy, len(self._hosts)))
+        return self._strategy.combine(self._received(list(map(Host.consult, self._hosts, parts))))
 
     def close(self) -> None:
         with self._held:
             self.post.close()
             self._threads.shutdown()
 
-    def _deal(self, program: Program, count: int) -> list[Worker]:
-        dealt = [block.deal(count, salt=0) if count > 1 else [block] for block in self._blocks]
+    def _deal(self, strategy: ParallelStrategy, count: int) -> list[Worker]:
+        dealt = [
+            block.hash_partition(count, salt=0) if count > 1 else [block] for block in self._blocks
+        ]
         return self._on_each(
-            lambda rank: Worker.in_memory(program, (hands[rank] for hands in dealt), 1),
+            lambda rank: Worker.in_memory(strategy, (hands[rank] for hands in dealt), 1),
             range(count),
         )
 
@@ -92,7 +93,7 @@ class LocalTransport:
                 yield Communicator(team, memory, network, self.post.check)
 
     def _serve(self, keys: Message) -> Message:
-        served = self._owners.serve(*self._received([keys]))
+        served = self._reducers.serve(*self._received([keys]))
         self.bytes_moved += size_of(served)
         return served
 

@@ -8,14 +8,21 @@ import numpy as np
 
 from spark_hist_boost.collective.checkpoints import Checkpoints
 from spark_hist_boost.collective.message import Message
-from spark_hist_boost.collective.roles import SENT, Learner, Program, StateLost, Transport, expected
-from spark_hist_boost.collective.worker import TALLY
+from spark_hist_boost.collective.roles import (
+    SENT,
+    Learner,
+    ParallelStrategy,
+    StateLost,
+    Transport,
+    expected,
+)
+from spark_hist_boost.collective.worker import ROW_CHECKSUM
 from spark_hist_boost.errors import FitError
 from spark_hist_boost.interrupts import raise_if_interrupted
 from spark_hist_boost.progress import report
 
 # Gives the first transport (for None), and the next one after each loss. It raises to give up.
-Route = Callable[[StateLost | None], Transport]
+FailoverPolicy = Callable[[StateLost | None], Transport]
 
 
 @dataclass
@@ -29,7 +36,7 @@ class Traffic:
 @dataclass
 class _Exchange:
     transport: Transport
-    tally: np.ndarray
+    row_checksum: np.ndarray
     traffic: Traffic
 
     def __post_init__(self) -> None:
@@ -37,7 +44,7 @@ class _Exchange:
 
     def ask(self, request: Message) -> Message:
         result = self.transport.ask(request)
-        _check_rows(expected(result.pop(TALLY), np.uint64, (2,)), self.tally)
+        _check_rows(expected(result.pop(ROW_CHECKSUM), np.uint64, (2,)), self.row_checksum)
         self.traffic.rounds += 1
         self.traffic.bytes_moved += int(expected(result.pop(SENT, np.array(0)), np.int64, ()))
         if self.traffic.transports[-1:] != [self.transport.name]:
@@ -59,39 +66,39 @@ def _check_rows(answered: np.ndarray, surveyed: np.ndarray) -> None:
 
 def train(
     learner: Learner,
-    program: Program,
-    route: Route,
-    tally: np.ndarray,
+    strategy: ParallelStrategy,
+    failover: FailoverPolicy,
+    row_checksum: np.ndarray,
     checkpoints: Checkpoints | None = None,
-    successors: Iterable[tuple[Learner, Program]] = (),
+    successors: Iterable[tuple[Learner, ParallelStrategy]] = (),
 ) -> Traffic:
-    """Run `learner` to its end. A round counts only if it covers the rows in `tally`, once each.
+    """Run `learner` to its end. A round counts only if its rows add up to `row_checksum`.
 
     `successors` then run on the same blocks. Until they end, `learner`'s checkpoints are kept.
     """
     traffic = Traffic()
     with nullcontext() if checkpoints is None else checkpoints.resuming(learner):
-        _run(learner, program, route, tally, traffic, checkpoints)
+        _run(learner, strategy, failover, row_checksum, traffic, checkpoints)
         for successor in successors:
-            _run(*successor, route, tally, traffic, None)
+            _run(*successor, failover, row_checksum, traffic, None)
     return traffic
 
 
 def _run(
     learner: Learner,
-    program: Program,
-    route: Route,
-    tally: np.ndarray,
+    strategy: ParallelStrategy,
+    failover: FailoverPolicy,
+    row_checksum: np.ndarray,
     traffic: Traffic,
     checkpoints: Checkpoints | None,
 ) -> None:
     loss, furthest = None, 0
     while True:
-        with closing(route(loss)) as transport:
+        with closing(failover(loss)) as transport:
             loss = None  # its traceback holds the memory of the last attempt
-            exchange, before = _Exchange(transport, tally, traffic), furthest
+            exchange, before = _Exchange(transport, row_checksum, traffic), furthest
             try:
-                transport.start(program, learner.snapshot)
+                transport.start(strategy, learner.snapshot)
                 for progress in learner.learn(exchange):
                     furthest = max(furthest, progress.done)
                     if checkpoints is not None and checkpoints.is_due(progress):

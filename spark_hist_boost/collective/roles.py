@@ -1,6 +1,6 @@
 """Who takes part in a round. No role knows of Spark or sockets.
 
-learner --request--> shards --answers, cut and merged--> owners --results, combined--> learner
+learner --request--> shards --answers, cut and merged--> reducers --results, combined--> learner
                         ^---------------fetch--------------'
 
 Shards that can reach each other may be *linked* by a communicator. They then settle most things
@@ -56,10 +56,10 @@ class Block(Protocol):
     """Some prepared rows."""
 
     @property
-    def tally(self) -> np.ndarray:
+    def row_checksum(self) -> np.ndarray:
         """uint64 [rows, sum of the rows' hashes]: adds up to a fingerprint of the whole set."""
 
-    def deal(self, hands: int, salt: int) -> list[Self]:
+    def hash_partition(self, hands: int, salt: int) -> list[Self]:
         """Divide the rows, with equal ones or a query's in one hand; or else divide the columns."""
 
 
@@ -77,14 +77,14 @@ class Shard(Protocol):
         """Rebuild the state that the learner's snapshot describes, from any state."""
 
 
-class Owner:
+class Reducer:
     """Holds a share of the keys: of the features, or of the parameters. It starts empty."""
 
     def serve(self, keys: Message) -> Message:
         """What a shard has asked to fetch."""
         return {}
 
-    def settle(self, request: Message, merged: Message, /) -> Message:
+    def reduce(self, request: Message, merged: Message, /) -> Message:
         """Turn its share of the merged answers into what the learner needs to know."""
         return merged
 
@@ -94,15 +94,15 @@ class Owner:
 
 
 class Sharing(NamedTuple):
-    """How many owners a program wants, and whether it wants its shards linked."""
+    """How many reducers a strategy wants, and whether it wants its shards linked."""
 
-    in_tasks: int = 0  # where tasks can reach each other; 0 keeps the owners on the driver
+    in_tasks: int = 0  # where tasks can reach each other; 0 keeps the reducers on the driver
     on_driver: int = 1
     linked: bool = False
 
 
-class Program(Protocol):
-    """The picklable recipe for an algorithm's shards and owners."""
+class ParallelStrategy(Protocol):
+    """The picklable recipe for an algorithm's shards and reducers."""
 
     def lay_out(self, blocks: Iterable, store: Store) -> None:
         """Write one shard's rows and first state. There may be no block."""
@@ -113,14 +113,14 @@ class Program(Protocol):
         """What answers in this shard's place, if `sharing` asks for links and they can be made."""
         return shard
 
-    def for_short_tasks(self) -> "Program":
+    def for_short_tasks(self) -> "ParallelStrategy":
         """The recipe where a task answers one round, and nothing outlives it but the store."""
         return self
 
     def sharing(self, workers: int) -> Sharing: ...
 
-    def owner(self, share: int, shares: int) -> Owner:
-        return Owner()
+    def reducer(self, share: int, shares: int) -> Reducer:
+        return Reducer()
 
     @staticmethod
     def merge(total: Message, other: Message) -> Message:
@@ -130,11 +130,11 @@ class Program(Protocol):
         """
 
     def cut(self, request: Message, message: Message, shares: int) -> list[Message]:
-        """Each owner's part of an answer; with no request, of keys or of a consultation."""
+        """Each reducer's part of an answer; with no request, of keys or of a consultation."""
         return [message]
 
     def combine(self, results: list[Message]) -> Message:
-        """One result from all owners', which come in order."""
+        """One result from all reducers', which come in order."""
         return results[0]
 
 
@@ -152,10 +152,10 @@ class Exchange(Protocol):
     costs: Costs
 
     def ask(self, request: Message) -> Message:
-        """Run one round, and return the owners' result."""
+        """Run one round, and return the reducers' result."""
 
     def consult(self, message: Message) -> Message:
-        """Talk to the owners alone."""
+        """Talk to the reducers alone."""
 
 
 class Learner(Protocol):
@@ -187,7 +187,7 @@ class Transport(Exchange, Protocol):
     bytes_moved: int  # between all parties
     bytes_to_driver: int
 
-    def start(self, program: Program, snapshot: Snapshot) -> None: ...
+    def start(self, strategy: ParallelStrategy, snapshot: Snapshot) -> None: ...
 
     def close(self) -> None:
         """Release everything, also after a `start` that failed."""

@@ -9,36 +9,38 @@ import numpy as np
 
 from spark_hist_boost.collective.communicator import Communicator
 from spark_hist_boost.collective.message import Merge, Message, add_into, with_prefix
-from spark_hist_boost.collective.roles import FETCH, FETCHED, Block, Program, Shard, Store
+from spark_hist_boost.collective.roles import FETCH, FETCHED, Block, ParallelStrategy, Shard, Store
 
-TALLY = "tally"  # in every answer: which rows it covers
+ROW_CHECKSUM = "row_checksum"  # in every answer: which rows it covers
 
 Serve = Callable[[Message], Message]
 Result = TypeVar("Result")
 
 
-def lay_out(program: Program, blocks: Iterable[Block], stores: Sequence[Store]) -> None:
+def lay_out(strategy: ParallelStrategy, blocks: Iterable[Block], stores: Sequence[Store]) -> None:
     """Fill one store for each thread. The first store's tally is written last, as the seal."""
-    tally = np.zeros(2, np.uint64)
+    row_checksum = np.zeros(2, np.uint64)
 
     def counted() -> Iterator[Block]:
         for block in blocks:
-            np.add(tally, block.tally, out=tally)
+            np.add(row_checksum, block.row_checksum, out=row_checksum)
             yield block
 
     if len(stores) == 1:
-        program.lay_out(counted(), stores[0])
+        strategy.lay_out(counted(), stores[0])
     else:
-        dealt = [block.deal(len(stores), salt=1) for block in counted()]
+        dealt = [block.hash_partition(len(stores), salt=1) for block in counted()]
         for hand, store in enumerate(stores):
-            program.lay_out((hands[hand] for hands in dealt), store)
-    stores[0][TALLY] = tally
+            strategy.lay_out((hands[hand] for hands in dealt), store)
+    stores[0][ROW_CHECKSUM] = row_checksum
 
 
 def merge_answers(merge: Merge, total: Message, answer: Message) -> Message:
-    """Merge two workers' answers by their program's `merge`. Both are consumed."""
-    tally = add_into({TALLY: total.pop(TALLY)}, {TALLY: answer.pop(TALLY)})
-    return merge(total, answer) | tally
+    """Merge two workers' answers by their strategy's `merge`. Both are consumed."""
+    row_checksum = add_into(
+        {ROW_CHECKSUM: total.pop(ROW_CHECKSUM)}, {ROW_CHECKSUM: answer.pop(ROW_CHECKSUM)}
+    )
+    return merge(total, answer) | row_checksum
 
 
 def side_by_side(threads: Executor, work: Callable[[Any], Result], items: Sequence) -> list[Result]:
@@ -52,26 +54,28 @@ def side_by_side(threads: Executor, work: Callable[[Any], Result], items: Sequen
 
 
 class Worker:
-    def __init__(self, program: Program, stores: Sequence[Store]) -> None:
-        self._program = program
-        self._tally = stores[0][TALLY]
-        self._shards = [program.shard(store) for store in stores]
+    def __init__(self, strategy: ParallelStrategy, stores: Sequence[Store]) -> None:
+        self._strategy = strategy
+        self._row_checksum = stores[0][ROW_CHECKSUM]
+        self._shards = [strategy.shard(store) for store in stores]
 
     @classmethod
-    def in_memory(cls, program: Program, blocks: Iterable[Block], threads: int) -> "Worker":
+    def in_memory(
+        cls, strategy: ParallelStrategy, blocks: Iterable[Block], threads: int
+    ) -> "Worker":
         stores: list[Message] = [{} for _ in range(threads)]
-        lay_out(program, blocks, stores)
-        return cls(program, stores)
+        lay_out(strategy, blocks, stores)
+        return cls(strategy, stores)
 
     def link(self, communicators: Sequence[Communicator]) -> None:
         """One for each shard."""
-        self._shards = list(map(self._program.linked, self._shards, communicators))
+        self._shards = list(map(self._strategy.linked, self._shards, communicators))
 
     def restore(self, snapshot: Message) -> None:
         self._on_each(lambda shard: shard.restore(snapshot))
 
     def wants(self, ticket: int) -> Message:
-        return reduce(self._program.merge, self._on_each(lambda shard: shard.wants(ticket)))
+        return reduce(self._strategy.merge, self._on_each(lambda shard: shard.wants(ticket)))
 
     def fetch(self, request: Message, serve: Serve) -> Message:
         """The request, with whatever it has the shards fetch."""
@@ -81,7 +85,7 @@ class Worker:
 
     def answer(self, request: Message) -> Message:
         answers = self._on_each(lambda shard: shard.answer(request))
-        return reduce(self._program.merge, answers) | {TALLY: self._tally.copy()}
+        return reduce(self._strategy.merge, answers) | {ROW_CHECKSUM: self._row_checksum.copy()}
 
     def _on_each(self, work: Callable[[Shard], Result]) -> list[Result]:
         threads = ThreadPoolExecutor(len(self._shards))

@@ -2,27 +2,240 @@
 
 Narrow data is sketched while it is read. Wide data has too many features for any one process to
 hold their sketches, so they are merged in shares and only finished edges reach the driver.
+
+The bins that every worker shares, and the step from rows to blocks of them.
+
+A *slot* is a feature's place in the input. A *column* is its place among the features that could
+ever be split on, which are the only ones stored. In every column, bin 0 holds the missing values.
+A *cell* is a bin's place among all columns' bins.
+
+A dense column stores every row's bin. A sparse one leaves out the rows in its *default* bin, which
+is zero's, and by far its fullest. For exact splits only the categorical columns are binned, so the
+numeric ones are neither.
 """
 
-from dataclasses import dataclass
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+from numba import uint64
 
-from spark_hist_boost.data.bins import Bins
-from spark_hist_boost.data.blocks import dealt_rows
-from spark_hist_boost.data.categories import MAX_DISTINCT, Counts, choose_vocabulary
+from spark_hist_boost.compiled import choose, helper, kernel, prefetch
+from spark_hist_boost.data.arrays import SlotIndex, offsets_of, places_in_runs
+from spark_hist_boost.data.blocks import LENGTHS, ArrayBlock, Arrays, RowCoder, partition_rows
 from spark_hist_boost.data.dataset import Dataset
-from spark_hist_boost.data.edges import Edges, Limits, Outcome, find_edges
-from spark_hist_boost.data.features import is_text
-from spark_hist_boost.data.names import name_of
-from spark_hist_boost.data.profile import sketch_capacity, sketch_of
+from spark_hist_boost.data.edges import RARE, Edges, Limits, Outcome, find_edges
+from spark_hist_boost.data.features import (
+    MAX_DISTINCT,
+    Counts,
+    Features,
+    choose_vocabulary,
+    is_text,
+    name_of,
+)
+from spark_hist_boost.data.matrix import Matrix
 from spark_hist_boost.data.rows import Rows
-from spark_hist_boost.data.runs import places_in_runs
 from spark_hist_boost.data.sketch import Sketch, merge_sketches, sketch_values
-from spark_hist_boost.data.slots import SlotIndex
-from spark_hist_boost.data.survey import Schema, Survey
+from spark_hist_boost.data.stats import DatasetStats, Schema, sketch_capacity, sketch_of
 from spark_hist_boost.errors import InputError
+
+_BLOCK_BYTES = 8 << 20
+_FEW_COLUMNS = 64  # up to this many are all dense: packed into bytes, they cost little
+_MOST_CELLS = 2**32 - 1
+
+DenseBins = Callable[["Bins", Features], Iterator[tuple[slice, np.ndarray]]]
+
+
+@dataclass(frozen=True)
+class Bins:
+    slots: np.ndarray  # of each column, ascending
+    densities: np.ndarray  # of each column, as in `Edges`
+    edge_counts: np.ndarray  # of each column, which has two more bins than that
+    edges: np.ndarray  # column after column; for a category, its place in the vocabulary
+    vocabularies: dict[int, pa.Array]  # by slot, for the categorical columns
+    exact: bool
+
+    @classmethod
+    def of(cls, numeric: Sequence[Edges], vocabularies: dict[int, pa.Array], exact: bool) -> "Bins":
+        parts = [*numeric, *(_whole_numbers(s, len(words)) for s, words in vocabularies.items())]
+        # With nothing to split on, one useless column keeps the arrays' shapes ordinary.
+        slots, densities, counts, edges = Edges.joined(
+            [part for part in parts if len(part.slots)] or [_whole_numbers(0, 1)]
+        )
+        if len(edges) + 2 * len(slots) > _MOST_CELLS:
+            raise InputError(
+                f"The features have over {_MOST_CELLS:,} bins in all. Lower maxBins, or raise "
+                "minInstancesPerNode."
+            )
+        return cls(slots, densities, counts, edges, vocabularies, exact)
+
+    def digest(self) -> str:
+        """Equal for bins that give the same blocks."""
+        arrays = self.slots, self.edge_counts, self.edges, self.dense, self.sparse
+        words = {slot: own.to_pylist() for slot, own in sorted(self.vocabularies.items())}
+        parts = (*(array.astype(float).tobytes() for array in arrays), repr(words).encode())
+        return hashlib.sha256(b"".join([*parts, bytes([self.exact])])).hexdigest()
+
+    def __reduce__(self) -> tuple:
+        """Without what is cached."""
+        return Bins, tuple(getattr(self, field.name) for field in fields(self))
+
+    @cached_property
+    def categorical(self) -> np.ndarray:
+        """Columns."""
+        return np.searchsorted(self.slots, np.array(sorted(self.vocabularies), np.int32))
+
+    @cached_property
+    def sparse(self) -> np.ndarray:
+        """bool, of each column."""
+        return (self.densities < 1 / RARE) & (len(self.slots) > _FEW_COLUMNS and not self.exact)
+
+    @cached_property
+    def dense(self) -> np.ndarray:
+        """Columns."""
+        return self.categorical if self.exact else np.flatnonzero(~self.sparse)
+
+    @cached_property
+    def edge_starts(self) -> np.ndarray:
+        return offsets_of(self.edge_counts)
+
+    @cached_property
+    def widest(self) -> int:
+        return int(self.edge_counts.max()) + 2
+
+    @property
+    def dtype(self) -> type[np.unsignedinteger]:
+        return np.uint8 if self.widest <= 256 else np.uint16
+
+    @cached_property
+    def defaults(self) -> np.ndarray:
+        """Each column's bin for 0."""
+        negative = offsets_of(self.edges < 0)[self.edge_starts]
+        return (np.diff(negative) + 1).astype(np.uint16)
+
+    def thresholds(self, columns: np.ndarray, bins: np.ndarray) -> np.ndarray:
+        """The greatest value in each of these bins."""
+        has_edge, values = bins <= self.edge_counts[columns], np.full(len(bins), np.inf)
+        values[has_edge] = self.edges[(self.edge_starts[columns] + bins - 1)[has_edge]]
+        return values
+
+    def empty_block(self, coder: RowCoder) -> ArrayBlock:
+        bins, none = np.empty((0, len(self.dense)), self.dtype), np.empty(0, np.uint32)
+        return ArrayBlock({"bins": bins, LENGTHS: none} | coder.empty(), {"cells": none})
+
+    def dense_bins(self, features: Features) -> Iterator[tuple[slice, np.ndarray]]:
+        """Runs of rows, each with its bins in the dense columns."""
+        held, first = [], 0
+        for run, tile in features.tiles(self.slots[self.dense], self.vocabularies):
+            held.append(np.empty(tile.shape, self.dtype))
+            _bin_tile(tile, self.dense, self.edge_starts, self.edges, held[-1])
+            if run.stop == len(features) or (run.stop - first) * tile.shape[1] >= _BLOCK_BYTES:
+                yield slice(first, run.stop), np.vstack(held)
+                held, first = [], run.stop
+
+    def blocks(
+        self, rows: Rows, coder: RowCoder, dense_bins: DenseBins = dense_bins
+    ) -> Iterator[ArrayBlock]:
+        for part, by_row in coder.parts(rows):
+            yield from self.binned(part, by_row, dense_bins)
+
+    def binned(
+        self, rows: Rows, by_row: Arrays, dense_bins: DenseBins = dense_bins
+    ) -> Iterator[ArrayBlock]:
+        lengths, cells = self._sparse_cells(rows.features.numbers)
+        offsets = offsets_of(lengths)
+        for kept, bins in dense_bins(self, rows.features):
+            entries = cells[offsets[kept.start] : offsets[kept.stop]] if len(lengths) else cells
+            own = {name: array[kept] for name, array in ({LENGTHS: lengths} | by_row).items()}
+            yield ArrayBlock({"bins": bins} | own, {"cells": entries})
+
+    @cached_property
+    def _index(self) -> SlotIndex:
+        return SlotIndex(self.slots)
+
+    def _sparse_cells(self, numbers: Matrix) -> tuple[np.ndarray, np.ndarray]:
+        if not self.sparse.any():
+            return np.empty(0, np.uint32), np.empty(0, np.uint32)
+        values, columns, offsets = numbers.restricted(self._index).entries()
+        lengths, cells = np.empty(len(numbers), np.uint32), np.empty(len(values), np.uint32)
+        bins = self.sparse, self.defaults, self.edge_starts, self.edges
+        return lengths, cells[: _bin_entries(values, columns, offsets, *bins, lengths, cells)]
+
+
+def _whole_numbers(slot: int, count: int) -> Edges:
+    edges = np.arange(count - 1.0)
+    counts = np.array([len(edges)], np.uint16)
+    return Edges(np.array([slot], np.int32), np.ones(1, np.float32), counts, edges)
+
+
+@kernel
+def _bin_tile(
+    tile: np.ndarray, columns: np.ndarray, starts: np.ndarray, edges: np.ndarray, out: np.ndarray
+) -> None:
+    """A branch-free binary search, for all rows of a column in step."""
+    rows = uint64(tile.shape[0])
+    values = np.empty(tile.shape[0], np.float64)
+    places = np.empty(tile.shape[0], np.uint64)
+    for place in range(tile.shape[1]):
+        first = uint64(starts[columns[place]])
+        candidates = uint64(starts[columns[place] + 1]) - first + uint64(1)
+        for row in range(rows):
+            values[row] = tile[row, place]
+            places[row] = first
+        while candidates > 1:
+            half = candidates >> uint64(1)
+            for row in range(rows):
+                low, middle = places[row], places[row] + half
+                places[row] = choose(edges[middle - uint64(1)] < values[row], middle, low)
+            candidates -= half
+        for row in range(rows):
+            out[row, place] = places[row] - first + uint64(1) if values[row] == values[row] else 0
+
+
+@helper
+def bin_of_value(value: float, edges: np.ndarray, start: int, stop: int) -> int:
+    place, candidates = start, stop - start + 1
+    while candidates > 1:
+        half = candidates >> 1
+        place = choose(edges[uint64(place + half - 1)] < value, place + half, place)
+        candidates -= half
+    return place - start + 1 if value == value else 0
+
+
+@kernel
+def _bin_entries(
+    values: np.ndarray,
+    columns: np.ndarray,
+    offsets: np.ndarray,
+    sparse: np.ndarray,
+    defaults: np.ndarray,
+    starts: np.ndarray,
+    edges: np.ndarray,
+    lengths: np.ndarray,
+    cells: np.ndarray,
+) -> int:
+    used, last = 0, uint64(len(columns) - 1)
+    for row in range(len(lengths)):
+        first = used
+        for entry in range(uint64(offsets[row]), uint64(offsets[row + 1])):
+            far, near = (
+                columns[min(entry + uint64(32), last)],
+                columns[min(entry + uint64(12), last)],
+            )
+            prefetch(starts, uint64(far))  # with millions of columns, each of these is a cache miss
+            prefetch(defaults, uint64(far))
+            prefetch(sparse, uint64(far))
+            prefetch(edges, uint64(starts[near]))
+            column = uint64(columns[entry])
+            own = bin_of_value(values[entry], edges, starts[column], starts[column + uint64(1)])
+            cells[used] = starts[column] + 2 * columns[entry] + own
+            used += sparse[column] and own != defaults[column]
+        lengths[row] = used - first
+    return used
+
 
 _COUNTING_CAPACITY = 4  # enough to finish a feature with few values, such as a one-hot one
 _REFINED_CAPACITY = 512  # each further pass resolves at least 8 more bits of a crowded bucket
@@ -30,7 +243,7 @@ _REFINED_CAPACITY = 512  # each further pass resolves at least 8 more bits of a 
 
 def find_bins(
     dataset: Dataset,
-    survey: Survey,
+    stats: DatasetStats,
     schema: Schema,
     max_bins: int,
     min_rows: int,
@@ -39,27 +252,27 @@ def find_bins(
     exact: bool = False,
 ) -> Bins:
     """`min_rows` is the least that a leaf may hold. May read `dataset` again."""
-    limits = Limits(survey.rows, max_bins, min_rows)
+    limits = Limits(stats.rows, max_bins, min_rows)
     find = _usable_features if exact else _edges
-    edges = find(dataset, survey, limits, np.array(schema.categorical, np.int32))
-    return Bins.of(edges, _vocabularies(survey, schema, limits, min_category_rows), exact)
+    edges = find(dataset, stats, limits, np.array(schema.categorical, np.int32))
+    return Bins.of(edges, _vocabularies(stats, schema, limits, min_category_rows), exact)
 
 
 def _usable_features(
-    dataset: Dataset, survey: Survey, limits: Limits, categorical: np.ndarray
+    dataset: Dataset, stats: DatasetStats, limits: Limits, categorical: np.ndarray
 ) -> list[Edges]:
-    if survey.features.sketch is None:
+    if stats.features.sketch is None:
         return dataset.in_shares(_Lister(limits, categorical, _COUNTING_CAPACITY))
-    return [Edges.without_values(_numeric(survey.features.sketch, categorical), limits)]
+    return [Edges.without_values(_numeric(stats.features.sketch, categorical), limits)]
 
 
 def _edges(
-    dataset: Dataset, survey: Survey, limits: Limits, categorical: np.ndarray
+    dataset: Dataset, stats: DatasetStats, limits: Limits, categorical: np.ndarray
 ) -> list[Edges]:
-    if survey.features.sketch is None:
-        edges, outcomes = _in_shares(dataset, survey, limits, categorical)
+    if stats.features.sketch is None:
+        edges, outcomes = _in_shares(dataset, stats, limits, categorical)
     else:
-        edges, outcomes = [], [find_edges(_numeric(survey.features.sketch, categorical), limits)]
+        edges, outcomes = [], [find_edges(_numeric(stats.features.sketch, categorical), limits)]
     while True:
         edges += [outcome.edges for outcome in outcomes]
         unfinished = Sketch(
@@ -76,11 +289,11 @@ def _numeric(sketch: Sketch, categorical: np.ndarray) -> Sketch:
 
 
 def _in_shares(
-    dataset: Dataset, survey: Survey, limits: Limits, categorical: np.ndarray
+    dataset: Dataset, stats: DatasetStats, limits: Limits, categorical: np.ndarray
 ) -> tuple[list[Edges], list[Outcome]]:
     """A counting pass settles the features that are too rare or have few values."""
     edges, slots = [], None
-    if 2 * survey.entries < survey.rows * survey.width:
+    if 2 * stats.entries < stats.rows * stats.width:
         counted = dataset.in_shares(_Counter(limits, categorical, _COUNTING_CAPACITY))
         edges, slots = [part for part, _ in counted], np.concatenate([rest for _, rest in counted])
         if not len(slots):
@@ -110,7 +323,7 @@ class _SharedSketches:
 
     def cut(self, sketch: Sketch, shares: int) -> list[Sketch]:
         slots, starts, stops = sketch.runs()
-        hands = dealt_rows(slots.astype(np.uint64), shares, salt=0)
+        hands = partition_rows(slots.astype(np.uint64), shares, salt=0)
         return [sketch.where(places_in_runs(starts[own], (stops - starts)[own])) for own in hands]
 
 
@@ -168,14 +381,14 @@ class _RangeSketcher:
 
 
 def _vocabularies(
-    survey: Survey, schema: Schema, limits: Limits, min_category_rows: float
+    stats: DatasetStats, schema: Schema, limits: Limits, min_category_rows: float
 ) -> dict[int, pa.Array]:
     vocabularies = {}
-    for slot, unchecked in survey.features.categories.items():
+    for slot, unchecked in stats.features.categories.items():
         counts = _checked(unchecked, name_of(slot, schema.feature_names))
         sizes = counts["counts"].to_numpy()
-        commonest = sizes.max(initial=survey.rows - sizes.sum())  # or the missing values
-        if survey.rows - commonest >= limits.min_rows:
+        commonest = sizes.max(initial=stats.rows - sizes.sum())  # or the missing values
+        if stats.rows - commonest >= limits.min_rows:
             vocabularies[slot] = choose_vocabulary(counts, limits.max_bins, min_category_rows)
     return vocabularies
 

@@ -1,12 +1,18 @@
-"""Prepared rows: what Spark persists for the length of a fit."""
+"""What a block holds of each row besides its features, and the order in which shards keep rows.
 
-from collections.abc import Iterable
+Prepared rows: what Spark persists for the length of a fit.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from spark_hist_boost.data.hashing import key_of, mix, tally_of
-from spark_hist_boost.data.runs import offsets_of, places_in_runs
+from spark_hist_boost.data.arrays import offsets_of, places_in_runs
+from spark_hist_boost.data.features import Features
+from spark_hist_boost.data.hashing import key_of, mix, row_checksum_of
+from spark_hist_boost.data.labels import Label, encode_labels
+from spark_hist_boost.data.rows import Rows
 
 Arrays = dict[str, np.ndarray]
 
@@ -28,12 +34,12 @@ class ArrayBlock:
         return len(self.by_row[HASHES])
 
     @property
-    def tally(self) -> np.ndarray:
-        return tally_of(self.by_row[HASHES])
+    def row_checksum(self) -> np.ndarray:
+        return row_checksum_of(self.by_row[HASHES])
 
-    def deal(self, hands: int, salt: int) -> list["ArrayBlock"]:
+    def hash_partition(self, hands: int, salt: int) -> list["ArrayBlock"]:
         keys = self.by_row[GROUPS if len(self.by_row.get(GROUPS, ())) else HASHES]
-        return [self.take(rows) for rows in dealt_rows(keys, hands, salt)]
+        return [self.take(rows) for rows in partition_rows(keys, hands, salt)]
 
     def take(self, rows: np.ndarray) -> "ArrayBlock":
         lengths = self.by_row[LENGTHS]
@@ -45,7 +51,7 @@ def taken(arrays: Arrays, places: np.ndarray) -> Arrays:
     return {name: a.take(places, axis=0) if len(a) else a for name, a in arrays.items()}
 
 
-def dealt_rows(hashes: np.ndarray, hands: int, salt: int) -> list[np.ndarray]:
+def partition_rows(hashes: np.ndarray, hands: int, salt: int) -> list[np.ndarray]:
     hand = mix(hashes + key_of("deal", salt)) % np.uint64(hands)
     order = np.argsort(hand.astype(np.min_scalar_type(hands)), kind="stable")
     return np.split(order, np.cumsum(np.bincount(hand.astype(np.intp), minlength=hands))[:-1])
@@ -68,3 +74,50 @@ def concatenate(blocks: Iterable[ArrayBlock], empty: ArrayBlock) -> ArrayBlock:
         return {name: flat[name].reshape(counts[name], *a.shape[1:]) for name, a in arrays.items()}
 
     return ArrayBlock(filled(empty.by_row), filled(empty.by_entry))
+
+
+@dataclass(frozen=True)
+class RowCoder:
+    classes: list[Label] | None = None  # the labels that have outputs; None for numbers
+    outputs: int = 1
+    prior: Callable[[Features, np.ndarray | None], np.ndarray] | None = None  # from the offsets
+
+    def empty(self) -> Arrays:
+        return {
+            "labels": np.empty(0),  # the value, or the class's place
+            "weights": np.empty(0),
+            "starts": np.empty((0, self.outputs)),  # added to the initial scores
+            GROUPS: np.empty(0, np.uint64),
+            HELD_OUT: np.empty(0, np.bool_),
+            HASHES: np.empty(0, np.uint64),
+        }
+
+    def parts(self, rows: Rows) -> Iterator[tuple[Rows, Arrays]]:
+        """The training rows and then the validation rows, if there are any, with their arrays."""
+        for part, held_out in (rows, False), (rows.validation, True):
+            if part is not None and part.row_count:
+                given = {
+                    "labels": encode_labels(part.labels, self.classes),
+                    "weights": part.weights,
+                    "starts": self._starts(part),
+                    GROUPS: part.groups,
+                    HELD_OUT: np.full(part.row_count, held_out) if rows.validation else None,
+                    HASHES: part.hashes,
+                }
+                yield part, self.empty() | {n: a for n, a in given.items() if a is not None}
+
+    def _starts(self, rows: Rows) -> np.ndarray | None:
+        if self.prior is not None:
+            return self.prior(rows.features, rows.offsets).T.copy()
+        return None if rows.offsets is None else rows.offsets[:, None]
+
+
+def needs_ordering(by_row: Arrays) -> bool:
+    return bool(len(by_row[GROUPS]) or len(by_row[HELD_OUT]))
+
+
+def row_order(by_row: Arrays) -> np.ndarray:
+    """Validation rows last, and each query's rows together. Within that, rows go by content."""
+    hashes, groups = by_row[HASHES], by_row[GROUPS]
+    keys = hashes ^ groups if len(groups) else hashes, groups, by_row[HELD_OUT]
+    return np.lexsort([keys[0], *(key for key in keys[1:] if len(key))])

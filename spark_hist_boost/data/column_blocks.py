@@ -12,14 +12,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from spark_hist_boost.data.bins import Bins
-from spark_hist_boost.data.blocks import HASHES, LENGTHS, ArrayBlock, Arrays, taken
-from spark_hist_boost.data.hashing import key_of, tally_of
+from spark_hist_boost.data.arrays import SlotIndex, offsets_of
+from spark_hist_boost.data.binning import Bins
+from spark_hist_boost.data.blocks import (
+    HASHES,
+    LENGTHS,
+    ArrayBlock,
+    Arrays,
+    RowCoder,
+    row_order,
+    taken,
+)
+from spark_hist_boost.data.hashing import key_of, row_checksum_of
 from spark_hist_boost.data.matrix import DenseMatrix, Matrix
-from spark_hist_boost.data.row_coder import RowCoder, row_order
 from spark_hist_boost.data.rows import Rows
-from spark_hist_boost.data.runs import offsets_of
-from spark_hist_boost.data.slots import SlotIndex
 from spark_hist_boost.errors import FitError
 
 _LINE = 2**31
@@ -63,13 +69,13 @@ class ColumnBlock:
         return len(self.by_row[HASHES])
 
     @property
-    def tally(self) -> np.ndarray:
+    def row_checksum(self) -> np.ndarray:
         """The parts add up to the rows' tally only if each row is in every span once."""
         start, stop = ({0: 0, _LINE: 1}.get(end, int(key_of("span", end))) for end in self.span)
         parts = np.array([self.span[0] == 0, (stop - start) % 2**64], np.uint64)
-        return tally_of(self.by_row[HASHES]) * parts
+        return row_checksum_of(self.by_row[HASHES]) * parts
 
-    def deal(self, hands: int, salt: int) -> list["ColumnBlock"]:
+    def hash_partition(self, hands: int, salt: int) -> list["ColumnBlock"]:
         start, stop = self.span
         spans = pairwise(start + (stop - start) * hand // hands for hand in range(hands + 1))
         return [

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from spark_hist_boost.compiled import helper, kernel
-from spark_hist_boost.data.runs import offsets_of, places_in_runs
+from spark_hist_boost.data.arrays import offsets_of, places_in_runs
 from spark_hist_boost.data.sketch import Sketch
 
 RARE = 8  # a feature is rare if under one row in this many has an entry

@@ -1,16 +1,129 @@
-"""Feature columns, from Arrow to numbers. Training and scoring both read through here."""
+"""Feature columns, from Arrow to numbers. Training and scoring both read through here.
 
-from collections.abc import Iterator, Mapping, Sequence
+A feature's categories: their exact counts, those that get a bin, and finding them again.
+
+The features' names. A column of vectors may have millions of slots, so they are not listed.
+"""
+
+import difflib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from spark_hist_boost.data.categories import find_categories
+from spark_hist_boost.data.arrays import offsets_of
 from spark_hist_boost.data.hashing import hash_strings, mix
 from spark_hist_boost.data.matrix import DenseMatrix, Matrix, SparseMatrix, side_by_side
-from spark_hist_boost.data.runs import offsets_of
+
+PLAIN = 0  # as the width of a column of single values
+
+
+def name_of(slot: int, names: Sequence[str] = ()) -> str:
+    return names[slot] if names else f"f{slot}"
+
+
+def nearest(name: str, names: Iterable[str]) -> str:
+    """A sentence that offers the closest name, with a space before it; or nothing."""
+    by_folded = {known.lower(): known for known in names}
+    close = difflib.get_close_matches(name.lower(), by_folded, n=1)
+    return f" Did you mean '{by_folded[close[0]]}'?" if close else ""
+
+
+@dataclass(frozen=True)
+class SlotNames(Sequence[str]):
+    """A plain column gives its name to its slot. Those of a vector `v` are `v_0`, `v_1`, ..."""
+
+    columns: Sequence[str] = ()
+    widths: Sequence[int] = ()  # by column; empty where all are PLAIN
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        """Each column's first slot, and then the number of slots."""
+        return offsets_of(np.maximum(self.widths or [PLAIN] * len(self.columns), 1))
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def __getitem__(self, slot: Any) -> Any:
+        if not self.widths:
+            return self.columns[slot]
+        place = int(self.starts.searchsorted(slot, "right")) - 1
+        name = self.columns[place]
+        return f"{name}_{slot - self.starts[place]}" if self.widths[place] else name
+
+    def find(self, name: str) -> int | None:
+        """Features without names go by those of `name_of`."""
+        if not self.columns:
+            return int(name[1:]) if name[:1] == "f" and name[1:].isdecimal() else None
+        stem, _, index = name.rpartition("_")
+        for column, offset in (name, 0), (stem, int(index) if index.isdecimal() else len(self)):
+            if column in self.columns:
+                slot = int(self.starts[self.columns.index(column)]) + offset
+                if slot < len(self) and self[slot] == name:
+                    return slot
+        return None
+
+
+MAX_DISTINCT = 5_000_000  # past this, counting stops and the feature is refused
+_MAX_KEPT = 4095  # unless maxBins is larger
+
+Counts: TypeAlias = pa.Table | None  # columns `values` and `counts`; None where there were too many
+
+
+def count_categories(column: pa.Array) -> Counts:
+    return pa.Table.from_struct_array(pc.value_counts(column.drop_null()))
+
+
+def merge_counts(first: Counts, second: Counts) -> Counts:
+    if first is None or second is None:
+        return None
+    grouped = pa.concat_tables([first, second]).group_by("values", use_threads=False)
+    merged = grouped.aggregate([("counts", "sum")]).rename_columns({"counts_sum": "counts"})
+    if len(merged) > MAX_DISTINCT:
+        return None
+    # The chunks are slices of one buffer, which a pickle would repeat whole for each.
+    return merged.select(["values", "counts"]).combine_chunks()
+
+
+def choose_vocabulary(counts: pa.Table, max_bins: int, min_rows: float) -> pa.Array:
+    """The `max_bins` most frequent categories, and further ones that have `min_rows` rows.
+
+    The rest share the bin of missing values. The result is sorted.
+    """
+    ranked = counts.sort_by([("counts", "descending"), ("values", "ascending")])
+    frequent = int((ranked["counts"].to_numpy() >= min_rows).sum())
+    kept = max(max_bins, min(frequent, _MAX_KEPT))
+    return ranked["values"][:kept].combine_chunks().sort()
+
+
+def find_categories(values: pa.Array, vocabulary: pa.Array, *, exact: bool = False) -> pa.Array:
+    """Each value's place in the vocabulary, or null.
+
+    A string that is not there as written takes the place of the one word that differs from it
+    only in letter case, outer spaces or Unicode form. If there are two such words, it has none.
+    """
+    places = pc.index_in(values, value_set=vocabulary)
+    if exact or places.null_count == values.null_count or not pa.types.is_string(values.type):
+        return places
+    strays = pc.if_else(places.is_null(), values, None).dictionary_encode()
+    words = _folded(vocabulary)
+    firsts = pc.index_in(words, value_set=words).to_numpy()
+    alone = np.flatnonzero(np.bincount(firsts) == 1).astype(np.int32)
+    found = pa.array(alone).take(pc.index_in(_folded(strays.dictionary), words.take(alone)))
+    return pc.coalesce(places, found.take(strays.indices))
+
+
+def _folded(words: pa.Array) -> pa.Array:
+    """Upper case comes first since Greek has two small sigmas. Arrow keeps ß, which is SS."""
+    if pc.all(pc.string_is_ascii(words)).as_py():
+        return pc.ascii_lower(pc.utf8_trim_whitespace(words))
+    lower = pc.utf8_lower(pc.utf8_upper(pc.utf8_normalize(words, "NFKD")))
+    return pc.replace_substring(pc.utf8_trim_whitespace(lower), "ß", "ss")
+
 
 _TILE_CELLS = 1 << 17  # a tile of float64 stays in the CPU's cache
 VECTOR_FIELDS = "type", "size", "indices", "values"  # of Spark's VectorUDT

@@ -56,7 +56,7 @@ def hash_strings(column: pa.Array) -> np.ndarray:
     return hashes[encoded.indices.fill_null(-1).to_numpy()]
 
 
-def tally_of(hashes: np.ndarray) -> np.ndarray:
+def row_checksum_of(hashes: np.ndarray) -> np.ndarray:
     return np.array([len(hashes), hashes.sum()], np.uint64)
 
 

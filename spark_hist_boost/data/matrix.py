@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from spark_hist_boost.data.arrays import ABSENT, SlotIndex, offsets_of, places_in_runs, run_bounds
 from spark_hist_boost.data.hashing import hash_rows
-from spark_hist_boost.data.runs import offsets_of, places_in_runs, run_bounds
-from spark_hist_boost.data.slots import ABSENT, SlotIndex
 
 
 class SortedValues(NamedTuple):

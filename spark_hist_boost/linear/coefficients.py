@@ -5,9 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
+from spark_hist_boost.data.arrays import SlotIndex
 from spark_hist_boost.data.features import Features
-from spark_hist_boost.data.slots import SlotIndex
-from spark_hist_boost.linear.gradient import add_products
+from spark_hist_boost.linear.problem import add_products
 
 
 @dataclass(frozen=True)

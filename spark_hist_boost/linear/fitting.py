@@ -12,9 +12,9 @@ from functools import partial
 import numpy as np
 
 from spark_hist_boost.collective.checkpoints import Checkpoints
-from spark_hist_boost.collective.loop import Route, Traffic, train
-from spark_hist_boost.collective.roles import Learner, Program
-from spark_hist_boost.data.survey import Schema, Survey
+from spark_hist_boost.collective.loop import FailoverPolicy, Traffic, train
+from spark_hist_boost.collective.roles import Learner, ParallelStrategy
+from spark_hist_boost.data.stats import DatasetStats, Schema
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.linear.coefficients import Coefficients
 from spark_hist_boost.linear.lbfgs import LbfgsLearner
@@ -30,16 +30,16 @@ _MOST_HANDED_OVER = 1_000_000  # weights. L-BFGS takes about 250 bytes of the dr
 
 class LogisticFit:
     def __init__(
-        self, settings: LinearSettings, survey: Survey, schema: Schema, *, multinomial: bool
+        self, settings: LinearSettings, stats: DatasetStats, schema: Schema, *, multinomial: bool
     ) -> None:
-        labels = sorted(survey.labels.by_label)
-        by_class = [survey.labels.by_label[label] for label in labels]
+        labels = sorted(stats.labels.by_label)
+        by_class = [stats.labels.by_label[label] for label in labels]
         if not 1 / _WEIGHT_RANGE < sum(by_class) < _WEIGHT_RANGE:
             raise InputError(f"Weight column '{schema.weight_column}' is too large or too small.")
-        self._settings, self._survey, total = settings, survey, float(sum(by_class))
+        self._settings, self._stats, total = settings, stats, float(sum(by_class))
         self.is_constant = len(labels) == 1  # then there is nothing to learn
         self._space, spreads = find_space(
-            survey.features, total, schema, centring=settings.fit_intercept
+            stats.features, total, schema, centring=settings.fit_intercept
         )
         self.to_blocks = partial(self._space.blocks, classes=labels)
         loss = SoftmaxLoss() if multinomial or self.is_constant else LogisticLoss()
@@ -57,13 +57,15 @@ class LogisticFit:
         self._learners: list[SgdLearner | LbfgsLearner] = []  # in the order in which they run
         if self.shuffles:
             own = replace(settings, tol=math.sqrt(settings.tol)) if self._hands_over else settings
-            self._learners.append(SgdLearner(own, problem, spreads, start, total, survey.rows))
+            self._learners.append(SgdLearner(own, problem, spreads, start, total, stats.rows))
         else:
             self._learners.append(self._lbfgs(start))
 
-    def train(self, route: Route, checkpoints: Checkpoints | None = None) -> Traffic:
-        first, tally = self._learners[0], self._survey.tally
-        traffic = train(first, first.program, route, tally, checkpoints, self._successors())
+    def train(self, failover: FailoverPolicy, checkpoints: Checkpoints | None = None) -> Traffic:
+        first, row_checksum = self._learners[0], self._stats.row_checksum
+        traffic = train(
+            first, first.strategy, failover, row_checksum, checkpoints, self._successors()
+        )
         if self.iterations == self._settings.max_iter and not self.converged:
             logger.warning(
                 "The fit has not converged after %d iterations. Raise maxIter or regParam.",
@@ -77,11 +79,11 @@ class LogisticFit:
             )
         return traffic
 
-    def _successors(self) -> Iterator[tuple[Learner, Program]]:
+    def _successors(self) -> Iterator[tuple[Learner, ParallelStrategy]]:
         if self._hands_over and (done := self.iterations) < self._settings.max_iter:
             learner = self._lbfgs(self._learners[0].weights, earlier_iterations=done)
             self._learners.append(learner)
-            yield learner, learner.program
+            yield learner, learner.strategy
 
     @property
     def objective_history(self) -> list[float]:
@@ -104,9 +106,9 @@ class LogisticFit:
 
     def shard_bytes(self) -> int:
         """Roughly what all shards take together."""
-        survey, size = self._survey, np.dtype(self._space.value_type).itemsize
-        sparse = survey.entries * (size + 4) * bool(len(self._space.sparse_slots))
-        return survey.rows * (size * len(self._space.dense_slots) + 32) + sparse
+        stats, size = self._stats, np.dtype(self._space.value_type).itemsize
+        sparse = stats.entries * (size + 4) * bool(len(self._space.sparse_slots))
+        return stats.rows * (size * len(self._space.dense_slots) + 32) + sparse
 
     def coefficients(self) -> Coefficients:
         space = self._space

@@ -14,14 +14,19 @@ from spark_hist_boost.collective.roles import Store
 from spark_hist_boost.compiled import helper, kernel
 from spark_hist_boost.data.blocks import ArrayBlock
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.linear.examples import ExampleBatches, Examples, lay_out_examples
-from spark_hist_boost.linear.problem import LinearSettings, Penalties, Problem
+from spark_hist_boost.linear.problem import (
+    ExampleBatches,
+    Examples,
+    LinearSettings,
+    Penalties,
+    Problem,
+    lay_out_examples,
+)
 from spark_hist_boost.linear.space import Spreads
 from spark_hist_boost.losses.elementary import exp, log
-from spark_hist_boost.servers.client import Client
-from spark_hist_boost.servers.passes import PassLearner, Schedule
-from spark_hist_boost.servers.program import ServerProgram
-from spark_hist_boost.servers.tables import Table
+from spark_hist_boost.ps.client import Client
+from spark_hist_boost.ps.learner import PassLearner, Schedule, ServerStrategy
+from spark_hist_boost.ps.tables import Table
 
 _PATIENCE = 5  # passes without a gain of the tolerance, after which it stops
 _FIRST_SQUARES = 0.1  # keeps a key's first step in proportion to its gradient
@@ -68,7 +73,7 @@ class SgdLearner(PassLearner):
         super().__init__(values, schedule, rows, total_weight, self._has_stalled)
         l1, l2 = (penalty / spreads.shares for penalty in Penalties.of(settings, spreads))
         terms = np.column_stack([np.sqrt(spreads.shares / spreads.mean_squares), l1, l2])
-        self.program = ServerProgram(
+        self.strategy = ServerStrategy(
             Descent(problem, terms, settings.step_size, total_weight / rows),
             {"weights": Table(start.shape, averaged=True), "squares": Table(start.shape)},
             settings.batch_size,

@@ -80,10 +80,10 @@ def quantise(
     factors: np.ndarray,
     keys: np.ndarray,
     turn: int,
-    pairs: np.ndarray,
+    gradient_pairs: np.ndarray,
     exponents: np.ndarray,
 ) -> None:
-    """Round to `pairs`: integers, gradient and hessian by turns. Without `keys`, to the nearest.
+    """Round to integers, gradient and hessian by turns. Without `keys`, round to the nearest.
 
     `exponents` (2, 4) gains, for the gradients and for the hessians, how many are not 0, the sum
     of their exponents, the sum of those squared and the greatest. They do not depend on the scale.
@@ -92,8 +92,8 @@ def quantise(
     gradient_factor, hessian_factor, is_dithered = factors[0], factors[1], len(keys) > 0
     for i in range(len(gradients)):
         added = dither(keys[i], turn) if is_dithered else 0.0
-        pairs[2 * i] = quantised(gradients[i], gradient_factor, added)
-        pairs[2 * i + 1] = quantised(hessians[i], hessian_factor, added)
+        gradient_pairs[2 * i] = quantised(gradients[i], gradient_factor, added)
+        gradient_pairs[2 * i + 1] = quantised(hessians[i], hessian_factor, added)
     _add_exponents(gradients, exponents[0])
     _add_exponents(hessians, exponents[1])
 

@@ -8,10 +8,9 @@ from functools import partial
 
 import numpy as np
 
-from spark_hist_boost.losses.custom import Function, metric_values
 from spark_hist_boost.losses.elementary import log_of
 from spark_hist_boost.losses.exact import ExactSum
-from spark_hist_boost.losses.loss import NO_CLASS, UNGRADED, Loss, Truth
+from spark_hist_boost.losses.loss import NO_CLASS, UNGRADED, Function, Loss, Truth, metric_values
 from spark_hist_boost.losses.ranking import ndcg
 from spark_hist_boost.losses.regression import AbsoluteLoss, SquaredLoss, TweedieLoss
 

@@ -1,6 +1,12 @@
-"""A classifier's classes, and the step from its scores to margins, probabilities and a choice."""
+"""From the param `classWeights` to a factor for each class that has an output.
 
+A classifier's classes, and the step from its scores to margins, probabilities and a choice.
+"""
+
+import json
+from contextlib import suppress
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -11,9 +17,9 @@ from pyspark.sql import functions as sql
 from spark_hist_boost.data.labels import MAX_CLASSES, Label, class_list
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.losses.classification import CERTAIN, softmax
-from spark_hist_boost.ml.columns import Found
-from spark_hist_boost.ml.scoring import Outputs
-from spark_hist_boost.serving.matching import UNKNOWN
+from spark_hist_boost.ml.columns import ResolvedColumn
+from spark_hist_boost.ml.transform import Outputs
+from spark_hist_boost.serving.schema import UNKNOWN
 
 OUTPUT_TYPES: dict[str, types.DataType] = {
     "margins": VectorUDT(),
@@ -31,7 +37,7 @@ class Classes:
     label_attribute: dict[str, Any]  # the label column's nominal metadata, if it had any
 
     @classmethod
-    def of(cls, seen: list[Label], rows: int, column: Found) -> "Classes":
+    def of(cls, seen: list[Label], rows: int, column: ResolvedColumn) -> "Classes":
         name, kind = column.field.name, column.field.dataType
         attribute = column.attribute if column.attribute.get("type") == "nominal" else {}
         declared = attribute.get("num_vals") or len(attribute.get("vals", ()))
@@ -43,7 +49,7 @@ class Classes:
         label_type = "string" if column.is_text else kind.simpleString()
         return cls(labels, [labels.index(label) for label in seen], label_type, attribute)
 
-    def check_codes(self, column: Found) -> None:
+    def check_codes(self, column: ResolvedColumn) -> None:
         """Trees that go on from these classes' must have labels that mean the same."""
         before, now = self.label_attribute.get("vals", ()), column.attribute.get("vals", ())
         for code, (was, given) in enumerate(zip(before, now, strict=False)):
@@ -89,3 +95,30 @@ class Classes:
             "predictionCol": (outputs.prediction, nominal),
             "predictedLabelCol": (labels[outputs.place.cast("int")], {}),
         }
+
+
+def class_weights(
+    given: str | list[float] | dict[str, float] | None,
+    classes: Classes,
+    totals: dict[Label, Fraction],
+) -> list[float]:
+    """Empty where all are 1."""
+    if not given:
+        return []
+    if isinstance(given, str):
+        mean = sum(totals.values(), Fraction()) / len(totals)
+        given = [float(mean / totals.get(label, mean)) for label in classes.labels]
+    elif isinstance(given, dict):
+        by_place = {_place(key, classes.labels): factor for key, factor in given.items()}
+        given = [by_place.get(place, 1.0) for place in range(len(classes.labels))]
+    if len(given) != len(classes.labels):
+        raise InputError(
+            f"classWeights has {len(given)} values, for {len(classes.labels)} classes."
+        )
+    return [given[place] for place in classes.trained]
+
+
+def _place(key: str, labels: list[Label]) -> int:
+    with suppress(ValueError):
+        return labels.index(key if isinstance(labels[0], str) else json.loads(key))
+    raise InputError(f"classWeights has '{key}', which is not among the classes {labels[:20]}.")

@@ -7,21 +7,20 @@ from pyspark.ml.classification import ProbabilisticClassificationModel, Probabil
 
 from spark_hist_boost.data.dataset import Dataset
 from spark_hist_boost.data.labels import ClassWeights, Label
-from spark_hist_boost.data.survey import Survey
+from spark_hist_boost.data.stats import DatasetStats
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.ml.class_weights import class_weights
-from spark_hist_boost.ml.classes import Classes
+from spark_hist_boost.ml.classes import Classes, class_weights
+from spark_hist_boost.ml.columns import TrainingInput
+from spark_hist_boost.ml.fitting import TrainingSummary
 from spark_hist_boost.ml.loss_params import ClassLossParams
 from spark_hist_boost.ml.model import FittedClassifier
 from spark_hist_boost.ml.params import ClassParams
-from spark_hist_boost.ml.summary import TrainingSummary
-from spark_hist_boost.ml.training_input import TrainingInput
 from spark_hist_boost.ml.tree_estimator import Goal, TreeEstimator
 from spark_hist_boost.ml.tree_model import TreeModel
 from spark_hist_boost.serving.schema import InputSchema
 from spark_hist_boost.trees.model.ensemble import Ensemble
 from spark_hist_boost.trees.model.formats.portable import Portable, Task
-from spark_hist_boost.trees.train.targets import Target
+from spark_hist_boost.trees.train.objective import Objective
 
 
 class HistBoostClassificationModel(
@@ -68,24 +67,26 @@ class HistBoostClassifier(TreeEstimator, ClassParams, ClassLossParams, Probabili
     _label_summary = ClassWeights
     _model_class = HistBoostClassificationModel
 
-    def _goal(self, source: TrainingInput, dataset: Dataset, survey: Survey) -> Goal:
-        classes, labels = self._classes_of(source, survey)
+    def _goal(self, source: TrainingInput, dataset: Dataset, stats: DatasetStats) -> Goal:
+        classes, labels = self._classes_of(source, stats)
         self._thresholds(len(classes.labels), classes.trained)
-        factors = class_weights(self._value("classWeights"), classes, survey.labels.by_label)
-        target = Target.of_classes(
-            labels, factors, dataset, survey, self._prior(source, survey.width)
+        factors = class_weights(self._value("classWeights"), classes, stats.labels.by_label)
+        objective = Objective.of_classes(
+            labels, factors, dataset, stats, self._prior(source, stats.width)
         )
-        if survey.has_offsets and len(target.initial_scores) > 1:
+        if stats.has_offsets and len(objective.initial_scores) > 1:
             raise InputError("offsetCol needs two classes: it would shift all of more alike.")
         if function := self._loss_function():
-            target = target.by_function(function)
-        return Goal(target, partial(HistBoostClassificationModel, classes))
+            objective = objective.by_function(function)
+        return Goal(objective, partial(HistBoostClassificationModel, classes))
 
-    def _classes_of(self, source: TrainingInput, survey: Survey) -> tuple[Classes, list[Label]]:
+    def _classes_of(
+        self, source: TrainingInput, stats: DatasetStats
+    ) -> tuple[Classes, list[Label]]:
         """With the labels of those that have outputs, as they are read."""
-        seen = sorted(survey.labels.by_label)
+        seen = sorted(stats.labels.by_label)
         if self._initial_model is None:
-            return Classes.of(seen, survey.rows, source.label), seen
+            return Classes.of(seen, stats.rows, source.label), seen
         classes = self._initial_model._classes
         classes.check_codes(source.label)
         known = [classes.labels[place] for place in classes.trained]

@@ -18,14 +18,15 @@ from spark_hist_boost.data.labels import Label
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.model import Fitted, FittedClassifier
 from spark_hist_boost.serving.schema import InputSchema
-from spark_hist_boost.trees.model.conventions import XGBOOST
-from spark_hist_boost.trees.model.ensemble import Ensemble
+from spark_hist_boost.trees.model.ensemble import XGBOOST, Ensemble
 from spark_hist_boost.trees.model.formats.export_input import LOSSES, ExportInput, refuse
-from spark_hist_boost.trees.model.formats.from_lightgbm import from_lightgbm
-from spark_hist_boost.trees.model.formats.from_xgboost import from_xgboost
+from spark_hist_boost.trees.model.formats.lightgbm import from_lightgbm, to_lightgbm
 from spark_hist_boost.trees.model.formats.portable import Portable, Task
-from spark_hist_boost.trees.model.formats.to_lightgbm import to_lightgbm
-from spark_hist_boost.trees.model.formats.to_xgboost import telling_from_missing, to_xgboost
+from spark_hist_boost.trees.model.formats.xgboost import (
+    from_xgboost,
+    telling_from_missing,
+    to_xgboost,
+)
 
 _MODELS = {
     "binary": "HistBoostClassificationModel",

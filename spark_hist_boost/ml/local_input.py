@@ -20,9 +20,8 @@ from spark_hist_boost.data.features import to_floats
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.columns import is_distributed
 from spark_hist_boost.serving import local
-from spark_hist_boost.serving.matching import find_features
-from spark_hist_boost.serving.schema import InputSchema, Kind
-from spark_hist_boost.serving.zones import to_instants
+from spark_hist_boost.serving.cells import to_instants
+from spark_hist_boost.serving.schema import InputSchema, Kind, find_features
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.losses.custom import Function
-from spark_hist_boost.losses.loss import Loss
+from spark_hist_boost.losses.loss import Function, Loss
 from spark_hist_boost.losses.metrics import (
     CLASS_METRICS,
     Metric,
@@ -16,10 +15,10 @@ from spark_hist_boost.losses.metrics import (
 )
 from spark_hist_boost.losses.ranking import LambdaRank
 from spark_hist_boost.losses.regression import regression_losses
-from spark_hist_boost.ml import checks
-from spark_hist_boost.ml.checks import CUSTOM
-from spark_hist_boost.ml.functions import Shipped
-from spark_hist_boost.ml.stage_params import StageParams, setting
+from spark_hist_boost.ml import validators
+from spark_hist_boost.ml.params import StageParams, setting
+from spark_hist_boost.ml.validators import CUSTOM
+from spark_hist_boost.spark.functions import Shipped
 
 _LOSSES = regression_losses(0.5, 1.0, 1.5)
 NUMBER_METRICS = [loss_metric(loss).name for loss in _LOSSES.values()]
@@ -36,7 +35,7 @@ def _metric_setting(names: list[str], default: str) -> Any:
     accepted = ", ".join(map(repr, names))
     return setting(
         None,
-        checks.metrics(lambda name: is_among(name, names), accepted),
+        validators.metrics(lambda name: is_among(name, names), accepted),
         f"of the validation rows: {accepted}, a function of labels and predictions that returns "
         f"each row's loss, or a list of these, whose first can stop the fit. Default: {default}",
     )
@@ -66,9 +65,9 @@ class LossParams(StageParams):
 
 
 class LossShapes(StageParams):
-    alpha = setting(0.9, checks.between(0, 1), "the quantile, for the loss and the metric")
-    huberDelta = setting(1.0, checks.positive, "the error from which Huber's loss is linear")
-    variancePower = setting(1.5, checks.between(1, 2), "of the Tweedie loss and deviance")
+    alpha = setting(0.9, validators.between(0, 1), "the quantile, for the loss and the metric")
+    huberDelta = setting(1.0, validators.positive, "the error from which Huber's loss is linear")
+    variancePower = setting(1.5, validators.between(1, 2), "of the Tweedie loss and deviance")
 
     def _regression_losses(self) -> dict[str, Loss]:
         return regression_losses(*map(self._value, ("alpha", "huberDelta", "variancePower")))
@@ -76,7 +75,9 @@ class LossShapes(StageParams):
 
 class RegressionLossParams(LossParams, LossShapes):
     lossType = setting(
-        "squared", checks.name_or_function(*_LOSSES), f"{', '.join(_LOSSES)}, or {_LOSS_FUNCTION}"
+        "squared",
+        validators.name_or_function(*_LOSSES),
+        f"{', '.join(_LOSSES)}, or {_LOSS_FUNCTION}",
     )
     metricName = _metric_setting(NUMBER_METRICS, "that of the loss")
 
@@ -95,12 +96,12 @@ class RegressionLossParams(LossParams, LossShapes):
 
 class ClassLossParams(LossParams):
     lossType = setting(
-        "logistic", checks.name_or_function("logistic"), f"logistic, or {_LOSS_FUNCTION}"
+        "logistic", validators.name_or_function("logistic"), f"logistic, or {_LOSS_FUNCTION}"
     )
     metricName = _metric_setting(list(CLASS_METRICS), "logloss")
     classWeights = setting(
         None,
-        checks.class_weights,
+        validators.class_weights,
         "factors of the training rows' weights: a dict by label, a list in the order of the "
         "classes, or 'balanced', which gives every class the same total",
     )
@@ -110,9 +111,9 @@ class ClassLossParams(LossParams):
 
 
 class RankingLossParams(LossParams):
-    groupCol = setting("group", checks.text, "column of query ids, of any type")
+    groupCol = setting("group", validators.text, "column of query ids, of any type")
     maxPosition = setting(
-        LambdaRank.positions, checks.whole(1), "the k of the NDCG@k that training improves"
+        LambdaRank.positions, validators.whole(1), "the k of the NDCG@k that training improves"
     )
     metricName = _metric_setting([NDCG], "ndcg@10")
 

@@ -15,11 +15,11 @@ from spark_hist_boost.data.features import Features
 from spark_hist_boost.data.labels import Label
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.classes import OUTPUT_TYPES, Classes
+from spark_hist_boost.ml.fitting import TrainingSummary
 from spark_hist_boost.ml.local_input import LocalInput
 from spark_hist_boost.ml.params import ClassParams, ColumnParams
 from spark_hist_boost.ml.persistence import Saveable
-from spark_hist_boost.ml.scoring import Outputs, Scoring, Vectors, checked_offsets
-from spark_hist_boost.ml.summary import TrainingSummary
+from spark_hist_boost.ml.transform import Outputs, Scoring, Vectors, checked_offsets
 from spark_hist_boost.serving import local
 from spark_hist_boost.serving.conversion import FeatureReader
 from spark_hist_boost.serving.schema import NUMBERS, InputSchema, Kind

@@ -19,18 +19,18 @@ from pyspark.ml.util import (
 )
 
 import spark_hist_boost
-from spark_hist_boost.cluster.failures import SPARK_ERRORS, cause_of
-from spark_hist_boost.cluster.storage import (
+from spark_hist_boost.errors import InputError
+from spark_hist_boost.ml.params import StageParams
+from spark_hist_boost.serving.checksum import checksum
+from spark_hist_boost.spark.compat import from_arrow, metadata_context, to_arrow
+from spark_hist_boost.spark.failures import SPARK_ERRORS, cause_of
+from spark_hist_boost.spark.storage import (
     HadoopPath,
     RemotePath,
     path_on,
     refuse_unless_stage,
     replacing,
 )
-from spark_hist_boost.cluster.versions import from_arrow, metadata_context, to_arrow
-from spark_hist_boost.errors import InputError
-from spark_hist_boost.ml.checksum import checksum
-from spark_hist_boost.ml.stage_params import StageParams
 
 FORMAT_VERSION = 2
 _OURS = "sparkHistBoost"  # our part of Spark's metadata

@@ -6,14 +6,14 @@ from pyspark.ml.base import PredictionModel, Predictor
 
 from spark_hist_boost.data.dataset import Dataset
 from spark_hist_boost.data.labels import LabelMean, refuse_labels
-from spark_hist_boost.data.survey import Survey
+from spark_hist_boost.data.stats import DatasetStats
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.losses.ranking import LambdaRank
+from spark_hist_boost.ml.columns import TrainingInput
 from spark_hist_boost.ml.loss_params import RankingLossParams
-from spark_hist_boost.ml.training_input import TrainingInput
 from spark_hist_boost.ml.tree_estimator import Goal, TreeEstimator
-from spark_hist_boost.ml.value_model import ValueModel
-from spark_hist_boost.trees.train.targets import Target
+from spark_hist_boost.ml.tree_model import ValueModel
+from spark_hist_boost.trees.train.objective import Objective
 
 
 class HistBoostRankingModel(ValueModel, RankingLossParams, PredictionModel):
@@ -26,12 +26,12 @@ class HistBoostRanker(TreeEstimator, RankingLossParams, Predictor):
     _label_summary = LabelMean
     _model_class = HistBoostRankingModel
 
-    def _goal(self, source: TrainingInput, dataset: Dataset, survey: Survey) -> Goal:
+    def _goal(self, source: TrainingInput, dataset: Dataset, stats: DatasetStats) -> Goal:
         if not self._value("groupCol"):
             raise InputError("groupCol must name the column of query ids.")
         loss = LambdaRank(self._value("maxPosition"))
         refuse_labels(
-            survey.labels.unusual, loss.refused_labels, source.schema.label_column, "ranking"
+            stats.labels.unusual, loss.refused_labels, source.schema.label_column, "ranking"
         )
-        target = Target.of_numbers(loss, dataset, survey, self._prior(source, survey.width))
-        return Goal(target, partial(HistBoostRankingModel, task="ranking"))
+        objective = Objective.of_numbers(loss, dataset, stats, self._prior(source, stats.width))
+        return Goal(objective, partial(HistBoostRankingModel, task="ranking"))

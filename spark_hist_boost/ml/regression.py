@@ -7,16 +7,15 @@ from pyspark.ml.regression import RegressionModel, Regressor
 
 from spark_hist_boost.data.dataset import Dataset
 from spark_hist_boost.data.labels import LabelMean, refuse_labels
-from spark_hist_boost.data.survey import Survey
+from spark_hist_boost.data.stats import DatasetStats
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.losses.custom import PythonLoss
-from spark_hist_boost.losses.loss import Loss
+from spark_hist_boost.losses.loss import Loss, PythonLoss
+from spark_hist_boost.ml.columns import TrainingInput
 from spark_hist_boost.ml.loss_params import RegressionLossParams
-from spark_hist_boost.ml.training_input import TrainingInput
 from spark_hist_boost.ml.tree_estimator import Goal, TreeEstimator
-from spark_hist_boost.ml.value_model import ValueModel
+from spark_hist_boost.ml.tree_model import ValueModel
 from spark_hist_boost.trees.model.formats.portable import LOGARITHMIC, Task
-from spark_hist_boost.trees.train.targets import Target
+from spark_hist_boost.trees.train.objective import Objective
 
 
 class HistBoostRegressionModel(ValueModel, RegressionLossParams, RegressionModel):
@@ -29,17 +28,17 @@ class HistBoostRegressor(TreeEstimator, RegressionLossParams, Regressor):
     _label_summary = LabelMean
     _model_class = HistBoostRegressionModel
 
-    def _goal(self, source: TrainingInput, dataset: Dataset, survey: Survey) -> Goal:
+    def _goal(self, source: TrainingInput, dataset: Dataset, stats: DatasetStats) -> Goal:
         loss: Loss = self._loss()
         user = f"lossType='{loss.name}'"
-        refuse_labels(survey.labels.unusual, loss.refused_labels, source.schema.label_column, user)
+        refuse_labels(stats.labels.unusual, loss.refused_labels, source.schema.label_column, user)
         task: Task = next((task for task in LOGARITHMIC if task == loss.name), "regression")
         self._check_link(task)
         self._warn_of_unused_alpha(loss)
         if function := self._loss_function():
             loss = PythonLoss(function, loss)
-        target = Target.of_numbers(loss, dataset, survey, self._prior(source, survey.width))
-        return Goal(target, partial(HistBoostRegressionModel, task=task))
+        objective = Objective.of_numbers(loss, dataset, stats, self._prior(source, stats.width))
+        return Goal(objective, partial(HistBoostRegressionModel, task=task))
 
     def _warn_of_unused_alpha(self, loss: Loss) -> None:
         if self.isSet("alpha") and all(own.name != "quantile" for own in [loss, *self._metrics()]):

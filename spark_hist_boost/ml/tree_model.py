@@ -1,27 +1,38 @@
-"""What the models of trees share."""
+"""A model of trees whose only output is a number.
+
+What the models of trees share.
+"""
 
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 from pyspark.ml.linalg import DenseVector, SparseVector, Vector
+from pyspark.sql import DataFrame
+from pyspark.sql.types import DataType, DoubleType
 
 from spark_hist_boost.errors import InputError
+from spark_hist_boost.losses.elementary import exp_of
 from spark_hist_boost.ml.exchange import Exchangeable
-from spark_hist_boost.ml.explaining import Contributions, leaf_vectors
-from spark_hist_boost.ml.scoring import Vectors
-from spark_hist_boost.ml.summary import TrainingSummary
+from spark_hist_boost.ml.fitting import TrainingSummary
+from spark_hist_boost.ml.transform import Outputs, Scoring, Vectors
 from spark_hist_boost.ml.tree_params import TreeParams
 from spark_hist_boost.serving.conversion import FeatureReader
+from spark_hist_boost.serving.outputs import Contributions, leaf_vectors
 from spark_hist_boost.serving.schema import TIMES, InputSchema
-from spark_hist_boost.trees.model.conventions import Conventions
-from spark_hist_boost.trees.model.describe import debug_lines, importance_table, trees_table
-from spark_hist_boost.trees.model.drawing import Svg, draw
-from spark_hist_boost.trees.model.ensemble import NODE_SCHEMA, Ensemble
+from spark_hist_boost.trees.model.describe import (
+    Svg,
+    debug_lines,
+    draw,
+    importance_table,
+    trees_table,
+)
+from spark_hist_boost.trees.model.ensemble import NODE_SCHEMA, Conventions, Ensemble
+from spark_hist_boost.trees.model.formats.portable import LOGARITHMIC, Portable, Task
 from spark_hist_boost.trees.model.predictor import Predictor
 from spark_hist_boost.trees.model.shap import Explainer
 from spark_hist_boost.trees.train.validation import MetricHistory
@@ -148,3 +159,48 @@ class TreeModel(Exchangeable, TreeParams):
     @classmethod
     def _of_saved(cls, state: dict[str, Any], ensemble: Ensemble, space: InputSchema) -> Self:
         raise NotImplementedError
+
+
+class ValueModel(TreeModel):
+    def __init__(
+        self,
+        ensemble: Ensemble,
+        space: InputSchema,
+        summary: TrainingSummary | None = None,
+        task: Task = "regression",
+    ) -> None:
+        super().__init__(ensemble, space, summary)
+        self._kind = task
+        self._outputs = partial(_outputs, task in LOGARITHMIC)
+
+    def predict(self, value: Vector | Sequence[Any]) -> float:
+        return float(self._outputs(self._row_scores(value))["prediction"][0])
+
+    def _task(self) -> Task:
+        return self._kind
+
+    def _local_outputs(self, scores: np.ndarray) -> dict[str, np.ndarray]:
+        return {"predictionCol": self._outputs(scores)["prediction"]}
+
+    def _transform(self, dataset: DataFrame) -> DataFrame:
+        types: dict[str, DataType] = {"prediction": DoubleType()}
+        scoring = Scoring(self._reader, self._scores, self._outputs, types, self._vectors())
+        return scoring.transform(dataset, self, lambda out: {"predictionCol": (out.prediction, {})})
+
+    def _state(self) -> tuple[dict[str, Any], pa.Table]:
+        state, table = super()._state()
+        return state | {"task": self._kind}, table
+
+    @classmethod
+    def _of_saved(cls, state: dict[str, Any], ensemble: Ensemble, space: InputSchema) -> Self:
+        if (task := state.get("task", "regression")) not in get_args(Task):
+            raise ValueError(f"its task is {task!r}")
+        return cls(ensemble, space, task=task)
+
+    @classmethod
+    def _of_portable(cls, found: Portable, space: InputSchema, labels: list) -> Self:
+        return cls(found.ensemble, space, task=found.task)
+
+
+def _outputs(logarithmic: bool, scores: np.ndarray) -> Outputs:
+    return {"prediction": exp_of(scores[0]) if logarithmic else scores[0]}

@@ -18,8 +18,7 @@ from spark_hist_boost.data import features as reading
 from spark_hist_boost.data.features import Features, to_floats
 from spark_hist_boost.data.matrix import Matrix, with_columns, with_slots_moved
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.serving import cells, zones
-from spark_hist_boost.serving.matching import Match, Recoding, listing
+from spark_hist_boost.serving import cells
 from spark_hist_boost.serving.schema import (
     NUMBERS,
     TIMES,
@@ -27,7 +26,10 @@ from spark_hist_boost.serving.schema import (
     Inputs,
     InputSchema,
     Kind,
+    Match,
+    Recoding,
     in_words,
+    listing,
 )
 
 Step = Callable[[pa.Array], pa.Array]
@@ -120,7 +122,7 @@ class FeatureReader:
             return pa.array(self._from_readings(slot, seconds))
         # An instant is on another day or hour in each zone: the model's, and the column's own.
         both = self.schema.time_zone, column.zone or self.schema.time_zone
-        ours, theirs = (self._from_readings(slot, zones.to_clock(seconds, zone)) for zone in both)
+        ours, theirs = (self._from_readings(slot, cells.to_clock(seconds, zone)) for zone in both)
         if self._differ(slot, ours, theirs).any():
             remedy = f"It reads differently in {both[0]}, the zone of training, and in {both[1]}."
             raise self._mismatch(slot, "a timestamp", f"{remedy} Give it the type of training.")
@@ -130,10 +132,10 @@ class FeatureReader:
         """From times that have no zone."""
         trained, zone = self.schema.kind_of(slot), self.schema.time_zone
         if trained is Kind.DATE:
-            return np.floor(readings / zones.DAY) * zones.DAY
+            return np.floor(readings / cells.DAY) * cells.DAY
         if trained is not Kind.TIMESTAMP:
             return readings
-        first, last = zones.to_instants(readings, zone)
+        first, last = cells.to_instants(readings, zone)
         for reading_ in readings[self._differ(slot, first, last)][:1]:
             raise InputError(
                 f"Feature '{self.schema.name_of(slot)}' has {np.datetime64(int(reading_), 's')}, "
@@ -157,7 +159,7 @@ class FeatureReader:
         self._check_read(slot, written, seconds, "Parse it first, or write it as 2024-01-31 18:00.")
         seconds[~zoned] = self._from_readings(slot, seconds[~zoned])
         if self.schema.kind_of(slot) is not Kind.TIMESTAMP:
-            readings = zones.to_clock(seconds[zoned], self.schema.time_zone)
+            readings = cells.to_clock(seconds[zoned], self.schema.time_zone)
             seconds[zoned] = self._from_readings(slot, readings)
         return pa.array(seconds)
 

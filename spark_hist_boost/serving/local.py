@@ -19,13 +19,12 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from spark_hist_boost.data.arrays import offsets_of
 from spark_hist_boost.data.features import DENSE_VECTOR, SPARSE_VECTOR, Features
 from spark_hist_boost.data.matrix import DenseMatrix, SparseMatrix
-from spark_hist_boost.data.runs import offsets_of
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.serving.conversion import FeatureReader
-from spark_hist_boost.serving.matching import find_features
-from spark_hist_boost.serving.schema import NUMBERS, InputColumn, Inputs, Kind
+from spark_hist_boost.serving.schema import NUMBERS, InputColumn, Inputs, Kind, find_features
 
 Typed = tuple[InputColumn, pa.Array]
 

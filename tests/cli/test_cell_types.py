@@ -13,9 +13,9 @@ from spark_hist_boost import InputError
 from spark_hist_boost.cli import predict, train
 from spark_hist_boost.cli.doubts import refuse_doubtful, with_codes
 from spark_hist_boost.cli.features import Features
-from spark_hist_boost.cli.files.reading import read_table
-from spark_hist_boost.cli.files.spelling import Spelling
-from spark_hist_boost.cli.files.table import Kind, Layout, Request
+from spark_hist_boost.cli.io.reading import read_table
+from spark_hist_boost.cli.io.spelling import Spelling
+from spark_hist_boost.cli.io.table import Kind, Layout, Request
 from spark_hist_boost.cli.job import start_spark
 from spark_hist_boost.cli.labels import resolve_label
 from spark_hist_boost.cli.options import parse_train_options

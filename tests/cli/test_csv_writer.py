@@ -2,8 +2,8 @@ import csv
 
 from pyspark.ml.linalg import Vectors
 
-from spark_hist_boost.cli.files.csv_writer import write_csv
-from spark_hist_boost.cluster.storage import HadoopPath
+from spark_hist_boost.cli.io.csv_writer import write_csv
+from spark_hist_boost.spark.storage import HadoopPath
 
 
 def written(spark, rows, tmp_path):

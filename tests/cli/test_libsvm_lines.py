@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spark_hist_boost import InputError
-from spark_hist_boost.cli.files.libsvm_reader import LARGEST_INDEX, parse
+from spark_hist_boost.cli.io.libsvm_reader import LARGEST_INDEX, parse
 
 NUMBERS = st.floats(allow_nan=False)
 ROWS = st.lists(st.tuples(NUMBERS, st.dictionaries(st.integers(0, LARGEST_INDEX), NUMBERS)))

@@ -10,8 +10,8 @@ import pytest
 
 from spark_hist_boost import HistBoostRegressionModel
 from spark_hist_boost.cli import predict, train
-from spark_hist_boost.cli.files.reading import read_table
-from spark_hist_boost.cli.files.table import Kind, Layout, Request
+from spark_hist_boost.cli.io.reading import read_table
+from spark_hist_boost.cli.io.table import Kind, Layout, Request
 from tests.frames import in_zone
 from tests.ml.test_saved_schema import ROWS, SAVED, recorded
 

@@ -8,7 +8,7 @@ from spark_hist_boost import InputError
 from spark_hist_boost.cli.doubts import refuse_doubtful
 from spark_hist_boost.cli.estimators import make_estimator
 from spark_hist_boost.cli.features import account_for_columns, choose_features
-from spark_hist_boost.cli.files.table import Kind, Table
+from spark_hist_boost.cli.io.table import Kind, Table
 from spark_hist_boost.cli.labels import resolve_label
 from spark_hist_boost.cli.options import parse_train_options
 from spark_hist_boost.cli.preparing import prepared

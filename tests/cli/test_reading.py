@@ -4,9 +4,9 @@ import math
 import pytest
 
 from spark_hist_boost import InputError
-from spark_hist_boost.cli.files.reading import read_table
-from spark_hist_boost.cli.files.spelling import Spelling
-from spark_hist_boost.cli.files.table import Kind, Layout, Request
+from spark_hist_boost.cli.io.reading import read_table
+from spark_hist_boost.cli.io.spelling import Spelling
+from spark_hist_boost.cli.io.table import Kind, Layout, Request
 
 
 @pytest.fixture

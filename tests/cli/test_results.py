@@ -9,7 +9,7 @@ import pytest
 from spark_hist_boost import InputError
 from spark_hist_boost.cli import predict, train
 from spark_hist_boost.cli.results import input_of, writing_results
-from spark_hist_boost.cluster.storage import HadoopPath
+from spark_hist_boost.spark.storage import HadoopPath
 from tests.processes import ROOT
 
 FIRST_VERSION = ROOT / "tests/cli/saved/format-1"

@@ -9,8 +9,8 @@ from spark_hist_boost import InputError
 from spark_hist_boost.collective import checkpoints as module
 from spark_hist_boost.collective.checkpoints import FILE_NAMES, Checkpoints
 from spark_hist_boost.losses.classification import LogisticLoss
-from tests.cluster.faults import after_iteration
 from tests.linear.local import fit_linear, linear_sample
+from tests.spark.faults import after_iteration
 from tests.trees.variants import NAMES, fit_variant, variant
 
 SAVED = Path(__file__).parent / "saved" / "format-1"

@@ -13,9 +13,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from spark_hist_boost.collective.communicator import Network, core_of, narrowed, partners, widened
 from spark_hist_boost.collective.local import LocalTransport, Post
 from spark_hist_boost.collective.message import add_into, size_of
-from spark_hist_boost.collective.network import Network, core_of, narrowed, partners, widened
 from tests.local import fit, sample, workers
 
 

@@ -63,12 +63,12 @@ def test_answering_each_request_twice_is_harmless(data, undisturbed):
 @pytest.mark.parametrize("method", [{}, {"tree_learner": "column"}, {"split_method": "exact"}])
 def test_a_shard_can_be_rebuilt_before_any_round(data, method):
     class Forgetful(LocalTransport):
-        def start(self, program, snapshot):
-            super().start(program, snapshot)
+        def start(self, strategy, snapshot):
+            super().start(strategy, snapshot)
             self.snapshot = snapshot
 
         def gather(self, request):
-            self._workers = self._deal(self._program, 1)
+            self._workers = self._deal(self._strategy, 1)
             self._workers[0].restore(self.snapshot())
             super().gather(request)  # answering twice is harmless
             return super().gather(request)

@@ -57,8 +57,8 @@ class Faulty(LocalTransport):
         self.costs = Costs(choose([0, 1e-4, 1]), count, choose([1, 1 << 20]), choose([False, True]))
         self._schedule, self._asked = schedule, []
 
-    def start(self, program, snapshot):
-        super().start(program, snapshot)
+    def start(self, strategy, snapshot):
+        super().start(strategy, snapshot)
         self._snapshot = snapshot
 
     def ask(self, request):
@@ -79,7 +79,7 @@ class Faulty(LocalTransport):
             case "slow":
                 worker.answer = partial(after_a_pause, worker.answer)
             case "kill worker":
-                new = self._deal(self._program, len(self._workers))[self._workers.index(worker)]
+                new = self._deal(self._strategy, len(self._workers))[self._workers.index(worker)]
                 new.restore(self._snapshot())
                 worker._shards = new._shards
         result = super().ask(request)
@@ -110,9 +110,9 @@ def test_every_schedule_ends_with_the_same_model(name, tmp_path, monkeypatch):
     settings = TreeSettings(**usual | LEARNERS[name], min_instances_per_node=3)
     dataset, made = chunked(*wide_sample(200, 12, classes=2), parts=2), []
     monkeypatch.setattr("tests.local.TreeLearner", lambda *a: made.extend(a) or TreeLearner(*a))
-    learner, blocks, tally = prepare(dataset, settings, classify=True, categorical=[4])
+    learner, blocks, row_checksum = prepare(dataset, settings, classify=True, categorical=[4])
     expected = Fit(
-        learner, train(learner, learner.program, lambda _: LocalTransport(blocks), tally)
+        learner, train(learner, learner.strategy, lambda _: LocalTransport(blocks), row_checksum)
     )
 
     def survive(schedule):
@@ -120,7 +120,7 @@ def test_every_schedule_ends_with_the_same_model(name, tmp_path, monkeypatch):
             learner, files = TreeLearner(*made), [tmp_path / own for own in FILE_NAMES]
             route, saving = lambda _: Faulty(blocks, schedule), Checkpoints(files, 1, {})
             try:
-                return Fit(learner, train(learner, learner.program, route, tally, saving))
+                return Fit(learner, train(learner, learner.strategy, route, row_checksum, saving))
             except DriverKilled:
                 continue
 

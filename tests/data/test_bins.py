@@ -2,12 +2,11 @@ import numpy as np
 import pytest
 
 from spark_hist_boost import InputError
-from spark_hist_boost.data import categories
+from spark_hist_boost.data import features
 from spark_hist_boost.data.binning import find_bins
+from spark_hist_boost.data.blocks import RowCoder
 from spark_hist_boost.data.labels import LabelMean
-from spark_hist_boost.data.profile import Profiler
-from spark_hist_boost.data.row_coder import RowCoder
-from spark_hist_boost.data.survey import Schema, Surveyor
+from spark_hist_boost.data.stats import Profiler, Schema, StatsCollector
 from tests.local import chunked
 
 ROWS = 40_000
@@ -28,9 +27,9 @@ SHAPES = {
 
 def binned(x, max_bins=255, min_rows=1, categorical=(), **layout):
     dataset, schema = chunked(x, **layout), Schema(categorical=categorical)
-    surveyor = Surveyor(schema, LabelMean, Profiler(categorical, max_bins))
-    survey = surveyor.conclude(dataset.aggregate(surveyor))
-    bins = find_bins(dataset, survey, schema, max_bins, min_rows, 10)
+    collector = StatsCollector(schema, LabelMean, Profiler(categorical, max_bins))
+    stats = collector.conclude(dataset.aggregate(collector))
+    bins = find_bins(dataset, stats, schema, max_bins, min_rows, 10)
     return bins, np.vstack(
         [b.by_row["bins"] for rows in dataset for b in bins.blocks(rows, RowCoder())]
     )
@@ -99,6 +98,6 @@ def test_a_category_that_is_no_whole_number_is_refused(value):
 
 
 def test_a_column_of_ids_is_refused_as_a_category(monkeypatch):
-    monkeypatch.setattr(categories, "MAX_DISTINCT", 50)
+    monkeypatch.setattr(features, "MAX_DISTINCT", 50)
     with pytest.raises(InputError, match=r"'f0' has over .* categories"):
         binned(np.arange(100.0)[:, None], categorical=[0], parts=4)

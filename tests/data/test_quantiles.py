@@ -4,8 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spark_hist_boost.data.quantiles import find_quantiles, sketch_within
-from spark_hist_boost.data.sketch import merge_sketches
+from spark_hist_boost.data.sketch import find_quantiles, merge_sketches, sketch_within
 
 values = st.one_of(
     st.floats(-1e300, 1e300, allow_subnormal=False), st.floats(1, 1.001), st.integers(-2, 2)

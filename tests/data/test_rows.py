@@ -59,7 +59,7 @@ def test_dealing_keeps_equal_rows_together_and_numbering_tells_them_apart():
     hashes = np.random.default_rng(0).integers(0, 300, 3000).astype(np.uint64)
     lengths = (hashes % 4).astype(np.uint32)
     block = ArrayBlock({HASHES: hashes, LENGTHS: lengths}, {"cells": hashes.repeat(lengths)})
-    hands = block.deal(3, salt=0)
+    hands = block.hash_partition(3, salt=0)
     assert sum(len(set(hand.by_row[HASHES])) for hand in hands) == len(set(hashes))
     for hand in hands:
         assert hand.row_count > 700

@@ -8,10 +8,10 @@ from scipy.special import logsumexp
 from spark_hist_boost.collective.local import LocalTransport
 from spark_hist_boost.collective.loop import Traffic
 from spark_hist_boost.data.labels import ClassWeights
-from spark_hist_boost.data.survey import Schema, Surveyor
+from spark_hist_boost.data.stats import Schema, StatsCollector
 from spark_hist_boost.linear.fitting import LogisticFit
-from spark_hist_boost.linear.moments import MomentFinder
 from spark_hist_boost.linear.problem import LinearSettings
+from spark_hist_boost.linear.space import MomentFinder
 from tests.local import chunked
 
 
@@ -42,18 +42,18 @@ def fit_linear(
     x, y, *, transport=LocalTransport, layout=None, multinomial=False, checkpoints=None, **settings
 ):
     """`layout` is the arguments of `chunked`."""
-    dataset, surveyor = (
+    dataset, collector = (
         chunked(x, y, **layout or {}),
-        Surveyor(Schema(), ClassWeights, MomentFinder()),
+        StatsCollector(Schema(), ClassWeights, MomentFinder()),
     )
-    survey = surveyor.conclude(dataset.aggregate(surveyor))
+    stats = collector.conclude(dataset.aggregate(collector))
     multinomial = multinomial or y.max() > 1
-    fit = LogisticFit(LinearSettings(**settings), survey, Schema(), multinomial=multinomial)
+    fit = LogisticFit(LinearSettings(**settings), stats, Schema(), multinomial=multinomial)
     blocks = dataset.flat_map(fit.to_blocks)
     traffic = fit.train(lambda _: transport(blocks), checkpoints)
     found = fit.coefficients()
     matrix = np.zeros((len(found.intercepts), x.shape[1]))
-    matrix[:, found.slots // (survey.width // x.shape[1])] = found.values.T
+    matrix[:, found.slots // (stats.width // x.shape[1])] = found.values.T
     return LinearFit(matrix, found.intercepts, fit.objective_history, traffic, fit.converged)
 
 

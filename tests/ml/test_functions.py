@@ -1,6 +1,6 @@
 from functools import partial
 
-from spark_hist_boost.ml.functions import fingerprint
+from spark_hist_boost.spark.functions import fingerprint
 
 
 def scaled(factor):

@@ -4,7 +4,7 @@ import pytest
 from spark_hist_boost import HistBoostClassifier, HistBoostRegressor, InputError
 from spark_hist_boost.losses.metrics import loss_metric
 from spark_hist_boost.losses.regression import SquaredLoss
-from spark_hist_boost.trees.train import limits
+from spark_hist_boost.trees.train import settings
 from tests.local import fit, sample
 
 
@@ -29,7 +29,7 @@ def test_too_large_a_model_is_refused_before_any_tree():
 
 
 def test_early_stopping_that_never_comes_meets_the_limit_too(monkeypatch):
-    monkeypatch.setattr(limits, "MOST_NODES", 100)
+    monkeypatch.setattr(settings, "MOST_NODES", 100)
     validation = {"held_out": np.arange(2000) % 4 == 0, "metrics": [loss_metric(SquaredLoss())]}
     with pytest.raises(InputError, match="the most is 100"):
         fit(*sample(), max_iter=50, max_leaves=8, early_stopping_rounds=5, **validation)

@@ -14,7 +14,7 @@ from spark_hist_boost import (
     FetchPushLogisticRegressionModel,
     InputError,
 )
-from spark_hist_boost.ml.logistic_model import largest_coefficients
+from spark_hist_boost.ml.logistic import largest_coefficients
 from tests.frames import column, frame, halves, sparse_rows, vector_rows
 from tests.linear.local import linear_sample
 

@@ -6,7 +6,7 @@ import pytest
 from pyspark.sql import functions as sql
 
 from spark_hist_boost import HistBoostClassifier, InputError
-from spark_hist_boost.ml import preparation
+from spark_hist_boost.ml import fitting
 from tests.frames import same_trees, sample_frame
 
 
@@ -25,11 +25,11 @@ def test_a_grid_reads_and_bins_once(spark, monkeypatch, execution):
         read.add(1)
         return label
 
-    def find_bins(*arguments, original=preparation.find_bins, **named):
+    def find_bins(*arguments, original=fitting.find_bins, **named):
         calls["bins"] += 1
         return original(*arguments, **named)
 
-    monkeypatch.setattr(preparation, "find_bins", find_bins)
+    monkeypatch.setattr(fitting, "find_bins", find_bins)
     estimator = HistBoostClassifier(maxIter=2, maxLeaves=4, execution=execution, numWorkers=2)
     grid = [{estimator.maxLeaves: 3}, {estimator.subsamplingRate: 0.5}, {estimator.stepSize: 1.0}]
     label = sql.udf(counted, "double", useArrow=False)("label")

@@ -14,9 +14,10 @@ import pytest
 import scipy.sparse
 from pyspark.ml.linalg import Vectors
 
-from spark_hist_boost.data.categories import find_categories
+from spark_hist_boost.data.features import find_categories
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.serving import local, zones
+from spark_hist_boost.serving import cells as zones
+from spark_hist_boost.serving import local
 from spark_hist_boost.serving.conversion import FeatureReader
 from spark_hist_boost.serving.schema import CellFormat, InputColumn, Inputs, InputSchema, Kind
 

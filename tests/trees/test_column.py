@@ -70,7 +70,7 @@ def laid_out(x, y, count, **params):
     learner, blocks, _ = prepare(chunked(x, y, parts=3, sparse=True), TreeSettings(**params))
     stores = [{} for _ in range(count)]
     for hand, store in enumerate(stores):
-        learner.program.lay_out([block.deal(count, 0)[hand] for block in blocks], store)
+        learner.strategy.lay_out([block.hash_partition(count, 0)[hand] for block in blocks], store)
     return stores
 
 
@@ -110,8 +110,8 @@ def test_a_round_moves_about_a_bit_a_row():
 def test_fewer_workers_take_over_after_a_loss(method, lost_after, can_link):
     params = {"max_iter": 40, "max_leaves": 8, **SAMPLED, **method}
     x, y = wide_sample(600, 100)
-    learner, blocks, tally = prepare(chunked(x, y, parts=2), TreeSettings(**params))
-    hands = [hand for block in blocks for hand in block.deal(3, 0)]
+    learner, blocks, row_checksum = prepare(chunked(x, y, parts=2), TreeSettings(**params))
+    hands = [hand for block in blocks for hand in block.hash_partition(3, 0)]
     snapshots = []
 
     class Failing(LocalTransport):
@@ -124,7 +124,7 @@ def test_fewer_workers_take_over_after_a_loss(method, lost_after, can_link):
         snapshots.append(learner.snapshot())
         return LocalTransport(hands, 2) if loss else Failing(blocks, 3, can_link=can_link)
 
-    train(learner, learner.program, route, tally)
+    train(learner, learner.strategy, route, row_checksum)
     assert learner.ensemble().nodes == fit(x, y, **params).learner.ensemble().nodes
     assert (snapshots[1]["saved_after"] > 0) == (lost_after == 30)
     assert learner.snapshot()["bitmaps"].nbytes < 9 * len(x)
@@ -132,16 +132,18 @@ def test_fewer_workers_take_over_after_a_loss(method, lost_after, can_link):
 
 @pytest.mark.parametrize("can_link", [False, True])
 def test_a_block_that_one_worker_lacks_is_an_error(can_link):
-    learner, blocks, tally = prepare(chunked(*sample(), parts=2), TreeSettings(**EXACT))
+    learner, blocks, row_checksum = prepare(chunked(*sample(), parts=2), TreeSettings(**EXACT))
 
     class Lossy(LocalTransport):
-        def _deal(self, program, count):
-            whole = super()._deal(program, count)
+        def _deal(self, strategy, count):
+            whole = super()._deal(strategy, count)
             self._blocks = blocks.chunks[:1]
-            return [whole[0], super()._deal(program, count)[1]]
+            return [whole[0], super()._deal(strategy, count)[1]]
 
     with pytest.raises(FitError, match="not deterministic"):
-        train(learner, learner.program, lambda _: Lossy(blocks, 2, can_link=can_link), tally)
+        train(
+            learner, learner.strategy, lambda _: Lossy(blocks, 2, can_link=can_link), row_checksum
+        )
 
 
 def test_rows_with_the_same_hash_are_in_one_order_on_all_workers():

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from spark_hist_boost.trees.hist import dense, partition
 from spark_hist_boost.trees.hist.batch import BUILDS, Batch
-from spark_hist_boost.trees.hist.packing import Packing, columns_from
+from spark_hist_boost.trees.hist.layout import Packing, columns_from
 
 
 def builder(bins, starts, pairs, wanted_starts, *, in_words):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from spark_hist_boost import InputError
-from spark_hist_boost.losses.custom import PythonLoss
+from spark_hist_boost.losses.loss import PythonLoss
 from spark_hist_boost.losses.ranking import LambdaRank
 from spark_hist_boost.losses.regression import (
     AbsoluteLoss,

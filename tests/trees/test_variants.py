@@ -37,8 +37,8 @@ def failing(*rounds, can_link=False):
 class Forgetful(LocalTransport):
     """Rebuilds its shards before every round, as `jobs` may have to."""
 
-    def start(self, program, snapshot):
-        super().start(program, snapshot)
+    def start(self, strategy, snapshot):
+        super().start(strategy, snapshot)
         self._snapshot = snapshot
 
     def ask(self, request):

@@ -42,7 +42,7 @@ def test_a_vote_depends_on_the_workers_alone():
 
         def gather(self, request):
             for worker in self._workers:
-                worker._shards[0] = self._program.shard(worker._shards[0]._store)
+                worker._shards[0] = self._strategy.shard(worker._shards[0]._store)
             super().gather(request)
             return super().gather(request)
 

@@ -10,13 +10,14 @@ from hypothesis import strategies as st
 
 from spark_hist_boost import FitError
 from spark_hist_boost.collective.local import LocalTransport
-from spark_hist_boost.data import bins, profile
+from spark_hist_boost.data import binning, stats
 from spark_hist_boost.steps import bind
 from spark_hist_boost.trees.hist import pool
 from spark_hist_boost.trees.hist.batch import SEARCHES, Batch
 from spark_hist_boost.trees.hist.histogram import COUNT, merge_cells
 from spark_hist_boost.trees.hist.layout import KEY, LIMIT, Share, column_hashes
-from spark_hist_boost.trees.train import nodes, sampling, scored_rows
+from spark_hist_boost.trees.train import grower as nodes
+from spark_hist_boost.trees.train import sampling, scored_rows
 from spark_hist_boost.trees.train.grower import Grower
 from spark_hist_boost.trees.train.settings import TreeSettings
 from tests.local import chunked, fit, prepare, wide_sample, workers
@@ -41,15 +42,15 @@ def test_sparse_storage_and_shared_columns_give_the_plain_model(
     params = params | {"max_iter": 3, "min_instances_per_node": min_rows}
     train = partial(fit, classify=classes > 0, categorical=categorical, **params)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(bins, "_FEW_COLUMNS", 10**6)
-        patch.setattr(profile, "_NARROW", 10**6)
+        patch.setattr(binning, "_FEW_COLUMNS", 10**6)
+        patch.setattr(stats, "_NARROW", 10**6)
         plain = train(x, y)
     order = np.random.default_rng(seed).permutation(len(x))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(bins, "_FEW_COLUMNS", 0)
+        patch.setattr(binning, "_FEW_COLUMNS", 0)
         wide = train(x[order], y[order], parts=3, sparse=True, transport=transport)
-    assert wide.learner.program.problem.layout.has_sparse
-    assert not plain.learner.program.problem.layout.has_sparse
+    assert wide.learner.strategy.problem.layout.has_sparse
+    assert not plain.learner.strategy.problem.layout.has_sparse
     assert wide.same_as(plain)
     np.testing.assert_array_equal(wide.scores(x, sparse=True), plain.scores(x))
 
@@ -60,7 +61,7 @@ def test_sparse_trees_are_lightgbms():
     ours = fit(x, y, sparse=True, max_iter=3, max_leaves=12, min_instances_per_node=3)
     exact = {"min_data_in_bin": 1, "enable_bundle": False, "verbosity": -1, "num_leaves": 12}
     theirs = lightgbm.train(exact | {"min_data_in_leaf": 3}, lightgbm.Dataset(x, y), 3)
-    assert ours.learner.program.problem.layout.has_sparse
+    assert ours.learner.strategy.problem.layout.has_sparse
     np.testing.assert_allclose(ours.scores(x, sparse=True)[0], theirs.predict(x), atol=1e-5)
 
 

@@ -9,7 +9,7 @@ from pyspark.sql import DataFrame
 
 from spark_hist_boost.cli.holdout import sampled
 from spark_hist_boost.cli.names import column, unused_name
-from spark_hist_boost.ml.logistic_model import largest_coefficients
+from spark_hist_boost.ml.logistic import largest_coefficients
 
 SCORED_ROWS, EXPLAINED_ROWS = 20_000, 300
 _MOST_FEATURES = 15

@@ -1,1 +1,1 @@
-"""Trees on a GPU. Only `program.py` can be imported without the `cuda` extra."""
+"""Trees on a GPU. Only `strategy.py` can be imported without the `cuda` extra."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from spark_hist_boost.data.bins import Bins, bin_of_value
+from spark_hist_boost.data.binning import Bins, bin_of_value
 from spark_hist_boost.data.features import Features
 from spark_hist_boost.data.matrix import DenseMatrix
 from spark_hist_boost.trees.cuda import card

@@ -59,11 +59,11 @@ def _one_output(formula: Any) -> Any:
         shape: float,
         weight: float,
         rounding: tuple,
-        pairs: Any,
+        gradient_pairs: Any,
         own: Any,
     ) -> float:
         gradient, hessian, loss = formula(scores[0], label, shape)
-        _keep((gradient, hessian), weight, rounding, pairs[0], own)
+        _keep((gradient, hessian), weight, rounding, gradient_pairs[0], own)
         return loss
 
     return derive_row
@@ -71,7 +71,13 @@ def _one_output(formula: Any) -> Any:
 
 @device_function
 def _many_classes(
-    scores: Any, label: float, _: float, weight: float, rounding: tuple, pairs: Any, own: Any
+    scores: Any,
+    label: float,
+    _: float,
+    weight: float,
+    rounding: tuple,
+    gradient_pairs: Any,
+    own: Any,
 ) -> float:
     """The sums run in the order of `classification.softmax`."""
     peak, total = scores[0], 0.0
@@ -81,7 +87,7 @@ def _many_classes(
         total += _exp(scores[output] - peak)
     for output in range(len(scores)):
         terms = _class_terms(_exp(scores[output] - peak) / total, label == output, len(scores))
-        _keep(terms, weight, rounding, pairs[output], own)
+        _keep(terms, weight, rounding, gradient_pairs[output], own)
     return peak + _log(total) - scores[int(label)]
 
 
@@ -95,7 +101,7 @@ def deriving_kernel(kind: type) -> Any:
         derive_row = _many_classes
 
     @cuda.jit(**_AS_TESTED)
-    def derive(
+    def compute_gradients(
         scores: Any,
         labels: Any,
         weights: Any,
@@ -103,7 +109,7 @@ def deriving_kernel(kind: type) -> Any:
         factors: tuple,
         keys: Any,
         turn: int,
-        pairs: Any,
+        gradient_pairs: Any,
         sums: Any,
     ) -> None:
         """For as many rows as there are labels. A single weight stands for all."""
@@ -114,7 +120,7 @@ def deriving_kernel(kind: type) -> Any:
             weight = weights[min(row, len(weights) - 1)]
             rounding = factors[0], factors[1], _dither(keys[row], turn) if len(keys) else 0.0
             loss = derive_row(
-                scores[:, row], labels[row], shape, weight, rounding, pairs[:, row], own
+                scores[:, row], labels[row], shape, weight, rounding, gradient_pairs[:, row], own
             )
             _add_magnitude(times(loss, weight), own, 2 * DIGITS)
         for word in range(SUM_WORDS):
@@ -123,4 +129,4 @@ def deriving_kernel(kind: type) -> Any:
             elif own[word]:
                 cuda.atomic.add(sums, word, own[word])
 
-    return derive
+    return compute_gradients

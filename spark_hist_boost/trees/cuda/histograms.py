@@ -18,7 +18,9 @@ WINDOW = 2448  # bins of five words: the 48 KB that a block gets on every card
 _LOW, _COUNT, _WORDS = 0xFFFFFFFF, 4, 5
 
 
-def build(runs: np.ndarray, starts: np.ndarray, bins: Any, order: Any, pairs: Any) -> np.ndarray:
+def build(
+    runs: np.ndarray, starts: np.ndarray, bins: Any, order: Any, gradient_pairs: Any
+) -> np.ndarray:
     """int64 (runs, bins, 3). All runs are of one tree, whose columns have these starts."""
     drawn = np.flatnonzero(np.diff(starts))
     starts = np.append(starts[drawn], starts[-1])
@@ -27,7 +29,9 @@ def build(runs: np.ndarray, starts: np.ndarray, bins: Any, order: Any, pairs: An
     out = cuda.device_array(len(runs) * int(starts[-1]) * 3, np.int64)
     card.launch(clear, 1, len(out), out)
     layout = map(cuda.to_device, (np.column_stack(spans), drawn, starts))
-    launch_on_runs(add_rows, runs.repeat(len(firsts), axis=0), order, bins, pairs, *layout, out)
+    launch_on_runs(
+        add_rows, runs.repeat(len(firsts), axis=0), order, bins, gradient_pairs, *layout, out
+    )
     return out.copy_to_host().reshape(len(runs), -1, 3)
 
 
@@ -50,7 +54,14 @@ def _hand_in(words: Any, cells: int, out: Any, first: int) -> None:
 
 @cuda.jit
 def add_rows(
-    runs: Any, order: Any, bins: Any, pairs: Any, spans: Any, columns: Any, starts: Any, out: Any
+    runs: Any,
+    order: Any,
+    bins: Any,
+    gradient_pairs: Any,
+    spans: Any,
+    columns: Any,
+    starts: Any,
+    out: Any,
 ) -> None:
     """`runs` repeats a node for each window, and `spans` has the columns that reach into each."""
     words = cuda.shared.array((_WORDS, WINDOW), np.uint32)
@@ -66,7 +77,7 @@ def add_rows(
     own = first + cuda.threadIdx.x % (last - first)  # neighbours would meet in a few-valued column
     for place in range(start + first_item(), stop, item_step()):
         row = order[tree, place]
-        gradient, hessian = pairs[tree, row, 0], pairs[tree, row, 1]
+        gradient, hessian = gradient_pairs[tree, row, 0], gradient_pairs[tree, row, 1]
         for _ in range(last - first):
             own = own + 1 if own + 1 < last else first
             cell = starts[own] + bins[row, columns[own]] - window * WINDOW

@@ -67,7 +67,7 @@ class GpuShard(TreeShard):
         with card.using(self._address):
             for tree in np.unique(runs[:, 0]):
                 places, starts = np.flatnonzero(runs[:, 0] == tree), self.layouts.starts[tree]
-                arrays = self._bins, self._order.rows, self._rows.pairs
+                arrays = self._bins, self._order.rows, self._rows.gradient_pairs
                 built = histograms.build(runs[places], starts, *arrays)
                 out.dense[places, : starts[-1]] = built
                 out.totals[places] = built[:, : starts[starts > 0][0]].sum(axis=1)

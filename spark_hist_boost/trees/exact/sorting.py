@@ -13,10 +13,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from spark_hist_boost.collective.roles import Store
+from spark_hist_boost.data.arrays import run_bounds
 from spark_hist_boost.data.column_blocks import ColumnBlock
-from spark_hist_boost.data.runs import run_bounds
 from spark_hist_boost.errors import FitError
-from spark_hist_boost.trees.hist.packing import Packing
+from spark_hist_boost.trees.hist.layout import Packing
 
 RANK_SHIFT = np.uint64(32)
 STRETCHES = 256

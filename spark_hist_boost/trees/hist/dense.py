@@ -18,8 +18,7 @@ from spark_hist_boost.steps import Step, bind
 from spark_hist_boost.trees.hist.batch import BUILDS, Batch
 from spark_hist_boost.trees.hist.gain import NOTHING, Sums, plus
 from spark_hist_boost.trees.hist.histogram import COUNT, GRADIENT, HESSIAN, Histograms
-from spark_hist_boost.trees.hist.layout import first_from
-from spark_hist_boost.trees.hist.packing import SLAB, Packing
+from spark_hist_boost.trees.hist.layout import SLAB, Packing, first_from
 from spark_hist_boost.trees.hist.partition import START, STOP, TREE, NodeRows
 
 _LANES = 4  # of a vector
@@ -82,7 +81,7 @@ def sum_totals(rows: NodeRows, batch: Batch, starts: np.ndarray, out: Histograms
                 total = plus(total, out.dense[build], cell)
         else:
             for row in rows.order[tree, record[START] : record[STOP]]:
-                pair = rows.pairs[tree, row]
+                pair = rows.gradient_pairs[tree, row]
                 total = total[0] + pair[0], total[1] + pair[1], total[2] + 1
         out.totals[build, GRADIENT], out.totals[build, HESSIAN], out.totals[build, COUNT] = total
 
@@ -108,17 +107,17 @@ def _list_wanted(
 
 
 @helper
-def _row_at(slab: np.ndarray, rows: np.ndarray, pairs: np.ndarray, place: int) -> int:
+def _row_at(slab: np.ndarray, rows: np.ndarray, gradient_pairs: np.ndarray, place: int) -> int:
     ahead, width = uint64(rows[uint64(min(place + _AHEAD, len(rows) - 1))]), uint64(slab.shape[1])
     prefetch(slab, ahead * width)
     prefetch(slab, ahead * width + width - uint64(1))
-    prefetch(pairs, ahead * uint64(2))
+    prefetch(gradient_pairs, ahead * uint64(2))
     return uint64(rows[uint64(place)])
 
 
 @helper
-def _pair_of(pairs: np.ndarray, row: int) -> tuple[int, int]:
-    return int64(pairs.flat[row + row]), int64(pairs.flat[row + row + uint64(1)])
+def _pair_of(gradient_pairs: np.ndarray, row: int) -> tuple[int, int]:
+    return int64(gradient_pairs.flat[row + row]), int64(gradient_pairs.flat[row + row + uint64(1)])
 
 
 @helper
@@ -163,12 +162,15 @@ def _build_in_vectors(
     for build in range(batch.sizes[BUILDS]):
         record, out = nodes.records[batch.builds[build, 0]], built[build]
         rows = nodes.order[record[TREE], record[START] : record[STOP]]
-        pairs, starts = nodes.pairs[record[TREE]], all_starts[record[TREE], dense.first_place :]
+        gradient_pairs, starts = (
+            nodes.gradient_pairs[record[TREE]],
+            all_starts[record[TREE], dense.first_place :],
+        )
         for number in range(len(dense.slabs)):
             slab, first = dense.slabs[number], number * dense.slabs.shape[2]
             places = spare[: _list_wanted(first, slab.shape[1], members, bounds, starts, spare)]
             if len(places):
-                _add_vectors(slab, rows, pairs, places, cells)
+                _add_vectors(slab, rows, gradient_pairs, places, cells)
             for j in range(len(places)):
                 group = first + int64(places[j])
                 own = cells[j, : sizes[group] * _LANES]
@@ -179,13 +181,17 @@ def _build_in_vectors(
 
 @helper
 def _add_vectors(
-    slab: np.ndarray, rows: np.ndarray, pairs: np.ndarray, places: np.ndarray, cells: np.ndarray
+    slab: np.ndarray,
+    rows: np.ndarray,
+    gradient_pairs: np.ndarray,
+    places: np.ndarray,
+    cells: np.ndarray,
 ) -> None:
     never_inline()
     plain = _is_plain(places, cells, _LANES)
     for place in range(len(rows)):
-        row = _row_at(slab, rows, pairs, place)
-        _add_row(slab[row], places, plain, cells, (*_pair_of(pairs, row), 1, 0))
+        row = _row_at(slab, rows, gradient_pairs, place)
+        _add_row(slab[row], places, plain, cells, (*_pair_of(gradient_pairs, row), 1, 0))
 
 
 @helper
@@ -206,15 +212,18 @@ def _build_in_words(
     (members, bounds, factors, sizes), cells, spare = dense.packing, dense.cells, dense.places
     for build in range(batch.sizes[BUILDS]):
         record, out = nodes.records[batch.builds[build, 0]], built[build]
-        pairs, starts = nodes.pairs[record[TREE]], all_starts[record[TREE], dense.first_place :]
+        gradient_pairs, starts = (
+            nodes.gradient_pairs[record[TREE]],
+            all_starts[record[TREE], dense.first_place :],
+        )
         for number in range(len(dense.slabs)):
             slab, first = dense.slabs[number], number * dense.slabs.shape[2]
             places = spare[: _list_wanted(first, slab.shape[1], members, bounds, starts, spare)]
             rows = nodes.order[record[TREE], record[START] : record[STOP]]
             kept = 0  # it masks what `out` held before
             while len(places) and (len(rows) or not kept):
-                taken, is_lone = _add_words(slab, rows[:_MOST_ROWS], pairs, places, cells)
-                lone = _pair_of(pairs, uint64(rows[0])) if is_lone else (0, 0)
+                taken, is_lone = _add_words(slab, rows[:_MOST_ROWS], gradient_pairs, places, cells)
+                lone = _pair_of(gradient_pairs, uint64(rows[0])) if is_lone else (0, 0)
                 for j in range(len(places)):
                     group = first + int64(places[j])
                     own = cells[j, : sizes[group]]
@@ -227,14 +236,18 @@ def _build_in_words(
 
 @helper
 def _add_words(
-    slab: np.ndarray, rows: np.ndarray, pairs: np.ndarray, places: np.ndarray, cells: np.ndarray
+    slab: np.ndarray,
+    rows: np.ndarray,
+    gradient_pairs: np.ndarray,
+    places: np.ndarray,
+    cells: np.ndarray,
 ) -> tuple[int, bool]:
     """Returns how many rows fitted. A first row that is too large is *lone*: it is only counted."""
     never_inline()
     plain, gradient_room, hessian_room = _is_plain(places, cells, 1), _MOST_SUM, _MOST_SUM
     for place in range(len(rows)):
-        row = _row_at(slab, rows, pairs, place)
-        gradient, hessian = _pair_of(pairs, row)
+        row = _row_at(slab, rows, gradient_pairs, place)
+        gradient, hessian = _pair_of(gradient_pairs, row)
         gradient_room, hessian_room = gradient_room - abs(gradient), hessian_room - abs(hessian)
         if gradient_room | hessian_room < 0:
             if place == 0:

@@ -16,7 +16,7 @@ Sums = tuple[int, int, int]
 NOTHING: Sums = (0, 0, 0)
 
 
-class Rules(NamedTuple):
+class SplitParams(NamedTuple):
     gradient_unit: float  # the value of the integer 1
     hessian_unit: float
     min_rows: int
@@ -35,58 +35,64 @@ class Rules(NamedTuple):
 
 
 @helper
-def within(rules: Rules, node: Any) -> Rules:
-    return Rules(*(rules[:-2] + (node.low, node.high)))  # noqa: RUF005
+def within(params: SplitParams, node: Any) -> SplitParams:
+    return SplitParams(*(params[:-2] + (node.low, node.high)))  # noqa: RUF005
 
 
 @helper
-def leaf(sums: Sums, l2: float, rules: Rules) -> tuple[float, float]:
+def leaf(sums: Sums, l2: float, params: SplitParams) -> tuple[float, float]:
     """Its step within the bounds, and its score: twice what that step takes off the loss."""
-    gradient = sums[GRADIENT] * rules.gradient_unit
-    shrunk = math.copysign(max(abs(gradient) - rules.l1, 0.0), gradient)
-    curvature = sums[HESSIAN] * rules.hessian_unit + l2
+    gradient = sums[GRADIENT] * params.gradient_unit
+    shrunk = math.copysign(max(abs(gradient) - params.l1, 0.0), gradient)
+    curvature = sums[HESSIAN] * params.hessian_unit + l2
     best = -shrunk / curvature
-    if best < rules.low or best > rules.high:
-        step = min(max(best, rules.low), rules.high)
-        return step, -2.0 * (gradient * step + rules.l1 * abs(step)) - curvature * step * step
+    if best < params.low or best > params.high:
+        step = min(max(best, params.low), params.high)
+        return step, -2.0 * (gradient * step + params.l1 * abs(step)) - curvature * step * step
     return best, shrunk * shrunk / curvature
 
 
 @helper
-def direction_of(column: int, rules: Rules) -> int:
-    return rules.directions[column] if len(rules.directions) else 0
+def direction_of(column: int, params: SplitParams) -> int:
+    return params.directions[column] if len(params.directions) else 0
 
 
 @helper
-def children_score(left: Sums, total: Sums, l2: float, direction: int, rules: Rules) -> float:
+def children_score(
+    left: Sums, total: Sums, l2: float, direction: int, params: SplitParams
+) -> float:
     """Minus infinity if a child is too small, or if their steps do not go in the direction."""
     right = less(total, left)
-    least_hessian = min(left[HESSIAN], right[HESSIAN]) * rules.hessian_unit
+    least_hessian = min(left[HESSIAN], right[HESSIAN]) * params.hessian_unit
     least_rows = min(left[COUNT], right[COUNT])
-    if least_rows < rules.min_rows or least_hessian < rules.min_hessian or least_hessian + l2 <= 0:
+    if (
+        least_rows < params.min_rows
+        or least_hessian < params.min_hessian
+        or least_hessian + l2 <= 0
+    ):
         return -np.inf
-    left_step, left_score = leaf(left, l2, rules)
-    right_step, right_score = leaf(right, l2, rules)
+    left_step, left_score = leaf(left, l2, params)
+    right_step, right_score = leaf(right, l2, params)
     if left_step == right_step or direction * (right_step - left_step) < 0:
         return -np.inf
     return left_score + right_score
 
 
 @helper
-def may_beat(left: Sums, total: Sums, bar: float, rules: Rules) -> bool:
+def may_beat(left: Sums, total: Sums, bar: float, params: SplitParams) -> bool:
     """Never false if `children_score` is above `bar`. It takes no division and no branch.
 
     Hessians are divided by the node's own, so that no product overflows before a score would.
     """
-    unit = 1.0 / (total[HESSIAN] * rules.hessian_unit + rules.l2)  # the compiler hoists it
-    left_gradient = left[GRADIENT] * rules.gradient_unit
-    right_gradient = (total[GRADIENT] - left[GRADIENT]) * rules.gradient_unit
-    left_share = (left[HESSIAN] * rules.hessian_unit + rules.l2) * unit
-    right_share = ((total[HESSIAN] - left[HESSIAN]) * rules.hessian_unit + rules.l2) * unit
+    unit = 1.0 / (total[HESSIAN] * params.hessian_unit + params.l2)  # the compiler hoists it
+    left_gradient = left[GRADIENT] * params.gradient_unit
+    right_gradient = (total[GRADIENT] - left[GRADIENT]) * params.gradient_unit
+    left_share = (left[HESSIAN] * params.hessian_unit + params.l2) * unit
+    right_share = ((total[HESSIAN] - left[HESSIAN]) * params.hessian_unit + params.l2) * unit
     scaled = (
         left_gradient * left_gradient * right_share + right_gradient * right_gradient * left_share
     )
-    enough = min(left[COUNT], total[COUNT] - left[COUNT]) >= rules.min_rows
+    enough = min(left[COUNT], total[COUNT] - left[COUNT]) >= params.min_rows
     return enough & (scaled >= left_share * right_share * (bar / unit * _SLACK))
 
 
@@ -117,10 +123,10 @@ def is_larger(left: Sums, total: Sums) -> bool:
 
 
 @helper
-def bars(total: Sums, rules: Rules) -> tuple[float, float]:
+def bars(total: Sums, params: SplitParams) -> tuple[float, float]:
     """The parent's score, and the score that its children must exceed."""
-    parent = leaf(total, rules.l2, rules)[1]
-    return parent, parent + max(rules.min_gain, abs(parent) * _NOISE)
+    parent = leaf(total, params.l2, params)[1]
+    return parent, parent + max(params.min_gain, abs(parent) * _NOISE)
 
 
 @helper

@@ -32,7 +32,7 @@ def with_room(records: np.ndarray, nodes: int) -> np.ndarray:
 class NodeRows(NamedTuple):
     order: np.ndarray  # uint32 (trees, rows)
     records: np.ndarray
-    pairs: np.ndarray  # (trees, rows, 2): each row's gradient and hessian, as integers
+    gradient_pairs: np.ndarray  # (trees, rows, 2): each row's gradient and hessian, as integers
 
 
 class SplitList(NamedTuple):

@@ -14,7 +14,7 @@ from numba import int64, uint64
 from spark_hist_boost.collective.communicator import reserved
 from spark_hist_boost.compiled import helper, prefetch
 from spark_hist_boost.trees.hist.batch import BUILDS, NO_COLUMN, NO_NODE, SEARCHES, Batch, Splits
-from spark_hist_boost.trees.hist.gain import Rules
+from spark_hist_boost.trees.hist.gain import SplitParams
 from spark_hist_boost.trees.hist.histogram import (
     COLUMN_SHIFT,
     COUNT,
@@ -71,7 +71,7 @@ class Search(NamedTuple):
 
     batch: Batch
     pool: Pool
-    rules: Rules
+    params: SplitParams
     best: Splits  # of all kinds so far
     scores: np.ndarray  # (searches, ranks): these two rank the kind's best columns, for voting
     columns: np.ndarray

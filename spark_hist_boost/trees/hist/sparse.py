@@ -10,7 +10,7 @@ from numba import int64, uint64
 
 from spark_hist_boost.collective.roles import Store
 from spark_hist_boost.compiled import add_lanes, helper, kernel, lowest_bit, prefetch
-from spark_hist_boost.data.runs import offsets_of
+from spark_hist_boost.data.arrays import offsets_of
 from spark_hist_boost.trees.hist.batch import BUILDS, Batch
 from spark_hist_boost.trees.hist.dense import aligned_zeros
 from spark_hist_boost.trees.hist.histogram import COLUMN_SHIFT, COUNT, KEY, Histograms
@@ -57,11 +57,11 @@ def build_cells(
     """The sparse part of each histogram, for the columns that were drawn for its tree."""
     for build in range(batch.sizes[BUILDS]):
         record, first = rows.records[batch.builds[build, 0]], out.bounds[build]
-        own, pairs = (
+        own, gradient_pairs = (
             rows.order[record[TREE], record[START] : record[STOP]],
-            rows.pairs[record[TREE]],
+            rows.gradient_pairs[record[TREE]],
         )
-        _add_rows(sparse.offsets, sparse.cells, own, pairs, sparse.sums, sparse.touched)
+        _add_rows(sparse.offsets, sparse.cells, own, gradient_pairs, sparse.sums, sparse.touched)
         listed = sparse.listed[: _list_touched(sparse.touched, sparse.listed)]
         count = _collect(sparse.sums, listed, sparse.keys, draws[record[TREE]], out.cells[first:])
         out.bounds[build + 1] = first + count
@@ -121,7 +121,7 @@ def _add_rows(
     offsets: np.ndarray,
     cells: np.ndarray,
     rows: np.ndarray,
-    pairs: np.ndarray,
+    gradient_pairs: np.ndarray,
     sums: np.ndarray,
     touched: np.ndarray,
 ) -> None:
@@ -131,11 +131,11 @@ def _add_rows(
     for i in range(len(rows)):
         prefetch(offsets, uint64(rows[min(i + 2 * _AHEAD, len(rows) - 1)]))
         ahead = uint64(rows[min(i + _AHEAD, len(rows) - 1)])
-        prefetch(pairs, ahead * uint64(2))
+        prefetch(gradient_pairs, ahead * uint64(2))
         for line in range(uint64(3)):
             prefetch(cells, uint64(offsets[ahead]) + uint64(16) * line)
         row = uint64(rows[i])
-        lanes = (int64(pairs[row, 0]), int64(pairs[row, 1]), 1, 0)
+        lanes = (int64(gradient_pairs[row, 0]), int64(gradient_pairs[row, 1]), 1, 0)
         own = range(uint64(offsets[row]), uint64(offsets[row + uint64(1)]))
         if distant:
             ahead = uint64(rows[min(i + 1, len(rows) - 1)])

@@ -13,12 +13,10 @@ import pyarrow as pa
 from numba import uint64
 
 from spark_hist_boost.compiled import at_most_mask, fill_where, helper, kernel, lowest_bit
+from spark_hist_boost.data.arrays import SlotIndex, offsets_of
 from spark_hist_boost.data.features import Features
 from spark_hist_boost.data.matrix import DenseMatrix, Entries
-from spark_hist_boost.data.runs import offsets_of
-from spark_hist_boost.data.slots import SlotIndex
-from spark_hist_boost.trees.model.conventions import Conventions
-from spark_hist_boost.trees.model.ensemble import LEAF, Ensemble
+from spark_hist_boost.trees.model.ensemble import LEAF, Conventions, Ensemble
 
 _WORD = 64
 

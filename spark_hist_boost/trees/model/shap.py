@@ -16,8 +16,8 @@ import numpy as np
 from numba import uint64
 
 from spark_hist_boost.compiled import kernel
+from spark_hist_boost.data.arrays import offsets_of
 from spark_hist_boost.data.features import Features
-from spark_hist_boost.data.runs import offsets_of
 from spark_hist_boost.trees.model.ensemble import LEAF, Ensemble
 from spark_hist_boost.trees.model.predictor import Predictor
 

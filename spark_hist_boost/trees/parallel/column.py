@@ -12,9 +12,9 @@ import numpy as np
 
 from spark_hist_boost.collective.message import Message
 from spark_hist_boost.collective.roles import Store
+from spark_hist_boost.data.arrays import offsets_of
 from spark_hist_boost.data.blocks import LENGTHS, ArrayBlock
 from spark_hist_boost.data.column_blocks import ColumnBlock, joined
-from spark_hist_boost.data.runs import offsets_of
 from spark_hist_boost.steps import Step, bind
 from spark_hist_boost.trees.exact.sorting import lay_out_sorted
 from spark_hist_boost.trees.hist.batch import (
@@ -25,15 +25,14 @@ from spark_hist_boost.trees.hist.batch import (
     better_splits,
     for_one_worker,
 )
-from spark_hist_boost.trees.hist.gain import Rules
+from spark_hist_boost.trees.hist.gain import SplitParams
 from spark_hist_boost.trees.hist.partition import find_sides, ranges_of, split_marked
 from spark_hist_boost.trees.parallel.local_search import SEARCHING, SearchingShard, search_question
-from spark_hist_boost.trees.train.booster import Shards, Strategy
-from spark_hist_boost.trees.train.cpu_shard import lay_out_columns
+from spark_hist_boost.trees.train.booster import Shards, SplitFinder
 from spark_hist_boost.trees.train.grower import Grower
 from spark_hist_boost.trees.train.problem import Problem
 from spark_hist_boost.trees.train.protocol import Partitions, Request
-from spark_hist_boost.trees.train.shard import lay_out_state
+from spark_hist_boost.trees.train.shard import lay_out_columns, lay_out_state
 
 _SIDES = "sides"  # the prefix of a searched node's bitmap, by its place in the batch
 
@@ -103,12 +102,12 @@ def elect(first: Message, second: Message) -> Message:
     return merged
 
 
-class ColumnParallel(Strategy):
+class ColumnParallel(SplitFinder):
     def __init__(self, problem: Problem, grower: Grower, shards: Shards) -> None:
         self._grower, self._shards = grower, shards
         self.best = Splits.stacked(for_one_worker, grower.pace.capacity, problem.layout.mask_bytes)
 
-    def steps(self, rules: Rules, scale: np.ndarray) -> list[Step]:
+    def steps(self, params: SplitParams, scale: np.ndarray) -> list[Step]:
         return [self._elect]
 
     def _elect(self) -> None:

@@ -14,8 +14,7 @@ from spark_hist_boost.collective.communicator import Communicator
 from spark_hist_boost.collective.message import Message
 from spark_hist_boost.collective.roles import Store
 from spark_hist_boost.compiled import helper
-from spark_hist_boost.data.blocks import ArrayBlock, concatenate
-from spark_hist_boost.data.row_coder import needs_ordering, row_order
+from spark_hist_boost.data.blocks import ArrayBlock, concatenate, needs_ordering, row_order
 from spark_hist_boost.steps import Step, bind
 from spark_hist_boost.trees.hist.batch import (
     BUILDS,
@@ -25,16 +24,15 @@ from spark_hist_boost.trees.hist.batch import (
     better_splits,
     for_one_worker,
 )
-from spark_hist_boost.trees.hist.gain import Rules
+from spark_hist_boost.trees.hist.gain import SplitParams
 from spark_hist_boost.trees.hist.histogram import Histograms, add_histograms
 from spark_hist_boost.trees.hist.layout import Share
 from spark_hist_boost.trees.hist.pool import add_bins
-from spark_hist_boost.trees.hist.search import Searcher
-from spark_hist_boost.trees.train.booster import Shards, Strategy
-from spark_hist_boost.trees.train.cpu_shard import CpuShard, lay_out_columns
+from spark_hist_boost.trees.hist.splitting import Searcher
+from spark_hist_boost.trees.train.booster import Shards, SplitFinder
 from spark_hist_boost.trees.train.grower import Grower
 from spark_hist_boost.trees.train.problem import Problem
-from spark_hist_boost.trees.train.shard import TreeShard, lay_out_state
+from spark_hist_boost.trees.train.shard import CpuShard, TreeShard, lay_out_columns, lay_out_state
 
 
 def joined_rows(problem: Problem, blocks: Iterable[ArrayBlock]) -> ArrayBlock:
@@ -55,7 +53,7 @@ class DataShard(CpuShard):
         super().__init__(problem, store, problem.layout)
 
 
-class DataParallel(Strategy):
+class DataParallel(SplitFinder):
     def __init__(
         self,
         problem: Problem,
@@ -87,7 +85,7 @@ class DataParallel(Strategy):
     def end(self) -> None:
         self._split_rows()  # for the last splits, whose children need no search
 
-    def steps(self, rules: Rules, scale: np.ndarray) -> list[Step]:
+    def steps(self, params: SplitParams, scale: np.ndarray) -> list[Step]:
         communicator, batch, searcher = self._communicator, self._grower.batch, self._searcher
         team, barrier = communicator.team, communicator.barrier
         building = [
@@ -95,7 +93,7 @@ class DataParallel(Strategy):
             *self._shard.building_steps(batch, self._built.of(team.rank), scale),
             *barrier,
         ]
-        searching = [*searcher.summing_steps(), *searcher.searching_steps(rules), *barrier]
+        searching = [*searcher.summing_steps(), *searcher.searching_steps(params), *barrier]
         if team.hosts > 1:
             building += [bind(_add_to_leader, batch, self._built.dense, team.rank), *barrier]
             building += communicator.on_leader(self._sum_between_hosts)
@@ -138,7 +136,7 @@ def _add_to_leader(batch: Batch, dense: np.ndarray, rank: int) -> None:
             add_bins(dense[0, build, first:], -1, dense[worker, build, first:stop], 1)
 
 
-class SumOnDriver(Strategy):
+class SumOnDriver(SplitFinder):
     """The roots' histograms come with the opening, which saves a round."""
 
     def __init__(self, problem: Problem, grower: Grower, shards: Shards) -> None:
@@ -163,11 +161,11 @@ class SumOnDriver(Strategy):
         self._roots = opening if opening and "totals" in opening else None
         self._searcher.redraw(self._grower.sampler.draws)
 
-    def steps(self, rules: Rules, scale: np.ndarray) -> list[Step]:
+    def steps(self, params: SplitParams, scale: np.ndarray) -> list[Step]:
         return [
             self._fetch,
             *self._searcher.summing_steps(),
-            *self._searcher.searching_steps(rules),
+            *self._searcher.searching_steps(params),
         ]
 
     def _fetch(self) -> None:

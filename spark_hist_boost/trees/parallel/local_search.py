@@ -5,11 +5,11 @@ import numpy as np
 from spark_hist_boost.collective.message import Message
 from spark_hist_boost.steps import Step
 from spark_hist_boost.trees.hist.batch import Batch, Splits, for_one_worker
-from spark_hist_boost.trees.hist.gain import Rules
-from spark_hist_boost.trees.hist.search import Searcher
-from spark_hist_boost.trees.train.cpu_shard import CpuShard
+from spark_hist_boost.trees.hist.gain import SplitParams
+from spark_hist_boost.trees.hist.splitting import Searcher
 from spark_hist_boost.trees.train.grower import Grower
 from spark_hist_boost.trees.train.protocol import Request
+from spark_hist_boost.trees.train.shard import CpuShard
 
 SEARCHING = "room"  # in a question: the batch's capacity, and the bytes of the shard's pool
 
@@ -25,8 +25,8 @@ class SearchingShard(CpuShard):
     _searcher: Searcher | None = None
     _bound: tuple[bytes, list[Step], list[Step]] = b"", [], []  # for the last scale
 
-    def _rules(self, scale: np.ndarray) -> Rules:
-        return self._problem.rules(scale)
+    def _split_params(self, scale: np.ndarray) -> SplitParams:
+        return self._problem.split_params(scale)
 
     def _summed(self, request: Request) -> Searcher:
         """With the histograms of the request's searches in its pool."""
@@ -37,7 +37,7 @@ class SearchingShard(CpuShard):
         searcher.pool.held[request.asked["held"]] = 1
         if self._bound[0] != (key := request.scale.tobytes()):
             building = self.building_steps(searcher.batch, self._built.of(0), request.scale)
-            searching = searcher.searching_steps(self._rules(request.scale))
+            searching = searcher.searching_steps(self._split_params(request.scale))
             self._bound = key, building + searcher.summing_steps(), searching
         for step in self._bound[1]:
             step()

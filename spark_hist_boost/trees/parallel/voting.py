@@ -12,7 +12,7 @@ import numpy as np
 
 from spark_hist_boost.collective.message import Message
 from spark_hist_boost.collective.roles import Store, expected
-from spark_hist_boost.data.runs import offsets_of
+from spark_hist_boost.data.arrays import offsets_of
 from spark_hist_boost.steps import Step
 from spark_hist_boost.trees.hist.batch import (
     NO_COLUMN,
@@ -22,16 +22,15 @@ from spark_hist_boost.trees.hist.batch import (
     Splits,
     for_one_worker,
 )
-from spark_hist_boost.trees.hist.gain import Rules
+from spark_hist_boost.trees.hist.gain import SplitParams
 from spark_hist_boost.trees.hist.histogram import CELLS, COUNT, KEY, Histograms, bin_of, within
 from spark_hist_boost.trees.hist.layout import Layout, TreeLayouts
-from spark_hist_boost.trees.hist.search import Searcher
+from spark_hist_boost.trees.hist.splitting import Searcher
 from spark_hist_boost.trees.parallel.local_search import SEARCHING, SearchingShard, search_question
-from spark_hist_boost.trees.train.booster import Shards, Strategy
+from spark_hist_boost.trees.train.booster import Shards, SplitFinder
 from spark_hist_boost.trees.train.grower import Grower
 from spark_hist_boost.trees.train.problem import Problem
-from spark_hist_boost.trees.train.protocol import Request
-from spark_hist_boost.trees.train.reports import MAXIMA
+from spark_hist_boost.trees.train.protocol import MAXIMA, Request
 
 # int64 (nominations, 3): the node's place in the batch, the column, and its gain's upper 32 bits.
 VOTES = "votes"
@@ -41,22 +40,22 @@ _NOMINEES_A_SEAT = 5  # a nomination is a few bytes, and a missing one counts as
 _RIVAL = 2 / 3  # a column with less than this share of the leader's votes is not worth its bytes
 
 
-class Voting(Strategy):
+class Voting(SplitFinder):
     def __init__(self, problem: Problem, grower: Grower, shards: Shards) -> None:
         self._problem, self._grower, self._shards = problem, grower, shards
         self.best = Splits.stacked(for_one_worker, grower.pace.capacity, problem.layout.mask_bytes)
 
-    def steps(self, rules: Rules, scale: np.ndarray) -> list[Step]:
-        return [partial(self._vote, rules)]
+    def steps(self, params: SplitParams, scale: np.ndarray) -> list[Step]:
+        return [partial(self._vote, params)]
 
-    def _vote(self, rules: Rules) -> None:
+    def _vote(self, params: SplitParams) -> None:
         grower, count = self._grower, int(self._grower.batch.sizes[SEARCHES])
         election = self._shards.ask(question := search_question(grower))
         seats = min(self._problem.settings.top_k, len(self._problem.layout))
         elected = _elect(election[VOTES], count, seats)
         # Without a pool, a shard may have lost the histograms since the first question.
         sums = self._shards.ask(({} if grower.pool_bytes else question) | {_ELECTED: elected})
-        _search_elected(self._problem.layout, grower.batch, elected, sums, rules, self.best.of(0))
+        _search_elected(self._problem.layout, grower.batch, elected, sums, params, self.best.of(0))
         self.best.info["size"][0, :count] = election[_SIZES]
 
 
@@ -65,8 +64,8 @@ class VotingShard(SearchingShard):
         super().__init__(problem, store, problem.layout)
         self._ranks = min(_NOMINEES_A_SEAT * problem.settings.top_k, len(problem.layout))
 
-    def _rules(self, scale: np.ndarray) -> Rules:
-        return _for_share(super()._rules(scale), self._rows.training / self._problem.rows)
+    def _split_params(self, scale: np.ndarray) -> SplitParams:
+        return _for_share(super()._split_params(scale), self._rows.training / self._problem.rows)
 
     def _for_strategy(self, request: Request) -> Message:
         if _ELECTED not in request.asked:
@@ -111,18 +110,23 @@ def _nominations(searcher: Searcher) -> Message:
     return {VOTES: np.concatenate(votes), _SIZES: best["size"].copy()}
 
 
-def _for_share(rules: Rules, share: float) -> Rules:
+def _for_share(params: SplitParams, share: float) -> SplitParams:
     """What is asked of all rows, scaled down to one shard's share of them."""
     sums = "min_hessian", "min_gain", "l2", "l1", "smoothing", "category_l2"
-    return rules._replace(
-        min_rows=max(math.floor(rules.min_rows * share), 1),
-        min_category_rows=math.floor(rules.min_category_rows * share),
-        **{name: getattr(rules, name) * share for name in (*sums, "min_ranked_rows")},
+    return params._replace(
+        min_rows=max(math.floor(params.min_rows * share), 1),
+        min_category_rows=math.floor(params.min_category_rows * share),
+        **{name: getattr(params, name) * share for name in (*sums, "min_ranked_rows")},
     )
 
 
 def _search_elected(
-    layout: Layout, batch: Batch, elected: np.ndarray, sums: Message, rules: Rules, best: Splits
+    layout: Layout,
+    batch: Batch,
+    elected: np.ndarray,
+    sums: Message,
+    params: SplitParams,
+    best: Splits,
 ) -> None:
     """Each search stands in as a node and a tree of its own, which has the elected columns."""
     count, places = len(elected), np.arange(len(elected))
@@ -138,7 +142,7 @@ def _search_elected(
         own.searches[name][:count] = values
     layouts = TreeLayouts(batch.draws, elected, starts, places)
     searcher = Searcher(layout, layouts, own, built, best, (np.zeros(count, int), 0))
-    for step in searcher.summing_steps() + searcher.searching_steps(rules):
+    for step in searcher.summing_steps() + searcher.searching_steps(params):
         step()
 
 

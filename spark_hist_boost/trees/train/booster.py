@@ -18,20 +18,21 @@ from spark_hist_boost.losses.exact import DIGITS, from_digits
 from spark_hist_boost.losses.regression import RobustLoss
 from spark_hist_boost.steps import Loop, Step
 from spark_hist_boost.trees.hist.batch import Splits
-from spark_hist_boost.trees.hist.gain import Rules
-from spark_hist_boost.trees.train import bagging, ties
+from spark_hist_boost.trees.hist.gain import SplitParams
+from spark_hist_boost.trees.train import robust, sampling
 from spark_hist_boost.trees.train.grower import Grower
 from spark_hist_boost.trees.train.leaves import finished_trees
 from spark_hist_boost.trees.train.problem import Problem
 from spark_hist_boost.trees.train.protocol import (
     FINISHED,
+    SCORES,
     Outcome,
     Partitions,
     Request,
     Update,
     any_scale,
+    raise_fault,
 )
-from spark_hist_boost.trees.train.reports import SCORES, raise_fault
 from spark_hist_boost.trees.train.scored_rows import EXPONENTS, MAGNITUDES, PEAKS
 
 _LEAST_SUM, _LARGEST_SUM = 1e-130, 1e150  # gains square them
@@ -62,12 +63,12 @@ class Shards:
         return result
 
 
-class Strategy:
+class SplitFinder:
     """How the workers share the search for a batch's splits."""
 
     best: Splits  # stacked: where its steps leave them
 
-    def steps(self, rules: Rules, scale: np.ndarray) -> list[Step]:
+    def steps(self, params: SplitParams, scale: np.ndarray) -> list[Step]:
         raise NotImplementedError
 
     def opening_questions(self) -> Message:
@@ -83,11 +84,11 @@ class Strategy:
 
 class Booster:
     def __init__(
-        self, problem: Problem, grower: Grower, shards: Shards, strategy: Strategy
+        self, problem: Problem, grower: Grower, shards: Shards, finder: SplitFinder
     ) -> None:
         self._problem, self._grower, self._shards = problem, grower, shards
-        self._strategy = strategy
-        self._loops: dict[bytes, tuple[Rules, Loop]] = {}  # by scale
+        self._finder = finder
+        self._loops: dict[bytes, tuple[SplitParams, Loop]] = {}  # by scale
         # The last of the even and of the odd iterations, as guesses.
         self._scales = [any_scale(is_low=problem.allows_low_precision)] * 2
         self._untold: Update | None = None  # from its iteration's end until its outcome
@@ -98,7 +99,7 @@ class Booster:
         unsaved, last = int(start.unsaved_bytes), (start.last_leaves, float(start.last_loss))
         rest, nodes, masks = None, np.empty(0, FINISHED), grower.splits.masks[:0]
         for number in range(int(start.iterations), problem.settings.max_iter + 1):
-            bounds = ties.bounds_to_try(problem, number, *last)
+            bounds = robust.bounds_to_try(problem, number, *last)
             shards.iteration, shards.top, shards.splits_sent = number, 0.0, 0
             grower.sampler.draw(problem.earlier_iterations + number)
             grower.plant(bounds[0])
@@ -110,14 +111,14 @@ class Booster:
             yield Outcome(update, nodes, masks, np.array(figures), result.get(SCORES, np.empty(0)))
             if not growing:
                 return
-            rules, loop = self._loop_for(shards.scale)
+            params, loop = self._loop_for(shards.scale)
             loop.run()
             for further in bounds[1:]:
                 if not grower.splits.span[1]:
                     grower.plant(further)
                     loop.run()
-            self._strategy.end()
-            nodes, masks, *leaves = finished_trees(problem, grower, rules, number, shards.ask)
+            self._finder.end()
+            nodes, masks, *leaves = finished_trees(problem, grower, params, number, shards.ask)
             rest = self._untold = Update(*grower.partitions(shards.top), *leaves)
             if shards.splits_sent:
                 rest = Update(*grower.partitions(shards.top, shards.splits_sent), *leaves)
@@ -130,12 +131,12 @@ class Booster:
             self._untold.partitions if self._untold else self._grower.partitions(self._shards.top)
         )
 
-    def _loop_for(self, scale: np.ndarray) -> tuple[Rules, Loop]:
+    def _loop_for(self, scale: np.ndarray) -> tuple[SplitParams, Loop]:
         """The steps are bound anew for another scale, which is rare. Robust losses have two."""
         if (key := scale.tobytes()) not in self._loops:
-            rules, strategy = self._problem.rules(scale), self._strategy
-            steps = self._grower.steps(rules, strategy.steps(rules, scale), strategy.best)
-            self._loops = dict([*self._loops.items()][-1:]) | {key: (rules, Loop(steps))}
+            params, finder = self._problem.split_params(scale), self._finder
+            steps = self._grower.steps(params, finder.steps(params, scale), finder.best)
+            self._loops = dict([*self._loops.items()][-1:]) | {key: (params, Loop(steps))}
         return self._loops[key]
 
     def _open(
@@ -148,9 +149,9 @@ class Booster:
         """
         problem, shards = self._problem, self._shards
         overall = problem.earlier_iterations + shards.iteration
-        by_gradient = bagging.samples_by_gradient(problem.settings, overall)
+        by_gradient = sampling.samples_by_gradient(problem.settings, overall)
         asked = dict.fromkeys(["opening", *["saving"] * saving], np.empty(0))
-        asked |= self._strategy.opening_questions() if growing and not by_gradient else {}
+        asked |= self._finder.opening_questions() if growing and not by_gradient else {}
         # A robust loss's gradients take turns.
         turn = shards.iteration % 2 * isinstance(problem.loss, RobustLoss)
         shards.scale = self._scales[turn]
@@ -160,8 +161,8 @@ class Booster:
         if growing:
             shards.scale = self._scales[turn]
             if by_gradient:
-                shards.top = bagging.least_top_importance(problem.settings, result)
-            self._strategy.begin(result if is_right and not by_gradient else None)
+                shards.top = sampling.least_top_importance(problem.settings, result)
+            self._finder.begin(result if is_right and not by_gradient else None)
         return float(loss / problem.total_weight), result
 
     def _loss_and_scale(self, result: Message, by_gradient: bool) -> tuple[Fraction, np.ndarray]:
@@ -169,7 +170,7 @@ class Booster:
         gradients, hessians, loss = map(from_digits, expected(magnitudes, np.int64, (3, DIGITS)))
         peaks = expected(result[PEAKS], np.int64, (2,))
         if by_gradient:
-            share = Fraction(bagging.other_share(self._problem.settings))
+            share = Fraction(sampling.other_share(self._problem.settings))
             gradients, hessians = gradients / share, hessians / share
             peaks = peaks + math.frexp(1 / share)[1]
         if max(gradients, hessians) > _LARGEST_SUM or loss > _LARGEST_SUM**2:

@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from spark_hist_boost.collective.message import Message
-from spark_hist_boost.data.bins import Bins
-from spark_hist_boost.data.runs import offsets_of
+from spark_hist_boost.data.arrays import offsets_of
+from spark_hist_boost.data.binning import Bins
 from spark_hist_boost.trees.model.ensemble import LEAF, NODE_SCHEMA, TreeNode, node_table
 from spark_hist_boost.trees.train.protocol import Update
 

@@ -9,29 +9,28 @@ import numpy as np
 import pyarrow as pa
 
 from spark_hist_boost.collective.message import Message, as_json, from_json, with_prefix
-from spark_hist_boost.collective.roles import Exchange, Program
-from spark_hist_boost.data.bins import Bins
+from spark_hist_boost.collective.roles import Exchange, ParallelStrategy
+from spark_hist_boost.data.binning import Bins
 from spark_hist_boost.data.column_blocks import ColumnBinning
-from spark_hist_boost.data.survey import Survey
+from spark_hist_boost.data.stats import DatasetStats
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.losses.ranking import LambdaRank
 from spark_hist_boost.progress import Progress
-from spark_hist_boost.trees.model.ensemble import Ensemble, TreeNode
-from spark_hist_boost.trees.model.warm_start import continued
-from spark_hist_boost.trees.parallel.program import (
+from spark_hist_boost.trees.model.ensemble import Ensemble, TreeNode, continued
+from spark_hist_boost.trees.parallel.strategy import (
     COUNT,
-    TreeProgram,
+    TreeStrategy,
     booster_on_driver,
     outcomes_in,
 )
-from spark_hist_boost.trees.train import limits
+from spark_hist_boost.trees.train import settings as limits
 from spark_hist_boost.trees.train.booster import Booster, Start
+from spark_hist_boost.trees.train.grower import row_seconds
 from spark_hist_boost.trees.train.history import History, NodeTable
-from spark_hist_boost.trees.train.pacing import row_seconds
+from spark_hist_boost.trees.train.objective import Objective
 from spark_hist_boost.trees.train.problem import Problem
 from spark_hist_boost.trees.train.protocol import Outcome
 from spark_hist_boost.trees.train.settings import TreeSettings
-from spark_hist_boost.trees.train.targets import Target
 from spark_hist_boost.trees.train.validation import MetricHistory, Validation
 
 _VISITS = 3  # how often a tree adds a row to a histogram, roughly
@@ -44,21 +43,21 @@ class TreeLearner:
     def __init__(
         self,
         settings: TreeSettings,
-        survey: Survey,
+        stats: DatasetStats,
         bins: Bins,
-        target: Target,
+        objective: Objective,
         validation: Validation | None = None,
     ) -> None:
-        self._settings, self._bins, self._target = settings, bins, target
-        self.problem = problem = Problem.of(settings, survey, bins, target, validation)
+        self._settings, self._bins, self._objective = settings, bins, objective
+        self.problem = problem = Problem.of(settings, stats, bins, objective, validation)
         limits.check_size(settings, problem.most_leaves, problem.outputs)
-        self.program: Program = TreeProgram(problem)
+        self.strategy: ParallelStrategy = TreeStrategy(problem)
         binning = ColumnBinning(bins) if settings.by_column else bins
-        self.to_blocks = partial(binning.blocks, coder=target.coder())
+        self.to_blocks = partial(binning.blocks, coder=objective.coder())
         self.shard_bytes = problem.shard_bytes()
         # What building an iteration's histograms takes on one CPU.
         self.seconds = _VISITS * problem.rows * problem.outputs * row_seconds(problem)
-        self.needs_dealing = settings.needs_dealing or isinstance(target.loss, LambdaRank)
+        self.needs_shuffle = settings.needs_shuffle or isinstance(objective.loss, LambdaRank)
         self.objective_history: list[float] = []  # before any tree, then after each iteration
         self.metric_history = MetricHistory()
         self._history, self._nodes = History(np.empty((problem.outputs, 0))), NodeTable(bins)
@@ -113,7 +112,7 @@ class TreeLearner:
             values = pa.array(nodes["value"].to_numpy() / max(kept, 1))
             nodes = nodes.set_column(nodes.column_names.index("value"), "value", values)
         new = Ensemble.of_table(nodes, self.problem.initial_scores, self._bins.vocabularies)
-        return continued(self._target.prior, new) if self._target.prior else new
+        return continued(self._objective.prior, new) if self._objective.prior else new
 
     def _start(self) -> Start:
         done = self._history.iterations

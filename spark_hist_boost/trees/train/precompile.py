@@ -21,12 +21,11 @@ from spark_hist_boost.compiled import cache_folder
 from spark_hist_boost.data.binning import find_bins
 from spark_hist_boost.data.dataset import LocalDataset
 from spark_hist_boost.data.labels import ClassWeights
-from spark_hist_boost.data.profile import Profiler
 from spark_hist_boost.data.rows import LABEL, read_rows
-from spark_hist_boost.data.survey import Schema, Surveyor
+from spark_hist_boost.data.stats import Profiler, Schema, StatsCollector
 from spark_hist_boost.trees.train.learner import TreeLearner
+from spark_hist_boost.trees.train.objective import Objective
 from spark_hist_boost.trees.train.settings import TreeSettings
-from spark_hist_boost.trees.train.targets import Target
 
 
 def precompile() -> None:
@@ -48,12 +47,12 @@ def _tiny_fit(precision: str) -> None:
     values, settings = np.arange(100.0), TreeSettings(max_iter=1, gradient_precision=precision)
     batch = pa.record_batch({"first": values, "second": -values, LABEL: values // 50})
     rows = LocalDataset([*read_rows([batch])] * 2)
-    surveyor = Surveyor(Schema(), ClassWeights, Profiler((), settings.max_bins))
-    survey = surveyor.conclude(rows.aggregate(surveyor))
-    bins = find_bins(rows, survey, Schema(), settings.max_bins, 1, 1)
-    learner = TreeLearner(settings, survey, bins, Target.of_classes([0.0, 1.0], (), rows, survey))
+    collector = StatsCollector(Schema(), ClassWeights, Profiler((), settings.max_bins))
+    stats = collector.conclude(rows.aggregate(collector))
+    bins = find_bins(rows, stats, Schema(), settings.max_bins, 1, 1)
+    learner = TreeLearner(settings, stats, bins, Objective.of_classes([0.0, 1.0], (), rows, stats))
     transport = LocalTransport(rows.flat_map(learner.to_blocks), threads=2)
-    train(learner, learner.program, lambda _: transport, survey.tally)
+    train(learner, learner.strategy, lambda _: transport, stats.row_checksum)
 
 
 if __name__ == "__main__":

@@ -1,35 +1,75 @@
-"""What the driver and the workers all know of a fit."""
+"""What the driver and the workers all know of a fit.
+
+Monotone and interaction constraints, by column. A node's depend on its ancestors alone.
+"""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 
 import numpy as np
 
-from spark_hist_boost.data.bins import Bins
+from spark_hist_boost.compiled import helper
+from spark_hist_boost.data.arrays import ABSENT, SlotIndex
+from spark_hist_boost.data.binning import Bins
 from spark_hist_boost.data.blocks import ArrayBlock
-from spark_hist_boost.data.survey import Survey
-from spark_hist_boost.losses.custom import PythonLoss
+from spark_hist_boost.data.stats import DatasetStats
 from spark_hist_boost.losses.fixed_point import (
     fits_low_precision,
     low_scale_bits,
     scale_bits,
     suits_low_precision,
 )
-from spark_hist_boost.losses.loss import LinkLoss, Loss
+from spark_hist_boost.losses.loss import LinkLoss, Loss, PythonLoss
 from spark_hist_boost.losses.regression import RobustLoss
-from spark_hist_boost.trees.hist.gain import Rules
+from spark_hist_boost.trees.hist.gain import SplitParams
 from spark_hist_boost.trees.hist.layout import Layout
-from spark_hist_boost.trees.train.constraints import Bounds, Constraints
-from spark_hist_boost.trees.train.damping import Observations, longest_step
+from spark_hist_boost.trees.train.objective import Objective, Observations, longest_step
 from spark_hist_boost.trees.train.settings import (
     LOW_PRECISION_ROWS,
     USUAL_MIN_HESSIAN,
     TreeSettings,
 )
-from spark_hist_boost.trees.train.targets import Target
 from spark_hist_boost.trees.train.validation import Validation
+
+Bounds = tuple[float, float]  # of a step
+
+
+def divided(bounds: Bounds, direction: int, steps: tuple[float, float]) -> tuple[Bounds, Bounds]:
+    """The children's bounds, given their steps: under a monotone split, they meet halfway."""
+    low, high = bounds
+    left, right = min(max(steps[0], low), high), min(max(steps[1], low), high)
+    middle = min(max(left / 2 + right / 2, low), high)
+    if direction > 0:
+        return (low, middle), (middle, high)
+    return ((middle, high), (low, middle)) if direction else (bounds, bounds)
+
+
+divided_inline = helper(divided)
+
+
+@dataclass(frozen=True)
+class Constraints:
+    directions: np.ndarray  # int8, by column; empty where none is monotone
+    groups: list[frozenset[int]]  # the columns that may meet on a path; empty where all may
+
+    @classmethod
+    def of(cls, settings: TreeSettings, slots: np.ndarray) -> "Constraints":
+        """`slots` are the columns'."""
+        directions = np.zeros(len(slots) * bool(settings.monotone_constraints), np.int8)
+        for direction in -1, 1:
+            listed = (slot for slot, own in settings.monotone_constraints if own == direction)
+            directions[_columns(listed, slots)] = direction
+        groups = [frozenset(_columns(own, slots)) for own in settings.interaction_constraints]
+        return cls(directions, groups)
+
+
+def _columns(wanted: Iterable[int], slots: np.ndarray) -> list[int]:
+    listed = np.fromiter(wanted, np.int32)
+    places = SlotIndex(slots).find(listed) if len(listed) else listed
+    return places[places != ABSENT].tolist()
 
 
 @dataclass(frozen=True)
@@ -53,27 +93,27 @@ class Problem:
     def of(
         cls,
         settings: TreeSettings,
-        survey: Survey,
+        stats: DatasetStats,
         bins: Bins,
-        target: Target,
+        objective: Objective,
         validation: Validation | None,
     ) -> "Problem":
-        earlier_trees = len(target.prior.roots) if target.prior else 0
+        earlier_trees = len(objective.prior.roots) if objective.prior else 0
         return cls(
             settings=settings,
-            loss=target.loss,
-            initial_scores=np.array(target.initial_scores),
-            observations=target.observations,
-            total_weight=target.total_weight,
-            class_weights=np.array(target.class_weights),
-            earlier_iterations=earlier_trees // len(target.initial_scores),
+            loss=objective.loss,
+            initial_scores=np.array(objective.initial_scores),
+            observations=objective.observations,
+            total_weight=objective.total_weight,
+            class_weights=np.array(objective.class_weights),
+            earlier_iterations=earlier_trees // len(objective.initial_scores),
             validation=validation,
             constraints=Constraints.of(settings, bins.slots),
             layout=Layout.of(bins),
-            empty_block=bins.empty_block(target.coder()),
-            rows=int(survey.rows),
-            all_rows=survey.all_rows,
-            entries_a_row=survey.entries / survey.rows * (len(bins.dense) < len(bins.slots)),
+            empty_block=bins.empty_block(objective.coder()),
+            rows=int(stats.rows),
+            all_rows=stats.all_rows,
+            entries_a_row=stats.entries / stats.rows * (len(bins.dense) < len(bins.slots)),
         )
 
     @property
@@ -127,14 +167,14 @@ class Problem:
                 return np.array([*shifts, 1])
         return np.array([*map(scale_bits, magnitudes), 0])
 
-    def rules(self, scale: np.ndarray) -> Rules:
+    def split_params(self, scale: np.ndarray) -> SplitParams:
         settings, unit, has_link = self.settings, self.observations.unit, self.loss.has_link
         min_hessian = settings.min_sum_hessian
         if min_hessian is None:  # other losses' steps stay within reach, however light the leaf
             is_unknown = isinstance(self.loss, PythonLoss) and not has_link
             min_hessian = USUAL_MIN_HESSIAN * unit * is_unknown
         damping = self.observations.most_damping if has_link and not self.refits_leaves else 0.0
-        return Rules(
+        return SplitParams(
             gradient_unit=math.ldexp(1.0, -int(scale[0])),
             hessian_unit=math.ldexp(1.0, -int(scale[1])),
             min_rows=int(settings.min_instances_per_node),

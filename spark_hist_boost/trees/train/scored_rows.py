@@ -10,17 +10,17 @@ import numpy as np
 
 from spark_hist_boost.collective.message import Message
 from spark_hist_boost.collective.roles import Store
+from spark_hist_boost.data.arrays import run_bounds
 from spark_hist_boost.data.blocks import GROUPS, HASHES, HELD_OUT, Arrays
-from spark_hist_boost.data.runs import run_bounds
 from spark_hist_boost.errors import FitError
 from spark_hist_boost.losses.exact import ExactSum
 from spark_hist_boost.losses.fixed_point import quantise, turn_of
 from spark_hist_boost.losses.loss import Derivatives, LinkLoss, Truth
 from spark_hist_boost.losses.regression import PoissonLoss, TweedieLoss
-from spark_hist_boost.trees.train import bagging, forest, ties
+from spark_hist_boost.trees.train import leaves as forest
+from spark_hist_boost.trees.train import robust, sampling
 from spark_hist_boost.trees.train.problem import Problem
-from spark_hist_boost.trees.train.protocol import IS_LOW
-from spark_hist_boost.trees.train.reports import MAXIMA, SUMS
+from spark_hist_boost.trees.train.protocol import IS_LOW, MAXIMA, SUMS
 
 MOST_ROWS = 2**32 - 1  # in one shard, which numbers them as uint32
 MAGNITUDES = f"{SUMS}.magnitudes"  # of the gradients, hessians and losses, as exact digits
@@ -39,7 +39,7 @@ def lay_out_rows(problem: Problem, by_row: Arrays, store: Store) -> None:
     training = len(hashes) - int(by_row[HELD_OUT].sum())
     queries = np.union1d(run_bounds(groups), [training]) if len(groups) else np.empty(0, np.int64)
     sampled = problem.settings.samples_rows
-    store["row_keys"] = bagging.row_keys(hashes, groups, queries) if sampled else hashes[:0].copy()
+    store["row_keys"] = sampling.row_keys(hashes, groups, queries) if sampled else hashes[:0].copy()
     content = hashes ^ groups if len(groups) else hashes  # a query's id does not count
     store["dither_keys"] = content[: training * problem.allows_low_precision].astype(np.uint16)
     store["training"], store["queries"] = np.array([training]), queries
@@ -72,49 +72,62 @@ class ScoredRows:
 
     def __init__(self, problem: Problem, store: Store) -> None:
         self._problem, self._store, self._settings = problem, store, problem.settings
-        self.scores, self.pairs = store["scores"], store["pairs"]
+        self.scores, self.gradient_pairs = store["scores"], store["pairs"]
         self.training = int(store["training"][0])
 
     def reset(self, saved: np.ndarray) -> None:
         """`saved` is empty before the first iteration."""
         self.scores[:] = saved if saved.size else self._start(slice(None))
 
-    def pairs_at(self, scale: np.ndarray) -> np.ndarray:
+    def gradient_pairs_at(self, scale: np.ndarray) -> np.ndarray:
         """At low precision they are int32. The untouched half of their room takes no memory."""
         if not scale[IS_LOW]:
-            return self.pairs
-        return self.pairs.reshape(-1).view(np.int32)[: self.pairs.size].reshape(self.pairs.shape)
+            return self.gradient_pairs
+        return (
+            self.gradient_pairs.reshape(-1)
+            .view(np.int32)[: self.gradient_pairs.size]
+            .reshape(self.gradient_pairs.shape)
+        )
 
     def bag(self, iteration: int) -> np.ndarray | None:
         """Which of the training rows are sampled by the rate. None where all are."""
         rate = self._settings.subsampling_rate
         return self._drawn(slice(self.training), rate, iteration) if rate < 1 else None
 
-    def derive(
+    def compute_gradients(
         self, iteration: int, scale: np.ndarray, top: float
     ) -> tuple[Message, np.ndarray | None]:
         """Write the pairs. Returns what a round's opening reports and, given a `top`, the bag."""
-        by_gradient = bagging.samples_by_gradient(self._settings, self._overall(iteration))
+        by_gradient = sampling.samples_by_gradient(self._settings, self._overall(iteration))
         importances, bag = np.empty(self.training * by_gradient), np.empty(self.training, np.bool_)
         sums = [ExactSum(absolute=True) for _ in Derivatives._fields]
         factors, exponents = np.ldexp(1.0, scale[:IS_LOW]), np.zeros((2, 4), np.int64)
         keys = self._store["dither_keys"][: self.training * scale[IS_LOW]]
-        all_pairs = self.pairs_at(scale)
+        all_pairs = self.gradient_pairs_at(scale)
         with np.errstate(all="ignore"):  # the learner sees it in the sums
             for rows in self._runs:
                 derivatives = self._derivatives(rows, iteration)
                 for total, values in zip(sums, derivatives, strict=True):
                     total.add(values)
                 if by_gradient:
-                    importances[rows] = bagging.importances(derivatives)
+                    importances[rows] = sampling.importances(derivatives)
                 if top:
                     bag[rows] = self._amplify(derivatives, importances[rows] < top, rows, iteration)
                 dithers = keys[rows], self._turn(iteration)
-                for gradients, hessians, pairs in zip(*derivatives[:2], all_pairs, strict=True):
-                    quantise(gradients, hessians, factors, *dithers, pairs[rows].ravel(), exponents)
+                for gradients, hessians, gradient_pairs in zip(
+                    *derivatives[:2], all_pairs, strict=True
+                ):
+                    quantise(
+                        gradients,
+                        hessians,
+                        factors,
+                        *dithers,
+                        gradient_pairs[rows].ravel(),
+                        exponents,
+                    )
         reports = opening_reports(np.array([total.digits() for total in sums]), exponents)
         if by_gradient and not top:
-            reports |= bagging.importance_report(importances)
+            reports |= sampling.importance_report(importances)
         return reports, bag if top else None
 
     def validate(self, iteration: int) -> Message:
@@ -128,7 +141,9 @@ class ScoredRows:
         """With their whole weights. The loss is a `RobustLoss`."""
         rows = rows.astype(np.intp)
         scores = self._start(rows)[0] if self._settings.is_forest else self.scores[0].take(rows)
-        return self._truth.labels.take(rows) - scores, self.pairs.reshape(-1).take(2 * rows + 1)
+        return self._truth.labels.take(rows) - scores, self.gradient_pairs.reshape(-1).take(
+            2 * rows + 1
+        )
 
     def count(self, leaves: list[tuple[int, np.ndarray]], iteration: int) -> Message:
         """What `forest.fitted_leaves` asks. Each leaf comes as its output and its rows."""
@@ -166,10 +181,10 @@ class ScoredRows:
         return turn_of(self._overall(iteration))
 
     def _drawn(self, rows: slice, rate: float, iteration: int) -> np.ndarray:
-        return bagging.is_kept(self._store["row_keys"][rows], *self._draw(rate, iteration))
+        return sampling.is_kept(self._store["row_keys"][rows], *self._draw(rate, iteration))
 
     def _draw(self, rate: float, iteration: int) -> tuple[np.uint64, np.uint64]:
-        return bagging.row_draw(rate, self._settings.seed, self._overall(iteration))
+        return sampling.row_draw(rate, self._settings.seed, self._overall(iteration))
 
     def _start(self, rows: slice | np.ndarray) -> np.ndarray:
         initial, starts = self._problem.initial_scores[:, None], self._store["starts"]
@@ -185,7 +200,7 @@ class ScoredRows:
 
     def _derivatives(self, rows: slice, iteration: int) -> Derivatives:
         truth = self._truth.rows(rows.start, rows.stop)
-        against = ties.searched_loss(self._problem, iteration).against
+        against = robust.searched_loss(self._problem, iteration).against
         derivatives = against(self._current(rows, iteration), truth)
         if self._settings.is_forest:
             derivatives = against(self._start(rows), truth)._replace(losses=derivatives.losses)
@@ -197,7 +212,7 @@ class ScoredRows:
         self, derivatives: Derivatives, others: np.ndarray, rows: slice, iteration: int
     ) -> np.ndarray:
         """Returns which rows are kept."""
-        share = bagging.other_share(self._settings)
+        share = sampling.other_share(self._settings)
         factors = np.where(others, 1 / share, 1.0)
         for values in derivatives[:2]:
             values *= factors

@@ -1,7 +1,12 @@
-"""The params that shape the trees, under Python names. `ml/tree_params.py` documents them."""
+"""How large trees and models may be: far above real use, and below what would exhaust a driver.
+
+The params that shape the trees, under Python names. `ml/tree_params.py` documents them.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+from spark_hist_boost.errors import InputError
 
 LOW_PRECISION_ROWS = 100_000  # with fewer, building histograms is a small part of a fit
 USUAL_MIN_HESSIAN = 1e-3  # of one observation's
@@ -62,10 +67,29 @@ class TreeSettings:
         return self.split_method == "exact"
 
     @property
-    def needs_dealing(self) -> bool:
-        """Whether a shard must get its blocks by `Block.deal`, rather than take those at hand."""
+    def needs_shuffle(self) -> bool:
+        """Whether the blocks must be hash partitioned, so that a shard cannot keep its own."""
         return self.samples_rows or self.votes or self.by_column
 
     @property
     def by_column(self) -> bool:
         return self.exact or self.tree_learner == "column"
+
+
+MOST_LEAVES = 1 << 17
+MOST_DEPTH = MOST_LEAVES - 1
+MOST_NODES = 100_000_000
+
+
+def check_size(settings: TreeSettings, leaves: int, outputs: int) -> None:
+    """Before any tree is grown. With early stopping, `maxIter` tells little."""
+    iterations = min(settings.max_iter, settings.early_stopping_rounds or settings.max_iter)
+    check_nodes(iterations * outputs * (2 * leaves - 1))
+
+
+def check_nodes(nodes: int) -> None:
+    if nodes > MOST_NODES:
+        raise InputError(
+            f"The model could have {nodes:,} nodes, and the most is {MOST_NODES:,}. Lower maxIter "
+            "or maxLeaves."
+        )

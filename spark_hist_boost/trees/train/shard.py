@@ -1,4 +1,7 @@
-"""Keeps a worker's rows in step with the boosting loop, on whichever device they lie."""
+"""A shard whose arrays lie in its store: in the worker's memory, or in scratch files.
+
+Keeps a worker's rows in step with the boosting loop, on whichever device they lie.
+"""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -8,19 +11,26 @@ import numpy as np
 
 from spark_hist_boost.collective.message import Message, under_prefix
 from spark_hist_boost.collective.roles import OutOfStep, Shard, Store
-from spark_hist_boost.data.blocks import Arrays
+from spark_hist_boost.data.blocks import LENGTHS, ArrayBlock, Arrays
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.steps import Step
-from spark_hist_boost.trees.hist import partition
+from spark_hist_boost.steps import Step, bind
+from spark_hist_boost.trees.hist import dense, partition, sparse
 from spark_hist_boost.trees.hist.batch import BUILDS, Batch, for_one_worker
 from spark_hist_boost.trees.hist.histogram import Histograms
-from spark_hist_boost.trees.hist.layout import DRAW_WORDS, Layout, Share
-from spark_hist_boost.trees.hist.partition import SplitList
+from spark_hist_boost.trees.hist.layout import DRAW_WORDS, Layout, Share, columns_from
+from spark_hist_boost.trees.hist.partition import Columns, NodeRows, SplitList
 from spark_hist_boost.trees.train.history import History
 from spark_hist_boost.trees.train.problem import Problem
-from spark_hist_boost.trees.train.protocol import Partitions, Request, Update, any_scale
-from spark_hist_boost.trees.train.refit import residual_report
-from spark_hist_boost.trees.train.reports import SCORES, fault_report
+from spark_hist_boost.trees.train.protocol import (
+    IS_LOW,
+    SCORES,
+    Partitions,
+    Request,
+    Update,
+    any_scale,
+    fault_report,
+)
+from spark_hist_boost.trees.train.robust import residual_report
 from spark_hist_boost.trees.train.scored_rows import ScoredRows, lay_out_rows
 
 # The stamp says which state the arrays are in. NaN matches no request.
@@ -111,7 +121,7 @@ class TreeShard(Shard):
             if previous and stamp[_ITERATION] < iteration:
                 self._finish(previous, stamp)
             if opening or stamp[_TOP:].tolist() != [top, *request.scale.tolist()]:
-                reports = self._derive(request.scale, top, stamp)
+                reports = self._compute_gradients(request.scale, top, stamp)
             self._apply(partitions)
         return reports if opening else {}
 
@@ -144,7 +154,7 @@ class TreeShard(Shard):
     def _replay(self, partitions: Partitions, stamp: np.ndarray) -> None:
         """Under GOSS, only the gradients tell which rows were in the bag."""
         if stamp[_TOP] != partitions.top[0]:
-            self._derive(
+            self._compute_gradients(
                 any_scale(is_low=self._problem.allows_low_precision), partitions.top[0], stamp
             )
         self._apply(partitions)
@@ -153,8 +163,8 @@ class TreeShard(Shard):
         stamp[_ITERATION], stamp[_TOP], stamp[_SCALE] = iteration, 0, np.nan
         self._plant(self._rows.bag(iteration))
 
-    def _derive(self, scale: np.ndarray, top: float, stamp: np.ndarray) -> Message:
-        reports, bag = self._rows.derive(int(stamp[_ITERATION]), scale, top)
+    def _compute_gradients(self, scale: np.ndarray, top: float, stamp: np.ndarray) -> Message:
+        reports, bag = self._rows.compute_gradients(int(stamp[_ITERATION]), scale, top)
         if stamp[_TOP] != top:
             self._plant(bag)
         stamp[_TOP], stamp[_SCALE] = top, scale
@@ -181,3 +191,64 @@ class TreeShard(Shard):
         table = np.column_stack([partitions.nodes, partitions.columns, np.arange(count)])
         masks = partitions.bitmaps.reshape(count, -1).copy()
         self.splitting_step(SplitList(np.array([first, first + count]), table, masks))()
+
+
+def lay_out_columns(layout: Layout, block: ArrayBlock, store: Store) -> None:
+    """Takes the bins out of `block`, so that they are freed as soon as they are copied."""
+    by_column = columns_from(block.by_row.pop("bins"))
+    store["by_column"], store["slabs"] = by_column, layout.packing.slabs_from(by_column)
+    if layout.has_sparse:
+        sparse.lay_out_sparse(layout, block.by_row[LENGTHS], block.by_entry.pop("cells"), store)
+
+
+class CpuShard(TreeShard):
+    def __init__(self, problem: Problem, store: Store, layout: Layout) -> None:
+        super().__init__(problem, store, ScoredRows(problem, store), layout)
+        self._order, self._spare = store["order"], np.empty(self.rows, np.uint32)
+        bins, by_cell = store["by_column"], (np.empty(0, int), np.empty(0, int), self._spare[:0])
+        if layout.has_sparse:
+            self._sparse = sparse.SparseRows.of(store)
+            by_cell = store["keys"], store["cell_offsets"], store["cell_rows"]
+        marks = np.zeros(self.rows * layout.has_sparse, bins.dtype)
+        spare = marks, np.empty(layout.widest, np.uint8)
+        self._columns = Columns(
+            layout.dense.astype(np.int64), bins, layout.defaults, *by_cell, *spare
+        )
+
+    def splitting_step(self, splits: SplitList) -> Step:
+        rows = self._order, self._spare, self._records
+        return bind(partition.split_rows, self._columns, *rows, splits, self._applied)
+
+    def building_steps(self, batch: Batch, out: Histograms, scale: np.ndarray) -> list[Step]:
+        rows = NodeRows(self._order, self._records, self._rows.gradient_pairs_at(scale))
+        starts = self.layouts.starts
+        steps = self._dense_steps((rows, batch, starts, out.dense), in_words=bool(scale[IS_LOW]))
+        steps.append(bind(dense.sum_totals, rows, batch, starts, out))
+        if self._layout.has_sparse:
+            steps.append(
+                bind(sparse.build_cells, self._sparse, rows, batch, self.layouts.draws, out)
+            )
+        return steps
+
+    def _dense_steps(self, work: dense.Work, *, in_words: bool) -> list[Step]:
+        if not len(self._layout.dense):
+            return []
+        slabs, packing = self._store["slabs"], self._layout.packing
+        return [dense.building_step(slabs, packing, 0, work, in_words=in_words)]
+
+    def _put_in_roots(self, bag: np.ndarray | None) -> int:
+        partition.number_rows(self._order)
+        if bag is None:
+            return self._rows.training
+        bagged = int(np.count_nonzero(bag))
+        self._order[:, :bagged] = np.flatnonzero(bag)
+        self._order[:, bagged : len(bag)] = np.flatnonzero(~bag)
+        return bagged
+
+    def _add_leaf_values(self, update: Update) -> None:
+        rows = self._rows.scores, self._order, self._records
+        partition.add_leaf_values(*rows, update.leaves, update.values)
+
+    def _bagged(self, node: int) -> tuple[int, np.ndarray]:
+        record = self._records[node]
+        return int(record[partition.TREE]), partition.ranges_of(self._order, record)[0]

@@ -10,13 +10,13 @@ import numpy as np
 from spark_hist_boost.collective.message import Message
 from spark_hist_boost.data.labels import Label, LabelMean, refuse_labels
 from spark_hist_boost.data.sketch import sketch_weighted
-from spark_hist_boost.data.survey import Schema, Survey
+from spark_hist_boost.data.stats import DatasetStats, Schema
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.losses.exact import from_digits, weighted_sum
 from spark_hist_boost.losses.fixed_point import whole_weights
 from spark_hist_boost.losses.loss import Loss, Truth
 from spark_hist_boost.losses.metrics import Area, Mean, Metric
-from spark_hist_boost.trees.train.reports import SUMS, sketch_in, sketch_report
+from spark_hist_boost.trees.train.protocol import SUMS, sketch_in, sketch_report
 from spark_hist_boost.trees.train.settings import TreeSettings
 
 _CAPACITY = 1 << 14  # areas are exact while each class has no more distinct scores than this
@@ -32,10 +32,10 @@ class Validation:
 
     @classmethod
     def of(
-        cls, metrics: list[Metric], survey: Survey, schema: Schema, classes: list[Label] | None
+        cls, metrics: list[Metric], stats: DatasetStats, schema: Schema, classes: list[Label] | None
     ) -> "Validation | None":
         """`classes` are those that have outputs."""
-        if (labels := survey.validation_labels) is None:
+        if (labels := stats.validation_labels) is None:
             return None
         for metric in metrics:
             if isinstance(labels, LabelMean):

@@ -20,11 +20,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from spark_hist_boost.data.features import Features
-from spark_hist_boost.data.names import name_of
+from spark_hist_boost.data.features import Features, name_of
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.trees.model.conventions import LIGHTGBM_ZERO, OTHER
-from spark_hist_boost.trees.model.ensemble import TreeNode
+from spark_hist_boost.trees.model.ensemble import LIGHTGBM_ZERO, OTHER, TreeNode
 from spark_hist_boost.trees.model.formats.portable import PASS_FRAME, Portable
 
 LOSSES = "offsetCol", "thresholds", "precision", "missing", "codes"  # for `accept`

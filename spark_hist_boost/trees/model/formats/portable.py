@@ -13,8 +13,7 @@ import pandas as pd
 import pyarrow as pa
 
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.trees.model.conventions import LIGHTGBM, Conventions
-from spark_hist_boost.trees.model.ensemble import Ensemble, TreeNode
+from spark_hist_boost.trees.model.ensemble import LIGHTGBM, Conventions, Ensemble, TreeNode
 
 Task = Literal["regression", "poisson", "gamma", "tweedie", "binary", "multiclass", "ranking"]
 LOGARITHMIC: tuple[Task, ...] = "poisson", "gamma", "tweedie"  # their scores are logs of means

@@ -1,0 +1,19 @@
+"""A parameter server on the driver loop: tables of rows, fetched and pushed by key.
+
+`docs/parameter-server.md` shows how to use it. The public names are imported on first use, because
+`ParameterServer` is a Spark ML stage and the rest of this package needs no PySpark.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from spark_hist_boost.ml.parameter_server import Client, Matrix, ParameterServer, Vector
+
+__all__ = ["Client", "Matrix", "ParameterServer", "Vector"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module("spark_hist_boost.ml.parameter_server"), name)

@@ -1,1 +1,0 @@
-"""A parameter server on the driver loop: tables of rows, fetched and pushed by key."""

@@ -1,0 +1,305 @@
+"""Paths on Spark's file systems, and replacing what lies there without losing it.
+
+Hadoop knows nothing of symbolic links on the local disk, so those are left to Python, which runs on
+the same machine as the driver's JVM.
+"""
+
+import json
+import os
+import re
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import unquote
+
+from pyspark.sql import SparkSession
+
+from spark_hist_boost.errors import InputError
+from spark_hist_boost.spark.compat import is_connect
+from spark_hist_boost.spark.failures import SPARK_ERRORS, blaming_input, cause_of
+
+_PIECE_BYTES = 1 << 24
+_PIECES = "start long, piece binary"
+_ABSENT_OR_TORN = re.compile("PATH_NOT_FOUND|CANNOT_READ_FILE_FOOTER|not a Parquet file")
+_WILDCARD = re.compile(r"[*?\[\]{}\\]")
+_URI = re.compile(r"(?s)([^:/]+):(?://([^/]*?)(?::\d+)?(?=/|$))?(.*)")
+# What Spark's writers leave in the folder of a stage, ours or MLlib's, at any depth.
+_STAGE_ENTRY = re.compile(
+    r"(metadata|data|stages|estimator|evaluator|bestModel|subModels|treesMetadata|classifier"
+    r"|model_\d+|epm_\w+)/(.*/)?(part-[^/]*|_SUCCESS|_(started|committed)_[^/]*)?"
+)
+
+
+class HadoopPath:
+    """A path on any of Spark's file systems."""
+
+    def __init__(self, spark: SparkSession, path: str) -> None:
+        jvm: Any = spark._jvm
+        self._spark = spark
+        with blaming_input(f"cannot use the path {path}"):
+            self._path = jvm.org.apache.hadoop.fs.Path(path)
+            self._files = self._path.getFileSystem(spark._jsc.hadoopConfiguration())
+
+    def __str__(self) -> str:
+        return self._path.toString() or "."  # Hadoop's name for the working folder is empty
+
+    def __truediv__(self, name: str) -> Self:
+        return type(self)(self._spark, f"{str(self).rstrip('/')}/{name}")
+
+    @property
+    def name(self) -> str:
+        return self._path.getName()
+
+    @property
+    def parent(self) -> Self:
+        return type(self)(self._spark, str(self._path.getParent() or self) or ".")
+
+    @property
+    def absolute(self) -> str:
+        return self._files.makeQualified(self._path).toString()
+
+    @property
+    def local(self) -> Path | None:
+        """The same path for Python, if it is on this machine's disk."""
+        uri = self._files.makeQualified(self._path).toUri()
+        return Path(uri.getPath()) if uri.getScheme() == "file" else None
+
+    def exists(self) -> bool:
+        return self._files.exists(self._path)
+
+    def is_link(self) -> bool:
+        return (local := self.local) is not None and local.is_symlink()
+
+    def is_folder(self) -> bool:
+        return self._files.isDirectory(self._path)
+
+    def child_names(self) -> list[str]:
+        return [status.getPath().getName() for status in self._files.listStatus(self._path)]
+
+    def entries(self) -> Iterator[tuple[str, int]]:
+        """All that a folder holds, at any depth: each relative path, and its size in bytes.
+
+        The path of a folder ends in a slash. Links are not followed, and Hadoop's checksum files
+        are left out.
+        """
+        if local := self.local:
+            plain = (own for own in sorted(local.iterdir()) if not own.match(".*.crc"))
+            children = [
+                (own.name, own.is_dir() and not own.is_symlink(), own.lstat().st_size)
+                for own in plain
+            ]
+        else:
+            listed = self._files.listStatus(self._path)
+            children = [
+                (own.getPath().getName(), own.isDirectory(), own.getLen()) for own in listed
+            ]
+        yield from (
+            (f"{name}/", 0) if is_folder else (name, size) for name, is_folder, size in children
+        )
+        for name in (name for name, is_folder, _ in children if is_folder):
+            yield from ((f"{name}/{path}", size) for path, size in (self / name).entries())
+
+    def matches(self) -> list[str]:
+        """The absolute paths that Spark reads for this one, which may be a glob."""
+        try:
+            found = self._files.globStatus(self._files.makeQualified(self._path))
+        except SPARK_ERRORS as error:
+            raise InputError(f"cannot read {self}: {cause_of(error)}") from None
+        return [status.getPath().toString() for status in found or []]
+
+    def covers(self, other: Self) -> bool:
+        """Whether this path or glob names `other` or a folder above it, existing or not."""
+        hadoop: Any = self._spark._jvm.org.apache.hadoop.fs  # type: ignore[union-attr]
+        wanted = real_parts(other.absolute)
+        for pattern in hadoop.GlobExpander.expand(self.absolute):  # braces may hold slashes
+            parts = pattern.split("/")
+            fixed = next((n for n, own in enumerate(parts) if _WILDCARD.search(own)), len(parts))
+            start, globs = real_parts("/".join(parts[:fixed]) + "/"), parts[fixed:]
+            names = wanted[len(start) : len(start) + len(globs)]
+            if wanted[: len(start)] == start and len(names) == len(globs):
+                pairs = zip(globs, names, strict=True)
+                if all(hadoop.GlobPattern(glob).matches(name) for glob, name in pairs):
+                    return True
+        return False
+
+    def digest(self) -> str:
+        """The SHA-256 of a file, which the JVM reads without handing it to Python."""
+        jvm: Any = self._spark._jvm
+        with _as_os_error(), closing(self._unchecked().open(self._path)) as stream:
+            return jvm.org.apache.commons.codec.digest.DigestUtils.sha256Hex(stream)
+
+    def make_folder(self) -> None:
+        if not self._files.mkdirs(self._path):
+            raise InputError(f"cannot write in {self.parent}")
+
+    def read_bytes(self) -> bytes:
+        with _as_os_error():
+            if not self.exists():
+                raise FileNotFoundError(str(self))
+            with closing(self._unchecked().open(self._path)) as stream:
+                return b"".join(iter(lambda: bytes(stream.readNBytes(_PIECE_BYTES)), b""))
+
+    def head(self, size: int) -> bytes:
+        """The first bytes, unpacked as Spark would unpack them."""
+        jvm: Any = self._spark._jvm
+        codecs = jvm.org.apache.hadoop.io.compress.CompressionCodecFactory(self._files.getConf())
+        codec = codecs.getCodec(self._path)
+        with _as_os_error(), closing(self._files.open(self._path)) as stream:
+            return bytes((codec.createInputStream(stream) if codec else stream).readNBytes(size))
+
+    def write_bytes(self, content: bytes) -> None:
+        with _as_os_error(), closing(self._unchecked().create(self._path)) as stream:
+            for start in range(0, len(content), _PIECE_BYTES):
+                stream.write(content[start : start + _PIECE_BYTES])
+
+    def write_text(self, text: str) -> None:
+        self.write_bytes(text.encode())
+
+    def _unchecked(self) -> Any:
+        """With Hadoop's local checksum beside it, a file could not be read once it is edited."""
+        is_local = self._files.getClass().getSimpleName().endswith("LocalFileSystem")
+        return self._files.getRaw() if is_local else self._files
+
+    def rename(self, target: Self) -> None:
+        if not self._files.rename(self._path, target._path):
+            raise OSError(f"cannot rename {self} to {target}")
+
+    def unlink(self) -> None:
+        """With all that it holds. It may be absent."""
+        with _as_os_error():
+            self._files.delete(self._path, True)
+
+
+class RemotePath:
+    """A path under Spark Connect, which reaches files only by jobs. A "file" is a folder."""
+
+    def __init__(self, spark: SparkSession, path: str) -> None:
+        self._spark, self._path = spark, path
+
+    def __str__(self) -> str:
+        return self._path
+
+    def entries(self) -> Iterator[tuple[str, int]]:
+        """As `HadoopPath.entries`, but only the files that Spark does not take for hidden."""
+        reader = self._spark.read.format("binaryFile").option("recursiveFileLookup", True)
+        try:
+            files = reader.load(_literal(self._path)).select("path", "length").collect()
+        except SPARK_ERRORS as error:
+            if "PATH_NOT_FOUND" in str(error):
+                return
+            raise OSError(cause_of(error)) from None
+        # Only the server knows the absolute path. In a saved stage, it ends where metadata begins.
+        paths = [unquote(file.path) for file in files]
+        roots = (path.rpartition("/metadata/")[0] for path in paths if "/metadata/" in path)
+        root = min(roots, key=len, default="")
+        for path, file in zip(paths, files, strict=True):
+            yield path.removeprefix(f"{root}/") if root else path, file.length
+
+    def read_bytes(self) -> bytes:
+        try:
+            pieces = self._spark.read.schema(_PIECES).parquet(self._path).toArrow()
+        except SPARK_ERRORS as error:
+            kind = FileNotFoundError if _ABSENT_OR_TORN.search(str(error)) else OSError
+            raise kind(cause_of(error)) from None
+        return b"".join(pieces.sort_by("start")["piece"].to_pylist())
+
+    def write_bytes(self, content: bytes) -> None:
+        starts = range(0, len(content), _PIECE_BYTES)
+        pieces = [(start, content[start : start + _PIECE_BYTES]) for start in starts]
+        with _as_os_error():
+            self._spark.createDataFrame(pieces, _PIECES).write.parquet(self._path, "overwrite")
+
+    def unlink(self) -> None:
+        from pyspark.ml.connect.readwrite import RemoteMLWriter
+
+        with _as_os_error():
+            RemoteMLWriter.handleOverwrite(self._path, True)
+
+
+def path_on(spark: SparkSession, path: str) -> HadoopPath | RemotePath:
+    return RemotePath(spark, path) if is_connect(spark) else HadoopPath(spark, path)
+
+
+def real_parts(uri: str) -> tuple[str, ...]:
+    """The host and the names that lead to an absolute path, alike however it is spelt.
+
+    Links are resolved. The scheme and the port are left out, since one store can have several.
+    """
+    found = _URI.fullmatch(uri)
+    assert found, uri
+    scheme, host, path = found.groups("")
+    if scheme == "file":
+        return ("", *Path(os.path.realpath(path)).parts[1:])
+    return (host.lower() or scheme, *filter(None, path.split("/")))
+
+
+def refuse_unless_stage(spark: SparkSession, path: str) -> None:
+    """Saving over a path deletes it, so it may hold a saved stage and nothing else."""
+    folder = path_on(spark, path)
+    if isinstance(folder, HadoopPath) and not folder.is_folder():
+        names = [folder.name] if folder.exists() else []
+    else:
+        names = []
+        for name, _ in folder.entries():  # a data set may be too large to list to its end
+            names.append(name)
+            if not _STAGE_ENTRY.fullmatch(name):
+                break
+    if not names:
+        return
+    if _STAGE_ENTRY.fullmatch(names[-1]):
+        with suppress(ValueError, LookupError, TypeError, *SPARK_ERRORS):
+            (line,) = spark.read.text(f"{_literal(path)}/metadata").head(1)
+            if json.loads(line[0])["class"]:
+                return
+    raise InputError(
+        f"{path} already exists, and is not just a saved model or estimator: it has "
+        f"{names[-1]}. Name another path, or remove this one yourself."
+    )
+
+
+def _literal(path: str) -> str:
+    """Spark's readers take every path for a glob."""
+    return _WILDCARD.sub(r"\\\g<0>", path)
+
+
+@contextmanager
+def _as_os_error() -> Iterator[None]:
+    try:
+        yield
+    except SPARK_ERRORS as error:
+        raise OSError(cause_of(error)) from None
+
+
+@contextmanager
+def replacing(
+    folder: HadoopPath, names: Sequence[str], check: Callable[[], None] = lambda: None
+) -> Iterator[HadoopPath]:
+    """Yields a scratch folder in which to write `names`; they move to `folder` on success.
+
+    Entering proves that the results can be written, so enter before any long work. `check` may
+    raise to stop it, on entering and again before the move; the scratch folder is then kept.
+    """
+    check()
+    folder_is_new = not folder.exists()
+    scratch = folder / f"incomplete-{uuid.uuid4().hex[:8]}"
+    with blaming_input(f"cannot write in {folder}"):
+        scratch.make_folder()
+    try:
+        yield scratch
+    except BaseException:
+        scratch.unlink()
+        if folder_is_new and not folder.child_names():
+            folder.unlink()
+        raise
+    check()  # another run may have finished meanwhile
+    with ExitStack() as undoing:  # should a rename fail, the scratch folder keeps the new results
+        for name in names:
+            moves = [(folder / name, scratch / f"earlier-{name}"), (scratch / name, folder / name)]
+            for source, target in moves if (folder / name).exists() else moves[1:]:
+                source.rename(target)
+                undoing.callback(target.rename, source)
+            (folder / f".{name}.crc").unlink()  # see `_unchecked`
+        undoing.pop_all()
+    scratch.unlink()

@@ -1,0 +1,214 @@
+import shutil
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from pyspark.sql import functions as sql
+
+from spark_hist_boost import FitError, HistBoostClassifier, InputError
+from spark_hist_boost.spark import placement
+from spark_hist_boost.spark.dataset import _partition_keys
+from spark_hist_boost.spark.resident import BackgroundJob
+from spark_hist_boost.spark.settings import ClusterSettings
+from tests.frames import frame, same_trees, vector_rows
+from tests.local import sample
+from tests.spark.faults import after_iteration, eventually, once_read, resident_workers
+
+PARAMS = {"maxIter": 3, "maxLeaves": 5, "categoricalFeatures": [4], "subsamplingRate": 0.8}
+
+
+@pytest.fixture(scope="module")
+def data(spark):
+    rows = vector_rows(*sample(400, classes=3)) * 3
+    return frame(spark, [rows[:100], rows[100:900], rows[900:]])
+
+
+@pytest.fixture(scope="module")
+def expected(data):
+    return HistBoostClassifier(**PARAMS, execution="driver").fit(data.coalesce(1))
+
+
+@pytest.fixture
+def fit(spark, data, expected):
+    """Fit, compare with the one-worker model, and return the transports that were used."""
+    threads = set(threading.enumerate())
+
+    def checked_fit(execution, rows=data, **params):
+        model = HistBoostClassifier(**PARAMS | {"numWorkers": 2} | params, execution=execution).fit(
+            rows
+        )
+        assert same_trees(model, expected)
+        assert model.summary.objectiveHistory == expected.summary.objectiveHistory
+        return model.summary.transports
+
+    yield checked_fit
+    assert eventually(lambda: not spark.sparkContext.statusTracker().getActiveJobsIds())
+    assert not spark.sparkContext._jsc.getPersistentRDDs()
+    assert not scratch_folders(spark)
+    assert not resident_workers()
+    assert set(threading.enumerate()) <= threads
+
+
+@pytest.fixture
+def configure(spark, monkeypatch):
+    def change(**changes):
+        settings = replace(ClusterSettings.of(spark), **changes)
+        monkeypatch.setattr(ClusterSettings, "of", lambda _: settings)
+
+    return change
+
+
+def scratch_folders(spark):
+    return list(Path(spark.conf.get("spark.local.dir")).glob("*/hist-boost-*"))
+
+
+@pytest.mark.parametrize(("execution", "workers"), [("resident", 1), ("resident", 2), ("jobs", 5)])
+def test_every_transport_gives_the_same_model(fit, data, execution, workers):
+    assert fit(execution, data.orderBy(sql.rand(1)), numWorkers=workers) == [execution]
+
+
+def test_dealing_reaches_every_partition(spark):
+    keys = spark.createDataFrame(enumerate(_partition_keys(7)), "wanted int, key int")
+    placed = keys.repartition(7, "key").select("wanted", sql.spark_partition_id()).collect()
+    assert [tuple(row) for row in placed] == [(n, n) for n in range(7)]
+
+
+def test_auto_leaves_the_driver_for_larger_data(fit, monkeypatch):
+    monkeypatch.setattr(placement, "_DRIVER_CELLS", 1200 * 5 * 3 - 1)
+    assert fit("auto") == ["resident"]
+
+
+def test_auto_keeps_to_sparks_encryption(spark, fit, configure, monkeypatch):
+    monkeypatch.setattr(placement, "_DRIVER_CELLS", 0)
+    configure(encrypts_network=True, encrypts_disk=True)
+    with after_iteration(1, lambda: scratch_folders(spark)) as seen:
+        assert fit("auto") == ["jobs"]
+    assert seen == [[]]
+
+
+@pytest.mark.parametrize("execution", ["jobs", "auto"])
+def test_a_fit_that_starts_with_jobs_needs_no_gpu(fit, configure, caplog, execution):
+    configure(encrypts_network=True)
+    assert fit(execution, device="cuda") == ["jobs"]
+    assert caplog.text.count("Training on the CPU") == 1
+
+
+@pytest.fixture(scope="module")
+def large(spark):
+    """Enough rows for their chunks to wait in scratch files."""
+    columns = [sql.sin(sql.col("id") * (slot + 1)) for slot in range(8)]
+    label = (columns[0] > columns[1]).alias("label")
+    return spark.range(0, 60_000, 1, 2).select(sql.array(columns).alias("features"), label)
+
+
+@pytest.mark.parametrize("execution", ["driver", "resident"])
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"\x80")])
+def test_rows_are_read_again_if_their_files_are_lost(spark, large, caplog, execution, damage):
+    estimator = HistBoostClassifier(maxIter=2, execution=execution, numWorkers=2)
+    undisturbed = estimator.fit(large)
+    assert "again" not in caplog.text
+    with once_read(lambda: damage(next(scratch_folders(spark)[0].iterdir()))):
+        assert same_trees(estimator.fit(large), undisturbed)
+    assert "Reading the rows again" in caplog.text
+    assert not scratch_folders(spark)
+    assert not spark.sparkContext._jsc.getPersistentRDDs()
+
+
+def test_jobs_rebuilds_deleted_scratch_files(spark, fit):
+    with after_iteration(2, lambda: shutil.rmtree(scratch_folders(spark)[0] / "1")):
+        assert fit("jobs") == ["jobs"]
+
+
+def test_the_same_call_goes_on_from_its_checkpoint(fit, data, tmp_path):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    saving = {"checkpointDir": str(tmp_path), "checkpointInterval": 1}
+    with pytest.raises(KeyboardInterrupt), after_iteration(2, interrupt):
+        fit("resident", **saving)
+    with pytest.raises(InputError, match="differs in: stepSize"):
+        fit("driver", stepSize=0.2, **saving)
+    with pytest.raises(InputError, match="differs in: the rows"):
+        fit("driver", data.limit(1000), **saving)
+    fit("jobs", **saving)
+    assert not list(tmp_path.iterdir())
+
+
+def test_sparks_ui_names_the_phase_and_the_iteration(spark, fit):
+    fit("jobs")
+    jobs = spark.sparkContext._jsc.sc().statusStore().jobsList(None)
+    described = {
+        jobs.apply(place).description().toString() for place in range(min(jobs.size(), 40))
+    }
+    for words in ("reading", "training, iteration 2 of 3"):
+        assert f"Some(spark-hist-boost: {words})" in described
+
+
+def test_resident_goes_on_after_a_worker_is_killed(fit, caplog):
+    with after_iteration(1, lambda: resident_workers()[0].kill()):
+        assert fit("resident") == ["resident"]
+    assert "Going on with resident" in caplog.text
+
+
+def test_resident_goes_on_after_a_worker_freezes(fit, configure, caplog):
+    def freeze():
+        worker = resident_workers()[0]
+        worker.suspend()
+        return worker
+
+    configure(timeout=3)
+    with after_iteration(1, freeze) as frozen:
+        try:
+            fit("resident")
+        finally:
+            for worker in frozen:
+                if worker.is_running():
+                    worker.kill()
+    assert "silent for 3 s" in caplog.text
+
+
+def test_a_driver_without_a_port_falls_back_to_jobs(fit, configure):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        configure(ports=range(port, port + 1))
+        assert fit("resident") == ["jobs"]
+
+
+def test_a_busy_slot_leaves_fewer_workers(spark, fit, configure, caplog):
+    configure(timeout=8)
+    sleeper = spark.range(0, 1, 1, 1).selectExpr(
+        "java_method('java.lang.Thread', 'sleep', 600000L)"
+    )
+    spark.sparkContext.setInterruptOnCancel(True)
+    hog = BackgroundJob(spark, sleeper.collect)
+    spark.sparkContext.setInterruptOnCancel(False)
+    try:
+        assert fit("resident") == ["resident"]
+    finally:
+        hog.stop(0)
+    assert "1 of 2 tasks joined" in caplog.text
+
+
+def test_a_cancelled_fit_raises_and_does_not_fall_back(spark, fit, caplog):
+    context = spark.sparkContext
+
+    def in_a_group():
+        context.setJobGroup("doomed", "a fit")
+        return fit("resident", maxIter=10**5)
+
+    cancelling = after_iteration(1, lambda: context.cancelJobGroup("doomed"))
+    with cancelling, ThreadPoolExecutor() as pool, pytest.raises(FitError, match="cancelled"):
+        pool.submit(in_a_group).result()
+    assert "Going on" not in caplog.text
+
+
+@pytest.mark.parametrize("execution", ["jobs", "resident"])
+def test_an_interrupt_leaves_nothing_behind(fit, execution):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt), after_iteration(1, interrupt):
+        fit(execution)
