@@ -30,7 +30,7 @@ __version__ = "0.2.0"
 
 _HOMES = {
     "FetchPushLogisticRegression": "ml.logistic",
-    "FetchPushLogisticRegressionModel": "ml.logistic_model",
+    "FetchPushLogisticRegressionModel": "ml.logistic",
     "FitError": "errors",
     "HistBoostClassificationModel": "ml.classification",
     "HistBoostClassifier": "ml.classification",

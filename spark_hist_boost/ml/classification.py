@@ -1,5 +1,8 @@
 """Boosted trees for two or more classes."""
 
+import json
+from contextlib import suppress
+from fractions import Fraction
 from functools import partial
 from typing import Any, Self
 
@@ -9,14 +12,14 @@ from spark_hist_boost.data.dataset import Dataset
 from spark_hist_boost.data.labels import ClassWeights, Label
 from spark_hist_boost.data.stats import DatasetStats
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.ml.classes import Classes, class_weights
-from spark_hist_boost.ml.columns import TrainingInput
+from spark_hist_boost.ml.columns import TrainingInput, find_classes
 from spark_hist_boost.ml.fitting import TrainingSummary
 from spark_hist_boost.ml.loss_params import ClassLossParams
 from spark_hist_boost.ml.model import FittedClassifier
 from spark_hist_boost.ml.params import ClassParams
 from spark_hist_boost.ml.tree_estimator import Goal, TreeEstimator
 from spark_hist_boost.ml.tree_model import TreeModel
+from spark_hist_boost.serving.classes import Classes
 from spark_hist_boost.serving.schema import InputSchema
 from spark_hist_boost.trees.model.ensemble import Ensemble
 from spark_hist_boost.trees.model.formats.portable import Portable, Task
@@ -86,9 +89,9 @@ class HistBoostClassifier(TreeEstimator, ClassParams, ClassLossParams, Probabili
         """With the labels of those that have outputs, as they are read."""
         seen = sorted(stats.labels.by_label)
         if self._initial_model is None:
-            return Classes.of(seen, stats.rows, source.label), seen
+            return find_classes(seen, stats.rows, source.label), seen
         classes = self._initial_model._classes
-        classes.check_codes(source.label)
+        classes.check_codes(source.label.field.name, source.label.attribute.get("vals", ()))
         known = [classes.labels[place] for place in classes.trained]
         labels: list[Label] = [own if isinstance(own, str) else float(own) for own in known]
         for label in (label for label in seen if label not in labels):
@@ -97,3 +100,30 @@ class HistBoostClassifier(TreeEstimator, ClassParams, ClassLossParams, Probabili
                 f"classes that the initial model was trained on: {known[:20]}."
             )
         return classes, labels
+
+
+def class_weights(
+    given: str | list[float] | dict[str, float] | None,
+    classes: Classes,
+    totals: dict[Label, Fraction],
+) -> list[float]:
+    """Empty where all are 1."""
+    if not given:
+        return []
+    if isinstance(given, str):
+        mean = sum(totals.values(), Fraction()) / len(totals)
+        given = [float(mean / totals.get(label, mean)) for label in classes.labels]
+    elif isinstance(given, dict):
+        by_place = {_place(key, classes.labels): factor for key, factor in given.items()}
+        given = [by_place.get(place, 1.0) for place in range(len(classes.labels))]
+    if len(given) != len(classes.labels):
+        raise InputError(
+            f"classWeights has {len(given)} values, for {len(classes.labels)} classes."
+        )
+    return [given[place] for place in classes.trained]
+
+
+def _place(key: str, labels: list[Label]) -> int:
+    with suppress(ValueError):
+        return labels.index(key if isinstance(labels[0], str) else json.loads(key))
+    raise InputError(f"classWeights has '{key}', which is not among the classes {labels[:20]}.")

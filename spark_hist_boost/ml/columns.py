@@ -17,10 +17,12 @@ from pyspark.sql import Column, DataFrame, types
 from pyspark.sql import functions as sql
 
 from spark_hist_boost.data.features import PLAIN, VECTOR_FIELDS, SlotNames, name_of, nearest
+from spark_hist_boost.data.labels import MAX_CLASSES, Label, class_list
 from spark_hist_boost.data.rows import GROUP, LABEL, OFFSET, VALIDATION, WEIGHT, read_rows
 from spark_hist_boost.data.stats import Schema
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.params import ColumnParams, StageParams
+from spark_hist_boost.serving.classes import Classes
 from spark_hist_boost.serving.schema import (
     TIMES,
     InputColumn,
@@ -339,3 +341,16 @@ def slots_of(features: list[int | str], schema: Schema, param: str) -> Iterator[
             if feature in names.columns:
                 hint = f" It is a vector, whose slots are '{feature}_0', '{feature}_1', ..."
             raise InputError(f"{param} has '{feature}', which is not a feature.{hint}")
+
+
+def find_classes(seen: list[Label], rows: int, column: ResolvedColumn) -> Classes:
+    name, kind = column.field.name, column.field.dataType
+    attribute = column.attribute if column.attribute.get("type") == "nominal" else {}
+    declared = attribute.get("num_vals") or len(attribute.get("vals", ()))
+    labels: list[Label] = [float(index) for index in range(max(declared, 2))]
+    if isinstance(kind, types.BooleanType):
+        labels = [False, True]
+    elif not (2 <= declared <= MAX_CLASSES and set(seen) <= set(labels)):
+        labels, attribute = class_list(seen, rows, name), {}
+    label_type = "string" if column.is_text else kind.simpleString()
+    return Classes(labels, [labels.index(label) for label in seen], label_type, attribute)

@@ -29,8 +29,7 @@ from spark_hist_boost.linear.problem import LinearSettings
 from spark_hist_boost.linear.space import MomentFinder, not_finite
 from spark_hist_boost.losses.classification import CERTAIN
 from spark_hist_boost.ml import validators
-from spark_hist_boost.ml.classes import Classes
-from spark_hist_boost.ml.columns import TrainingInput
+from spark_hist_boost.ml.columns import TrainingInput, find_classes
 from spark_hist_boost.ml.estimator import Resumable
 from spark_hist_boost.ml.fitting import PhaseClock, TrainingSummary
 from spark_hist_boost.ml.model import FittedClassifier
@@ -41,6 +40,7 @@ from spark_hist_boost.ml.params import (
     ExecutionParams,
     setting,
 )
+from spark_hist_boost.serving.classes import Classes
 from spark_hist_boost.serving.schema import InputSchema, Kind
 from spark_hist_boost.spark.failures import short_errors
 
@@ -261,7 +261,7 @@ class FetchPushLogisticRegression(Resumable, LogisticParams, ProbabilisticClassi
             with clock.phase("reading"):
                 collector = StatsCollector(source.schema, ClassWeights, MomentFinder())
                 stats = collector.conclude(placement.read(source.read, collector))
-                classes = Classes.of(sorted(stats.labels.by_label), stats.rows, source.label)
+                classes = find_classes(sorted(stats.labels.by_label), stats.rows, source.label)
                 self._thresholds(len(classes.labels), classes.trained)
                 multinomial = self._is_multinomial(classes)
                 settings = self._as_settings(LinearSettings)

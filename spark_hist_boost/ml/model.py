@@ -8,20 +8,22 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from pyspark.ml.linalg import DenseVector, Vector
-from pyspark.sql import DataFrame
+from pyspark.ml.linalg import DenseVector, Vector, VectorUDT
+from pyspark.sql import Column, DataFrame, types
+from pyspark.sql import functions as sql
 
 from spark_hist_boost.data.features import Features
 from spark_hist_boost.data.labels import Label
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.ml.classes import OUTPUT_TYPES, Classes
 from spark_hist_boost.ml.fitting import TrainingSummary
 from spark_hist_boost.ml.local_input import LocalInput
 from spark_hist_boost.ml.params import ClassParams, ColumnParams
 from spark_hist_boost.ml.persistence import Saveable
-from spark_hist_boost.ml.transform import Outputs, Scoring, Vectors, checked_offsets
+from spark_hist_boost.ml.transform import Scoring, Vectors, checked_offsets
 from spark_hist_boost.serving import local
+from spark_hist_boost.serving.classes import Classes
 from spark_hist_boost.serving.conversion import FeatureReader
+from spark_hist_boost.serving.outputs import Outputs
 from spark_hist_boost.serving.schema import NUMBERS, InputSchema, Kind
 
 
@@ -162,8 +164,31 @@ class FittedClassifier(Fitted, ClassParams):
         scoring = Scoring(
             self._reader, self._scores, self._outputs(), OUTPUT_TYPES, self._vectors()
         )
-        return scoring.transform(dataset, self, self._classes.columns)
+        return scoring.transform(dataset, self, partial(_class_columns, self._classes))
 
     def _state(self) -> tuple[dict[str, Any], pa.Table | None]:
         state, table = super()._state()
         return state | {"classes": asdict(self._classes)}, table
+
+
+OUTPUT_TYPES: dict[str, types.DataType] = {
+    "margins": VectorUDT(),
+    "probabilities": VectorUDT(),
+    "place": types.DoubleType(),
+    "prediction": types.DoubleType(),
+}
+
+
+def _class_columns(classes: Classes, outputs: Column) -> dict[str, tuple[Column, dict]]:
+    """Each output param's column and metadata, from a struct of `outputs`."""
+    values = {"values": own} if (own := classes.label_attribute.get("vals")) else {}
+    ours = {"spark_hist_boost": {"classes": classes.labels, **values}}  # for HistBoostEvaluator
+    vector = ours | {"ml_attr": {"num_attrs": len(classes.labels)}}
+    nominal = ours | ({"ml_attr": classes.label_attribute} if classes.label_attribute else {})
+    labels = sql.lit(classes.labels).cast(f"array<{classes.label_type}>")
+    return {
+        "rawPredictionCol": (outputs.margins, vector),
+        "probabilityCol": (outputs.probabilities, vector),
+        "predictionCol": (outputs.prediction, nominal),
+        "predictedLabelCol": (labels[outputs.place.cast("int")], {}),
+    }

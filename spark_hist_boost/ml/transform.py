@@ -25,7 +25,7 @@ from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.columns import FeatureColumns, find_column, require_spark
 from spark_hist_boost.ml.params import ColumnParams
 from spark_hist_boost.serving.conversion import Conversion, FeatureReader
-from spark_hist_boost.serving.outputs import RowVectors
+from spark_hist_boost.serving.outputs import Outputs, RowVectors
 from spark_hist_boost.spark.compat import VERSION
 from spark_hist_boost.spark.tasks import Task, guarded
 
@@ -74,7 +74,6 @@ def _to_pandas(column: pa.Array) -> Any:
     return pd.Series(column.to_pylist(), dtype=object) if is_vector else column.to_numpy()
 
 
-Outputs = dict[str, np.ndarray]  # float64: (rows,), or (rows, k) for a vector
 Vectors = dict[str, Callable[[Features], RowVectors]]  # further output columns, by their params
 
 

@@ -19,10 +19,10 @@ from spark_hist_boost.errors import InputError
 from spark_hist_boost.losses.elementary import exp_of
 from spark_hist_boost.ml.exchange import Exchangeable
 from spark_hist_boost.ml.fitting import TrainingSummary
-from spark_hist_boost.ml.transform import Outputs, Scoring, Vectors
+from spark_hist_boost.ml.transform import Scoring, Vectors
 from spark_hist_boost.ml.tree_params import TreeParams
 from spark_hist_boost.serving.conversion import FeatureReader
-from spark_hist_boost.serving.outputs import Contributions, leaf_vectors
+from spark_hist_boost.serving.outputs import Contributions, Outputs, leaf_vectors
 from spark_hist_boost.serving.schema import TIMES, InputSchema
 from spark_hist_boost.trees.model.describe import (
     Svg,

@@ -16,6 +16,8 @@ from spark_hist_boost.losses.classification import CERTAIN
 from spark_hist_boost.trees.model.predictor import Predictor
 from spark_hist_boost.trees.model.shap import Explainer
 
+Outputs = dict[str, np.ndarray]  # float64: (rows,), or (rows, k) for a vector
+
 _DENSE_UP_TO = 4096  # longer vectors list only the values that are not 0
 
 

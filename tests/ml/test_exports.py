@@ -16,7 +16,7 @@ from pyspark.ml.linalg import Vectors
 from spark_hist_boost import HistBoostClassificationModel as Classifier
 from spark_hist_boost import HistBoostRegressionModel as Regressor
 from spark_hist_boost import HistBoostRegressor, InputError
-from spark_hist_boost.ml.classes import Classes
+from spark_hist_boost.serving.classes import Classes
 from spark_hist_boost.serving.schema import InputSchema
 from tests.local import fit, sample
 from tests.peers import (
