@@ -65,11 +65,8 @@ def california_housing(folder: Path) -> Dataset:
 
 
 def flights(folder: Path) -> Dataset:
-    """Late arrival, from what is known before departure."""
-    table = pd.read_csv(folder / "flights.csv.gz").dropna(subset="arr_delay")
-    leaks = ["dep_time", "dep_delay", "arr_time", "arr_delay", "air_time"]
-    # time_hour repeats month, day and hour as text.
-    return _classification(table.drop(columns=[*leaks, "time_hour"]), table["arr_delay"] > 15)
+    table = workloads.read_flights(folder)
+    return _classification(table.drop(columns="label"), table["label"])
 
 
 def bike_sharing(folder: Path, label: str = "cnt") -> Dataset:

@@ -27,7 +27,7 @@ from spark_hist_boost.trees.train.learner import TreeLearner
 from spark_hist_boost.trees.train.settings import TreeSettings
 
 CORES = os.cpu_count() or 1
-WARM_UP_ROWS = 20_000
+WARM_UP_ROWS = 500_000  # enough for low precision, so that the kernels of the timed fit compile
 ORDER_AND_PAIR_BYTES = 4 + 16
 
 

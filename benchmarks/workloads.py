@@ -15,6 +15,7 @@ from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -123,14 +124,20 @@ def _broad_table(rows: int, rng: np.random.Generator) -> pa.Table:
     return table
 
 
+def read_flights(folder: Path) -> pd.DataFrame:
+    """Read what is known of each flight before departure. The label is a late arrival."""
+    table = pd.read_csv(folder / "flights.csv.gz").dropna(subset="arr_delay")
+    leaks = ["dep_time", "dep_delay", "arr_time", "arr_delay", "air_time"]
+    # time_hour repeats month, day and hour as text.
+    features = table.drop(columns=[*leaks, "time_hour"])
+    return features.assign(label=(table["arr_delay"] > 15).astype(float))
+
+
 @cache
 def _flights() -> pa.Table:
-    """Shuffled: the first rows are for training, and the next ones are held out."""
-    from benchmarks import datasets  # late, to keep scikit-learn out of the memory figures
-
-    data = datasets.public(Path(os.environ[DATA_VARIABLE]), "flights")
-    rows = data.features.assign(label=data.labels).sample(frac=1, random_state=0)
-    return pa.Table.from_pandas(rows, preserve_index=False)
+    """Return the flights shuffled. The first rows are for training, and the next are held out."""
+    rows = read_flights(Path(os.environ[DATA_VARIABLE], "flights"))
+    return pa.Table.from_pandas(rows.sample(frac=1, random_state=0), preserve_index=False)
 
 
 _SYNTHETIC: dict[str, Callable[[int, np.random.Generator], pa.Table]] = {
