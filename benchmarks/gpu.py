@@ -21,6 +21,7 @@ from benchmarks.settings import Settings
 from spark_hist_boost.collective.local import LocalTransport
 from spark_hist_boost.collective.loop import train
 from spark_hist_boost.trees.cuda import histograms
+from spark_hist_boost.trees.cuda.device import Workspace
 from spark_hist_boost.trees.cuda.strategy import move_to_gpu
 from spark_hist_boost.trees.model.describe import trees_table
 from spark_hist_boost.trees.train.learner import TreeLearner
@@ -70,7 +71,9 @@ def root_bytes_a_second(learner: TreeLearner, rows: int) -> float:
         random.integers(1 << 38, size=(1, rows, 2)),
     )
     given = np.array([[0, 0, rows]]), layout.of_trees(1).starts[0]
-    build = partial(histograms.build, *given, *map(cuda.to_device, (bins, order, pairs)))
+    build = partial(
+        histograms.build, Workspace(), *given, *map(cuda.to_device, (bins, order, pairs))
+    )
     return rows * (len(layout) + ORDER_AND_PAIR_BYTES) / min(timed(build)[0] for _ in range(3))
 
 

@@ -1,4 +1,7 @@
-"""The recipe for shards on GPUs. The driver needs no GPU, so only tasks import the kernels."""
+"""Puts a fit's shards on GPUs, where its settings allow that.
+
+The driver needs neither a GPU nor the `cuda` extra, so only tasks import the kernels.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -29,9 +32,10 @@ FindGpu = Callable[[], str | None]  # called in a task: the address that Spark a
 
 
 def move_to_gpu(learner: TreeLearner, find_gpu: FindGpu, *, under_jobs: bool = False) -> None:
-    """Have its blocks and shards made on GPUs, or else warn that they are not."""
-    for reason in _obstacles(learner.problem, under_jobs):
-        return _stay_on_cpu(reason)
+    """Make the learner bin and train on GPUs, or else warn why it stays on the CPU."""
+    if reason := next(_obstacles(learner.problem, under_jobs), None):
+        _stay_on_cpu(reason)
+        return
     learner.strategy = GpuStrategy(learner.problem, find_gpu)
     learner.to_blocks = partial(learner.to_blocks, dense_bins=partial(_dense_bins, find_gpu))
 
@@ -56,6 +60,8 @@ def _stay_on_cpu(reason: str) -> None:
 
 @dataclass(frozen=True)
 class GpuStrategy(TreeStrategy):
+    """The data-parallel strategy, with a `GpuShard` for each worker."""
+
     find_gpu: FindGpu
 
     def lay_out(self, blocks: Iterable[ArrayBlock], store: Store) -> None:
@@ -67,7 +73,7 @@ class GpuStrategy(TreeStrategy):
         return _with_cuda("shard").GpuShard(self.problem, store, self.find_gpu())
 
     def for_short_tasks(self) -> ParallelStrategy:
-        """For a fit that falls back to `jobs`."""
+        """Return the CPU's strategy, for a fit that falls back to `jobs`."""
         _stay_on_cpu(_UNDER_JOBS)
         return TreeStrategy(self.problem)
 

@@ -20,7 +20,7 @@ from spark_hist_boost.losses import elementary
 
 device_function = cuda.jit(device=True)
 
-if cuda.config.ENABLE_CUDASIM:  # it runs Python, which fuses nothing
+if cuda.config.ENABLE_CUDASIM:  # The simulator runs Python, which fuses nothing.
 
     @device_function
     def times(first: float, second: float) -> float:
@@ -63,7 +63,7 @@ _STAND_INS = {
     compiled.choose: _choose,
     elementary.nearest_whole: _nearest_whole,
     elementary.root_of: _root,
-    mix: device_function(mix),  # whose products are of integers
+    mix: device_function(mix),  # Its products are of integers.
 }
 _FOR_ONE_VALUE = {elementary.exp_of: elementary.any_exp, elementary.log_of: elementary.any_log}
 
@@ -78,12 +78,12 @@ class _Unfused(ast.NodeTransformer):
 
 @cache
 def on_device(function: Callable) -> Any:
-    """A `helper` or a plain function, with all of the package's functions that it calls."""
+    """Compile a `helper` or a plain function for the GPU, with the package's functions it calls."""
     if function in _STAND_INS:
         return _STAND_INS[function]
     source = inspect.unwrap(_FOR_ONE_VALUE.get(function, function))
     called = {name: source.__globals__.get(name) for name in source.__code__.co_names}
-    ours = {name: on_device(own) for name, own in called.items() if _is_ours(own)}
+    ours = {name: on_device(callee) for name, callee in called.items() if _is_ours(callee)}
     module = _Unfused().visit(ast.parse(inspect.getsource(source)))
     module.body[0].decorator_list = []
     ast.increment_lineno(ast.fix_missing_locations(module), source.__code__.co_firstlineno - 1)

@@ -12,8 +12,8 @@ from numba.cuda.types import UniTuple, float32, float64, int64, uint8, uint16, u
 
 from spark_hist_boost.losses.classification import LogisticLoss, SoftmaxLoss
 from spark_hist_boost.losses.regression import RobustLoss, regression_losses
-from spark_hist_boost.trees.cuda import binning, card, histograms, partition, rows, threads
-from spark_hist_boost.trees.cuda.gradients import deriving_kernel
+from spark_hist_boost.trees.cuda import binning, device, gradients, histograms, partition
+from spark_hist_boost.trees.cuda.gradients import gradient_kernel
 from tests.processes import run
 
 FLOATS, WORDS, TABLE, ORDER = float64[::1], int64[::1], int64[:, ::1], uint32[:, ::1]
@@ -22,13 +22,13 @@ REGRESSION = regression_losses(0.5, 1, 1.5).values()
 GRADED = [loss.graded() for loss in REGRESSION if isinstance(loss, RobustLoss)]
 LOSSES = [LogisticLoss, SoftmaxLoss, *map(type, [*REGRESSION, *GRADED])]
 SIGNATURES = [
-    (threads.clear, [WORDS]),
+    (device.clear, [WORDS]),
     (binning.bin_cells, [float32[:, ::1], WORDS, WORDS, WORDS, FLOATS, BYTES]),
     (binning.bin_cells, [SCORES, WORDS, WORDS, WORDS, FLOATS, uint16[:, ::1]]),
-    (rows.draw_bag, [uint64[::1], uint64, uint64, BYTES]),
-    (rows.gather_residuals, [uint32[::1], SCORES, FLOATS, PAIRS, FLOATS, WORDS]),
+    (gradients.draw_bag, [uint64[::1], uint64, uint64, BYTES]),
+    (gradients.gather_residuals, [uint32[::1], SCORES, FLOATS, PAIRS, FLOATS, WORDS]),
     (partition.number_rows, [ORDER]),
-    (partition.part_rows, [TABLE, ORDER, BYTES, WORDS, BYTES, TABLE, ORDER]),
+    (partition.partition_rows, [TABLE, ORDER, BYTES, WORDS, BYTES, TABLE, ORDER]),
     (partition.copy_rows, [TABLE, ORDER, ORDER]),
     (partition.add_values, [TABLE, ORDER, FLOATS, SCORES]),
 ]
@@ -37,8 +37,8 @@ SIGNATURES = [
 @pytest.fixture(autouse=True)
 def hopper(monkeypatch):
     """Numba asks the card at hand what to compile device functions for."""
-    device = SimpleNamespace(compute_capability=(9, 0))
-    monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: device)
+    gpu = SimpleNamespace(compute_capability=(9, 0))
+    monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: gpu)
 
 
 def ptx_of(kernel, types):
@@ -48,7 +48,7 @@ def ptx_of(kernel, types):
     with TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(ptx)
         printed = run(assembler, "--verbose", "--gpu-name=sm_90", "kernel.ptx", cwd=folder)
-    assert int(re.search(r"Used (\d+) registers", printed)[1]) * card.THREADS <= 1 << 16
+    assert int(re.search(r"Used (\d+) registers", printed)[1]) * device.THREADS <= 1 << 16
     return ptx
 
 
@@ -75,7 +75,7 @@ def test_gradients_round_as_on_the_cpu(loss):
         PAIRS,
         WORDS,
     ]
-    ptx = ptx_of(deriving_kernel(loss), types)
+    ptx = ptx_of(gradient_kernel(loss), types)
     assert "mul.rn.f64" in ptx
     assert not fusable(ptx)
 

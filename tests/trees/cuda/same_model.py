@@ -13,8 +13,8 @@ from spark_hist_boost.collective.roles import StateLost
 from spark_hist_boost.losses.exact import ExactSum, from_digits
 from spark_hist_boost.losses.metrics import CLASS_METRICS
 from spark_hist_boost.losses.regression import AbsoluteLoss, regression_losses
-from spark_hist_boost.trees.cuda import card, histograms, partition
-from spark_hist_boost.trees.cuda.gradients import EXPONENT_WORDS, SUM_WORDS, deriving_kernel
+from spark_hist_boost.trees.cuda import device, histograms, partition
+from spark_hist_boost.trees.cuda.gradients import EXPONENT_WORDS, SUM_WORDS, gradient_kernel
 from spark_hist_boost.trees.cuda.strategy import GpuStrategy
 from tests.local import fit, sample
 
@@ -40,9 +40,9 @@ def small_launches(monkeypatch):
         sys.setswitchinterval(1e-5)  # the simulator waits for its threads in a busy loop
         monkeypatch.setattr("numba.cuda.simulator.kernelapi.FakeCUDAShared.array", shared_array)
         for module, name, value in [
-            (card, "THREADS", 3),
-            (card, "MOST_BLOCKS", 2),
-            (card, "ITEMS_A_THREAD", 8),
+            (device, "THREADS", 3),
+            (device, "MAX_BLOCKS", 2),
+            (device, "ITEMS_PER_THREAD", 8),
             (partition, "TILE", 16),
             (histograms, "WINDOW", 50),
         ]:
@@ -117,7 +117,9 @@ def test_magnitudes_are_exact_at_every_exponent():
     given = map(cuda.to_device, (values[None], np.zeros(len(values)), np.ones(1)))
     pairs = cuda.device_array((1, len(values), 2), np.int64)
     rounding = (1.0, 1.0), cuda.device_array(0, np.uint16), 0
-    card.launch(deriving_kernel(AbsoluteLoss), 1, len(values), *given, 0.0, *rounding, pairs, sums)
+    device.launch(
+        gradient_kernel(AbsoluteLoss), 1, len(values), *given, 0.0, *rounding, pairs, sums
+    )
     losses = from_digits(sums.copy_to_host()[:EXPONENT_WORDS].reshape(3, -1)[2])
     assert losses == ExactSum(absolute=True).add(values).total()
     # The gradients are 1 or -1 unless the value is 0, and the hessians are 1.
@@ -129,7 +131,7 @@ def test_magnitudes_are_exact_at_every_exponent():
 def test_too_little_memory_is_named(monkeypatch):
     nearly_full = SimpleNamespace(free=1 << 20)
     context = SimpleNamespace(get_memory_info=lambda: nearly_full)
-    monkeypatch.setattr(card, "cuda", SimpleNamespace(**vars(cuda)))
-    monkeypatch.setattr(card.cuda, "current_context", lambda: context)
+    monkeypatch.setattr(device, "cuda", SimpleNamespace(**vars(cuda)))
+    monkeypatch.setattr(device.cuda, "current_context", lambda: context)
     with pytest.raises(FitError, match=r"need \d+ MB on its GPU, and 1 MB are free"):
         check(*sample(ROWS))

@@ -25,4 +25,4 @@ def test_what_a_gpu_cannot_do_says_that_it_runs_on_the_cpu(arrays, params, reaso
     (warning,) = caplog.messages
     assert "on the CPU" in warning
     assert reason in warning
-    assert "spark_hist_boost.trees.cuda.card" not in sys.modules
+    assert "spark_hist_boost.trees.cuda.device" not in sys.modules
