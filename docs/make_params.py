@@ -3,20 +3,27 @@
 from pathlib import Path
 
 import spark_hist_boost
+from spark_hist_boost import ps
 
 PAGE = Path(__file__).with_name("params.md")
 TREES = ["HistBoostClassifier", "HistBoostRegressor", "HistBoostRanker"]
+OTHERS = ["FetchPushLogisticRegression", "HistBoostEvaluator"]
 HEAD = """# Params
 
-`docs/make_params.py` writes this page from the code. A model can change the params with a star.
+Each param is a keyword argument, and has a getter and a setter. A star marks those that a fitted
+model can change too. `explainParams()` and `help()` show the same texts.
+
+`docs/make_params.py` writes this page from the code.
 """
 
 
-def rows_of(stage: str) -> list[str]:
+def rows_of(stage: type) -> list[str]:
+    """Return a table row for each of a stage's params."""
     rows = []
-    for param in getattr(spark_hist_boost, stage)._settings():
+    for param in stage._settings():
+        star = " *" if param.scoring else ""
         default = "" if param.default in (None, "") else f"`{param.default}`"
-        rows.append(f"| `{param.name}`{' *' * param.scoring} | {default} | {param.doc} |")
+        rows.append(f"| `{param.name}`{star} | {default} | {param.doc} |")
     return rows
 
 
@@ -27,11 +34,13 @@ def section(title: str, rows: list[str]) -> str:
 
 
 def page() -> str:
-    shared = [row for row in rows_of(TREES[0]) if all(row in rows_of(own) for own in TREES)]
-    sections = [section("All three tree estimators", shared)]
-    sections += [section(own, [row for row in rows_of(own) if row not in shared]) for own in TREES]
-    others = ["FetchPushLogisticRegression", "HistBoostEvaluator"]
-    return "".join([HEAD, *sections, *(section(own, rows_of(own)) for own in others)])
+    trees = {name: rows_of(getattr(spark_hist_boost, name)) for name in TREES}
+    shared = [row for row in trees[TREES[0]] if all(row in rows for rows in trees.values())]
+    sections = {"All three tree estimators": shared}
+    sections |= {name: [row for row in rows if row not in shared] for name, rows in trees.items()}
+    sections |= {name: rows_of(getattr(spark_hist_boost, name)) for name in OTHERS}
+    sections["ps.ParameterServer"] = rows_of(ps.ParameterServer)
+    return HEAD + "".join(section(title, rows) for title, rows in sections.items())
 
 
 if __name__ == "__main__":

@@ -1,10 +1,13 @@
-"""The params that all estimators share.
+"""How params are declared, and the params that all estimators share.
 
-Params that are declared once, and get their checks, getters and setters from that.
+`setting` declares a Spark `Param` once, with its default, its type converter and its text.
+`StageParams` derives the getter, the setter and their `help()` from that declaration, and
+`docs/make_params.py` the reference page. The mixins at the end group the shared params.
 """
 
 import difflib
 import re
+import textwrap
 from collections.abc import Callable
 from dataclasses import fields, replace
 from typing import Any, Self, TypeVar, cast
@@ -14,15 +17,16 @@ from pyspark.ml.param.shared import HasWeightCol
 
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml import validators
-from spark_hist_boost.ml.validators import Check, checked
+from spark_hist_boost.ml.validators import Converter, checked
 from spark_hist_boost.spark.placement import ExecutionConfig
 
-Settings = TypeVar("Settings")
+_Settings = TypeVar("_Settings")
 
-_LEAST_LIKENESS, _AS_LIKELY = 0.75, 0.03  # of an unknown name and one to offer, from 0 to 1
+_MIN_SIMILARITY = 0.75  # A name that is less like an unknown one, from 0 to 1, is not suggested.
+_SIMILARITY_MARGIN = 0.03  # Names this close to the most similar one are suggested with it.
 
 # What XGBoost, LightGBM, SynapseML and MLlib call our params, in lower case without underscores.
-_PEERS_NAMES = {
+_FOREIGN_NAMES = {
     "maxIter": "nestimators numiterations numround numboostround numtrees",
     "stepSize": "learningrate eta",
     "maxLeaves": "numleaves maxleafnodes",
@@ -63,89 +67,76 @@ _PEERS_NAMES = {
 }
 
 
-def setting(default: Any, check: Check, doc: str, *, scoring: bool = False) -> Param[Any]:
-    """Declare a param with its default (None for none). Models can change the `scoring` ones."""
-    return _Setting(default, check, doc, scoring)
+def setting(default: Any, converter: Converter, doc: str, *, scoring: bool = False) -> Param[Any]:
+    """Declare a Spark Param, which takes the name of the class attribute that it is assigned to.
+
+    `default` is None if there is none. `doc` says what the param does and when to change it.
+    A `scoring` param is used by `transform`, so fitted models have a setter for it too.
+    """
+    return _DeclaredParam(default, converter, doc, scoring)
 
 
-class _Setting(Param):
-    def __init__(self, default: Any, check: Check, doc: str, scoring: bool) -> None:
-        super().__init__(Params._dummy(), "", doc, self._convert)
-        self.default, self.scoring, self._check = default, scoring, check
+class _DeclaredParam(Param):
+    """A Param that carries its default, and names itself when it rejects a value."""
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name, self._owner = name, owner
+    def __init__(self, default: Any, converter: Converter, doc: str, scoring: bool) -> None:
+        super().__init__(Params._dummy(), "", doc, lambda x: checked(self.name, x, converter))
+        self.default, self.scoring = default, scoring
+
+    def __set_name__(self, declaring_class: type, name: str) -> None:
+        self.name, self._declaring_class = name, declaring_class
 
     def __reduce__(self) -> tuple:
-        """By where it is declared, since most checks are closures, which pickle refuses."""
-        return _declared, (self._owner, self.name, self.parent)
-
-    def _convert(self, value: Any) -> Any:
-        return checked(self.name, value, self._check)
+        # Converters are closures, which pickle refuses, so it stores where the param is declared.
+        return _unpickle_param, (self._declaring_class, self.name, self.parent)
 
 
-def _declared(owner: type, name: str, parent: str) -> _Setting:
-    param = object.__new__(_Setting)
-    vars(param).update(vars(vars(owner)[name]), parent=parent)
+def _unpickle_param(declaring_class: type, name: str, parent: str) -> _DeclaredParam:
+    param = object.__new__(_DeclaredParam)
+    vars(param).update(vars(getattr(declaring_class, name)), parent=parent)
     return param
 
 
-def _getter(name: str) -> Callable[[Any], Any]:
-    def get(self: "StageParams") -> Any:
-        """The param's value, or None if it has none."""
-        return self._value(name)
-
-    return get
-
-
-def _setter(name: str) -> Callable[[Any, Any], Any]:
-    def set_value(self: "StageParams", value: Any) -> "StageParams":
-        """Set the param, or clear it with None."""
-        return self._set(**{name: value})
-
-    return set_value
-
-
 class StageParams(Params):
+    """The base of all our stages. It gives each declared param its default, getter and setter."""
+
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
+        is_model = not hasattr(cls, "setParams")
         for param in cls._settings():
-            title = param.name[0].upper() + param.name[1:]
-            setattr(cls, f"get{title}", _getter(param.name))
-            if param.scoring or hasattr(cls, "setParams"):  # which models do not have
-                setattr(cls, f"set{title}", _setter(param.name))
+            _add_accessors(cls, param, settable=param.scoring or not is_model)
 
     def __init__(self) -> None:
         super().__init__()
-        self._setDefault(**{s.name: s.default for s in self._settings() if s.default is not None})
+        self._setDefault(**{p.name: p.default for p in self._settings() if p.default is not None})
 
     @classmethod
-    def _settings(cls) -> list[_Setting]:
+    def _settings(cls) -> list[_DeclaredParam]:
+        """Return the declared params, in alphabetical order."""
         members = (getattr(cls, name, None) for name in dir(cls))
-        return [member for member in members if isinstance(member, _Setting)]
+        return [member for member in members if isinstance(member, _DeclaredParam)]
 
     def _value(self, name: str) -> Any:
-        """None also for a param that this stage does not have."""
+        """Return a param's value, or None if it has none or this stage has no such param."""
         return self.getOrDefault(name) if self.hasParam(name) and self.isDefined(name) else None
 
     def _functions(self) -> list[Param]:
-        """The params that hold Python functions."""
-        listed = {p: own if isinstance(own, list) else [own] for p, own in self._paramMap.items()}
-        return [param for param, own in listed.items() if any(map(callable, own))]
+        """Return the params that hold Python functions."""
+        lists = {p: v if isinstance(v, list) else [v] for p, v in self._paramMap.items()}
+        return [param for param, values in lists.items() if any(map(callable, values))]
 
-    def _as_settings(self, kind: type[Settings]) -> Settings:
-        """`kind` is a dataclass with a field for each param, in snake case."""
+    def _as_settings(self, kind: type[_Settings]) -> _Settings:
+        """Fill a dataclass whose fields are named after params, as `max_memory_in_mb` is."""
         names = (field.name for field in fields(cast(Any, kind)))
         return kind(*(self._value(re.sub("_(mb|.)", lambda m: m[1].upper(), n)) for n in names))
 
     def _set(self, **values: Any) -> Self:
-        """None clears a param. PySpark would store it, and then fail to load what it saved."""
+        """Set params. None clears one, since PySpark would save it and then fail to load it."""
         names = [param.name for param in self._settings()]
         for name, value in values.items():
             if name not in names:
-                raise InputError(
-                    f"{type(self).__name__} has no param '{name}'.{_offer(name, names)}"
-                )
+                hint = _suggest(name, names)
+                raise InputError(f"{type(self).__name__} has no param '{name}'. {hint}")
             if value is None:
                 self.clear(self.getParam(name))
             else:
@@ -153,73 +144,120 @@ class StageParams(Params):
         return self
 
 
+def _add_accessors(cls: type, param: Param, *, settable: bool) -> None:
+    """Add `getName` and perhaps `setName` to a class, with the param's text as their docstring."""
+    name = param.name
+
+    def getter(self: StageParams) -> Any:
+        return self._value(name)
+
+    def setter(self: StageParams, value: Any) -> StageParams:
+        return self._set(**{name: value})
+
+    def add(verb: str, method: Callable, summary: str) -> None:
+        method.__name__ = verb + name[0].upper() + name[1:]
+        method.__qualname__ = f"{cls.__qualname__}.{method.__name__}"
+        method.__doc__ = f"{summary}\n\n{textwrap.fill(param.doc, 88)}"
+        setattr(cls, method.__name__, method)
+
+    add("get", getter, f"Return the value of `{name}`, or None if it has none.")
+    if settable:
+        add("set", setter, f"Set `{name}`, or clear it with None, and return this stage.")
+
+
+def _suggest(unknown: str, names: list[str]) -> str:
+    """Return a sentence that names the params that `unknown` probably means, or else all."""
+    meanings = {name.lower(): name for name in names}
+    meanings |= {other: name for name in names for other in _FOREIGN_NAMES.get(name, "").split()}
+    word = unknown.lower().replace("_", "")
+    if word in meanings:
+        return f"Use '{meanings[word]}'."
+    similarity = {known: difflib.SequenceMatcher(a=known, b=word).ratio() for known in meanings}
+    cutoff = max(max(similarity.values()) - _SIMILARITY_MARGIN, _MIN_SIMILARITY)
+    close = dict.fromkeys(f"'{name}'" for k, name in meanings.items() if similarity[k] >= cutoff)
+    return f"Use {' or '.join(close)}." if close else f"Its params are: {', '.join(names)}."
+
+
 class KeywordParams(StageParams):
-    """A stage that users make themselves, and so no model. Every param has a setter."""
+    """A stage that users construct with keyword arguments: an estimator or an evaluator."""
 
     def __init__(self, **params: Any) -> None:
         super().__init__()
         self._set(**params)
 
     def setParams(self, **params: Any) -> Self:
+        """Set several params by keyword, and return this stage. None clears a param."""
         return self._set(**params)
 
 
-def _offer(unknown: str, names: list[str]) -> str:
-    ours = {name.lower(): name for name in names}
-    ours |= {peer: name for name in names for peer in _PEERS_NAMES.get(name, "").split()}
-    word = unknown.lower().replace("_", "")
-    likeness = {known: difflib.SequenceMatcher(a=known, b=word).ratio() for known in ours}
-    least = 1 if word in ours else max(max(likeness.values()) - _AS_LIKELY, _LEAST_LIKENESS)
-    close = dict.fromkeys(f"'{ours[known]}'" for known in ours if likeness[known] >= least)
-    return f" Use {' or '.join(close)}." if close else f" Its params are: {', '.join(names)}."
+class ColumnParams(StageParams, HasWeightCol):  # OneVsRest passes weights only to a HasWeightCol.
+    """The input columns, and the column of predictions."""
 
-
-class ColumnParams(StageParams, HasWeightCol):  # OneVsRest passes weights only to a HasWeightCol
     featuresCol = setting(
-        "features", validators.text, "column of vectors or numeric arrays", scoring=True
+        "features",
+        validators.text,
+        "Column that holds all features, as vectors or numeric arrays.",
+        scoring=True,
     )
     featuresCols = setting(
         None,
         validators.column_names,
-        "columns of numbers, booleans, strings, times, arrays or vectors, in place of featuresCol",
+        "Feature columns of numbers, booleans, strings, times, arrays or vectors. Set it instead "
+        "of featuresCol to train without an indexer, imputer or assembler.",
         scoring=True,
     )
-    labelCol = setting("label", validators.text, "column of labels")
+    labelCol = setting(
+        "label", validators.text, "Column of labels. It must have no missing values."
+    )
     weightCol = setting(
-        None, validators.text, "column of row weights; rows of weight 0 are left out"
+        None, validators.text, "Column of row weights. Rows of weight 0 are left out."
     )
     offsetCol = setting(
         None,
         validators.text,
-        "column that is added to the score; not for more than two classes",
+        "Column that is added to the raw score in fit and transform. Use it for a known effect, "
+        "such as the log of an exposure. It does not work with more than two classes.",
         scoring=True,
     )
     predictionCol = setting(
-        "prediction", validators.text, "output column; empty for none", scoring=True
+        "prediction",
+        validators.text,
+        "Output column of predictions. Set it to '' to omit it.",
+        scoring=True,
     )
 
 
 class ClassParams(StageParams):
+    """A classifier's further output columns, and its thresholds."""
+
     rawPredictionCol = setting(
-        "rawPrediction", validators.text, "output column of margins; empty for none", scoring=True
+        "rawPrediction",
+        validators.text,
+        "Output column of each class's raw score (margin). Set it to '' to omit it.",
+        scoring=True,
     )
     probabilityCol = setting(
         "probability",
         validators.text,
-        "output column of probabilities; empty for none",
+        "Output column of each class's probability. Set it to '' to omit it.",
         scoring=True,
     )
     predictedLabelCol = setting(
-        "", validators.text, "output column of labels as written; empty for none", scoring=True
+        "",
+        validators.text,
+        "Output column of predictions in the label's own type. Set it to get strings back.",
+        scoring=True,
     )
     thresholds = setting(
         None,
         validators.thresholds,
-        "one for each class: the class with the greatest probability / threshold is predicted",
+        "One threshold for each class. The class with the greatest probability / threshold is "
+        "predicted, so lower a class's threshold to predict it more often.",
         scoring=True,
     )
 
     def _thresholds(self, classes: int, trained: list[int]) -> list[float] | None:
+        """Return a threshold for each class, if any are set. `trained` lists those with rows."""
         thresholds = self._value("thresholds")
         if thresholds is not None and len(thresholds) != classes:
             raise InputError(f"thresholds has {len(thresholds)} values, for {classes} classes.")
@@ -227,27 +265,44 @@ class ClassParams(StageParams):
 
 
 class ExecutionParams(StageParams):
+    """Where a fit runs, and on how many workers."""
+
     execution = setting(
         "auto",
         validators.one_of("auto", "jobs", "resident", "driver"),
-        "how rounds are carried: auto, jobs, resident or driver",
+        "Where the workers run: in threads on the 'driver', in 'resident' tasks that last for the "
+        "whole fit, or in new Spark 'jobs' for every round. 'auto' chooses by the data's size and "
+        "the cluster. Set 'jobs', the slowest, if tasks must not hold slots or open ports.",
     )
     numWorkers = setting(
         None,
         validators.whole(1, 100_000),
-        "shards to train on; by default chosen from rows and slots",
+        "Number of workers that share the data. By default it follows from the data's size and "
+        "the cluster's task slots. Set it to leave slots free for other jobs.",
     )
-    aggregationDepth = setting(2, validators.whole(1), "depth of treeAggregate")
+    aggregationDepth = setting(
+        2,
+        validators.whole(1),
+        "Depth of the tree in which Spark merges the tasks' results, as in treeAggregate. Raise "
+        "it if the results of many partitions overload the driver.",
+    )
 
     def _execution_config(self) -> ExecutionConfig:
-        given = map(self._value, ("execution", "numWorkers", "aggregationDepth"))
-        return replace(ExecutionConfig(*given), on_gpus=self._value("device") == "cuda")
+        values = map(self._value, ("execution", "numWorkers", "aggregationDepth"))
+        return replace(ExecutionConfig(*values), on_gpus=self._value("device") == "cuda")
 
 
 class CheckpointParams(StageParams):
+    """Where and how often a fit saves its state."""
+
     checkpointDir = setting(
-        None, validators.path, "folder on Spark's file systems, from which a killed fit goes on"
+        None,
+        validators.path,
+        "Folder for checkpoints, on any of Spark's file systems. Set it for a long fit: if the "
+        "driver dies, the same call resumes from the last checkpoint.",
     )
     checkpointInterval = setting(
-        10, validators.interval, "iterations between checkpoints; -1: none"
+        10,
+        validators.interval,
+        "Iterations between checkpoints, or -1 for none. Raise it if writing them slows the fit.",
     )

@@ -1,9 +1,9 @@
-"""The constraint params, by slot.
+"""The params of the tree estimators and their models, apart from losses and metrics.
 
-The params of the trees.
+Each param that shapes the trees has a field of the same name in `TreeSettings`, which holds its
+default and carries it to the training code. `constrained_settings` makes that object for a fit.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from spark_hist_boost.data.features import name_of
@@ -24,193 +24,269 @@ _DEFAULT = TreeSettings()
 
 
 class TreeParams(ColumnParams, ExecutionParams, CheckpointParams):
-    categoricalFeatures = setting(
-        None,
-        validators.slots_or_names,
-        "slots or names of numeric features to treat as categories, besides strings and slots "
-        "with nominal metadata",
+    """The params that the classifier, the regressor and the ranker share."""
+
+    # Boosting
+    maxIter = setting(
+        _DEFAULT.max_iter,
+        validators.whole(0),
+        "Number of boosting iterations. Each adds a tree, or one for each class if there are more "
+        "than two. Raise it while the validation metric still improves.",
     )
-    leafCol = setting(
-        "", validators.text, "output column of each tree's leaf; empty for none", scoring=True
-    )
-    contributionCol = setting(
-        "",
-        validators.text,
-        "output column of SHAP values, the bias last; empty for none",
-        scoring=True,
-    )
-    maxIter = setting(_DEFAULT.max_iter, validators.whole(0), "boosting iterations")
-    stepSize = setting(_DEFAULT.step_size, validators.positive, "learning rate")
-    maxLeaves = setting(
-        _DEFAULT.max_leaves, validators.whole(2, MOST_LEAVES), "most leaves in a tree"
-    )
-    maxDepth = setting(
-        _DEFAULT.max_depth, validators.whole(-1, MOST_DEPTH), "most splits above a leaf; -1: any"
-    )
-    maxBins = setting(
-        _DEFAULT.max_bins,
-        validators.whole(2, 65535),
-        "most bins for a numeric feature, besides missing values",
-    )
-    minInstancesPerNode = setting(
-        _DEFAULT.min_instances_per_node, validators.whole(1), "fewest rows in a leaf"
-    )
-    minSumHessian = setting(
-        USUAL_MIN_HESSIAN,
-        validators.at_least_zero,
-        "least sum of hessians in a leaf. While it is unset, it applies only to a regressor's "
-        "loss function, and counts in typical rows' weights",
-    )
-    minSplitGain = setting(
-        _DEFAULT.min_split_gain, validators.at_least_zero, "gain that a split must exceed"
-    )
-    regLambda = setting(_DEFAULT.reg_lambda, validators.at_least_zero, "L2 penalty on leaf values")
-    regAlpha = setting(_DEFAULT.reg_alpha, validators.at_least_zero, "L1 penalty on leaf values")
-    subsamplingRate = setting(
-        _DEFAULT.subsampling_rate, validators.fraction, "share of the rows that an iteration uses"
-    )
-    featureFraction = setting(
-        _DEFAULT.feature_fraction, validators.fraction, "share of the features that a tree uses"
-    )
-    featureSubsetStrategy = setting(
-        _DEFAULT.feature_subset_strategy,
-        validators.subset_strategy,
-        "how many of its tree's features a node tries: all, auto (all), sqrt, log2, onethird, "
-        "a fraction or a count",
-    )
-    seed = setting(_DEFAULT.seed, validators.whole(-(2**63), 2**63 - 1), "seed of all sampling")
-    maxCategoriesPerSplit = setting(
-        _DEFAULT.max_categories_per_split,
-        validators.whole(1),
-        "most categories that a split picks out from the rest",
-    )
-    minInstancesPerCategory = setting(
-        _DEFAULT.min_instances_per_category,
-        validators.whole(1),
-        "fewest rows on each side of a many-against-many split, and between two tried ones",
-    )
-    categorySmoothing = setting(
-        _DEFAULT.category_smoothing,
-        validators.at_least_zero,
-        "added to a category's hessian when ranking it; categories with fewer rows are not ranked",
-    )
-    categoryRegLambda = setting(
-        _DEFAULT.category_reg_lambda,
-        validators.at_least_zero,
-        "added to regLambda for the children of a many-against-many split",
-    )
-    maxLeafStep = setting(
-        _DEFAULT.max_leaf_step,
-        validators.at_least_zero,
-        "most that a leaf adds to or takes off a score, before stepSize; 0: at most 5 under a "
-        "link, else any",
-    )
-    monotoneConstraints = setting(
-        None,
-        validators.directions,
-        "1 where the score may only rise with a feature, -1 where it may only fall, else 0: a list "
-        "with one for each feature, or a dict by name",
-    )
-    interactionConstraints = setting(
-        None,
-        validators.feature_groups,
-        "lists of slots or names: features meet on a tree's path only if one list has them all",
+    stepSize = setting(
+        _DEFAULT.step_size,
+        validators.positive,
+        "Learning rate, which scales every tree. Lower it and raise maxIter for a more accurate "
+        "model that takes longer to train.",
     )
     boostingType = setting(
         _DEFAULT.boosting_type,
         validators.one_of("gbdt", "goss", "rf"),
-        "gbdt; goss: sample the rows by their gradients; rf: a random forest",
+        "'gbdt' is ordinary gradient boosting. 'goss' trains each iteration on a sample that "
+        "favours rows with large gradients. 'rf' averages the trees into a random forest.",
+    )
+
+    # The size of a tree, and its regularisation
+    maxLeaves = setting(
+        _DEFAULT.max_leaves,
+        validators.whole(2, MOST_LEAVES),
+        "Maximum leaves in a tree. Raise it for large data, and lower it if the model overfits.",
+    )
+    maxDepth = setting(
+        _DEFAULT.max_depth,
+        validators.whole(-1, MOST_DEPTH),
+        "Maximum splits from the root to a leaf, or -1 for no limit. Set it if the model "
+        "overfits. maxLeaves still applies.",
+    )
+    minInstancesPerNode = setting(
+        _DEFAULT.min_instances_per_node,
+        validators.whole(1),
+        "Minimum rows in a leaf. Raise it if the model overfits, and lower it for small data.",
+    )
+    minSumHessian = setting(
+        USUAL_MIN_HESSIAN,
+        validators.at_least_zero,
+        "Minimum sum of hessians in a leaf. Set it to forbid leaves with little weight. The "
+        "default applies only to a regressor's custom loss, and is scaled by the typical row "
+        "weight.",
+    )
+    minSplitGain = setting(
+        _DEFAULT.min_split_gain,
+        validators.at_least_zero,
+        "Gain that a split must exceed, summed over the node's rows. Raise it to drop weak splits.",
+    )
+    regLambda = setting(
+        _DEFAULT.reg_lambda,
+        validators.at_least_zero,
+        "L2 penalty on leaf values. Raise it if small leaves overfit.",
+    )
+    regAlpha = setting(
+        _DEFAULT.reg_alpha,
+        validators.at_least_zero,
+        "L1 penalty on leaf values. Raise it to shrink weak leaves to exactly 0.",
+    )
+    maxLeafStep = setting(
+        _DEFAULT.max_leaf_step,
+        validators.at_least_zero,
+        "Maximum absolute value of a leaf, before stepSize is applied. Set it for more cautious "
+        "steps. 0 means at most 5 if scores are logarithms (classification, ranking, Poisson, "
+        "gamma and Tweedie), and no limit otherwise.",
+    )
+
+    # Sampling
+    subsamplingRate = setting(
+        _DEFAULT.subsampling_rate,
+        validators.fraction,
+        "Fraction of the rows that each iteration samples. Lower it if the model overfits.",
+    )
+    featureFraction = setting(
+        _DEFAULT.feature_fraction,
+        validators.fraction,
+        "Fraction of the features that each tree samples. Lower it if the model overfits.",
+    )
+    featureSubsetStrategy = setting(
+        _DEFAULT.feature_subset_strategy,
+        validators.subset_strategy,
+        "How many of its tree's features each node samples: 'all' (or 'auto'), 'sqrt', 'log2', "
+        "'onethird', a fraction or a count. Lower it if a few features dominate every tree.",
     )
     topRate = setting(
         _DEFAULT.top_rate,
         validators.between(0, 1),
-        "share of the rows that goss keeps for their gradients",
+        "Fraction of the rows that 'goss' keeps because their gradients are the largest. Raise it "
+        "if sampling costs accuracy.",
     )
     otherRate = setting(
         _DEFAULT.other_rate,
         validators.between(0, 1),
-        "share of the rows that goss draws from the rest",
+        "Fraction of all rows that 'goss' draws at random from those that topRate leaves. Raise "
+        "it if sampling costs accuracy.",
+    )
+    seed = setting(
+        _DEFAULT.seed,
+        validators.whole(-(2**63), 2**63 - 1),
+        "Seed for sampling rows and features. Change it to draw other samples.",
+    )
+
+    # Categorical features. A feature with over three categories is split into two groups of them.
+    categoricalFeatures = setting(
+        None,
+        validators.slots_or_names,
+        "Indices or names of numeric features to treat as categories. Set it for codes that have "
+        "no order. Strings and features with nominal metadata are categorical anyway.",
+    )
+    maxCategoriesPerSplit = setting(
+        _DEFAULT.max_categories_per_split,
+        validators.whole(1),
+        "Maximum categories that a split separates from the rest. Lower it if categories overfit.",
+    )
+    minInstancesPerCategory = setting(
+        _DEFAULT.min_instances_per_category,
+        validators.whole(1),
+        "Minimum rows on each side of a split that groups categories, and between two groupings "
+        "that are tried. Raise it if categories overfit, and lower it for small data.",
+    )
+    categorySmoothing = setting(
+        _DEFAULT.category_smoothing,
+        validators.at_least_zero,
+        "Amount added to a category's hessian when categories are ranked for a split. A category "
+        "with fewer rows than this is not ranked. Raise it if rare categories overfit.",
+    )
+    categoryRegLambda = setting(
+        _DEFAULT.category_reg_lambda,
+        validators.at_least_zero,
+        "L2 penalty added to regLambda for a split that groups categories. Raise it if categories "
+        "overfit.",
+    )
+
+    # Constraints and validation
+    monotoneConstraints = setting(
+        None,
+        validators.directions,
+        "Forces the score to only rise (1) or only fall (-1) as a feature grows; 0 leaves it "
+        "free. Give a list with a value for each feature, or a dict by feature name.",
+    )
+    interactionConstraints = setting(
+        None,
+        validators.feature_groups,
+        "Limits which features may interact. Give lists of indices or names: features share a "
+        "path from root to leaf only if one list has them all.",
     )
     validationIndicatorCol = setting(
         None,
         validators.text,
-        "boolean column: the rows where it is true are measured, not trained on",
+        "Boolean column that marks validation rows, which are measured after each iteration and "
+        "not trained on. Set it for early stopping or for the model's metricHistory.",
     )
     earlyStoppingRounds = setting(
         _DEFAULT.early_stopping_rounds,
         validators.whole(0),
-        "stop after this many iterations with no better first metric, and keep the best; 0: never",
+        "Stops the fit once the first validation metric has not improved for this many "
+        "iterations, and keeps the trees up to the best. 0 turns it off. Set it instead of tuning "
+        "maxIter.",
     )
     validationTol = setting(
         _DEFAULT.validation_tol,
         validators.at_least_zero,
-        "the share of the best metric (of at least 0.01) by which a better one must beat it",
+        "Minimum relative improvement that resets early stopping: a metric must beat the best by "
+        "more than validationTol * max(abs(best), 0.01). Raise it to stop sooner.",
     )
-    treeLearner = setting(
-        _DEFAULT.tree_learner,
-        validators.one_of("data", "column", "voting"),
-        "data: workers hold rows, and all features' histograms are merged; column: workers hold "
-        "columns; voting: as data, but only the features that the workers elect are merged, so the "
-        "model depends on the number of workers",
+
+    # How splits are found
+    maxBins = setting(
+        _DEFAULT.max_bins,
+        validators.whole(2, 65535),
+        "Maximum bins for a numeric feature, besides the bin for missing values. Raise it for "
+        "finer thresholds, and lower it for speed.",
     )
     splitMethod = setting(
         _DEFAULT.split_method,
         validators.one_of("hist", "exact"),
-        "hist: between bins; exact: between any two values, which implies the column learner",
+        "'hist' tries thresholds between bins. 'exact' tries them between any two values, which "
+        "is slower and implies treeLearner='column'. Use it if bins are too coarse.",
     )
-    gradientPrecision = setting(
-        _DEFAULT.gradient_precision,
-        validators.one_of("auto", "full", "low"),
-        "low: gradients are rounded to about 11 bits, which is faster; auto: low from "
-        f"{LOW_PRECISION_ROWS:,} rows, unless splits are exact or a few huge gradients would "
-        "drown the rest. The absolute, Huber and quantile losses always have full precision",
-    )
-    device = setting(
-        "cpu", validators.one_of("cpu", "cuda"), "cpu, or cuda for GPUs; it never changes the model"
+    treeLearner = setting(
+        _DEFAULT.tree_learner,
+        validators.one_of("data", "column", "voting"),
+        "How workers share the work. With 'data' each holds some rows, and all histograms are "
+        "merged. With 'column' each holds some features. 'voting' is like 'data', but merges only "
+        "the features that the workers elect, so the model depends on the number of workers. The "
+        "last two send less over the network on very wide data.",
     )
     topK = setting(
         _DEFAULT.top_k,
         validators.whole(1, 10_000),
-        "most features that are elected for a node, under voting",
+        "Maximum features that 'voting' elects for a node. Raise it if voting costs accuracy.",
+    )
+    gradientPrecision = setting(
+        _DEFAULT.gradient_precision,
+        validators.one_of("auto", "full", "low"),
+        "'low' rounds gradients to about 11 bits, which is faster; set 'full' to prevent that. "
+        f"'auto' rounds from {LOW_PRECISION_ROWS:,} rows on, unless splits are exact or a few "
+        "huge gradients would drown the rest. The absolute, Huber and quantile losses never "
+        "round.",
+    )
+    device = setting(
+        "cpu",
+        validators.one_of("cpu", "cuda"),
+        "Set it to 'cuda' to train on NVIDIA GPUs. It never changes the model.",
     )
     maxMemoryInMB = setting(
         _DEFAULT.max_memory_in_mb,
         validators.whole(0),
-        "most that a process keeps of parents' histograms; it never changes the model",
+        "Memory in which each process keeps histograms for subtraction. Raise it to speed up "
+        "large trees on wide data, and lower it if workers run short. It never changes the model.",
+    )
+
+    # Further output columns
+    leafCol = setting(
+        "",
+        validators.text,
+        "Output column of the leaf that a row reaches in each tree. Set it to add the column.",
+        scoring=True,
+    )
+    contributionCol = setting(
+        "",
+        validators.text,
+        "Output column of each feature's SHAP value, and then the bias. Set it to explain scores.",
+        scoring=True,
     )
 
     def _tree_settings(self) -> TreeSettings:
-        """Without the constraints, which need the features."""
-        unresolved = self._as_settings(TreeSettings)
-        settings = replace(unresolved, monotone_constraints=(), interaction_constraints=())
+        """Return the validated settings, without the constraints, which need the schema."""
+        settings = self._as_settings(TreeSettings)
+        settings = replace(settings, monotone_constraints=(), interaction_constraints=())
         if not self.isSet("minSumHessian"):
             settings = replace(settings, min_sum_hessian=None)
-        for conflict in self._conflicts(settings):
+        if conflict := self._find_conflict(settings):
             raise InputError(conflict)
         return settings
 
-    def _conflicts(self, settings: TreeSettings) -> Iterator[str]:
+    def _find_conflict(self, settings: TreeSettings) -> str | None:
+        """Return the error message if some params contradict each other."""
         if settings.exact and self.isSet("treeLearner") and settings.tree_learner != "column":
-            yield (
+            return (
                 f"splitMethod='exact' needs treeLearner='column', not '{settings.tree_learner}'. "
                 "Leave treeLearner unset, or use splitMethod='hist'."
             )
         if settings.early_stopping_rounds and not self._value("validationIndicatorCol"):
-            yield "earlyStoppingRounds needs validation rows. Set validationIndicatorCol."
+            return "earlyStoppingRounds needs validation rows. Set validationIndicatorCol."
         if settings.boosting_type == "goss" and settings.subsampling_rate < 1:
-            yield "boostingType='goss' samples by topRate and otherRate: unset subsamplingRate."
+            return "boostingType='goss' samples by topRate and otherRate: unset subsamplingRate."
         if settings.boosting_type == "goss" and settings.top_rate + settings.other_rate > 1:
-            yield "topRate and otherRate must add up to at most 1."
-        every_feature = settings.feature_subset_strategy in ("all", "auto")
-        whole = every_feature and settings.feature_fraction == settings.subsampling_rate == 1
-        if settings.is_forest and whole:
-            yield (
+            return "topRate and otherRate must add up to at most 1."
+        nodes_sample = settings.feature_subset_strategy not in ("all", "auto")
+        trees_sample = settings.feature_fraction < 1 or settings.subsampling_rate < 1
+        if settings.is_forest and not (nodes_sample or trees_sample):
+            return (
                 "boostingType='rf' would grow the same tree again and again. Set subsamplingRate, "
                 "featureFraction or featureSubsetStrategy."
             )
+        return None
 
 
 def constrained_settings(params: TreeParams, schema: Schema, width: int) -> TreeSettings:
+    """Return a fit's settings, with the features in its constraints resolved to slots."""
     groups = [
         _slots(group, schema, width, "interactionConstraints")
         for group in params._value("interactionConstraints") or []
@@ -222,16 +298,17 @@ def constrained_settings(params: TreeParams, schema: Schema, width: int) -> Tree
 
 
 def _directions(given: list | dict, schema: Schema, width: int) -> list[tuple[int, int]]:
+    """Return (slot, direction) for each feature that has a monotone constraint."""
     if isinstance(given, dict):
         slots = _slots(list(given), schema, width, "monotoneConstraints")
-        listed = list(zip(slots, given.values(), strict=True))
+        pairs = list(zip(slots, given.values(), strict=True))
     elif len(given) == width:
-        listed = list(enumerate(given))
+        pairs = list(enumerate(given))
     else:
         raise InputError(f"monotoneConstraints has {len(given)} values, for {width} features.")
-    monotone = [(slot, direction) for slot, direction in listed if direction]
-    for slot in sorted({slot for slot, _ in monotone} & set(schema.categorical)):
-        name = name_of(slot, schema.feature_names)
+    monotone = [(slot, direction) for slot, direction in pairs if direction]
+    if categorical := {slot for slot, _ in monotone} & set(schema.categorical):
+        name = name_of(min(categorical), schema.feature_names)
         raise InputError(f"monotoneConstraints has '{name}', whose categories have no order.")
     return monotone
 

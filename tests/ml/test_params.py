@@ -1,3 +1,6 @@
+import pickle
+import pydoc
+
 import numpy as np
 import pytest
 
@@ -49,6 +52,21 @@ def test_getters_setters_and_copies():
     assert copy.setWeightCol(None).getWeightCol() is None
     assert estimator.getWeightCol() == "w"
     assert estimator._as_settings(TreeSettings).max_leaves == 7
+
+
+def test_help_on_a_getter_or_setter_shows_the_params_text():
+    estimator = HistBoostClassifier()
+    for name in ("getMaxLeaves", "setMaxLeaves"):
+        shown = pydoc.render_doc(getattr(estimator, name), renderer=pydoc.plaintext)
+        assert f"{name}(" in shown
+        assert estimator.maxLeaves.doc in " ".join(shown.split())
+
+
+def test_a_pickled_estimator_keeps_its_values_and_checks():
+    estimator = pickle.loads(pickle.dumps(HistBoostClassifier(maxLeaves=7)))
+    assert estimator.getMaxLeaves() == 7
+    with pytest.raises(InputError, match="maxLeaves must be"):
+        estimator.setMaxLeaves(1)
 
 
 def test_models_can_change_only_what_scoring_uses():
