@@ -1,1 +1,5 @@
-"""Logistic regression, on the parameter server."""
+"""Logistic regression on the parameter server, without Spark.
+
+`fitting.py` runs a fit: `space.py` gives each feature a key, `problem.py` states the objective,
+`lbfgs.py` or `sgd.py` minimises it, and `coefficients.py` holds the result.
+"""

@@ -1,4 +1,4 @@
-"""A fitted linear model, in the features' own values. Only coefficients other than 0 take room."""
+"""A fitted linear model, which scores features as they are: neither centred nor scaled."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,22 +12,25 @@ from spark_hist_boost.linear.problem import add_products
 
 @dataclass(frozen=True)
 class Coefficients:
+    """The intercepts, and the coefficients of the features that have any other than 0."""
+
     slots: np.ndarray  # int32, ascending
     values: np.ndarray  # (slots, outputs)
     intercepts: np.ndarray
 
     def __reduce__(self) -> tuple:
-        """Without what is cached."""
+        """Pickle without the cached index."""
         return Coefficients, (self.slots, self.values, self.intercepts)
 
     def scores(self, features: Features) -> np.ndarray:
-        """float64 (outputs, rows). Dense and sparse rows give the same bits."""
-        values, places, bounds = features.numbers.restricted(self._index).entries()
+        """Return the margins, float64 (outputs, rows). Dense and sparse rows give the same bits."""
+        values, indices, indptr = features.numbers.restricted(self._index).entries()
         margins = np.zeros((len(features), len(self.intercepts)))
-        add_products(bounds, places, values, self.values, margins)
+        add_products(indptr, indices, values, self.values, margins)
         return (margins + self.intercepts).T
 
     def is_sound(self, width: int) -> bool:
+        """Return whether the slots ascend within the width, and all values are finite."""
         edges = np.concatenate([[-1], self.slots, [width]])
         return bool((np.diff(edges) > 0).all() and np.isfinite(self.values).all())
 

@@ -1,7 +1,8 @@
-"""A parameter server on the driver loop: tables of rows, fetched and pushed by key.
+"""A synchronous parameter server: tables of numbers that workers fetch and push by key.
 
-`docs/parameter-server.md` shows how to use it. The public names are imported on first use, because
-`ParameterServer` is a Spark ML stage and the rest of this package needs no PySpark.
+`docs/parameter-server.md` shows how to use it. Inside, `learner.py` is the driver's side of a
+round, `client.py` a worker's and `tables.py` a server's. The public names are imported on first
+use, because `ParameterServer` is a Spark ML stage and the rest of this package needs no PySpark.
 """
 
 from importlib import import_module

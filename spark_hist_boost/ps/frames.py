@@ -1,4 +1,4 @@
-"""A user's own rows and step. The rows stay in Arrow, and a batch is a pandas DataFrame."""
+"""Runs a user's step on their own columns. Rows stay in Arrow, and a batch is a pandas frame."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -20,6 +20,8 @@ Step = Callable[[pd.DataFrame, Client], float | None]
 
 @dataclass(frozen=True)
 class FrameBlock:
+    """Some rows of the user's DataFrame, with a hash of each row's content."""
+
     rows: pa.RecordBatch
     hashes: np.ndarray
 
@@ -31,13 +33,13 @@ class FrameBlock:
     def row_checksum(self) -> np.ndarray:
         return row_checksum_of(self.hashes)
 
-    def hash_partition(self, hands: int, salt: int) -> list["FrameBlock"]:
-        dealt = partition_rows(self.hashes, hands, salt)
-        return [FrameBlock(self.rows.take(rows), self.hashes[rows]) for rows in dealt]
+    def hash_partition(self, parts: int, salt: int) -> list["FrameBlock"]:
+        by_part = partition_rows(self.hashes, parts, salt)
+        return [FrameBlock(self.rows.take(rows), self.hashes[rows]) for rows in by_part]
 
 
 def read_frames(batches: Iterable[pa.RecordBatch]) -> Iterator[FrameBlock]:
-    """The first column is each row's hash, as int64."""
+    """Turn Arrow batches into blocks. Their first column is each row's hash, as int64."""
     for batch in rechunked(batches):
         yield FrameBlock(batch.remove_column(0), batch[0].to_numpy().view(np.uint64))
 
@@ -48,6 +50,8 @@ class Size(NamedTuple):
 
 
 class Measurer:
+    """Adds up the blocks' row checksums and bytes."""
+
     def summarise(self, block: FrameBlock) -> Size:
         return Size(block.row_checksum, block.rows.nbytes)
 
@@ -55,33 +59,27 @@ class Measurer:
         return Size(first.row_checksum + second.row_checksum, first.nbytes + second.nbytes)
 
 
-class _Frames:
-    def __init__(self, stream: np.ndarray) -> None:
-        self._table = pa.ipc.open_stream(pa.py_buffer(stream)).read_all()
-
-    def __len__(self) -> int:
-        return len(self._table)
-
-    def batch(self, start: int, stop: int) -> pd.DataFrame:
-        return self._table[start:stop].to_pandas(use_threads=False)
-
-
 @dataclass(frozen=True)
 class FrameAlgorithm:
+    """Stores a shard's rows shuffled, as an Arrow stream, and calls the user's step on them."""
+
     function: Step
 
     def lay_out(self, blocks: Iterable[FrameBlock], store: Store) -> None:
         table = pa.table({})
-        if held := list(blocks):
-            order = shuffled_order(np.concatenate([block.hashes for block in held]))
-            table = pa.Table.from_batches([block.rows for block in held]).take(order)
+        if blocks := list(blocks):
+            order = shuffled_order(np.concatenate([block.hashes for block in blocks]))
+            table = pa.Table.from_batches([block.rows for block in blocks]).take(order)
         stream = pa.BufferOutputStream()
         with pa.ipc.new_stream(stream, table.schema) as writer:
             writer.write_table(table)
         store["rows"] = np.frombuffer(stream.getvalue(), np.uint8)
 
-    def batches(self, store: Store) -> _Frames:
-        return _Frames(store["rows"])
+    def load(self, store: Store) -> pa.Table:
+        return pa.ipc.open_stream(pa.py_buffer(store["rows"])).read_all()
+
+    def batch(self, rows: pa.Table, start: int, stop: int) -> pd.DataFrame:
+        return rows[start:stop].to_pandas(use_threads=False)
 
     def step(self, batch: pd.DataFrame, servers: Client) -> float | None:
         return self.function(batch, servers)

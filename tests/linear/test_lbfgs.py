@@ -129,7 +129,7 @@ def test_the_declared_width_moves_no_more_bytes(solver):
     train = partial(fit_linear, *linear_sample(width=200), solver=solver, max_iter=3)
     two = partial(LocalTransport, threads=2)
     narrow, wide = (train(layout={"sparse": spread}, transport=two) for spread in (1, 10**7))
-    # Rows are dealt and ordered by their content, of which the slots are a part.
+    # Rows are partitioned and ordered by their content, of which the slots are a part.
     assert wide.traffic.bytes_moved == pytest.approx(narrow.traffic.bytes_moved, rel=0.02)
     assert wide.history == pytest.approx(narrow.history, rel=0.05 if solver == "sgd" else 1e-6)
 

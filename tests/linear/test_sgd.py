@@ -43,6 +43,7 @@ def test_the_weights_bypass_the_driver():
     assert long.bytes_moved - short.bytes_moved > 10_000 * long.rounds
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["heart_scale", "agaricus", "higgs_sample", "sparse_text"])
 def test_held_out_auc_is_that_of_lbfgs(public_data, name):
     data = PUBLIC[name](public_data / name)

@@ -1,6 +1,7 @@
 """Users' steps over in-process workers, against sums that can be worked out by hand."""
 
 from functools import partial
+from unittest.mock import Mock
 
 import numpy as np
 import pyarrow as pa
@@ -52,6 +53,19 @@ def test_every_row_pushes_once_a_pass(dtype, shape, workers, servers, batch_size
     counts = learner.values["counts"]
     assert (counts.dtype, counts.shape, learner.costs) == (dtype, shape, [1, 1])
     assert (2 * np.bincount(KEYS, minlength=shape[0]) == counts.T).all()
+
+
+@pytest.mark.parametrize(
+    ("servers", "can_link", "expected"),
+    [(None, True, 3), (None, False, 1), (2, True, 2), (5, True, 3), (5, False, 5)],
+)
+def test_by_default_each_worker_has_a_server_or_the_driver_has_one(
+    servers, can_link, expected, monkeypatch
+):
+    made = Mock(wraps=passes.Server)
+    monkeypatch.setattr(passes, "Server", made)
+    run(count, workers=3, servers=servers, transport=partial(LocalTransport, can_link=can_link))
+    assert made.call_count == expected
 
 
 def test_a_mean_is_over_the_workers_that_pushed_to_the_key():
@@ -114,7 +128,7 @@ def test_a_push_counts_once_however_often_it_is_computed(monkeypatch):
 )
 def test_a_failing_step_is_reported_with_its_line(step, complaint):
     with pytest.raises(FitError, match=rf"test_steps.py, line \d+\. .*{complaint}"):
-        partial(run, workers=3)(step)
+        run(step, workers=3)
 
 
 def test_a_step_in_a_folder_named_like_the_package_is_the_users():
