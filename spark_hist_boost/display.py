@@ -1,4 +1,4 @@
-"""Showing a fit's progress: a bar for people who watch, and plain lines for a log."""
+"""Shows a fit's progress through a logging handler: as a bar, or as plain lines for a log."""
 
 import logging
 import sys
@@ -14,17 +14,50 @@ _LONGEST_SILENCE_SECONDS = 15
 _BAR = "{percentage:3.0f}%|{bar:20}| {desc} [{elapsed}, {remaining} left]"
 
 
+def showProgress(bar: bool | None = None) -> "_Display":
+    """Show the loss, the validation metrics and the time left of every fit from now on.
+
+    Parameters
+    ----------
+    bar : bool, optional
+        True shows a progress bar, and False about ten plain lines for each fit. The default is a
+        bar in a terminal or a notebook, and lines elsewhere.
+
+    Returns
+    -------
+    context manager
+        Use it in a `with` statement, or call its `close()`, to stop showing progress.
+
+    Examples
+    --------
+    >>> from spark_hist_boost import HistBoostRegressor, showProgress
+    >>> rows = spark.range(100).selectExpr("id as x", "2 * id as label")
+    >>> with showProgress(bar=False):
+    ...     model = HistBoostRegressor(featuresCols=["x"], maxIter=10).fit(rows)
+    [... s] reading
+    ...
+    [... s] training 10/10, loss ...
+    """
+    for previous in [handler for handler in logger.handlers if isinstance(handler, _Display)]:
+        previous.close()
+    if bar is None:
+        bar = sys.stdout.isatty() or "ipykernel" in sys.modules
+    return _Bar() if bar else _Lines()
+
+
 class _Display(logging.Handler):
+    """A handler that stays attached to the package's logger until it is closed."""
+
     def __init__(self) -> None:
         super().__init__()
-        self._earlier_level = logger.level
+        self._previous_level = logger.level
         logger.addHandler(self)
         logger.setLevel(logging.INFO)
 
     def close(self) -> None:
         if self in logger.handlers:
             logger.removeHandler(self)
-            logger.setLevel(self._earlier_level)
+            logger.setLevel(self._previous_level)
         super().close()
 
     def __enter__(self) -> Self:
@@ -35,43 +68,42 @@ class _Display(logging.Handler):
 
 
 class _Lines(_Display):
+    """Prints every tenth of the iterations, any iteration after a long silence, and all else."""
+
     def __init__(self) -> None:
         super().__init__()
         self._started = self._last_line = time.monotonic()
-        self._first: tuple[float, int] = (self._started, 0)  # when a fit first reported, and what
+        # The time left is extrapolated from the current fit's first reported iteration.
+        self._first_time, self._first_done = self._started, 0
 
     def emit(self, record: logging.LogRecord) -> None:
         now, progress = time.monotonic(), getattr(record, "progress", Progress(""))
-        if not self._first[1] or progress.done <= self._first[1]:
-            self._first = now, progress.done
-        if _is_milestone(progress) or now - self._last_line > _LONGEST_SILENCE_SECONDS:
+        done, total = progress.done, progress.total
+        if not self._first_done or done <= self._first_done:
+            self._first_time, self._first_done = now, done
+        is_milestone = done % max(1, total // _LINES_PER_FIT) == 0 or done in (1, total)
+        if is_milestone or now - self._last_line > _LONGEST_SILENCE_SECONDS:
             self._last_line = now
             line = f"[{now - self._started:6.1f} s] {record.getMessage()}"
-            print(line + self._time_left(progress, now), flush=True)
-
-    def _time_left(self, progress: Progress, now: float) -> str:
-        since, done = self._first
-        if not done < progress.done < progress.total:
-            return ""
-        seconds = (now - since) / (progress.done - done) * (progress.total - progress.done)
-        return f", {tqdm.format_interval(seconds)} left"
-
-
-def _is_milestone(progress: Progress) -> bool:
-    step = max(1, progress.total // _LINES_PER_FIT)
-    return progress.done % step == 0 or progress.done in (1, progress.total)
+            if self._first_done < done < total:
+                seconds = (now - self._first_time) / (done - self._first_done) * (total - done)
+                line += f", {tqdm.format_interval(seconds)} left"
+            print(line, flush=True)
 
 
 class _Bar(_Display):
+    """Draws a bar for each fit's iterations, and prints other messages between the bars."""
+
     _bar: Any = None
 
     def emit(self, record: logging.LogRecord) -> None:
-        progress: Progress | None = getattr(record, "progress", None)
-        if progress is None or not progress.total or (self._bar and progress.done < self._bar.n):
+        progress = getattr(record, "progress", Progress(""))
+        if not progress.total:
             self._finish()
-        if progress is None or not progress.total:
             print(record.getMessage(), flush=True)
             return
+        if self._bar and progress.done < self._bar.n:  # The fit went back, or another has begun.
+            self._finish()
         if self._bar is None:
             counts = {"total": progress.total, "initial": progress.done}
             self._bar = tqdm(desc=str(progress), file=sys.stdout, bar_format=_BAR, **counts)
@@ -88,14 +120,3 @@ class _Bar(_Display):
     def close(self) -> None:
         self._finish()
         super().close()
-
-
-def showProgress(bar: bool | None = None) -> _Display:
-    """Shows every fit from now on; or, in a `with` statement, until its end.
-
-    By default there is a bar in a terminal or a notebook, and plain lines elsewhere.
-    """
-    for earlier in [handler for handler in logger.handlers if isinstance(handler, _Display)]:
-        earlier.close()
-    is_watched = sys.stdout.isatty() or "ipykernel" in sys.modules
-    return _Bar() if (is_watched if bar is None else bar) else _Lines()

@@ -5,9 +5,9 @@ from pathlib import Path
 
 
 def private_folder(path: Path) -> Path:
-    """Create `path` with mode 0700. In a shared /tmp someone else may have got there first."""
+    """Create `path` with mode 0700. Refuse it if another user of a shared /tmp got there first."""
     path.mkdir(mode=0o700, parents=True, exist_ok=True)
     status = path.lstat()
     if status.st_uid != os.getuid() or status.st_mode & 0o077:
-        raise PermissionError(f"{path} must be a folder of this user's, with mode 0700")
+        raise PermissionError(f"{path} must be a folder that this user owns, with mode 0700")
     return path

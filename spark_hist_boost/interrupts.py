@@ -1,7 +1,7 @@
-"""Ctrl-C must end a fit, wherever it lands.
+"""Makes sure that Ctrl-C ends a fit, wherever it lands.
 
-Within a call to the JVM or a finaliser, its KeyboardInterrupt can be dropped, or replaced by an
-error that looks like a lost worker. So it is also noted, and raised again.
+Within a call to the JVM or a finaliser, a KeyboardInterrupt can be dropped, or replaced by an error
+that looks like a lost worker. So the interrupt is also recorded in a flag, and raised again.
 """
 
 import signal
@@ -15,25 +15,27 @@ _interrupted = ContextVar("interrupted", default=False)
 
 
 def raise_if_interrupted() -> None:
+    """Raise KeyboardInterrupt if Ctrl-C was pressed within `noting_interrupts`."""
     if _interrupted.get():
         raise KeyboardInterrupt
 
 
 @contextmanager
 def noting_interrupts() -> Iterator[None]:
-    earlier = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(earlier):
+    """Record Ctrl-C within the block, and raise it at the end even if the block swallowed it."""
+    previous = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(previous):
         yield
         return
 
-    def note(number: int, frame: FrameType | None) -> None:
+    def handler(number: int, frame: FrameType | None) -> None:
         try:
-            earlier(number, frame)
+            previous(number, frame)
         except KeyboardInterrupt:
             _interrupted.set(True)
             raise
 
-    signal.signal(signal.SIGINT, note)
+    signal.signal(signal.SIGINT, handler)
     try:
         yield
     except Exception:
@@ -42,5 +44,5 @@ def noting_interrupts() -> Iterator[None]:
     else:
         raise_if_interrupted()
     finally:
-        signal.signal(signal.SIGINT, earlier)
+        signal.signal(signal.SIGINT, previous)
         _interrupted.set(False)

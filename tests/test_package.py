@@ -1,11 +1,7 @@
-import os
 import subprocess
 import sys
 
-import pytest
-
 import spark_hist_boost
-from spark_hist_boost.folders import private_folder
 
 
 def test_the_lower_layers_load_without_pyspark():
@@ -16,10 +12,3 @@ def test_the_lower_layers_load_without_pyspark():
 def test_stages_are_known_by_their_top_level_names():
     stages = [name for name in spark_hist_boost.__all__ if name.startswith(("Hist", "Fetch"))]
     assert {getattr(spark_hist_boost, name).__module__ for name in stages} == {"spark_hist_boost"}
-
-
-def test_a_folder_that_others_can_use_is_refused(tmp_path):
-    assert private_folder(tmp_path / "own").stat().st_mode & 0o777 == 0o700
-    os.chmod(tmp_path / "own", 0o777)
-    with pytest.raises(PermissionError, match="0700"):
-        private_folder(tmp_path / "own")

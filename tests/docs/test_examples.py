@@ -1,4 +1,4 @@
-"""The docs' code, as it stands. Pages go on from the tutorial's rows and the README's model."""
+"""Runs the code in the docs. Each page starts from the tutorial's rows and the README's model."""
 
 import json
 import re
@@ -29,19 +29,12 @@ def run_page(page, names):
 
 
 @pytest.fixture(scope="module")
-def tutorial(spark, tmp_path_factory):
-    """Spark's working folder is not ours, so the pages' bare paths are given this one."""
+def tutorial(working_in, tmp_path_factory):
     folder = tmp_path_factory.mktemp("docs")
-    hadoop = spark._jvm.org.apache.hadoop.fs
-    files = hadoop.FileSystem.getLocal(spark._jsc.hadoopConfiguration())
-    earlier = files.getWorkingDirectory()
-    files.setWorkingDirectory(hadoop.Path(str(folder)))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder)
+    with working_in(folder), pytest.MonkeyPatch.context() as patch:
         patch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
         patch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{folder}/store.db")
         yield run_page("docs/tutorial.md", {})
-    files.setWorkingDirectory(earlier)
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +51,7 @@ def test_a_page_fits_its_own_model(readme, page):
     assert run_page(f"docs/{page}.md", readme)["model"] is not readme["model"]
 
 
-def test_the_own_loss_trains(readme):
+def test_the_custom_loss_trains(readme):
     estimator = run_page("docs/learning.md", readme)["estimator"]
     estimator.setParams(featuresCols=["dep_delay"], labelCol="arr_delay", maxIter=3)
     assert len(estimator.fit(readme["train"]).metricHistory["miss"]) == 4
@@ -69,8 +62,8 @@ def test_the_onnx_model_scores_as_ours(readme):
     names = run_page("docs/exchange.md", run_page("docs/models.md", readme | {"flights": flights}))
     model = names["model"]
     rows = flights[model.featureNames].copy()
-    for name, listed in model.exportedCategories.items():
-        rows[name] = rows[name].map({own: code for code, own in enumerate(listed)})
+    for name, categories in model.exportedCategories.items():
+        rows[name] = rows[name].map({value: code for code, value in enumerate(categories)})
     _, found = names["session"].run(None, {"rows": rows.to_numpy(np.float32)})
     np.testing.assert_allclose(found, model.scoreLocal(flights)["probability"], atol=1e-5)
     np.testing.assert_allclose(names["in_lightgbm"].predict(names["given"]), found[:, 1], atol=1e-5)

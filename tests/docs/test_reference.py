@@ -41,4 +41,4 @@ def test_links_lead_somewhere(page):
         assert target.exists(), path
         if anchor:
             titles = re.findall("^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub("[`,]", "", own).lower().replace(" ", "-") for own in titles]
+            assert anchor in [re.sub("[`,]", "", t).lower().replace(" ", "-") for t in titles]
