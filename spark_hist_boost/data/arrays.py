@@ -1,8 +1,6 @@
-"""Finding slots among millions, in time that does not depend on the declared width.
+"""Helpers for ragged arrays, for sorted sets of integers, and for looking up slots.
 
-Sets of keys, as ascending arrays of integers.
-
-Arrays that hold runs of different lengths, one after another.
+A ragged array holds *runs* of different lengths one after another, as CSR holds its rows.
 """
 
 import numpy as np
@@ -10,16 +8,20 @@ from numba import int64, uint64
 
 from spark_hist_boost.compiled import choose, kernel, prefetch
 
+_TABLE_CELLS_PER_KEY = 8  # up to this size, a table of all possible keys beats a sort
+
+ABSENT = -1  # the index of a slot that was not found
+
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
-    """int64: where each run starts, and where the last one stops."""
+    """Return where each run starts, and then where the last one stops, as int64."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, dtype=np.int64, out=offsets[1:])
     return offsets
 
 
 def places_in_runs(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Every place in these runs, one run after another."""
+    """Return every index within these runs, one run after another."""
     offsets = offsets_of(lengths)
     places = np.repeat(starts - offsets[:-1], lengths)
     places += np.arange(offsets[-1])
@@ -27,31 +29,29 @@ def places_in_runs(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 
 def run_bounds(keys: np.ndarray) -> np.ndarray:
-    """As `offsets_of`, for the runs of equal keys."""
+    """Return where each run of equal keys starts, and then where the last one stops."""
     changes = np.ones(len(keys) + 1, np.bool_)
     np.not_equal(keys[1:], keys[:-1], out=changes[1:-1])
     return np.flatnonzero(changes)
 
 
-_TABLE_A_KEY = 8  # a table of all possible keys beats a sort, up to this many for each one given
-
-
 def is_set(keys: np.ndarray) -> bool:
+    """Return whether the keys ascend strictly."""
     return bool((keys[1:] > keys[:-1]).all())
 
 
 def distinct(keys: np.ndarray) -> np.ndarray:
-    """NumPy's `unique` hashes integers, which is over ten times as slow as its sort."""
+    """Return the distinct keys in ascending order."""
     if is_set(keys):
         return keys
-    ordered = np.sort(keys)
+    ordered = np.sort(keys)  # NumPy's `unique` hashes integers, which is over ten times as slow.
     return ordered[run_bounds(ordered)[:-1]]
 
 
 def numbered(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct keys, which are not negative, and each given one's place among them (int32)."""
+    """Return the distinct keys, and each key's int32 index among them. No key may be negative."""
     stop = int(keys.max(initial=0)) + 1
-    if stop > _TABLE_A_KEY * len(keys):
+    if stop > _TABLE_CELLS_PER_KEY * len(keys):
         found, places = np.unique(keys, return_inverse=True)
         return found, places.astype(np.int32)
     table = np.zeros(stop, np.int32)
@@ -62,10 +62,30 @@ def numbered(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def union(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The keys of both sets, and the places among them of the first's and of the second's."""
+    """Return the union of two sorted sets, and the indices in it of each set's keys."""
     keys = np.empty(len(first) + len(second), first.dtype)
     places = np.empty(len(first), np.int64), np.empty(len(second), np.int64)
     return keys[: _union(first, second, keys, *places)], *places
+
+
+class SlotIndex:
+    """A lookup among ascending slots, whose cost does not depend on the vectors' width.
+
+    A table leads from a slot's leading bits to the few slots that share them.
+    """
+
+    def __init__(self, slots: np.ndarray) -> None:
+        self.slots = slots.astype(np.int32)
+        last = int(slots[-1]) if len(slots) else 0
+        self._shift = max(last.bit_length() - len(slots).bit_length(), 0)
+        counts = np.bincount(self.slots >> self._shift, minlength=1)
+        self._starts = offsets_of(counts).astype(np.int32)
+
+    def find(self, wanted: np.ndarray) -> np.ndarray:
+        """Return each wanted slot's index as int32, or ABSENT."""
+        places = wanted.astype(np.int32)
+        _find(self.slots, self._starts, self._shift, places)
+        return places
 
 
 @kernel
@@ -77,7 +97,7 @@ def _union(
     second_places: np.ndarray,
 ) -> int:
     i = j = used = uint64(0)
-    while i < len(first) and j < len(second):  # without a branch on the keys, which are random
+    while i < len(first) and j < len(second):  # The keys are random, so nothing branches on them.
         keys[used] = key = min(first[i], second[j])
         first_places[i] = second_places[j] = used
         i, j, used = i + uint64(first[i] == key), j + uint64(second[j] == key), used + uint64(1)
@@ -88,29 +108,9 @@ def _union(
     return int(used)
 
 
-ABSENT = -1
-
-
-class SlotIndex:
-    """Ascending slots, with a table from a slot's leading bits to the few that share them."""
-
-    def __init__(self, slots: np.ndarray) -> None:
-        self.slots = slots.astype(np.int32)
-        last = int(slots[-1]) if len(slots) else 0
-        self._shift = max(last.bit_length() - len(slots).bit_length(), 0)
-        counts = np.bincount(self.slots >> self._shift, minlength=1)
-        self._starts = offsets_of(counts).astype(np.int32)
-
-    def find(self, wanted: np.ndarray) -> np.ndarray:
-        """int32: each one's place, or ABSENT."""
-        places = wanted.astype(np.int32)
-        _find(self.slots, self._starts, self._shift, places)
-        return places
-
-
 @kernel
 def _find(slots: np.ndarray, starts: np.ndarray, shift: int, wanted: np.ndarray) -> None:
-    """Replaces each of `wanted` by its place."""
+    """Replace each of `wanted` by its index. `starts[slot >> shift]` is where its search begins."""
     for i in range(len(wanted)):
         far, near = wanted[min(i + 32, len(wanted) - 1)], wanted[min(i + 12, len(wanted) - 1)]
         prefetch(starts, uint64(far >> shift))

@@ -1,23 +1,23 @@
-"""The passes over the rows that end in bins.
+"""Finding the bins that all workers share, and turning rows into blocks of bins.
 
-Narrow data is sketched while it is read. Wide data has too many features for any one process to
-hold their sketches, so they are merged in shares and only finished edges reach the driver.
-
-The bins that every worker shares, and the step from rows to blocks of them.
-
-A *slot* is a feature's place in the input. A *column* is its place among the features that could
-ever be split on, which are the only ones stored. In every column, bin 0 holds the missing values.
-A *cell* is a bin's place among all columns' bins.
+A *slot* is a feature's index in the input. A *column* is its index among the features that could
+ever be split on, which are the only ones stored. In every column, bin 0 holds the missing values. A
+*cell* is a bin's index among the bins of all columns.
 
 A dense column stores every row's bin. A sparse one leaves out the rows in its *default* bin, which
 is zero's, and by far its fullest. For exact splits only the categorical columns are binned, so the
-numeric ones are neither.
+numeric ones are neither dense nor sparse.
+
+Edges come from sketches of the values (`sketch.py`, `edges.py`). Narrow data is sketched while it
+is read. Wide data has too many features for one process to hold their sketches, so those are merged
+in shares on the executors, and only finished edges reach the driver.
 """
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -27,7 +27,7 @@ from spark_hist_boost.compiled import choose, helper, kernel, prefetch
 from spark_hist_boost.data.arrays import SlotIndex, offsets_of, places_in_runs
 from spark_hist_boost.data.blocks import LENGTHS, ArrayBlock, Arrays, RowCoder, partition_rows
 from spark_hist_boost.data.dataset import Dataset
-from spark_hist_boost.data.edges import RARE, Edges, Limits, Outcome, find_edges
+from spark_hist_boost.data.edges import RARE, Edges, EdgeSearch, Limits, find_edges
 from spark_hist_boost.data.features import (
     MAX_DISTINCT,
     Counts,
@@ -48,15 +48,37 @@ _MOST_CELLS = 2**32 - 1
 
 DenseBins = Callable[["Bins", Features], Iterator[tuple[slice, np.ndarray]]]
 
+_COUNTING_CAPACITY = 4  # enough to finish a feature with few values, such as a one-hot one
+_REFINED_CAPACITY = 512  # each further pass resolves at least 8 more bits of a crowded bucket
+
+
+def find_bins(
+    dataset: Dataset,
+    stats: DatasetStats,
+    schema: Schema,
+    max_bins: int,
+    min_rows: int,
+    min_category_rows: float,
+    *,
+    exact: bool = False,
+) -> "Bins":
+    """Return the bins, perhaps after reading `dataset` again. A leaf needs `min_rows` rows."""
+    limits = Limits(stats.rows, max_bins, min_rows)
+    find = _usable_features if exact else _edges
+    edges = find(dataset, stats, limits, np.array(schema.categorical, np.int32))
+    return Bins.of(edges, _vocabularies(stats, schema, limits, min_category_rows), exact)
+
 
 @dataclass(frozen=True)
 class Bins:
-    slots: np.ndarray  # of each column, ascending
-    densities: np.ndarray  # of each column, as in `Edges`
-    edge_counts: np.ndarray  # of each column, which has two more bins than that
-    edges: np.ndarray  # column after column; for a category, its place in the vocabulary
+    """The bin edges of the numeric columns, and the vocabularies of the categorical ones."""
+
+    slots: np.ndarray  # each column's slot, ascending
+    densities: np.ndarray  # each column's share of rows that are not 0
+    edge_counts: np.ndarray  # a column has two more bins than edges
+    edges: np.ndarray  # column after column; for a category, its index in the vocabulary
     vocabularies: dict[int, pa.Array]  # by slot, for the categorical columns
-    exact: bool
+    exact: bool  # whether splits are exact
 
     @classmethod
     def of(cls, numeric: Sequence[Edges], vocabularies: dict[int, pa.Array], exact: bool) -> "Bins":
@@ -73,29 +95,29 @@ class Bins:
         return cls(slots, densities, counts, edges, vocabularies, exact)
 
     def digest(self) -> str:
-        """Equal for bins that give the same blocks."""
+        """Return a hash that is equal for bins that give the same blocks."""
         arrays = self.slots, self.edge_counts, self.edges, self.dense, self.sparse
-        words = {slot: own.to_pylist() for slot, own in sorted(self.vocabularies.items())}
+        words = {slot: self.vocabularies[slot].to_pylist() for slot in sorted(self.vocabularies)}
         parts = (*(array.astype(float).tobytes() for array in arrays), repr(words).encode())
         return hashlib.sha256(b"".join([*parts, bytes([self.exact])])).hexdigest()
 
     def __reduce__(self) -> tuple:
-        """Without what is cached."""
+        """Pickle the fields without the cached properties."""
         return Bins, tuple(getattr(self, field.name) for field in fields(self))
 
     @cached_property
     def categorical(self) -> np.ndarray:
-        """Columns."""
+        """The indices of the categorical columns."""
         return np.searchsorted(self.slots, np.array(sorted(self.vocabularies), np.int32))
 
     @cached_property
     def sparse(self) -> np.ndarray:
-        """bool, of each column."""
+        """A mask of the sparse columns."""
         return (self.densities < 1 / RARE) & (len(self.slots) > _FEW_COLUMNS and not self.exact)
 
     @cached_property
     def dense(self) -> np.ndarray:
-        """Columns."""
+        """The indices of the dense columns."""
         return self.categorical if self.exact else np.flatnonzero(~self.sparse)
 
     @cached_property
@@ -104,6 +126,7 @@ class Bins:
 
     @cached_property
     def widest(self) -> int:
+        """The most bins that any column has."""
         return int(self.edge_counts.max()) + 2
 
     @property
@@ -117,7 +140,7 @@ class Bins:
         return (np.diff(negative) + 1).astype(np.uint16)
 
     def thresholds(self, columns: np.ndarray, bins: np.ndarray) -> np.ndarray:
-        """The greatest value in each of these bins."""
+        """Return the greatest value that falls into each of these bins."""
         has_edge, values = bins <= self.edge_counts[columns], np.full(len(bins), np.inf)
         values[has_edge] = self.edges[(self.edge_starts[columns] + bins - 1)[has_edge]]
         return values
@@ -127,7 +150,7 @@ class Bins:
         return ArrayBlock({"bins": bins, LENGTHS: none} | coder.empty(), {"cells": none})
 
     def dense_bins(self, features: Features) -> Iterator[tuple[slice, np.ndarray]]:
-        """Runs of rows, each with its bins in the dense columns."""
+        """Yield ranges of rows, each with its bins (rows, dense columns)."""
         held, first = [], 0
         for run, tile in features.tiles(self.slots[self.dense], self.vocabularies):
             held.append(np.empty(tile.shape, self.dtype))
@@ -139,18 +162,20 @@ class Bins:
     def blocks(
         self, rows: Rows, coder: RowCoder, dense_bins: DenseBins = dense_bins
     ) -> Iterator[ArrayBlock]:
+        """Yield a chunk's blocks: those of its training rows, and then of its validation rows."""
         for part, by_row in coder.parts(rows):
             yield from self.binned(part, by_row, dense_bins)
 
     def binned(
         self, rows: Rows, by_row: Arrays, dense_bins: DenseBins = dense_bins
     ) -> Iterator[ArrayBlock]:
+        """Yield these rows' bins in blocks of a few MB, each with its part of `by_row`."""
         lengths, cells = self._sparse_cells(rows.features.numbers)
         offsets = offsets_of(lengths)
         for kept, bins in dense_bins(self, rows.features):
             entries = cells[offsets[kept.start] : offsets[kept.stop]] if len(lengths) else cells
-            own = {name: array[kept] for name, array in ({LENGTHS: lengths} | by_row).items()}
-            yield ArrayBlock({"bins": bins} | own, {"cells": entries})
+            arrays = {name: array[kept] for name, array in ({LENGTHS: lengths} | by_row).items()}
+            yield ArrayBlock({"bins": bins} | arrays, {"cells": entries})
 
     @cached_property
     def _index(self) -> SlotIndex:
@@ -165,150 +190,70 @@ class Bins:
         return lengths, cells[: _bin_entries(values, columns, offsets, *bins, lengths, cells)]
 
 
-def _whole_numbers(slot: int, count: int) -> Edges:
-    edges = np.arange(count - 1.0)
-    counts = np.array([len(edges)], np.uint16)
-    return Edges(np.array([slot], np.int32), np.ones(1, np.float32), counts, edges)
-
-
-@kernel
-def _bin_tile(
-    tile: np.ndarray, columns: np.ndarray, starts: np.ndarray, edges: np.ndarray, out: np.ndarray
-) -> None:
-    """A branch-free binary search, for all rows of a column in step."""
-    rows = uint64(tile.shape[0])
-    values = np.empty(tile.shape[0], np.float64)
-    places = np.empty(tile.shape[0], np.uint64)
-    for place in range(tile.shape[1]):
-        first = uint64(starts[columns[place]])
-        candidates = uint64(starts[columns[place] + 1]) - first + uint64(1)
-        for row in range(rows):
-            values[row] = tile[row, place]
-            places[row] = first
-        while candidates > 1:
-            half = candidates >> uint64(1)
-            for row in range(rows):
-                low, middle = places[row], places[row] + half
-                places[row] = choose(edges[middle - uint64(1)] < values[row], middle, low)
-            candidates -= half
-        for row in range(rows):
-            out[row, place] = places[row] - first + uint64(1) if values[row] == values[row] else 0
-
-
-@helper
-def bin_of_value(value: float, edges: np.ndarray, start: int, stop: int) -> int:
-    place, candidates = start, stop - start + 1
-    while candidates > 1:
-        half = candidates >> 1
-        place = choose(edges[uint64(place + half - 1)] < value, place + half, place)
-        candidates -= half
-    return place - start + 1 if value == value else 0
-
-
-@kernel
-def _bin_entries(
-    values: np.ndarray,
-    columns: np.ndarray,
-    offsets: np.ndarray,
-    sparse: np.ndarray,
-    defaults: np.ndarray,
-    starts: np.ndarray,
-    edges: np.ndarray,
-    lengths: np.ndarray,
-    cells: np.ndarray,
-) -> int:
-    used, last = 0, uint64(len(columns) - 1)
-    for row in range(len(lengths)):
-        first = used
-        for entry in range(uint64(offsets[row]), uint64(offsets[row + 1])):
-            far, near = (
-                columns[min(entry + uint64(32), last)],
-                columns[min(entry + uint64(12), last)],
-            )
-            prefetch(starts, uint64(far))  # with millions of columns, each of these is a cache miss
-            prefetch(defaults, uint64(far))
-            prefetch(sparse, uint64(far))
-            prefetch(edges, uint64(starts[near]))
-            column = uint64(columns[entry])
-            own = bin_of_value(values[entry], edges, starts[column], starts[column + uint64(1)])
-            cells[used] = starts[column] + 2 * columns[entry] + own
-            used += sparse[column] and own != defaults[column]
-        lengths[row] = used - first
-    return used
-
-
-_COUNTING_CAPACITY = 4  # enough to finish a feature with few values, such as a one-hot one
-_REFINED_CAPACITY = 512  # each further pass resolves at least 8 more bits of a crowded bucket
-
-
-def find_bins(
-    dataset: Dataset,
-    stats: DatasetStats,
-    schema: Schema,
-    max_bins: int,
-    min_rows: int,
-    min_category_rows: float,
-    *,
-    exact: bool = False,
-) -> Bins:
-    """`min_rows` is the least that a leaf may hold. May read `dataset` again."""
-    limits = Limits(stats.rows, max_bins, min_rows)
-    find = _usable_features if exact else _edges
-    edges = find(dataset, stats, limits, np.array(schema.categorical, np.int32))
-    return Bins.of(edges, _vocabularies(stats, schema, limits, min_category_rows), exact)
-
-
 def _usable_features(
     dataset: Dataset, stats: DatasetStats, limits: Limits, categorical: np.ndarray
 ) -> list[Edges]:
+    """Return the numeric features that exact splits can use. They need no edges."""
+    finish = partial(Edges.without_values, limits=limits)
     if stats.features.sketch is None:
-        return dataset.in_shares(_Lister(limits, categorical, _COUNTING_CAPACITY))
-    return [Edges.without_values(_numeric(stats.features.sketch, categorical), limits)]
+        return dataset.in_shares(_WideSketcher(categorical, _COUNTING_CAPACITY, finish))
+    return [finish(_numeric(stats.features.sketch, categorical))]
 
 
 def _edges(
     dataset: Dataset, stats: DatasetStats, limits: Limits, categorical: np.ndarray
 ) -> list[Edges]:
+    """Return the numeric features' edges, refining crowded buckets until none is left."""
     if stats.features.sketch is None:
-        edges, outcomes = _in_shares(dataset, stats, limits, categorical)
+        searches = _search_wide(dataset, stats, limits, categorical)
     else:
-        edges, outcomes = [], [find_edges(_numeric(stats.features.sketch, categorical), limits)]
-    while True:
-        edges += [outcome.edges for outcome in outcomes]
-        unfinished = Sketch(
-            *map(np.concatenate, zip(*(o.unfinished for o in outcomes), strict=True))
-        )
-        if not len(unfinished.rows):
-            return edges
-        crowded = np.concatenate([outcome.crowded for outcome in outcomes])
-        outcomes = [find_edges(_refined(dataset, unfinished, crowded), limits)]
+        searches = [find_edges(_numeric(stats.features.sketch, categorical), limits)]
+    edges = [search.edges for search in searches]
+    unfinished = Sketch.concatenated(search.unfinished for search in searches)
+    crowded = np.concatenate([search.crowded for search in searches])
+    while len(crowded):
+        finished, unfinished, crowded = find_edges(_refined(dataset, unfinished, crowded), limits)
+        edges.append(finished)
+    return edges
 
 
 def _numeric(sketch: Sketch, categorical: np.ndarray) -> Sketch:
     return sketch.where(~np.isin(sketch.group, categorical)) if len(categorical) else sketch
 
 
-def _in_shares(
+def _search_wide(
     dataset: Dataset, stats: DatasetStats, limits: Limits, categorical: np.ndarray
-) -> tuple[list[Edges], list[Outcome]]:
-    """A counting pass settles the features that are too rare or have few values."""
-    edges, slots = [], None
+) -> list[EdgeSearch]:
+    """Find edges on the executors. For sparse data, a cheap counting pass settles most features."""
+    searches, index = [], None
     if 2 * stats.entries < stats.rows * stats.width:
-        counted = dataset.in_shares(_Counter(limits, categorical, _COUNTING_CAPACITY))
-        edges, slots = [part for part, _ in counted], np.concatenate([rest for _, rest in counted])
+        counter = _WideSketcher(categorical, _COUNTING_CAPACITY, partial(_settle_counted, limits))
+        counted = dataset.in_shares(counter)
+        searches = [search for search, _ in counted]
+        slots = np.concatenate([rest for _, rest in counted])
         if not len(slots):
-            return edges, [find_edges(Sketch.empty(0), limits)]
-    index = None if slots is None else SlotIndex(np.sort(slots))
-    return edges, dataset.in_shares(
-        _Sketcher(limits, categorical, sketch_capacity(limits.max_bins), index)
-    )
+            return searches
+        index = SlotIndex(np.sort(slots))
+    capacity, finish = sketch_capacity(limits.max_bins), partial(find_edges, limits=limits)
+    return searches + dataset.in_shares(_WideSketcher(categorical, capacity, finish, index))
+
+
+def _settle_counted(limits: Limits, sketch: Sketch) -> tuple[EdgeSearch, np.ndarray]:
+    """Return the edges of the features whose every value is known, and the slots left to sketch."""
+    slots, starts, stops = sketch.runs()
+    vague = np.logical_or.reduceat(sketch.low < sketch.high, starts)
+    frequent = np.add.reduceat(sketch.rows, starts) >= limits.min_rows
+    known = sketch.where(np.repeat(frequent & ~vague, stops - starts))
+    return find_edges(known, limits), slots[frequent & vague]
 
 
 @dataclass(frozen=True)
-class _SharedSketches:
-    limits: Limits
+class _WideSketcher:
+    """Sketches the numeric features, or `only` some. Each share has whole features."""
+
     categorical: np.ndarray
     capacity: int
+    finish: Callable[[Sketch], Any]
     only: SlotIndex | None = None
 
     def summarise(self, rows: Rows) -> Sketch:
@@ -323,28 +268,9 @@ class _SharedSketches:
 
     def cut(self, sketch: Sketch, shares: int) -> list[Sketch]:
         slots, starts, stops = sketch.runs()
-        hands = partition_rows(slots.astype(np.uint64), shares, salt=0)
-        return [sketch.where(places_in_runs(starts[own], (stops - starts)[own])) for own in hands]
-
-
-class _Counter(_SharedSketches):
-    def finish(self, sketch: Sketch) -> tuple[Edges, np.ndarray]:
-        """The edges of the features whose every value is known, and the slots left to sketch."""
-        slots, starts, stops = sketch.runs()
-        vague = np.logical_or.reduceat(sketch.low < sketch.high, starts)
-        frequent = np.add.reduceat(sketch.rows, starts) >= self.limits.min_rows
-        known = sketch.where(np.repeat(frequent & ~vague, stops - starts))
-        return find_edges(known, self.limits).edges, slots[frequent & vague]
-
-
-class _Lister(_SharedSketches):
-    def finish(self, sketch: Sketch) -> Edges:
-        return Edges.without_values(sketch, self.limits)
-
-
-class _Sketcher(_SharedSketches):
-    def finish(self, sketch: Sketch) -> Outcome:
-        return find_edges(sketch, self.limits)
+        parts = partition_rows(slots.astype(np.uint64), shares, salt=0)
+        lengths = stops - starts
+        return [sketch.where(places_in_runs(starts[part], lengths[part])) for part in parts]
 
 
 def _refined(dataset: Dataset, sketch: Sketch, crowded: np.ndarray) -> Sketch:
@@ -353,10 +279,8 @@ def _refined(dataset: Dataset, sketch: Sketch, crowded: np.ndarray) -> Sketch:
     assert finer is not None
     copies = np.ones(len(crowded), np.int64)
     copies[crowded] = np.bincount(finer.group, minlength=crowded.sum())
-    refined, replaced = (
-        sketch.where(np.repeat(np.arange(len(copies)), copies)),
-        crowded.repeat(copies),
-    )
+    refined = sketch.where(np.repeat(np.arange(len(copies)), copies))
+    replaced = crowded.repeat(copies)
     for array, new in zip(refined[1:], finer[1:], strict=True):
         array[replaced] = new
     return refined
@@ -364,6 +288,8 @@ def _refined(dataset: Dataset, sketch: Sketch, crowded: np.ndarray) -> Sketch:
 
 @dataclass(frozen=True)
 class _RangeSketcher:
+    """Sketches the values within each bucket of `ranges` as a group of their own."""
+
     ranges: Sketch
 
     def summarise(self, rows: Rows) -> Sketch:
@@ -383,6 +309,7 @@ class _RangeSketcher:
 def _vocabularies(
     stats: DatasetStats, schema: Schema, limits: Limits, min_category_rows: float
 ) -> dict[int, pa.Array]:
+    """Return the categories that get a bin, for each feature that could be split on."""
     vocabularies = {}
     for slot, unchecked in stats.features.categories.items():
         counts = _checked(unchecked, name_of(slot, schema.feature_names))
@@ -407,3 +334,79 @@ def _checked(counts: Counts, name: str) -> pa.Table:
                 "strings, or whole numbers below 2^53."
             )
     return counts
+
+
+def _whole_numbers(slot: int, count: int) -> Edges:
+    """Return edges that give each of the numbers from 0 to `count` - 1 its own bin."""
+    edges = np.arange(count - 1.0)
+    counts = np.array([len(edges)], np.uint16)
+    return Edges(np.array([slot], np.int32), np.ones(1, np.float32), counts, edges)
+
+
+@helper
+def bin_of_value(value: float, edges: np.ndarray, start: int, stop: int) -> int:
+    """Return a value's bin, given its column's `edges[start:stop]`. NaN is in bin 0."""
+    place, candidates = start, stop - start + 1
+    while candidates > 1:
+        half = candidates >> 1
+        place = choose(edges[uint64(place + half - 1)] < value, place + half, place)
+        candidates -= half
+    return place - start + 1 if value == value else 0
+
+
+@kernel
+def _bin_tile(
+    tile: np.ndarray, columns: np.ndarray, starts: np.ndarray, edges: np.ndarray, out: np.ndarray
+) -> None:
+    """Bin a (rows, columns) tile into `out`, by a branch-free search of all rows in step."""
+    rows = uint64(tile.shape[0])
+    values = np.empty(tile.shape[0], np.float64)
+    places = np.empty(tile.shape[0], np.uint64)
+    for place in range(tile.shape[1]):
+        first = uint64(starts[columns[place]])
+        candidates = uint64(starts[columns[place] + 1]) - first + uint64(1)
+        for row in range(rows):
+            values[row] = tile[row, place]
+            places[row] = first
+        while candidates > 1:
+            half = candidates >> uint64(1)
+            for row in range(rows):
+                low, middle = places[row], places[row] + half
+                places[row] = choose(edges[middle - uint64(1)] < values[row], middle, low)
+            candidates -= half
+        for row in range(rows):
+            out[row, place] = places[row] - first + uint64(1) if values[row] == values[row] else 0
+
+
+@kernel
+def _bin_entries(
+    values: np.ndarray,
+    columns: np.ndarray,
+    offsets: np.ndarray,
+    sparse: np.ndarray,
+    defaults: np.ndarray,
+    starts: np.ndarray,
+    edges: np.ndarray,
+    lengths: np.ndarray,
+    cells: np.ndarray,
+) -> int:
+    """Bin CSR rows into `cells` and `lengths`, and return how many cells were written.
+
+    Entries of dense columns, and those in their column's default bin, are left out.
+    """
+    used, last = 0, uint64(len(columns) - 1)
+    for row in range(len(lengths)):
+        first = used
+        for entry in range(uint64(offsets[row]), uint64(offsets[row + 1])):
+            far = columns[min(entry + uint64(32), last)]
+            near = columns[min(entry + uint64(12), last)]
+            prefetch(starts, uint64(far))  # With millions of columns, each is a cache miss.
+            prefetch(defaults, uint64(far))
+            prefetch(sparse, uint64(far))
+            prefetch(edges, uint64(starts[near]))
+            column = uint64(columns[entry])
+            found = bin_of_value(values[entry], edges, starts[column], starts[column + uint64(1)])
+            cells[used] = starts[column] + 2 * columns[entry] + found
+            used += sparse[column] and found != defaults[column]
+        lengths[row] = used - first
+    return used

@@ -1,7 +1,4 @@
-"""What a block holds of each row besides its features, and the order in which shards keep rows.
-
-Prepared rows: what Spark persists for the length of a fit.
-"""
+"""Blocks: rows that are ready for training, as named arrays that Spark can persist and shuffle."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -16,7 +13,7 @@ from spark_hist_boost.data.rows import Rows
 
 Arrays = dict[str, np.ndarray]
 
-HASHES = "hashes"  # uint64, of each row's content as it was read
+HASHES = "hashes"  # uint64: a hash of each row's content as it was read
 GROUPS = "groups"  # uint64: each row's query
 HELD_OUT = "held_out"  # bool: whether it is a validation row
 LENGTHS = "lengths"  # uint32: how many entries each row has
@@ -24,10 +21,10 @@ LENGTHS = "lengths"  # uint32: how many entries each row has
 
 @dataclass(frozen=True)
 class ArrayBlock:
-    """An array that does not apply, such as the weights where all are 1, is empty."""
+    """Some rows. An array that does not apply, such as weights that are all 1, is empty."""
 
-    by_row: Arrays  # HASHES and LENGTHS among them
-    by_entry: Arrays  # of the sparse features, row after row
+    by_row: Arrays  # includes HASHES and LENGTHS
+    by_entry: Arrays  # the sparse features' entries, row after row
 
     @property
     def row_count(self) -> int:
@@ -37,9 +34,10 @@ class ArrayBlock:
     def row_checksum(self) -> np.ndarray:
         return row_checksum_of(self.by_row[HASHES])
 
-    def hash_partition(self, hands: int, salt: int) -> list["ArrayBlock"]:
+    def hash_partition(self, partitions: int, salt: int) -> list["ArrayBlock"]:
+        """Divide the rows by their hashes. Equal rows stay together, and so does each query."""
         keys = self.by_row[GROUPS if len(self.by_row.get(GROUPS, ())) else HASHES]
-        return [self.take(rows) for rows in partition_rows(keys, hands, salt)]
+        return [self.take(rows) for rows in partition_rows(keys, partitions, salt)]
 
     def take(self, rows: np.ndarray) -> "ArrayBlock":
         lengths = self.by_row[LENGTHS]
@@ -47,14 +45,43 @@ class ArrayBlock:
         return ArrayBlock(taken(self.by_row, rows), taken(self.by_entry, entries))
 
 
-def taken(arrays: Arrays, places: np.ndarray) -> Arrays:
-    return {name: a.take(places, axis=0) if len(a) else a for name, a in arrays.items()}
+@dataclass(frozen=True)
+class RowCoder:
+    """Makes the arrays that a block holds for each row besides its features."""
 
+    classes: list[Label] | None = None  # the labels that have outputs; None for numbers
+    outputs: int = 1
+    # Under a warm start, this gives the earlier model's scores from the features and the offsets.
+    prior: Callable[[Features, np.ndarray | None], np.ndarray] | None = None
 
-def partition_rows(hashes: np.ndarray, hands: int, salt: int) -> list[np.ndarray]:
-    hand = mix(hashes + key_of("deal", salt)) % np.uint64(hands)
-    order = np.argsort(hand.astype(np.min_scalar_type(hands)), kind="stable")
-    return np.split(order, np.cumsum(np.bincount(hand.astype(np.intp), minlength=hands))[:-1])
+    def empty(self) -> Arrays:
+        return {
+            "labels": np.empty(0),  # the value, or the class's index
+            "weights": np.empty(0),
+            "starts": np.empty((0, self.outputs)),  # added to the initial scores
+            GROUPS: np.empty(0, np.uint64),
+            HELD_OUT: np.empty(0, np.bool_),
+            HASHES: np.empty(0, np.uint64),
+        }
+
+    def parts(self, rows: Rows) -> Iterator[tuple[Rows, Arrays]]:
+        """Yield the training rows and then any validation rows, each with their arrays."""
+        for part, held_out in (rows, False), (rows.validation, True):
+            if part is not None and part.row_count:
+                given = {
+                    "labels": encode_labels(part.labels, self.classes),
+                    "weights": part.weights,
+                    "starts": self._starts(part),
+                    GROUPS: part.groups,
+                    HELD_OUT: np.full(part.row_count, held_out) if rows.validation else None,
+                    HASHES: part.hashes,
+                }
+                yield part, self.empty() | {n: a for n, a in given.items() if a is not None}
+
+    def _starts(self, rows: Rows) -> np.ndarray | None:
+        if self.prior is not None:
+            return self.prior(rows.features, rows.offsets).T.copy()
+        return None if rows.offsets is None else rows.offsets[:, None]
 
 
 def concatenate(blocks: Iterable[ArrayBlock], empty: ArrayBlock) -> ArrayBlock:
@@ -76,48 +103,26 @@ def concatenate(blocks: Iterable[ArrayBlock], empty: ArrayBlock) -> ArrayBlock:
     return ArrayBlock(filled(empty.by_row), filled(empty.by_entry))
 
 
-@dataclass(frozen=True)
-class RowCoder:
-    classes: list[Label] | None = None  # the labels that have outputs; None for numbers
-    outputs: int = 1
-    prior: Callable[[Features, np.ndarray | None], np.ndarray] | None = None  # from the offsets
+def partition_rows(hashes: np.ndarray, partitions: int, salt: int) -> list[np.ndarray]:
+    """Return the indices of the hashes that go to each partition."""
+    partition = mix(hashes + key_of("deal", salt)) % np.uint64(partitions)
+    order = np.argsort(partition.astype(np.min_scalar_type(partitions)), kind="stable")
+    sizes = np.bincount(partition.astype(np.intp), minlength=partitions)
+    return np.split(order, sizes.cumsum()[:-1])
 
-    def empty(self) -> Arrays:
-        return {
-            "labels": np.empty(0),  # the value, or the class's place
-            "weights": np.empty(0),
-            "starts": np.empty((0, self.outputs)),  # added to the initial scores
-            GROUPS: np.empty(0, np.uint64),
-            HELD_OUT: np.empty(0, np.bool_),
-            HASHES: np.empty(0, np.uint64),
-        }
 
-    def parts(self, rows: Rows) -> Iterator[tuple[Rows, Arrays]]:
-        """The training rows and then the validation rows, if there are any, with their arrays."""
-        for part, held_out in (rows, False), (rows.validation, True):
-            if part is not None and part.row_count:
-                given = {
-                    "labels": encode_labels(part.labels, self.classes),
-                    "weights": part.weights,
-                    "starts": self._starts(part),
-                    GROUPS: part.groups,
-                    HELD_OUT: np.full(part.row_count, held_out) if rows.validation else None,
-                    HASHES: part.hashes,
-                }
-                yield part, self.empty() | {n: a for n, a in given.items() if a is not None}
-
-    def _starts(self, rows: Rows) -> np.ndarray | None:
-        if self.prior is not None:
-            return self.prior(rows.features, rows.offsets).T.copy()
-        return None if rows.offsets is None else rows.offsets[:, None]
+def taken(arrays: Arrays, places: np.ndarray) -> Arrays:
+    """Return these rows of each array. Empty arrays stay empty."""
+    return {name: a.take(places, axis=0) if len(a) else a for name, a in arrays.items()}
 
 
 def needs_ordering(by_row: Arrays) -> bool:
+    """Return whether there are queries or validation rows, which need `row_order`."""
     return bool(len(by_row[GROUPS]) or len(by_row[HELD_OUT]))
 
 
 def row_order(by_row: Arrays) -> np.ndarray:
-    """Validation rows last, and each query's rows together. Within that, rows go by content."""
+    """Return an order by content, with validation rows last and each query's rows together."""
     hashes, groups = by_row[HASHES], by_row[GROUPS]
-    keys = hashes ^ groups if len(groups) else hashes, groups, by_row[HELD_OUT]
-    return np.lexsort([keys[0], *(key for key in keys[1:] if len(key))])
+    content = hashes ^ groups if len(groups) else hashes
+    return np.lexsort([content, *(key for key in (groups, by_row[HELD_OUT]) if len(key))])

@@ -1,14 +1,15 @@
-"""Blocks that are dealt by column, so that dealing them transposes the data.
+"""Blocks for column-parallel training. They are partitioned by column, which transposes the data.
 
-Each column has a *position* on a line, on which it takes room by its cost. A block has some rows of
-the columns in one *span* of the line, and every block has its rows' labels.
+Each column has a *position* on a line, where it takes up room in proportion to its cost. A block
+has some rows of the columns in one *span* of the line, so equal spans give the workers equal work.
+Every block has its rows' labels.
 """
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,41 +29,45 @@ from spark_hist_boost.data.matrix import DenseMatrix, Matrix
 from spark_hist_boost.data.rows import Rows
 from spark_hist_boost.errors import FitError
 
-_LINE = 2**31
-_DENSE_COST = 0.15  # of a dense column's bin, against an entry
-_TABLED_FROM = 0.25  # the density from which exact values travel as a table
+_LINE = 2**31  # the length of the line
+_DENSE_COST = 0.15  # the cost of a dense column's bin, where a sparse entry costs 1
+_TABLE_DENSITY = 0.25  # the density from which exact values travel as a table
 
 
-class Table(NamedTuple):
+class _Table(NamedTuple):
+    """Columns that store a bin or a value for every row."""
+
     columns: np.ndarray  # ascending
     positions: np.ndarray
     cells: np.ndarray  # (rows, columns)
 
-    def within(self, span: tuple[int, int]) -> "Table":
-        own = slice(*self.positions.searchsorted(span))
-        return Table(self.columns[own], self.positions[own], self.cells[:, own].copy())
+    def within(self, span: tuple[int, int]) -> "_Table":
+        kept = slice(*self.positions.searchsorted(span))
+        return _Table(self.columns[kept], self.positions[kept], self.cells[:, kept].copy())
 
 
-class Listing(NamedTuple):
+class _Entries(NamedTuple):
     """The entries of the columns that are in no table, by ascending position."""
 
     positions: np.ndarray
     rows: np.ndarray  # uint32
-    keys: np.ndarray  # uint32: cells or, with `values`, columns
+    keys: np.ndarray  # uint32: cells, or columns if splits are exact
     values: np.ndarray  # empty unless splits are exact
 
-    def within(self, span: tuple[int, int]) -> "Listing":
-        own = slice(*self.positions.searchsorted(span))
-        return Listing(*(array[own] for array in self))
+    def within(self, span: tuple[int, int]) -> "_Entries":
+        kept = slice(*self.positions.searchsorted(span))
+        return _Entries(*(array[kept] for array in self))
 
 
 @dataclass(frozen=True)
 class ColumnBlock:
+    """Some rows of the columns in one span."""
+
     span: tuple[int, int]
     by_row: Arrays
-    bins: Table
-    values: Table  # of the columns with exact splits
-    listing: Listing
+    bins: _Table
+    values: _Table  # the raw values of the denser columns with exact splits
+    listing: _Entries
 
     @property
     def row_count(self) -> int:
@@ -70,14 +75,17 @@ class ColumnBlock:
 
     @property
     def row_checksum(self) -> np.ndarray:
-        """The parts add up to the rows' tally only if each row is in every span once."""
+        """A part of the checksum. The parts add up only if each row is in every span once."""
         start, stop = ({0: 0, _LINE: 1}.get(end, int(key_of("span", end))) for end in self.span)
         parts = np.array([self.span[0] == 0, (stop - start) % 2**64], np.uint64)
         return row_checksum_of(self.by_row[HASHES]) * parts
 
-    def hash_partition(self, hands: int, salt: int) -> list["ColumnBlock"]:
+    def hash_partition(self, partitions: int, salt: int) -> list["ColumnBlock"]:
+        """Divide the span into equal parts, each with all of the rows."""
         start, stop = self.span
-        spans = pairwise(start + (stop - start) * hand // hands for hand in range(hands + 1))
+        spans = pairwise(
+            start + (stop - start) * part // partitions for part in range(partitions + 1)
+        )
         return [
             ColumnBlock(
                 span,
@@ -92,6 +100,8 @@ class ColumnBlock:
 
 @dataclass(frozen=True)
 class ColumnBinning:
+    """Turns rows into `ColumnBlock`s that span all columns."""
+
     bins: Bins
 
     def blocks(self, rows: Rows, coder: RowCoder) -> Iterator[ColumnBlock]:
@@ -104,7 +114,7 @@ class ColumnBinning:
 
     def _by_column(self, block: ArrayBlock, numbers: Matrix) -> ColumnBlock:
         dense, cells = self.bins.dense, block.by_entry["cells"]
-        bins = Table(dense, self._positions[dense], block.by_row.pop("bins"))
+        bins = _Table(dense, self._positions[dense], block.by_row.pop("bins"))
         lengths = block.by_row.pop(LENGTHS)
         listing = self._listed(numbers) if self.bins.exact else self._binned(lengths, cells)
         return ColumnBlock((0, _LINE), block.by_row, bins, self._tabled(numbers), listing)
@@ -118,10 +128,10 @@ class ColumnBinning:
 
     @cached_property
     def _exact_columns(self) -> tuple[np.ndarray, np.ndarray, SlotIndex]:
-        """Those that are tabled, those that are listed, and the slots of the latter."""
+        """The exact columns kept in a table, those kept as entries, and the latter's slots."""
         exact = np.full(len(self.bins.slots), self.bins.exact)
         exact[self.bins.dense] = False
-        frequent = self.bins.densities >= _TABLED_FROM
+        frequent = self.bins.densities >= _TABLE_DENSITY
         listed = np.flatnonzero(exact & ~frequent)
         return np.flatnonzero(exact & frequent), listed, SlotIndex(self.bins.slots[listed])
 
@@ -129,30 +139,30 @@ class ColumnBinning:
     def _first_cells(self) -> np.ndarray:
         return offsets_of(self.bins.edge_counts.astype(np.int64) + 2)
 
-    def _tabled(self, numbers: Matrix) -> Table:
+    def _tabled(self, numbers: Matrix) -> _Table:
         columns = self._exact_columns[0]
         values = DenseMatrix(numbers.columns(self.bins.slots[columns], 0, len(numbers)))
-        return Table(columns, self._positions[columns], values.compacted().values)
+        return _Table(columns, self._positions[columns], values.compacted().values)
 
-    def _listed(self, numbers: Matrix) -> Listing:
+    def _listed(self, numbers: Matrix) -> _Entries:
         _, listed, index = self._exact_columns
         values, places, offsets = numbers.restricted(index).entries()
         return self._listing(np.diff(offsets), listed[places], listed[places], values)
 
-    def _binned(self, lengths: np.ndarray, cells: np.ndarray) -> Listing:
+    def _binned(self, lengths: np.ndarray, cells: np.ndarray) -> _Entries:
         columns = self._first_cells.searchsorted(cells, "right") - 1
         return self._listing(lengths, columns, cells, np.empty(0))
 
     def _listing(
         self, lengths: np.ndarray, columns: np.ndarray, keys: np.ndarray, values: np.ndarray
-    ) -> Listing:
+    ) -> _Entries:
         rows = np.arange(len(lengths), dtype=np.uint32).repeat(lengths)
-        listing = Listing(self._positions[columns], rows, keys.astype(np.uint32), values)
-        return Listing(**taken(listing._asdict(), listing.positions.argsort()))
+        listing = _Entries(self._positions[columns], rows, keys.astype(np.uint32), values)
+        return _Entries(**taken(listing._asdict(), listing.positions.argsort()))
 
 
 def joined(blocks: Iterable[ColumnBlock]) -> ColumnBlock:
-    """All rows of one or more spans, in an order that every worker arrives at by itself."""
+    """Join a worker's blocks into one, with the rows in an order that all workers agree on."""
     ordered = sorted(blocks, key=lambda block: (block.span, block.by_row[HASHES].tobytes()))
     spans = [_stacked(list(same)) for _, same in groupby(ordered, lambda block: block.span)]
     first, *others = spans
@@ -162,17 +172,22 @@ def joined(blocks: Iterable[ColumnBlock]) -> ColumnBlock:
         )
     if not others:
         return first
-    bins, values, listing = (
-        map(np.hstack, zip(*(getattr(span, name) for span in spans), strict=True))
-        for name in ("bins", "values", "listing")
-    )
-    return ColumnBlock(first.span, first.by_row, Table(*bins), Table(*values), Listing(*listing))
+    bins = _side_by_side([span.bins for span in spans])
+    values = _side_by_side([span.values for span in spans])
+    listing = _side_by_side([span.listing for span in spans])
+    return ColumnBlock(first.span, first.by_row, bins, values, listing)
+
+
+def _side_by_side(parts: list) -> Any:
+    """Join several tables, or several lists of entries, array by array."""
+    return type(parts[0])(*map(np.hstack, zip(*parts, strict=True)))
 
 
 def _stacked(blocks: list[ColumnBlock]) -> ColumnBlock:
-    """Rows are ordered by their hashes, which outlast Spark's computing them again.
+    """Join the blocks of one span, with the rows ordered by their hashes.
 
-    The blocks' own order settles it if two different rows have the same hash.
+    A hash stays the same if Spark computes a row again. Where two different rows have the same
+    hash, the order of the blocks decides.
     """
     first = blocks[0]
     by_row = {name: np.concatenate([b.by_row[name] for b in blocks]) for name in first.by_row}
@@ -188,5 +203,4 @@ def _stacked(blocks: list[ColumnBlock]) -> ColumnBlock:
         tables[0]._replace(cells=np.vstack([table.cells for table in tables]).take(order, axis=0))
         for tables in ([block.bins for block in blocks], [block.values for block in blocks])
     )
-    listing = Listing(*map(np.concatenate, zip(*listings, strict=True)))
-    return ColumnBlock(first.span, taken(by_row, order), bins, values, listing)
+    return ColumnBlock(first.span, taken(by_row, order), bins, values, _side_by_side(listings))

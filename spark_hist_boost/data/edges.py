@@ -1,6 +1,8 @@
 """Bin edges for numeric features: bins of about equal counts, and one for each frequent value.
 
-A feature's values up to and including an edge lie in the bins before it.
+A value that equals an edge belongs to the bin below it. Edges lie between the buckets of a sketch.
+A bucket is *crowded* if it has several values and over two bins' worth of rows. Its feature then
+gets no edges until that bucket has been sketched more finely.
 
 A rare feature would get a bin for nearly every entry, which would make histograms as large as the
 data. So its values are grouped into bins of about half the rows that a leaf needs, or more.
@@ -16,17 +18,19 @@ from spark_hist_boost.data.arrays import offsets_of, places_in_runs
 from spark_hist_boost.data.sketch import Sketch
 
 RARE = 8  # a feature is rare if under one row in this many has an entry
-_DROPPED, _CROWDED = -1, -2  # in place of a count of edges
+_DROPPED, _CROWDED = -1, -2  # these stand in for a feature's count of edges
 
 
 class Limits(NamedTuple):
+    """The counts that decide how many bins a feature gets."""
+
     total_rows: int
     max_bins: int
-    min_rows: int  # the least that a leaf may hold
+    min_rows: int  # the fewest rows that a leaf may hold
 
 
 class Edges(NamedTuple):
-    """Of some features, by ascending slot."""
+    """The edges of some features, by ascending slot."""
 
     slots: np.ndarray  # int32
     densities: np.ndarray  # float32: the share of the rows that are not 0
@@ -35,7 +39,7 @@ class Edges(NamedTuple):
 
     @classmethod
     def without_values(cls, sketch: Sketch, limits: Limits) -> "Edges":
-        """For exact splits: all features that have enough entries to fill a leaf."""
+        """Return, with no edges, all features that have enough entries to fill a leaf."""
         slots, starts, _ = sketch.runs()
         stored = np.add.reduceat(sketch.rows, starts)
         kept = stored >= limits.min_rows
@@ -50,14 +54,16 @@ class Edges(NamedTuple):
         return cls(slots[order], densities[order], counts[order], values[places])
 
 
-class Outcome(NamedTuple):
+class EdgeSearch(NamedTuple):
+    """The edges that a sketch gave, and the buckets of the features that need a finer one."""
+
     edges: Edges
     unfinished: Sketch  # of the features that have a crowded bucket
     crowded: np.ndarray  # bool, for each of those buckets: whether it is too coarse
 
 
-def find_edges(sketch: Sketch, limits: Limits) -> Outcome:
-    """Features that could not give both sides of any split `min_rows` rows are left out."""
+def find_edges(sketch: Sketch, limits: Limits) -> EdgeSearch:
+    """Find the edges of all features that could give both sides of a split `min_rows` rows."""
     slots, starts, stops = sketch.runs()
     counts, stored = np.empty((2, len(slots)), np.int64)
     values, crowded = np.empty(len(sketch.rows)), np.zeros(len(sketch.rows), np.bool_)
@@ -67,14 +73,23 @@ def find_edges(sketch: Sketch, limits: Limits) -> Outcome:
     kept, unfinished = counts >= 0, np.repeat(counts == _CROWDED, stops - starts)
     densities = (stored[kept] / limits.total_rows).astype(np.float32)
     edges = Edges(slots[kept], densities, counts[kept].astype(np.uint16), values[:used].copy())
-    return Outcome(edges, sketch.where(unfinished), crowded[unfinished])
+    return EdgeSearch(edges, sketch.where(unfinished), crowded[unfinished])
+
+
+def midpoint(below: float, above: float) -> float:
+    """Return a threshold between two values: their middle if that parts them, or else the lower."""
+    middle = below / 2 + above / 2
+    return middle if below <= middle < above else below
+
+
+_midpoint = helper(midpoint)
 
 
 @helper
 def _cuts(rows: np.ndarray, size: int, gap: int, before: int) -> bool:
-    """Whether to cut after bucket `gap`. A bucket of `size` rows or more stands alone.
+    """Return whether to cut after bucket `gap`. A bucket of `size` rows or more stands alone.
 
-    `before` is the rows in earlier buckets, each capped at `size`.
+    `before` is the number of rows in earlier buckets, with each bucket capped at `size`.
     """
     if rows[gap] >= size or rows[gap + 1] >= size:
         return True
@@ -84,6 +99,7 @@ def _cuts(rows: np.ndarray, size: int, gap: int, before: int) -> bool:
 
 @helper
 def _bin_size(rows: np.ndarray, present: int, max_bins: int) -> int:
+    """Return the least number of rows in a bin that gives at most `max_bins` bins."""
     low, high = 1, present if len(rows) > max_bins else 1
     while low < high:
         size, cuts, before = (low + high) // 2, 0, 0
@@ -94,20 +110,11 @@ def _bin_size(rows: np.ndarray, present: int, max_bins: int) -> int:
     return low
 
 
-def midpoint(below: float, above: float) -> float:
-    """Next to an infinity, or between adjacent floats, the middle does not separate them."""
-    middle = below / 2 + above / 2
-    return middle if below <= middle < above else below
-
-
-_midpoint = helper(midpoint)
-
-
 @helper
 def _with_zero(
     low: np.ndarray, high: np.ndarray, rows: np.ndarray, zeros: int, out: tuple
 ) -> tuple[int, int]:
-    """Copy one feature's buckets, with zero's and without NaN's. Returns how many, and the NaNs."""
+    """Copy a feature's buckets, adding zero's and dropping NaN's. Return their count and NaN's."""
     used = missing = 0
     for i in range(len(rows) + 1):
         if zeros and (i == len(rows) or not low[i] < 0.0):
@@ -135,7 +142,12 @@ def _find(
     values: np.ndarray,
     crowded: np.ndarray,
 ) -> int:
-    used, (own_low, own_high, own_rows) = 0, spare
+    """Write all features' edges into `values`, and return how many there are.
+
+    Feature i has the buckets from `starts[i]` to `stops[i]`. `counts[i]` gets its number of edges,
+    and `stored[i]` its rows that are not 0. `crowded` is by bucket, and `spare` is scratch space.
+    """
+    used, (run_low, run_high, run_rows) = 0, spare
     for run in range(len(starts)):
         start, stop = starts[run], stops[run]
         stored[run], counts[run] = 0, _DROPPED
@@ -148,7 +160,7 @@ def _find(
             low[start:stop], high[start:stop], rows[start:stop], zeros, spare
         )
         present = limits.total_rows - missing
-        size = _bin_size(own_rows[:buckets], present, limits.max_bins)
+        size = _bin_size(run_rows[:buckets], present, limits.max_bins)
         if stored[run] * RARE < limits.total_rows:
             size = max(size, limits.min_rows // 2)
         for i in range(start, stop):
@@ -158,12 +170,12 @@ def _find(
             continue
         first, before, left = used, 0, 0
         for gap in range(buckets - 1):
-            left += own_rows[gap]
-            usable = min(left, present - left) + missing >= limits.min_rows  # else no split can
-            if usable and _cuts(own_rows, size, gap, before):
-                values[used] = _midpoint(own_high[gap], own_low[gap + 1])
+            left += run_rows[gap]
+            usable = min(left, present - left) + missing >= limits.min_rows  # for both sides
+            if usable and _cuts(run_rows, size, gap, before):
+                values[used] = _midpoint(run_high[gap], run_low[gap + 1])
                 used += 1
-            before += min(own_rows[gap], size)
+            before += min(run_rows[gap], size)
         if used > first or min(missing, present) >= limits.min_rows:
             counts[run] = used - first
     return used

@@ -1,8 +1,8 @@
-"""Feature columns, from Arrow to numbers. Training and scoring both read through here.
+"""Features: reading them from Arrow, their names, and their categories.
 
-A feature's categories: their exact counts, those that get a bin, and finding them again.
-
-The features' names. A column of vectors may have millions of slots, so they are not listed.
+Training and scoring both read through here, so they see the same values. Numbers and times become
+floats, and strings stay Arrow arrays. A categorical feature's *vocabulary* is the sorted list of
+the categories that have a bin, and a category's *code* is its index in that list.
 """
 
 import difflib
@@ -19,23 +19,121 @@ from spark_hist_boost.data.arrays import offsets_of
 from spark_hist_boost.data.hashing import hash_strings, mix
 from spark_hist_boost.data.matrix import DenseMatrix, Matrix, SparseMatrix, side_by_side
 
-PLAIN = 0  # as the width of a column of single values
+PLAIN = 0  # the width of a column that holds single values, not vectors
+
+MAX_DISTINCT = 5_000_000  # past this, counting stops and the feature is refused
+_MAX_KEPT = 4095  # categories with a bin, unless maxBins is larger
+
+Counts: TypeAlias = pa.Table | None  # columns `values` and `counts`; None where there were too many
+
+_TILE_CELLS = 1 << 17  # a tile of float64 stays in the CPU's cache
+VECTOR_FIELDS = "type", "size", "indices", "values"  # of Spark's VectorUDT
+SPARSE_VECTOR, DENSE_VECTOR = 0, 1  # its types
 
 
-def name_of(slot: int, names: Sequence[str] = ()) -> str:
-    return names[slot] if names else f"f{slot}"
+@dataclass(frozen=True)
+class Features:
+    """The feature values of some rows."""
+
+    numbers: Matrix  # with zeros in the slots of text
+    text: dict[int, pa.Array] = field(default_factory=dict)  # by slot
+    exact: bool = False  # whether a category must be spelt as the vocabulary has it
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def categories(self, slot: int) -> pa.Array:
+        """Return one slot's values as strings or floats, with nulls for the missing ones."""
+        if slot in self.text:
+            return self.text[slot]
+        values = self.numbers.columns(np.array([slot]), 0, len(self))[:, 0]
+        return pa.array(values + 0.0, mask=np.isnan(values))  # Adding 0.0 turns -0.0 into 0.0.
+
+    def codes(self, slot: int, vocabulary: pa.Array) -> np.ndarray:
+        """Return each row's index in the vocabulary, or NaN if its category is not there."""
+        return to_floats(find_categories(self.categories(slot), vocabulary, exact=self.exact))
+
+    def tiles(
+        self, slots: np.ndarray, vocabularies: Mapping[int, pa.Array]
+    ) -> Iterator[tuple[slice, np.ndarray]]:
+        """Yield ranges of rows as float64 (rows, slots), with categories as their `codes`."""
+        codes = {
+            int(np.searchsorted(slots, slot)): self.codes(slot, vocabulary)
+            for slot, vocabulary in vocabularies.items()
+        }
+        step = max(_TILE_CELLS // max(len(slots), 1), 16)
+        for start in range(0, len(self), step):
+            rows = slice(start, min(start + step, len(self)))
+            tile = self.numbers.columns(slots, rows.start, rows.stop)
+            for place, column in codes.items():
+                tile[:, place] = column[rows]
+            yield rows, tile
+
+    def hashes(self) -> np.ndarray:
+        hashes = self.numbers.hashes()
+        for column in self.text.values():
+            hashes = mix(hashes) + hash_strings(column)
+        return hashes
 
 
-def nearest(name: str, names: Iterable[str]) -> str:
-    """A sentence that offers the closest name, with a space before it; or nothing."""
-    by_folded = {known.lower(): known for known in names}
-    close = difflib.get_close_matches(name.lower(), by_folded, n=1)
-    return f" Did you mean '{by_folded[close[0]]}'?" if close else ""
+def read_columns(columns: Sequence[pa.Array], widths: Sequence[int] = ()) -> Features:
+    """Read feature columns. `widths` are as in `SlotNames`, and there must be no `misfits`."""
+    parts, first = [], 0
+    for place, width in enumerate(widths):
+        if width:
+            if first < place:
+                parts.append(_read_plain(columns[first:place]))
+            parts.append(_read_vectors(columns[place], width))
+            first = place + 1
+    if first < len(columns):
+        parts.append(_read_plain(columns[first:]))
+    text: dict[int, pa.Array] = {}
+    start = 0
+    for part in parts:
+        text.update((start + slot, column) for slot, column in part.text.items())
+        start += part.numbers.width
+    return Features(side_by_side([part.numbers for part in parts]), text)
+
+
+def to_floats(column: pa.Array) -> np.ndarray:
+    """Return floats, with NaN for null and times as seconds since 1970 UTC. It may be read-only."""
+    if pa.types.is_duration(column.type):
+        return to_floats(column.cast(pa.duration("us"), safe=False).cast(pa.int64())) / 1e6
+    if pa.types.is_date(column.type) or pa.types.is_timestamp(column.type):
+        return to_floats(column.cast(pa.timestamp("us"), safe=False).cast(pa.int64())) / 1e6
+    return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+
+
+def is_text(column: pa.Array) -> bool:
+    return pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
+
+
+def is_vector(columns: Sequence[pa.Array]) -> bool:
+    """Return whether the features are a single column of vectors or arrays."""
+    return len(columns) == 1 and pa.types.is_nested(columns[0].type)
+
+
+def widths_of(vectors: pa.Array) -> list[int]:
+    """Return the distinct lengths in a column of vectors or arrays, ignoring nulls."""
+    return sorted(pc.unique(_lengths(vectors)).drop_null().to_pylist())
+
+
+def misfits(columns: Sequence[pa.Array], widths: Sequence[int]) -> dict[int, int]:
+    """Count the vectors that are null or of the wrong width, by the index of their column."""
+    counts = {
+        place: int((to_floats(_lengths(columns[place])) != width).sum())
+        for place, width in enumerate(widths)
+        if width
+    }
+    return {place: count for place, count in counts.items() if count}
 
 
 @dataclass(frozen=True)
 class SlotNames(Sequence[str]):
-    """A plain column gives its name to its slot. Those of a vector `v` are `v_0`, `v_1`, ..."""
+    """The features' names, which are computed on demand since there may be millions.
+
+    A plain column gives its name to its slot. The slots of a vector `v` are `v_0`, `v_1`, ...
+    """
 
     columns: Sequence[str] = ()
     widths: Sequence[int] = ()  # by column; empty where all are PLAIN
@@ -56,7 +154,7 @@ class SlotNames(Sequence[str]):
         return f"{name}_{slot - self.starts[place]}" if self.widths[place] else name
 
     def find(self, name: str) -> int | None:
-        """Features without names go by those of `name_of`."""
+        """Return the slot with this name, or None. Unnamed features are `f0`, `f1`, ..."""
         if not self.columns:
             return int(name[1:]) if name[:1] == "f" and name[1:].isdecimal() else None
         stem, _, index = name.rpartition("_")
@@ -68,10 +166,15 @@ class SlotNames(Sequence[str]):
         return None
 
 
-MAX_DISTINCT = 5_000_000  # past this, counting stops and the feature is refused
-_MAX_KEPT = 4095  # unless maxBins is larger
+def name_of(slot: int, names: Sequence[str] = ()) -> str:
+    return names[slot] if names else f"f{slot}"
 
-Counts: TypeAlias = pa.Table | None  # columns `values` and `counts`; None where there were too many
+
+def nearest(name: str, names: Iterable[str]) -> str:
+    """Return a sentence that suggests the closest name, with a leading space, or else ""."""
+    by_folded = {known.lower(): known for known in names}
+    close = difflib.get_close_matches(name.lower(), by_folded, n=1)
+    return f" Did you mean '{by_folded[close[0]]}'?" if close else ""
 
 
 def count_categories(column: pa.Array) -> Counts:
@@ -90,9 +193,9 @@ def merge_counts(first: Counts, second: Counts) -> Counts:
 
 
 def choose_vocabulary(counts: pa.Table, max_bins: int, min_rows: float) -> pa.Array:
-    """The `max_bins` most frequent categories, and further ones that have `min_rows` rows.
+    """Return, sorted, the `max_bins` commonest categories and any more with `min_rows` rows.
 
-    The rest share the bin of missing values. The result is sorted.
+    The other categories share the bin of the missing values.
     """
     ranked = counts.sort_by([("counts", "descending"), ("values", "ascending")])
     frequent = int((ranked["counts"].to_numpy() >= min_rows).sum())
@@ -101,10 +204,10 @@ def choose_vocabulary(counts: pa.Table, max_bins: int, min_rows: float) -> pa.Ar
 
 
 def find_categories(values: pa.Array, vocabulary: pa.Array, *, exact: bool = False) -> pa.Array:
-    """Each value's place in the vocabulary, or null.
+    """Return each value's index in the vocabulary, or null.
 
-    A string that is not there as written takes the place of the one word that differs from it
-    only in letter case, outer spaces or Unicode form. If there are two such words, it has none.
+    Unless `exact`, a string that is not there as written matches the one category that differs from
+    it only in letter case, outer spaces or Unicode form. If there are two such, it matches none.
     """
     places = pc.index_in(values, value_set=vocabulary)
     if exact or places.null_count == values.null_count or not pa.types.is_string(values.type):
@@ -118,80 +221,11 @@ def find_categories(values: pa.Array, vocabulary: pa.Array, *, exact: bool = Fal
 
 
 def _folded(words: pa.Array) -> pa.Array:
-    """Upper case comes first since Greek has two small sigmas. Arrow keeps ß, which is SS."""
+    """Normalise strings. Upper case comes first, since Greek has two small sigmas."""
     if pc.all(pc.string_is_ascii(words)).as_py():
         return pc.ascii_lower(pc.utf8_trim_whitespace(words))
     lower = pc.utf8_lower(pc.utf8_upper(pc.utf8_normalize(words, "NFKD")))
-    return pc.replace_substring(pc.utf8_trim_whitespace(lower), "ß", "ss")
-
-
-_TILE_CELLS = 1 << 17  # a tile of float64 stays in the CPU's cache
-VECTOR_FIELDS = "type", "size", "indices", "values"  # of Spark's VectorUDT
-SPARSE_VECTOR, DENSE_VECTOR = 0, 1  # its types
-
-
-@dataclass(frozen=True)
-class Features:
-    numbers: Matrix  # a text slot holds zeros
-    text: dict[int, pa.Array] = field(default_factory=dict)
-    exact: bool = False  # whether a category must be spelt as the vocabulary has it
-
-    def __len__(self) -> int:
-        return len(self.numbers)
-
-    def categories(self, slot: int) -> pa.Array:
-        """One slot's values, as strings or floats, with nulls for the missing ones."""
-        if slot in self.text:
-            return self.text[slot]
-        return _as_categories(self.numbers.columns(np.array([slot]), 0, len(self))[:, 0])
-
-    def codes(self, slot: int, vocabulary: pa.Array) -> np.ndarray:
-        """Each category's place in the vocabulary, or NaN if it is not there."""
-        return to_floats(find_categories(self.categories(slot), vocabulary, exact=self.exact))
-
-    def tiles(
-        self, slots: np.ndarray, vocabularies: Mapping[int, pa.Array]
-    ) -> Iterator[tuple[slice, np.ndarray]]:
-        """Runs of rows, as float64 (rows, slots), with the categories' `codes`."""
-        codes = {
-            int(np.searchsorted(slots, slot)): self.codes(slot, vocabulary)
-            for slot, vocabulary in vocabularies.items()
-        }
-        step = max(_TILE_CELLS // max(len(slots), 1), 16)
-        for start in range(0, len(self), step):
-            rows = slice(start, min(start + step, len(self)))
-            tile = self.numbers.columns(slots, rows.start, rows.stop)
-            for place, column in codes.items():
-                tile[:, place] = column[rows]
-            yield rows, tile
-
-    def hashes(self) -> np.ndarray:
-        hashes = self.numbers.hashes()
-        for column in self.text.values():
-            hashes = mix(hashes) + hash_strings(column)
-        return hashes
-
-
-def _as_categories(values: np.ndarray) -> pa.Array:
-    return pa.array(values + 0.0, mask=np.isnan(values))  # adding 0.0 turns -0.0 into 0.0
-
-
-def to_floats(column: pa.Array) -> np.ndarray:
-    """Nulls become NaN, and times seconds (since 1970, in UTC). It may be a read-only view."""
-    if pa.types.is_duration(column.type):
-        return to_floats(column.cast(pa.duration("us"), safe=False).cast(pa.int64())) / 1e6
-    if pa.types.is_date(column.type) or pa.types.is_timestamp(column.type):
-        return to_floats(column.cast(pa.timestamp("us"), safe=False).cast(pa.int64())) / 1e6
-    return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-
-
-def is_text(column: pa.Array) -> bool:
-    return pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
-
-
-def is_vector(columns: Sequence[pa.Array]) -> bool:
-    """Whether the features are one column of vectors or arrays."""
-    return len(columns) == 1 and pa.types.is_nested(columns[0].type)
+    return pc.replace_substring(pc.utf8_trim_whitespace(lower), "ß", "ss")  # Arrow keeps ß.
 
 
 def _lengths(vectors: pa.Array) -> pa.Array:
@@ -201,29 +235,14 @@ def _lengths(vectors: pa.Array) -> pa.Array:
     return pc.if_else(pc.equal(kinds, DENSE_VECTOR), pc.list_value_length(values), sizes)
 
 
-def widths_of(vectors: pa.Array) -> list[int]:
-    """The distinct lengths in a column of vectors or arrays, without its nulls."""
-    return sorted(pc.unique(_lengths(vectors)).drop_null().to_pylist())
-
-
-def misfits(columns: Sequence[pa.Array], widths: Sequence[int]) -> dict[int, int]:
-    """By the place of a column of vectors: how many of them are null, or not of its width."""
-    counts = {
-        place: int((to_floats(_lengths(columns[place])) != width).sum())
-        for place, width in enumerate(widths)
-        if width
-    }
-    return {place: count for place, count in counts.items() if count}
-
-
-def read_vectors(vectors: pa.Array, width: int) -> Features:
-    """Read arrays, or VectorUDT structs. None is null, and all are `width` long."""
+def _read_vectors(vectors: pa.Array, width: int) -> Features:
+    """Read arrays or VectorUDT structs, none of them null and all `width` long."""
     if not pa.types.is_struct(vectors.type):
         return Features(DenseMatrix(to_floats(vectors.flatten()).reshape(len(vectors), width)))
     kinds, _, indices, values = vectors.flatten()
     dense_rows = kinds.to_numpy() == DENSE_VECTOR
     if dense_rows.all():
-        return read_vectors(values, width)
+        return _read_vectors(values, width)
     lengths = pc.list_value_length(values).to_numpy()
     offsets = offsets_of(lengths)
     slots = indices.flatten().to_numpy().astype(np.int32)
@@ -232,24 +251,6 @@ def read_vectors(vectors: pa.Array, width: int) -> Features:
         slots = (np.arange(offsets[-1]) - np.repeat(offsets[:-1], lengths)).astype(np.int32)
         slots[np.repeat(~dense_rows, lengths)] = sparse_slots
     return Features(SparseMatrix(to_floats(values.flatten()), slots, offsets, width))
-
-
-def read_columns(columns: Sequence[pa.Array], widths: Sequence[int] = ()) -> Features:
-    """`widths` are as in `SlotNames`, and no column has `misfits`."""
-    parts, first = [], 0
-    for place, width in enumerate(widths):
-        if width:
-            parts += [_read_plain(columns[first:place])] if first < place else []
-            parts.append(read_vectors(columns[place], width))
-            first = place + 1
-    parts += [_read_plain(columns[first:])] if first < len(columns) else []
-    starts = offsets_of(np.array([part.numbers.width for part in parts])).tolist()
-    text = {
-        start + slot: column
-        for start, part in zip(starts, parts, strict=False)
-        for slot, column in part.text.items()
-    }
-    return Features(side_by_side([part.numbers for part in parts]), text)
 
 
 def _read_plain(columns: Sequence[pa.Array]) -> Features:

@@ -1,4 +1,4 @@
-"""Hashes of content: they stand in for row ids and random numbers, which depend on row order."""
+"""Hashes of rows' content. They replace row ids and random numbers, which depend on row order."""
 
 import hashlib
 from typing import Any
@@ -16,7 +16,7 @@ _NAN = np.uint64(0x7FF8000000000000)
 
 
 def mix(words: Any) -> Any:
-    """The SplitMix64 finaliser: a bijection on uint64, for one word or an array of them."""
+    """Scramble a uint64, or an array of them, one to one. This is the SplitMix64 finaliser."""
     words = (words ^ (words >> np.uint64(30))) * _FIRST
     words = (words ^ (words >> np.uint64(27))) * _SECOND
     return words ^ (words >> np.uint64(31))
@@ -26,15 +26,16 @@ mix_word = helper(mix)
 
 
 def key_of(*parts: object) -> np.uint64:
+    """Return a hash of some Python values that is the same in every process."""
     digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
     return np.uint64(int.from_bytes(digest, "little"))
 
 
 @kernel
 def hash_rows(values: np.ndarray, slots: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """Hash each row's entries. Zeros do not count, so dense and sparse rows hash alike.
+    """Hash each CSR row's entries. Zeros do not count, so dense and sparse rows hash alike.
 
-    With no `slots`, an entry's slot is its place in the row.
+    If `slots` is empty, an entry's slot is its index in the row.
     """
     hashes = np.empty(len(offsets) - 1, np.uint64)
     for row in range(len(hashes)):
@@ -57,6 +58,7 @@ def hash_strings(column: pa.Array) -> np.ndarray:
 
 
 def row_checksum_of(hashes: np.ndarray) -> np.ndarray:
+    """Return the rows' count and the sum of their hashes, which show a lost or doubled row."""
     return np.array([len(hashes), hashes.sum()], np.uint64)
 
 

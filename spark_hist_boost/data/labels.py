@@ -1,4 +1,4 @@
-"""What the labels of all rows add up to, and the classes that follow from it."""
+"""Summaries of the labels, which merge by `+`, and the checks and classes that follow from them."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -24,7 +24,7 @@ Label = float | str | bool
 
 @dataclass(frozen=True)
 class GeometricMean:
-    """Of positive values. It follows their unit, and a few huge ones hardly move it."""
+    """The geometric mean of positive values. Unlike a plain mean, it barely follows outliers."""
 
     count: int = 0
     sum_of_logs: Fraction = Fraction()
@@ -35,10 +35,14 @@ class GeometricMean:
             return cls()
         return cls(len(values), ExactSum().add(log_of(values)).total())
 
-    def to_the(self, power: float) -> float:
-        """It is 1 where there are no values."""
-        mean_log = float(self.sum_of_logs / max(self.count, 1))
-        return float(exp_of(np.array(mean_log * power))) if mean_log else 1.0
+    @property
+    def mean_log(self) -> float:
+        return float(self.sum_of_logs / max(self.count, 1))
+
+    @property
+    def value(self) -> float:
+        """The mean, or 1 where there are no values."""
+        return float(exp_of(np.array(self.mean_log))) if self.mean_log else 1.0
 
     def __add__(self, other: "GeometricMean") -> "GeometricMean":
         return GeometricMean(self.count + other.count, self.sum_of_logs + other.sum_of_logs)
@@ -46,34 +50,37 @@ class GeometricMean:
 
 @dataclass(frozen=True)
 class LabelMean:
-    """For regression and ranking."""
+    """The exact sums of numeric labels and their weights, for regression and ranking."""
 
     weight: Fraction
     weighted_sum: Fraction
-    amount_weight: Fraction  # of the rows whose labels are above 0
-    unusual: Counter[str]  # how many rows have each kind of label that some losses refuse
+    positive_weight: Fraction  # of the rows whose labels are above 0
+    unusual: Counter[str]  # see `count_unusual`
     typical_weight: GeometricMean
-    typical_amount: GeometricMean  # of the labels above 0
-    typical_amount_weight: GeometricMean  # of their rows' weights
+    typical_positive: GeometricMean  # of the labels above 0
+    typical_positive_weight: GeometricMean  # of those labels' weights
 
     @classmethod
     def of(cls, rows: Rows) -> "LabelMean":
         labels, weights = to_floats(rows.labels), rows.weights_or_ones
-        ungraded = labels != np.rint(labels).clip(0, TOP_GRADE)
-        kinds = {NEGATIVE: labels < 0, ZERO: labels == 0, UNGRADED: ungraded}
-        unusual = Counter({kind: int(np.count_nonzero(own)) for kind, own in kinds.items()})
-        sums = ExactSum().add(weights).total(), weighted_sum(labels, weights).total()
-        of_amounts = None if rows.weights is None else rows.weights[labels > 0]
-        typical = map(GeometricMean.of, (rows.weights, labels[labels > 0], of_amounts))
-        return cls(*sums, ExactSum().add(weights[labels > 0]).total(), unusual, *typical)
+        positive = labels > 0
+        return cls(
+            ExactSum().add(weights).total(),
+            weighted_sum(labels, weights).total(),
+            ExactSum().add(weights[positive]).total(),
+            count_unusual(labels),
+            GeometricMean.of(rows.weights),
+            GeometricMean.of(labels[positive]),
+            GeometricMean.of(None if rows.weights is None else weights[positive]),
+        )
 
     def __add__(self, other: "LabelMean") -> "LabelMean":
-        return LabelMean(**{name: own + getattr(other, name) for name, own in vars(self).items()})
+        return LabelMean(**_added(vars(self), vars(other)))
 
 
 @dataclass(frozen=True)
 class ClassWeights:
-    """For classification. Counting stops once there are too many labels for classes."""
+    """The total weight of each class. Counting stops once there are too many for classes."""
 
     by_label: dict[Label, Fraction]
     typical_weights: dict[Label, GeometricMean]  # empty where the rows have no weights
@@ -89,8 +96,8 @@ class ClassWeights:
         short_codes = np.minimum(codes, len(labels)).astype(np.uint16)  # these sort by radix
         ordered = rows.weights[short_codes.argsort(kind="stable")]
         by_class = dict(zip(labels, np.split(ordered, counts.cumsum()), strict=False))
-        totals = {label: ExactSum().add(own).total() for label, own in by_class.items()}
-        return cls(totals, {label: GeometricMean.of(own) for label, own in by_class.items()})
+        totals = {label: ExactSum().add(part).total() for label, part in by_class.items()}
+        return cls(totals, {label: GeometricMean.of(part) for label, part in by_class.items()})
 
     @property
     def weight(self) -> Fraction:
@@ -103,22 +110,8 @@ class ClassWeights:
         return ClassWeights(totals, _added(self.typical_weights, other.typical_weights))
 
 
-def _added(first: dict, second: dict) -> dict:
-    return first | {key: first[key] + own if key in first else own for key, own in second.items()}
-
-
-def refuse_labels(counts: Counter[str], kinds: Iterable[str], column: str, user: str) -> None:
-    """`user` names the loss or metric that has no use for these kinds."""
-    for kind in kinds:
-        if count := counts[kind]:
-            raise InputError(
-                f"Label column '{column}' is {kind} in {count:,} row{'s' * (count > 1)}, "
-                f"which {user} does not allow."
-            )
-
-
 def class_list(seen: list, rows: int, column: str) -> list[Label]:
-    """The classes, in order, given the sorted labels that occur. Ids and amounts are refused."""
+    """Return the classes in order, given the sorted labels that occur. Refuse ids and amounts."""
     if len(seen) > MAX_CLASSES:
         raise _not_classes(column, f"over {MAX_CLASSES} distinct values")
     if len(seen) > max(_FEW_CLASSES, rows // 2):
@@ -135,16 +128,37 @@ def class_list(seen: list, rows: int, column: str) -> list[Label]:
     return [float(index) for index in range(max(int(seen[-1]) + 1, 2))]
 
 
+def encode_labels(labels: pa.Array, seen: list[Label] | None) -> np.ndarray:
+    """Return each label's index in `seen`. For regression that is None, and labels are kept."""
+    if seen is not None:
+        labels = pc.index_in(labels, value_set=pa.array(seen, labels.type)).fill_null(NO_CLASS)
+    return to_floats(labels).copy()
+
+
+def count_unusual(labels: np.ndarray) -> Counter[str]:
+    """Count the labels of each kind that some loss or metric refuses."""
+    ungraded = labels != np.rint(labels).clip(0, TOP_GRADE)
+    kinds = {NEGATIVE: labels < 0, ZERO: labels == 0, UNGRADED: ungraded}
+    return Counter({kind: int(np.count_nonzero(mask)) for kind, mask in kinds.items()})
+
+
+def refuse_labels(counts: Counter[str], kinds: Iterable[str], column: str, user: str) -> None:
+    """Raise an InputError if any label is of these kinds. `user` names the loss or metric."""
+    for kind in kinds:
+        if count := counts[kind]:
+            raise InputError(
+                f"Label column '{column}' is {kind} in {count:,} row{'s' if count > 1 else ''}, "
+                f"which {user} does not allow."
+            )
+
+
+def _added(first: dict, second: dict) -> dict:
+    return first | {key: first[key] + new if key in first else new for key, new in second.items()}
+
+
 def _not_classes(column: str, evidence: str) -> InputError:
     return InputError(
         f"Label column '{column}' has {evidence}, so it holds ids or amounts rather than classes. "
         f"Use HistBoostRegressor for amounts. Classes are at most {MAX_CLASSES} strings, or whole "
         f"numbers below {MAX_CLASSES}."
     )
-
-
-def encode_labels(labels: pa.Array, seen: list[Label] | None) -> np.ndarray:
-    """Each label's place in `seen`; for regression, where that is None, the label itself."""
-    if seen is not None:
-        labels = pc.index_in(labels, value_set=pa.array(seen, labels.type)).fill_null(NO_CLASS)
-    return to_floats(labels).copy()

@@ -1,6 +1,7 @@
-"""The numbers in some rows, stored densely or sparsely. Absent means 0, and NaN means missing.
+"""The numeric features of some rows, stored densely or sparsely behind one set of methods.
 
-Values are kept as float32 where that loses nothing, and always handed out as float64.
+An absent entry is 0, and NaN is missing. Values are kept as float32 where that loses nothing, and
+are always returned as float64.
 """
 
 from dataclasses import dataclass
@@ -21,28 +22,17 @@ class SortedValues(NamedTuple):
 
 
 class Entries(NamedTuple):
-    """Compressed rows, in the types that kernels take."""
+    """Compressed sparse rows (CSR), in the types that kernels take."""
 
     values: np.ndarray  # float64
     slots: np.ndarray  # int32
     offsets: np.ndarray  # int64
 
 
-def _read_only(values: np.ndarray) -> np.ndarray:
-    """As Arrow's own buffers are. Numba would compile a kernel again for a writable array."""
-    view = values.astype(np.float64, copy=False).view()
-    view.flags.writeable = False
-    return view
-
-
-def _narrowed(values: np.ndarray) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        narrow = values.astype(np.float32)
-    return narrow if np.isnan(values[narrow != values]).all() else values
-
-
 @dataclass(frozen=True)
 class DenseMatrix:
+    """A value for every row and slot. Its methods' docstrings also hold for `SparseMatrix`."""
+
     values: np.ndarray  # (rows, width)
 
     def __len__(self) -> int:
@@ -53,10 +43,11 @@ class DenseMatrix:
         return self.values.shape[1]
 
     def compacted(self) -> "DenseMatrix":
+        """Return the same values in the form that is best for keeping them."""
         return DenseMatrix(_narrowed(self.values))
 
     def columns(self, slots: np.ndarray, start: int, stop: int) -> np.ndarray:
-        """A new float64 array of these ascending slots, for the rows in [start, stop)."""
+        """Return a new float64 array of these ascending slots, for the rows in [start, stop)."""
         rows = self.values[start:stop]
         if len(slots) == self.width:
             return rows.astype(np.float64, order="C")
@@ -66,7 +57,7 @@ class DenseMatrix:
         return DenseMatrix(self.values[start:stop])
 
     def restricted(self, index: SlotIndex) -> "DenseMatrix":
-        """Only these slots, numbered by their place in the index."""
+        """Return only these slots, renumbered by their position in the index."""
         if len(index.slots) == self.width:
             return self
         return DenseMatrix(self.values.take(index.slots, axis=1))
@@ -89,7 +80,7 @@ class DenseMatrix:
 
 @dataclass(frozen=True)
 class SparseMatrix:
-    """Compressed rows: row i has the entries in [offsets[i], offsets[i + 1])."""
+    """Compressed sparse rows: row i has the entries in [offsets[i], offsets[i + 1])."""
 
     values: np.ndarray
     slots: np.ndarray  # int32
@@ -113,8 +104,8 @@ class SparseMatrix:
 
     def rows(self, start: int, stop: int) -> "SparseMatrix":
         offsets = self.offsets[start : stop + 1]
-        own = slice(offsets[0], offsets[-1])
-        return SparseMatrix(self.values[own], self.slots[own], offsets - offsets[0], self.width)
+        kept = slice(offsets[0], offsets[-1])
+        return SparseMatrix(self.values[kept], self.slots[kept], offsets - offsets[0], self.width)
 
     def restricted(self, index: SlotIndex) -> "SparseMatrix":
         places = index.find(self.slots)
@@ -144,23 +135,25 @@ Matrix = DenseMatrix | SparseMatrix
 
 
 def side_by_side(parts: list[Matrix]) -> Matrix:
+    """Join matrices of the same rows into one, which is dense only if all of them are."""
     if len(parts) == 1:
         return parts[0]
     if all(isinstance(part, DenseMatrix) for part in parts):
         return DenseMatrix(np.hstack([part.values for part in parts]))
     entries = [part.entries() for part in parts]
-    offsets = np.sum([each.offsets for each in entries], axis=0)
+    offsets = np.sum([part.offsets for part in entries], axis=0)
     values, slots = np.empty(offsets[-1]), np.empty(offsets[-1], np.int32)
     free, width = offsets[:-1].copy(), 0
-    for part, own in zip(parts, entries, strict=True):
-        places = places_in_runs(free, np.diff(own.offsets))
-        values[places], slots[places] = own.values, own.slots + width
-        free, width = free + np.diff(own.offsets), width + part.width
+    for part, csr in zip(parts, entries, strict=True):
+        places = places_in_runs(free, np.diff(csr.offsets))
+        values[places], slots[places] = csr.values, csr.slots + width
+        free += np.diff(csr.offsets)
+        width += part.width
     return SparseMatrix(values, slots, offsets, width)
 
 
 def with_slots_moved(matrix: Matrix, moved: dict[int, int]) -> Matrix:
-    """`moved` maps some slots, from the old to the new, onto those same slots."""
+    """Return the matrix with some slots permuted. `moved` maps old slots to new ones."""
     if not moved:
         return matrix
     old, new = np.array(sorted(moved.items())).T
@@ -174,7 +167,7 @@ def with_slots_moved(matrix: Matrix, moved: dict[int, int]) -> Matrix:
 
 
 def with_columns(matrix: Matrix, slots: np.ndarray, columns: np.ndarray) -> Matrix:
-    """With other values in these ascending slots. `columns` is (rows, slots)."""
+    """Return the matrix with these ascending slots replaced by `columns` (rows, slots)."""
     if isinstance(matrix, DenseMatrix):
         values = matrix.values.astype(np.float64)
         values[:, slots] = columns
@@ -188,6 +181,19 @@ def with_columns(matrix: Matrix, slots: np.ndarray, columns: np.ndarray) -> Matr
     )
 
 
+def _read_only(values: np.ndarray) -> np.ndarray:
+    """Return a float64 view, read-only like Arrow's, so that Numba compiles kernels once."""
+    view = values.astype(np.float64, copy=False).view()
+    view.flags.writeable = False
+    return view
+
+
+def _narrowed(values: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        narrow = values.astype(np.float32)
+    return narrow if np.isnan(values[narrow != values]).all() else values
+
+
 def _rows_of(matrix: SparseMatrix) -> np.ndarray:
     return np.repeat(np.arange(len(matrix)), np.diff(matrix.offsets))
 
@@ -195,7 +201,7 @@ def _rows_of(matrix: SparseMatrix) -> np.ndarray:
 def _compressed(
     like: SparseMatrix, rows: np.ndarray, slots: np.ndarray, values: np.ndarray
 ) -> SparseMatrix:
-    """A row's slots must ascend, since a linear model's sums depend on their order."""
+    """Build CSR rows with ascending slots, since a linear model's sums depend on their order."""
     order = np.argsort(rows << 32 | slots)
     offsets = offsets_of(np.bincount(rows, minlength=len(like)))
     return SparseMatrix(values[order], slots[order].astype(np.int32), offsets, like.width)

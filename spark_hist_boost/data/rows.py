@@ -1,4 +1,4 @@
-"""Training rows as they are read from Arrow, before anything is known of the whole set."""
+"""Reading Arrow batches into checked chunks of rows, before anything is known of the whole set."""
 
 import math
 from collections import Counter
@@ -14,7 +14,7 @@ from spark_hist_boost.data.features import Features
 from spark_hist_boost.data.hashing import hash_strings, key_of, mix
 from spark_hist_boost.data.matrix import SparseMatrix
 
-# A batch's columns: these (all but the first are optional), and the features under any other names.
+# These are a batch's *roles*, of which only the label is required. Other columns are features.
 # A vector is a struct, or else a column for each field, whose name ends in _ and the field's.
 LABEL = "label"  # doubles or strings
 WEIGHT = "weight"
@@ -31,14 +31,14 @@ _HELD_OUT = key_of("validation")
 
 @dataclass(frozen=True)
 class Rows:
-    """Validation rows are kept apart, so that no pass over the rows learns from them."""
+    """A chunk of training rows. Its validation rows are kept apart, so no pass learns from them."""
 
     features: Features
     labels: pa.Array
     weights: np.ndarray | None
     offsets: np.ndarray | None  # added to the margins
     groups: np.ndarray | None  # uint64
-    hashes: np.ndarray  # of each row's whole content. Its group is xor-ed in last
+    hashes: np.ndarray  # of each row's whole content, with its group xor-ed in last
     was_sparse: bool  # whether some came as sparse vectors, however they are stored now
     validation: "Rows | None" = None
 
@@ -52,38 +52,41 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Flaws:
-    """Stands in for rows that cannot be read, so that the driver can report totals."""
+class InvalidRows:
+    """Counts of bad values, which replace a chunk so that the driver can report totals.
 
-    counts: Counter[str | int] = field(default_factory=Counter)  # by role, or a feature's place
+    It is false if there is nothing wrong.
+    """
+
+    counts: Counter[str | int] = field(default_factory=Counter)  # by role, or a column's index
     widths: frozenset[int] = frozenset()
     row_count = 0
 
     def __bool__(self) -> bool:
         return bool(self.counts) or len(self.widths) > 1 or 0 in self.widths
 
-    def __or__(self, other: "Flaws") -> "Flaws":
-        return Flaws(self.counts + other.counts, self.widths | other.widths)
+    def __or__(self, other: "InvalidRows") -> "InvalidRows":
+        return InvalidRows(self.counts + other.counts, self.widths | other.widths)
 
 
 def read_rows(
     batches: Iterable[pa.RecordBatch], widths: Sequence[int] = ()
-) -> Iterator[Rows | Flaws]:
-    """Rows of weight 0 are left out, so they affect neither the bins nor the counts.
+) -> Iterator[Rows | InvalidRows]:
+    """Yield the batches' rows in chunks. `widths` are as in `SlotNames`.
 
-    `widths` are as in `SlotNames`.
+    Rows of weight 0 are left out, so they affect neither the bins nor the counts.
     """
     for batch in rechunked(batches):
         if WEIGHT in batch.schema.names:
             kept = reading.to_floats(batch[WEIGHT]) != 0
             batch = batch if kept.all() else batch.filter(kept)
         if len(batch):
-            flaws = _inspect(batch, widths)
-            yield flaws or _divided(batch, widths, *flaws.widths)
+            invalid = _inspect(batch, widths)
+            yield invalid or _split_validation(batch, widths, *invalid.widths)
 
 
 def rechunked(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """Join small batches and cut large ones: a chunk is the unit of memory and of overhead."""
+    """Join small batches and cut large ones, since a chunk is the unit of memory and overhead."""
     held, held_bytes = [], 0
     for batch in batches:
         row_bytes = max(batch.nbytes, 1) / max(len(batch), 1)
@@ -92,7 +95,7 @@ def rechunked(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for start in range(0, len(batch), step):
             held.append(batch.slice(start, step))
             held_bytes += held[-1].nbytes
-            if held_bytes >= wanted * 0.9:  # so that a full slice does not wait for the next
+            if held_bytes >= wanted * 0.9:  # A full slice should not wait for the next.
                 yield pa.concat_batches(held)
                 held, held_bytes = [], 0
     if held:
@@ -100,6 +103,7 @@ def rechunked(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
 
 
 def _feature_columns(batch: pa.RecordBatch) -> list[pa.Array]:
+    """Return the feature columns, with the fields of a flattened vector joined again."""
     columns, fields = [], reading.VECTOR_FIELDS
     for name in (name for name in batch.schema.names if name not in ROLES):
         columns.append(batch[name])
@@ -111,23 +115,25 @@ def _feature_columns(batch: pa.RecordBatch) -> list[pa.Array]:
     return columns
 
 
-def _inspect(batch: pa.RecordBatch, widths: Sequence[int]) -> Flaws:
+def _inspect(batch: pa.RecordBatch, widths: Sequence[int]) -> InvalidRows:
     counts: Counter[str | int] = Counter()
     for role in (role for role in ROLES if role in batch.schema.names):
         counts[role] = batch[role].null_count
         if role in (LABEL, WEIGHT, OFFSET) and not reading.is_text(batch[role]):
             values = reading.to_floats(batch[role])
-            sound = np.isfinite(values) & (values >= 0) if role == WEIGHT else np.isfinite(values)
-            counts[role] = int((~sound).sum())
+            valid = np.isfinite(values) & (values >= 0) if role == WEIGHT else np.isfinite(values)
+            counts[role] = int((~valid).sum())
     columns = _feature_columns(batch)
     if widths or not reading.is_vector(columns):
         counts.update(reading.misfits(columns, widths))
-        return Flaws(+counts, frozenset([sum(max(width, 1) for width in widths) or len(columns)]))
+        return InvalidRows(
+            +counts, frozenset([sum(max(width, 1) for width in widths) or len(columns)])
+        )
     counts["features"] = columns[0].null_count
-    return Flaws(+counts, frozenset(reading.widths_of(columns[0])))
+    return InvalidRows(+counts, frozenset(reading.widths_of(columns[0])))
 
 
-def _divided(batch: pa.RecordBatch, widths: Sequence[int], width: int) -> Rows:
+def _split_validation(batch: pa.RecordBatch, widths: Sequence[int], width: int) -> Rows:
     widths = [width] if reading.is_vector(_feature_columns(batch)) else widths
     if VALIDATION not in batch.schema.names:
         return _read(batch, widths, np.uint64(0))
@@ -141,15 +147,16 @@ def _read(batch: pa.RecordBatch, widths: Sequence[int], salt: np.uint64) -> Rows
     if reading.is_text(labels):
         label_words = hash_strings(labels)
     else:
-        numbers = reading.to_floats(labels) + 0.0  # adding 0.0 turns -0.0 into 0.0
+        numbers = reading.to_floats(labels) + 0.0  # Adding 0.0 turns -0.0 into 0.0.
         labels, label_words = pa.array(numbers), numbers.view(np.uint64)
     hashes = mix(features.hashes() + salt) + label_words
     weights, offsets = (
         reading.to_floats(batch[name]).copy() if name in batch.schema.names else None
         for name in (WEIGHT, OFFSET)
     )
-    for given in (array for array in (weights, offsets) if array is not None):
-        hashes = mix(hashes) + given.view(np.uint64)
+    for given in weights, offsets:
+        if given is not None:
+            hashes = mix(hashes) + given.view(np.uint64)
     hashes, groups = mix(hashes), None
     if GROUP in batch.schema.names:
         groups = batch[GROUP].to_numpy().astype(np.uint64)

@@ -1,15 +1,16 @@
-"""Exact weighted quantiles of values that lie in many places, by sketching ever narrower ranges.
-
-A summary of many values that depends on the set of values alone, and merges exactly.
+"""A quantile sketch that merges exactly, and exact weighted quantiles that are found with it.
 
 Values that agree in their leading bits share a bucket, which knows its count and its least and
-greatest value. Each group (a feature, say) keeps as many leading bits as fit in `capacity`
-buckets. More values can only lower that number, so the order of merging makes no difference.
+greatest value. Each group (a feature, say) keeps as many leading bits as fit in `capacity` buckets.
+More values can only lower that number, so the order of merging makes no difference.
 
 Zeros are left out, since sparse rows do not store them, unless the values have weights. NaN has a
 bucket of its own, the last.
+
+For an exact quantile, the bucket that holds it is sketched again until it has only one value.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from fractions import Fraction
@@ -25,24 +26,28 @@ _APART = 64  # the distance between values that never share a bucket
 
 
 class Sketch(NamedTuple):
-    """An entry for each bucket, sorted by group and then by value."""
+    """Arrays with an entry for each bucket, sorted by group and then by value."""
 
     group: np.ndarray  # int32
     low: np.ndarray
     high: np.ndarray
-    rows: np.ndarray  # or their whole weights
+    rows: np.ndarray  # int64: the count of values, or the sum of their integer weights
 
     @classmethod
     def empty(cls, buckets: int) -> "Sketch":
         return cls(*(np.empty(buckets, dtype) for dtype in (np.int32, float, float, np.int64)))
 
+    @classmethod
+    def concatenated(cls, sketches: Iterable["Sketch"]) -> "Sketch":
+        return cls(*map(np.concatenate, zip(*sketches, strict=True)))
+
     def where(self, buckets: np.ndarray) -> "Sketch":
-        """`buckets` is a mask, or places."""
+        """Return the buckets that a mask or an array of indices selects."""
         places = np.flatnonzero(buckets) if buckets.dtype == np.bool_ else buckets
         return Sketch(*(array.take(places) for array in self))
 
     def runs(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The groups that have buckets, and where each one's buckets start and stop."""
+        """Return the groups that have buckets, and where each one's buckets start and stop."""
         bounds = run_bounds(self.group)
         return self.group[bounds[:-1]], bounds[:-1], bounds[1:]
 
@@ -56,23 +61,82 @@ def sketch_values(
 
 
 def sketch_weighted(parts: Iterable[tuple[np.ndarray, np.ndarray]], capacity: int) -> Sketch:
-    """Each part is a group's values, in any order, and their int64 weights."""
+    """Sketch each part as a group. A part has values in any order, and their int64 weights."""
     sketches = [Sketch.empty(0)]
     for group, (values, weights) in enumerate(parts):
         if len(values) and weights.min() < weights.max():
             order = values.argsort()
             values, weights = values[order] + 0.0, weights[order]
         else:
-            values, weights = np.sort(values) + 0.0, np.array(weights)  # + 0.0 makes -0.0 plain
+            values, weights = np.sort(values) + 0.0, np.array(weights)  # + 0.0 turns -0.0 into 0.0.
         run = np.array([group]), np.array([0]), np.array([len(values)])
         sketches.append(_coarsened(*run, values, values, weights, capacity))
-    return Sketch(*map(np.concatenate, zip(*sketches, strict=True)))
+    return Sketch.concatenated(sketches)
+
+
+def sketch_within(
+    parts: Iterable[tuple[np.ndarray, np.ndarray]], ranges: np.ndarray, capacity: int
+) -> Sketch:
+    """Return `sketch_weighted` of each part's values that lie within its closed range."""
+
+    def within(part: tuple[np.ndarray, np.ndarray], ends: np.ndarray) -> tuple:
+        if ends.tolist() == [-np.inf, np.inf]:
+            return part
+        inside = np.flatnonzero((part[0] >= ends[0]) & (part[0] <= ends[1]))
+        return part[0][inside], part[1][inside]
+
+    return sketch_weighted(map(within, parts, ranges), capacity)
 
 
 def merge_sketches(first: Sketch, second: Sketch, capacity: int) -> Sketch:
+    """Return the sketch of both sketches' values."""
     both = Sketch.empty(len(first.group) + len(second.group))
     _interleave(first, second, both)
     return _coarsened(*both.runs(), both.low, both.high, both.rows, capacity)
+
+
+def find_quantiles(
+    sketch_of: Callable[[np.ndarray, np.ndarray], Sketch], groups: int, level: float
+) -> np.ndarray:
+    """Return each group's exact weighted quantile, or 0 for a group with no values.
+
+    `sketch_of(groups, ranges)` must return the merged `sketch_within` of all workers. Where the
+    level falls just between two values, their middle is taken.
+    """
+    searches = [_Search(Fraction(repr(level))) for _ in range(groups)]
+    while unsettled := [group for group in range(groups) if searches[group].found is None]:
+        ranges = np.array([searches[group].range for group in unsettled])
+        sketch = sketch_of(np.array(unsettled), ranges)
+        bounds = sketch.group.searchsorted(np.arange(len(unsettled) + 1)).tolist()
+        for group, start, stop in zip(unsettled, bounds, bounds[1:], strict=False):
+            searches[group].narrow(Sketch(*(array[start:stop] for array in sketch)))
+    return np.array([search.found for search in searches])
+
+
+@dataclass
+class _Search:
+    """The range that is known to hold one group's quantile."""
+
+    level: Fraction
+    range: tuple[float, float] = -np.inf, np.inf
+    wanted: Fraction | None = None  # the weight in the range that is to lie below the quantile
+    above: float | None = None  # the least value beyond the range
+    found: float | None = None
+
+    def narrow(self, sketch: Sketch) -> None:
+        if not len(sketch.rows):
+            self.found = 0.0
+            return
+        reached = sketch.rows.cumsum()
+        wanted = self.level * int(reached[-1]) if self.wanted is None else self.wanted
+        bucket = int(reached.searchsorted(math.ceil(wanted)))
+        if bucket + 1 < len(reached):
+            self.above = float(sketch.low[bucket + 1])
+        low, high = self.range = float(sketch.low[bucket]), float(sketch.high[bucket])
+        self.wanted = wanted - int(reached[bucket] - sketch.rows[bucket])
+        if not low < high:
+            between = wanted == int(reached[bucket]) and self.above is not None
+            self.found = low / 2 + (self.above or 0.0) / 2 if between else low
 
 
 def _coarsened(
@@ -91,7 +155,7 @@ def _coarsened(
 
 @helper
 def _distance(first: float, second: float) -> int:
-    """How many low bits must be dropped before two values agree."""
+    """Return how many low bits must be dropped before two values agree."""
     if first != first or second != second:
         return 0 if first != first and second != second else _APART
     return bit_length(float_bits(first) ^ float_bits(second))
@@ -101,7 +165,7 @@ def _distance(first: float, second: float) -> int:
 def _bits_to_drop(
     low: np.ndarray, zeros: bool, dropped: int, capacity: int, gaps: np.ndarray
 ) -> int:
-    """The fewest, from `dropped` up, that leave at most `capacity` buckets."""
+    """Return the fewest bits, from `dropped` up, that leave at most `capacity` buckets."""
     for distance in range(_APART + 1):
         gaps[distance] = 0
     previous, buckets = 0.0, 0
@@ -138,7 +202,7 @@ def _coarsen(
         items = range(uint64(starts[run]), uint64(stops[run]))
         dropped = 0
         for i in items if len(count) else range(uint64(0), uint64(0)):
-            dropped = max(dropped, _distance(low[i], high[i]))  # by an earlier step
+            dropped = max(dropped, _distance(low[i], high[i]))  # as an earlier merge dropped
         if stops[run] - starts[run] > capacity:
             dropped = _bits_to_drop(low[starts[run] : stops[run]], zeros, dropped, capacity, gaps)
         first = used
@@ -155,6 +219,7 @@ def _coarsen(
 
 @kernel
 def _interleave(first: Sketch, second: Sketch, both: Sketch) -> None:
+    """Merge two sorted lists of buckets into `both`, without joining any."""
     i = j = 0
     for place in range(len(both.group)):
         if i == len(first.group) or j == len(second.group):
@@ -169,58 +234,3 @@ def _interleave(first: Sketch, second: Sketch, both: Sketch) -> None:
         both.rows[place] = first.rows[i] if take_first else second.rows[j]
         i += take_first
         j += not take_first
-
-
-def sketch_within(
-    parts: Iterable[tuple[np.ndarray, np.ndarray]], ranges: np.ndarray, capacity: int
-) -> Sketch:
-    """As `sketch_weighted`, of each part's values within its range: the least and the greatest."""
-
-    def within(part: tuple[np.ndarray, np.ndarray], ends: np.ndarray) -> tuple:
-        if ends.tolist() == [-np.inf, np.inf]:
-            return part
-        inside = np.flatnonzero((part[0] >= ends[0]) & (part[0] <= ends[1]))
-        return part[0][inside], part[1][inside]
-
-    return sketch_weighted(map(within, parts, ranges), capacity)
-
-
-def find_quantiles(
-    sketch_of: Callable[[np.ndarray, np.ndarray], Sketch], groups: int, level: float
-) -> np.ndarray:
-    """`sketch_of(groups, ranges)` merges everybody's `sketch_within`.
-
-    Where the level falls just between two values, their middle is taken. A group with none gets 0.
-    """
-    searches = [_Search(Fraction(repr(level))) for _ in range(groups)]
-    while unsettled := [group for group, each in enumerate(searches) if each.found is None]:
-        ranges = np.array([searches[group].range for group in unsettled])
-        sketch = sketch_of(np.array(unsettled), ranges)
-        bounds = sketch.group.searchsorted(np.arange(len(unsettled) + 1)).tolist()
-        for group, start, stop in zip(unsettled, bounds, bounds[1:], strict=False):
-            searches[group].narrow(Sketch(*(array[start:stop] for array in sketch)))
-    return np.array([each.found for each in searches])
-
-
-@dataclass
-class _Search:
-    level: Fraction
-    range: tuple[float, float] = -np.inf, np.inf
-    wanted: Fraction | None = None  # the weight in the range that is to lie below the quantile
-    above: float | None = None  # the least value beyond the range
-    found: float | None = None
-
-    def narrow(self, sketch: Sketch) -> None:
-        if not len(sketch.rows):
-            self.found = 0.0
-            return
-        reached = sketch.rows.cumsum()
-        wanted = self.level * int(reached[-1]) if self.wanted is None else self.wanted
-        bucket = int(reached.searchsorted(-(-wanted // 1)))
-        if bucket + 1 < len(reached):
-            self.above = float(sketch.low[bucket + 1])
-        low, high = self.range = float(sketch.low[bucket]), float(sketch.high[bucket])
-        self.wanted = wanted - int(reached[bucket] - sketch.rows[bucket])
-        if not low < high:
-            between = wanted == int(reached[bucket]) and self.above is not None
-            self.found = low / 2 + (self.above or 0.0) / 2 if between else low

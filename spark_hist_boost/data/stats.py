@@ -1,6 +1,6 @@
-"""The first pass over the rows: everything that must be known of all of them before training.
+"""The first pass over the rows, which finds all that must be known of them before training.
 
-What the reading pass learns for binning: counts of the categories, and perhaps sketches.
+It counts the rows, summarises the labels and the features, and turns bad rows into one error.
 """
 
 from collections.abc import Sequence
@@ -14,54 +14,11 @@ from spark_hist_boost.data.features import Counts, SlotNames, count_categories, 
 from spark_hist_boost.data.hashing import row_checksum_of
 from spark_hist_boost.data.labels import ClassWeights, LabelMean
 from spark_hist_boost.data.matrix import Matrix
-from spark_hist_boost.data.rows import GROUP, LABEL, OFFSET, VALIDATION, WEIGHT, Flaws, Rows
+from spark_hist_boost.data.rows import GROUP, LABEL, OFFSET, VALIDATION, WEIGHT, InvalidRows, Rows
 from spark_hist_boost.data.sketch import Sketch, merge_sketches, sketch_values
 from spark_hist_boost.errors import InputError
 
 _NARROW = 256  # the sketches of this many features take up to 30 MB at the default maxBins
-
-
-def sketch_capacity(max_bins: int) -> int:
-    """Buckets for each feature: enough that a second pass is rare."""
-    return max(min(16 * max_bins, 16384), 4 * max_bins, 1024)
-
-
-def sketch_of(numbers: Matrix, capacity: int) -> Sketch:
-    slots, starts, values = numbers.sorted_columns()
-    return sketch_values(slots, starts[:-1], starts[1:], values, capacity)
-
-
-@dataclass(frozen=True)
-class Profile:
-    sketch: Sketch | None  # None for wide data
-    categories: dict[int, Counts]
-
-
-@dataclass(frozen=True)
-class Profiler:
-    categorical: Sequence[int]
-    max_bins: int
-
-    def summarise(self, rows: Rows) -> Profile:
-        numbers, capacity = rows.features.numbers, sketch_capacity(self.max_bins)
-        return Profile(
-            sketch_of(numbers, capacity) if numbers.width <= _NARROW else None,
-            {
-                slot: count_categories(rows.features.categories(slot))
-                for slot in self.categorical
-                if slot < numbers.width
-            },
-        )
-
-    def merge(self, first: Profile, second: Profile) -> Profile:
-        sketch = None
-        if first.sketch is not None and second.sketch is not None:
-            sketch = merge_sketches(first.sketch, second.sketch, sketch_capacity(self.max_bins))
-        categories = {
-            slot: merge_counts(counts, second.categories[slot])
-            for slot, counts in first.categories.items()
-        }
-        return Profile(sketch, categories)
 
 
 @dataclass(frozen=True)
@@ -80,14 +37,14 @@ class Schema:
 
 @dataclass(frozen=True)
 class DatasetStats:
-    """Of the training rows, except where said."""
+    """The totals of the training rows. Validation rows count only where a field says so."""
 
     width: int
     rows: int
-    entries: int  # the values that are stored
-    row_checksum: np.ndarray  # with the validation rows
+    entries: int  # how many feature values are stored
+    row_checksum: np.ndarray  # includes the validation rows
     labels: Any  # LabelMean or ClassWeights
-    features: Any  # what the surveyor's `features` made of them
+    features: Any  # the summary that the collector's `features` made
     validation_labels: Any  # as `labels`; None without a validation column
     has_offsets: bool
     nonzeros: int
@@ -101,15 +58,17 @@ class DatasetStats:
 
 @dataclass(frozen=True)
 class StatsCollector:
+    """The summariser that collects `DatasetStats`, or else counts the invalid rows."""
+
     schema: Schema
     label_summary: type[LabelMean] | type[ClassWeights]
     features: Summariser
 
-    def conclude(self, stats: DatasetStats | Flaws | None) -> DatasetStats:
-        """Given the summary of all rows, raises InputError if any cannot be trained on."""
+    def conclude(self, stats: DatasetStats | InvalidRows | None) -> DatasetStats:
+        """Return the stats of all rows, or raise an InputError if they cannot be trained on."""
         if stats is None:
             raise InputError("The DataFrame is empty: it has 0 rows with a weight above 0.")
-        if isinstance(stats, Flaws):
+        if isinstance(stats, InvalidRows):
             raise InputError(self._describe(stats))
         self._check_schema(stats.width)
         if stats.validation_labels is not None and stats.rows in (0, stats.all_rows):
@@ -119,8 +78,8 @@ class StatsCollector:
             )
         return stats
 
-    def summarise(self, rows: Rows | Flaws) -> DatasetStats | Flaws:
-        if isinstance(rows, Flaws):
+    def summarise(self, rows: Rows | InvalidRows) -> DatasetStats | InvalidRows:
+        if isinstance(rows, InvalidRows):
             return rows
         numbers, row_checksum = rows.features.numbers, row_checksum_of(rows.hashes)
         labels, features = self.label_summary.of(rows), self.features.summarise(rows)
@@ -143,10 +102,14 @@ class StatsCollector:
         )
 
     def merge(
-        self, first: DatasetStats | Flaws, second: DatasetStats | Flaws
-    ) -> DatasetStats | Flaws:
-        if isinstance(first, Flaws) or isinstance(second, Flaws) or first.width != second.width:
-            return _as_flaws(first) | _as_flaws(second)
+        self, first: DatasetStats | InvalidRows, second: DatasetStats | InvalidRows
+    ) -> DatasetStats | InvalidRows:
+        if (
+            isinstance(first, InvalidRows)
+            or isinstance(second, InvalidRows)
+            or first.width != second.width
+        ):
+            return _as_invalid(first) | _as_invalid(second)
         return DatasetStats(
             first.width,
             first.rows + second.rows,
@@ -161,7 +124,7 @@ class StatsCollector:
             first.has_sparse_vectors or second.has_sparse_vectors,
         )
 
-    def _describe(self, flaws: Flaws) -> str:
+    def _describe(self, invalid: InvalidRows) -> str:
         schema = self.schema
         features = f"Features column '{schema.features_column}'"
         complaints: dict[str | int, str] = {
@@ -176,12 +139,12 @@ class StatsCollector:
         for place, (name, width) in enumerate(zip(names.columns, names.widths, strict=False)):
             complaints[place] = f"Feature column '{name}' is null or not {width} wide"
         sentences = [
-            f"{complaint} in {count:,} row{'s' * (count > 1)}."
+            f"{complaint} in {count:,} row{'s' if count > 1 else ''}."
             for role, complaint in complaints.items()
-            if (count := flaws.counts[role])
+            if (count := invalid.counts[role])
         ]
-        if len(flaws.widths) > 1:
-            low, high = min(flaws.widths), max(flaws.widths)
+        if len(invalid.widths) > 1:
+            low, high = min(invalid.widths), max(invalid.widths)
             sentences.append(f"{features} has vectors of mixed widths, from {low} to {high}.")
         return " ".join(sentences) or f"{features} has vectors of width 0."
 
@@ -198,5 +161,56 @@ class StatsCollector:
             )
 
 
-def _as_flaws(summary: DatasetStats | Flaws) -> Flaws:
-    return summary if isinstance(summary, Flaws) else Flaws(widths=frozenset([summary.width]))
+@dataclass(frozen=True)
+class FeatureStats:
+    """What binning needs: sketches of the values, and counts of the categories by slot."""
+
+    sketch: Sketch | None  # None for wide data
+    categories: dict[int, Counts]
+
+
+@dataclass(frozen=True)
+class Profiler:
+    """The summariser that collects `FeatureStats`."""
+
+    categorical: Sequence[int]
+    max_bins: int
+
+    def summarise(self, rows: Rows) -> FeatureStats:
+        numbers, capacity = rows.features.numbers, sketch_capacity(self.max_bins)
+        return FeatureStats(
+            sketch_of(numbers, capacity) if numbers.width <= _NARROW else None,
+            {
+                slot: count_categories(rows.features.categories(slot))
+                for slot in self.categorical
+                if slot < numbers.width
+            },
+        )
+
+    def merge(self, first: FeatureStats, second: FeatureStats) -> FeatureStats:
+        sketch = None
+        if first.sketch is not None and second.sketch is not None:
+            sketch = merge_sketches(first.sketch, second.sketch, sketch_capacity(self.max_bins))
+        categories = {
+            slot: merge_counts(counts, second.categories[slot])
+            for slot, counts in first.categories.items()
+        }
+        return FeatureStats(sketch, categories)
+
+
+def sketch_capacity(max_bins: int) -> int:
+    """Return how many buckets each feature gets: enough that a second pass is rare."""
+    return max(min(16 * max_bins, 16384), 4 * max_bins, 1024)
+
+
+def sketch_of(numbers: Matrix, capacity: int) -> Sketch:
+    slots, starts, values = numbers.sorted_columns()
+    return sketch_values(slots, starts[:-1], starts[1:], values, capacity)
+
+
+def _as_invalid(summary: DatasetStats | InvalidRows) -> InvalidRows:
+    return (
+        summary
+        if isinstance(summary, InvalidRows)
+        else InvalidRows(widths=frozenset([summary.width]))
+    )

@@ -1,8 +1,8 @@
-"""Dates and times that are written as text. The jobs and local scoring both read through here.
+"""Parsing dates and times that are written as text, for the command and for local scoring.
 
-A cell is cut into its day, which `strptime` reads once for each distinct one, and its clock. Most
-spellings have one meaning. A day such as 01/02/2024 has one only under a pattern, which gives the
-order of its numbers. A time without a zone is in UTC.
+A cell is cut into its day, which `strptime` reads once for each distinct one, and its time of day.
+Most spellings have one meaning. A day such as 01/02/2024 needs a pattern, which gives the order of
+its numbers. A time without a zone is in UTC.
 """
 
 import re
@@ -27,15 +27,15 @@ _CLOCK = (
     r"(?P<hour>\d\d?)[:.](?P<minute>\d\d)(?:[:.](?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?"
     r"\pZ?(?P<half>[ap]m)? ?(?:z|utc|gmt)?(?:(?P<sign>[-+])(?P<hours>\d\d):?(?P<minutes>\d\d)?)?"
 )
-# What matches is meant as a date, though it may be none: the day is impossible, or there is a rest.
+# A cell that matches is meant as a date, though it may have an impossible day or trailing text.
 DATE = rf"(?i)^(?:[a-z]{{3,9}},? )??(?P<day>{_DAY})(?:[-T,:_ ]+{_CLOCK}(?P<rest>.*))?$"
 _PLAIN_FORMATS = ["%Y %m %d", "%Y %m", "%d %b %Y", "%d %b %y", "%b %d %Y", "%Y %b %d", "%b %Y"]
 
 
 def read_times(cells: pa.Array, pattern: str | None = None) -> pa.Array:
-    """Timestamps in microseconds, with a null for each cell that is no date or time.
+    """Return timestamps in microseconds, with a null for each cell that is no date or time.
 
-    `pattern` is one of Spark's. Under one that has no day, cells are times of day on 1970-01-01.
+    `pattern` is in Spark's syntax. If it has no day, the cells are times of day on 1970-01-01.
     """
     if pattern and not re.search("[yYMdD]", pattern):
         cells = pc.replace_substring_regex(cells, r"^(\d+:|\d+\.\d+\.)", r"1970-01-01 \1")
@@ -50,7 +50,9 @@ def read_times(cells: pa.Array, pattern: str | None = None) -> pa.Array:
 @lru_cache(maxsize=1 << 17)
 def _day(text: str, pattern: str | None) -> date | None:
     fields = " ".join(re.findall(r"(?i)\d+|(?<![a-z])[a-z]{3}", text))  # 1st June is "1 Jun"
-    order = " ".join(f"%{own}" for own in dict.fromkeys(re.findall("[ymd]", str(pattern).lower())))
+    order = " ".join(
+        f"%{unit}" for unit in dict.fromkeys(re.findall("[ymd]", str(pattern).lower()))
+    )
     ordered = [order.replace("y", "Y"), order] if len(order.split()) == 3 else []
     for form in [*ordered, *_PLAIN_FORMATS]:
         with suppress(ValueError):
@@ -63,7 +65,7 @@ def _day(text: str, pattern: str | None) -> date | None:
 
 
 def _since_midnight(parts: pa.StructArray) -> pa.Array:
-    """In UTC. It is null where the clock is impossible."""
+    """Return each time of day in UTC, or null where it is impossible."""
 
     def number(name: str, prefix: str = "0") -> np.ndarray:
         return pc.binary_join_element_wise(prefix, parts.field(name), "").cast("double").to_numpy()

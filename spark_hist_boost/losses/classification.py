@@ -1,4 +1,4 @@
-"""Log loss, for two classes and for more."""
+"""The log loss of a classifier: logistic for two classes, and softmax for more."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ CERTAIN = 1000.0  # a margin whose rival has probability exactly 0
 
 @dataclass(frozen=True)
 class LogisticLoss(LinkLoss):
-    """Two classes, labelled 0 and 1. The one output is the log-odds."""
+    """The loss for two classes, labelled 0 and 1. Its one output is the log-odds."""
 
     name = "logloss"
 
@@ -39,7 +39,7 @@ class LogisticLoss(LinkLoss):
 
 @dataclass(frozen=True)
 class SoftmaxLoss(LinkLoss):
-    """Classes labelled from 0, with one output for each."""
+    """The loss for classes labelled from 0, with one output for each."""
 
     name = "logloss"
 
@@ -64,35 +64,36 @@ class SoftmaxLoss(LinkLoss):
         return softmax(scores)[0].T
 
 
-@helper
-def class_terms(probability: float, is_labelled: bool, classes: int) -> tuple[float, float]:
-    """The gradient and the hessian of one output."""
-    # Friedman's factor, as in LightGBM: the outputs have one degree of freedom too many.
-    factor = classes / max(classes - 1, 1)
-    return probability - is_labelled, probability * (1.0 - probability) * factor
-
-
 def softmax(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's probabilities (outputs, rows), and the log of its sum of exponentials."""
+    """Return the probabilities (outputs, rows), and each row's log of its sum of exponentials."""
     probabilities, log_totals = np.empty(scores.shape), np.zeros(scores.shape[1])
     _softmax(np.ascontiguousarray(scores), scores.max(axis=0), probabilities, log_totals)
     return probabilities, log_totals
 
 
 @helper
-def _logistic_terms(score: float, label: float, small_odds: float, small_loss: float) -> Terms:
-    sign = 1.0 - 2.0 * label
-    against = sign * score  # the log-odds of the wrong class
-    likelier = 1.0 / (1.0 + small_odds)
-    rarer = small_odds * likelier
-    gradient = sign * (likelier if against > 0.0 else rarer)
-    return gradient, likelier * rarer, small_loss + (against if against > 0.0 else 0.0)
+def class_terms(probability: float, is_labelled: bool, classes: int) -> tuple[float, float]:
+    """Return one row's gradient and hessian for one class under the softmax loss."""
+    # Friedman's factor, as in LightGBM: the outputs have one degree of freedom too many.
+    factor = classes / max(classes - 1, 1)
+    return probability - is_labelled, probability * (1.0 - probability) * factor
 
 
 @helper
 def logistic_row(score: float, label: float, _: float) -> Terms:
+    """Return one row's gradient, hessian and loss. The GPU runs this function."""
     small_odds = exp(-abs(score))
     return _logistic_terms(score, label, small_odds, log(1.0 + small_odds))
+
+
+@helper
+def _logistic_terms(score: float, label: float, small_odds: float, small_loss: float) -> Terms:
+    sign = 1.0 - 2.0 * label
+    wrong_margin = sign * score  # the log-odds of the wrong class
+    likelier = 1.0 / (1.0 + small_odds)
+    rarer = small_odds * likelier
+    gradient = sign * (likelier if wrong_margin > 0.0 else rarer)
+    return gradient, likelier * rarer, small_loss + (wrong_margin if wrong_margin > 0.0 else 0.0)
 
 
 @kernel
@@ -103,7 +104,7 @@ def _logistic(
     hessians: np.ndarray,
     losses: np.ndarray,
 ) -> None:
-    """`logistic_row` in short loops, whose steps the CPU can overlap: that halves the time."""
+    """Compute `logistic_row` in short loops, whose steps the CPU overlaps. That halves the time."""
     use_widest_vectors()
     for i in range(len(labels)):
         hessians[i] = exp(-abs(scores[i]))
@@ -138,11 +139,11 @@ def _softmax_terms(
     hessians: np.ndarray,
     losses: np.ndarray,
 ) -> None:
-    """`gradients` comes with the probabilities, and `losses` with the logs of their totals."""
+    """On entry, `gradients` holds the probabilities and `losses` the log totals, from `softmax`."""
     for output in range(len(scores)):
-        own_gradients, own_hessians = gradients[output], hessians[output]
+        class_gradients, class_hessians = gradients[output], hessians[output]
         for i in range(len(labels)):
             is_labelled = labels[i] == output
-            terms = class_terms(own_gradients[i], is_labelled, len(scores))
-            own_gradients[i], own_hessians[i] = terms
+            terms = class_terms(class_gradients[i], is_labelled, len(scores))
+            class_gradients[i], class_hessians[i] = terms
             losses[i] -= scores[output, i] if is_labelled else 0.0

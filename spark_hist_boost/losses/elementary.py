@@ -26,7 +26,7 @@ _ATANH_SERIES = tuple(1 / power for power in range(1, 23, 2))
 
 @helper
 def _four_terms(series: tuple[float, ...], first: int, x: float) -> float:
-    """Estrin's scheme: Horner's would be one long chain of dependent operations."""
+    """Evaluate by Estrin's scheme, since Horner's is one long chain of dependent operations."""
     low, high = series[first] + series[first + 1] * x, series[first + 2] + series[first + 3] * x
     return low + high * (x * x)
 
@@ -38,7 +38,7 @@ def _eight_terms(series: tuple[float, ...], first: int, x: float) -> float:
 
 @helper
 def exp(x: float) -> float:
-    """For x <= 709. Results too small for a normal float64 are 0."""
+    """Return e**x, for x <= 709. Results too small for a normal float64 are 0."""
     shifted = x * _LOG2_E + ROUNDER
     twos = shifted - ROUNDER
     rest = x - twos * _LN2_HIGH - twos * _LN2_LOW
@@ -50,7 +50,7 @@ def exp(x: float) -> float:
 
 @helper
 def log(x: float) -> float:
-    """For positive, normal x."""
+    """Return the natural logarithm of a positive, normal x."""
     exponent = (float_bits(x) - _ROOT_HALF_BITS) >> 52
     fraction = float_from_bits(float_bits(x) - (exponent << 52))  # in [sqrt(1/2), sqrt(2))
     twos = float_from_bits(float_bits(ROUNDER) + exponent) - ROUNDER
@@ -69,30 +69,32 @@ def any_exp(x: float) -> float:
 
 @helper
 def any_log(x: float) -> float:
-    """0 counts as the least normal float, so that `x * any_log(x)` is 0 there."""
+    """Return log(x), where 0 counts as the least normal float so that `0 * any_log(0)` is 0."""
     return log(max(x, _LEAST_NORMAL))
 
 
 @helper
 def nearest_whole(x: float) -> np.int64:
-    """Ties go to the even one."""
+    """Round to an integer, with ties to the even one."""
     return np.int64(np.rint(x))
 
 
 def exp_of(values: np.ndarray) -> np.ndarray:
+    """Return `any_exp` of each value, in a new array."""
     out = np.array(values, np.float64, order="C")
     _exp_in_place(out.reshape(-1))
     return out
 
 
 def log_of(values: np.ndarray) -> np.ndarray:
+    """Return `any_log` of each value, in a new array."""
     out = np.array(values, np.float64, order="C")
     _log_in_place(out.reshape(-1))
     return out
 
 
 def root_of(values: np.ndarray) -> np.ndarray:
-    """The square root, which every machine rounds alike."""
+    """Return the square roots, which every machine rounds alike."""
     return np.sqrt(values)
 
 

@@ -1,8 +1,8 @@
-"""Gradients as integers, whose sums are the same in any order.
+"""Gradients and hessians as fixed-point integers, whose sums are the same in any order.
 
-At full precision they are as large as their sum allows. At low precision the mean one has 11 bits,
-none has over 30, and each is rounded up or down by its row's *dither*, so that the errors cancel in
-a sum.
+Values are multiplied by a power of two, the *scale*, and rounded. At full precision the scale is as
+large as their sum allows. At low precision the mean value has 11 bits and none has over 30. A
+pseudo-random *dither* is then added before rounding, so that the errors cancel in a sum.
 """
 
 import math
@@ -17,34 +17,34 @@ _SUM_BITS = 62  # rounding adds at most half a unit a row, which the 63rd bit ab
 _LIMIT = 2.0**_SUM_BITS
 _STEP = 4  # scales lie this many bits apart, so one tree's scale nearly always suits the next
 _MAX_BITS = 960  # keeps 2.0**bits and its inverse normal floats
-_EXPONENT_BIAS = 1022  # of a float's bits, against `frexp`
+_EXPONENT_BIAS = 1022  # a float's stored exponent, minus the one that `frexp` returns
 _MEAN_BITS, _PEAK_BITS = 11, 30
 _DEVIATIONS = 3
 _DITHER_STEP = 2.0**-16  # a factor, since CUDA turns a division by 65536 into a fusable product
 
 
 def scale_bits(magnitude: Fraction) -> int:
-    """How far to shift values, whose absolute sum is `magnitude`, so that no sum overflows."""
+    """Return the scale's exponent at which values with this absolute sum cannot overflow."""
     # The denominator is a power of two, so this is the least e with magnitude < 2**e.
     exponent = magnitude.numerator.bit_length() - magnitude.denominator.bit_length() + 1
     return min((_SUM_BITS - exponent) // _STEP * _STEP, _MAX_BITS)
 
 
 def low_scale_bits(magnitude: Fraction, count: int) -> int:
-    """As `scale_bits`, for `count` values at low precision."""
+    """Return the scale's exponent for `count` values at low precision."""
     return min(_MEAN_BITS - math.frexp(magnitude / count)[1], _MAX_BITS)
 
 
 def fits_low_precision(exponent: int, bits: int) -> bool:
-    """Whether a value with this exponent, as `quantise` finds it, fits an int32 after a shift."""
+    """Return whether a value with this stored exponent fits an int32 at the scale 2**bits."""
     return exponent - _EXPONENT_BIAS + bits <= _PEAK_BITS
 
 
 def suits_low_precision(mean: Fraction, count: int, exponents: int, squares: int) -> bool:
-    """Whether nearly all values keep a bit. They do not where some huge ones make the mean.
+    """Return whether nearly all values keep a bit. They do not if a few huge ones make the mean.
 
-    The other arguments are as `quantise` sums them. The least exponent that still counts lies a
-    few standard deviations below the mean exponent.
+    `count`, `exponents` and `squares` are the sums that `quantise` collects. The least exponent
+    that matters is taken to lie a few standard deviations below the mean exponent.
     """
     rounded_away = math.frexp(mean)[1] + _EXPONENT_BIAS - _MEAN_BITS
     margin = exponents - rounded_away * count
@@ -52,24 +52,24 @@ def suits_low_precision(mean: Fraction, count: int, exponents: int, squares: int
 
 
 def whole_weights(weights: np.ndarray, total: Fraction) -> np.ndarray:
-    """int64, in proportion to these weights, which are some of those that add up to `total`."""
+    """Return some weights as proportional int64 values, given the `total` of all weights."""
     return np.rint(np.ldexp(weights, scale_bits(total))).astype(np.int64)
 
 
 def turn_of(iteration: int) -> int:
-    """By the golden ratio, so that a row's dithers spread evenly over the iterations."""
+    """Return the shift of an iteration's dithers. Steps of the golden ratio spread them evenly."""
     return iteration * 40503 % 65536
 
 
 @helper
 def dither(key: int, turn: int) -> float:
-    """Between -0.5 and 0.5, from 16 bits of a row's hash."""
+    """Return a number between -0.5 and 0.5, from 16 bits of a row's hash."""
     return ((key + turn & 0xFFFF) - 32767.5) * _DITHER_STEP
 
 
 @helper
 def quantised(value: float, factor: float, added: float) -> np.int64:
-    """Clipping only happens under a scale that gets rejected."""
+    """Scale and round one value. It is clipped only under a scale that will be rejected."""
     return nearest_whole(min(_LIMIT, max(-_LIMIT, value * factor + added)))
 
 
@@ -83,10 +83,12 @@ def quantise(
     gradient_pairs: np.ndarray,
     exponents: np.ndarray,
 ) -> None:
-    """Round to integers, gradient and hessian by turns. Without `keys`, round to the nearest.
+    """Write each row's gradient and hessian, as integers, side by side into `gradient_pairs`.
 
-    `exponents` (2, 4) gains, for the gradients and for the hessians, how many are not 0, the sum
-    of their exponents, the sum of those squared and the greatest. They do not depend on the scale.
+    `keys` are the rows' hashes for dithering; if it is empty, values are rounded to the nearest.
+    `exponents` is (2, 4), with a row for the gradients and one for the hessians. It accumulates the
+    count of nonzero values, the sum of their exponents, the sum of the exponents' squares, and the
+    greatest exponent. None of these depends on the scale.
     """
     use_widest_vectors()
     gradient_factor, hessian_factor, is_dithered = factors[0], factors[1], len(keys) > 0

@@ -1,4 +1,8 @@
-"""LambdaMART and NDCG. A row of grade g gains 2**g - 1, discounted by log2(1 + its position)."""
+"""The LambdaMART loss and the NDCG metric.
+
+A row's label is its relevance *grade* g. The row gains 2**g - 1, discounted by log2(1 + position).
+A query's NDCG is its rows' total gain over that of the ideal order.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,8 +18,34 @@ _LN2 = 0.6931471805599453
 _LEAST_GAP = 0.01  # added to the gap between two scores, by which their pair's weight is divided
 
 
+@dataclass(frozen=True)
+class LambdaRank(Loss):
+    """Each pair of rows is pushed apart in proportion to what swapping them does to the NDCG.
+
+    A row's loss is its query's 1 - NDCG.
+    """
+
+    name = "lambdarank"
+    has_link = True
+    refused_labels = (UNGRADED,)
+    positions: int = 30  # a pair counts if one of its rows is ranked this high
+
+    def against(self, scores: np.ndarray, truth: Truth) -> Derivatives:
+        order, ranked = _ranked(scores[0], truth)
+        values, ideals = _ndcg(ranked, self.positions)
+        gradients, hessians = np.empty((2, *scores.shape))
+        gradients[0, order], hessians[0, order] = _lambdas(ranked, ideals, self.positions)
+        shortfalls = np.maximum(1.0 - values, 0.0)
+        return Derivatives(gradients, hessians, shortfalls.repeat(np.diff(truth.queries)))
+
+
+def ndcg(scores: np.ndarray, truth: Truth, positions: int) -> np.ndarray:
+    """Return each query's NDCG. Tied rows share positions, and a query with no gain gets 1."""
+    return _ndcg(_ranked(scores, truth)[1], positions)[0]
+
+
 class _Ranked(NamedTuple):
-    """Each query's rows by falling score. Equal scores stay in the order of the rows."""
+    """Each query's rows by descending score. Equal scores stay in the order of the rows."""
 
     scores: np.ndarray
     grades: np.ndarray  # int64
@@ -31,35 +61,6 @@ def _ranked(scores: np.ndarray, truth: Truth) -> tuple[np.ndarray, _Ranked]:
     return order, _Ranked(scores[order], grades, truth.queries, discounts)
 
 
-def ndcg(scores: np.ndarray, truth: Truth, positions: int) -> np.ndarray:
-    """Of each query. Rows of equal score share their positions; with nothing to gain, it is 1."""
-    return _ndcg(_ranked(scores, truth)[1], positions)[0]
-
-
-@dataclass(frozen=True)
-class LambdaRank(Loss):
-    """Each pair of rows is pushed apart in proportion to what swapping them does to the NDCG.
-
-    A row's loss is its query's 1 - NDCG.
-    """
-
-    name = "lambdarank"
-    has_link = True
-    positions: int = 30  # a pair counts if one of its rows is among this many first ones
-
-    @property
-    def refused_labels(self) -> tuple[str, ...]:
-        return (UNGRADED,)
-
-    def against(self, scores: np.ndarray, truth: Truth) -> Derivatives:
-        order, ranked = _ranked(scores[0], truth)
-        values, ideals = _ndcg(ranked, self.positions)
-        gradients, hessians = np.empty((2, *scores.shape))
-        gradients[0, order], hessians[0, order] = _lambdas(ranked, ideals, self.positions)
-        shortfalls = np.maximum(1.0 - values, 0.0)
-        return Derivatives(gradients, hessians, shortfalls.repeat(np.diff(truth.queries)))
-
-
 @helper
 def _gain(grade: int) -> float:
     return float((1 << grade) - 1)
@@ -67,7 +68,7 @@ def _gain(grade: int) -> float:
 
 @helper
 def _ideal_gain(grades: np.ndarray, discounts: np.ndarray, counts: np.ndarray) -> float:
-    """`counts` is all zeros before and after."""
+    """Return the gain of the best order. `counts` is scratch space, all zeros before and after."""
     total, position = 0.0, 0
     for grade in grades:
         counts[grade] += 1
@@ -93,7 +94,7 @@ def _gain_by_score(scores: np.ndarray, grades: np.ndarray, discounts: np.ndarray
 
 @kernel
 def _ndcg(ranked: _Ranked, positions: int) -> tuple[np.ndarray, np.ndarray]:
-    """With each query's ideal gain."""
+    """Return each query's NDCG and its ideal gain."""
     values, ideals = np.empty(len(ranked.queries) - 1), np.empty(len(ranked.queries) - 1)
     counts, discounts = np.zeros(TOP_GRADE + 1, np.int64), ranked.discounts[:positions]
     for query in range(len(values)):
@@ -106,19 +107,21 @@ def _ndcg(ranked: _Ranked, positions: int) -> tuple[np.ndarray, np.ndarray]:
 
 @kernel
 def _lambdas(ranked: _Ranked, ideals: np.ndarray, positions: int) -> tuple[np.ndarray, np.ndarray]:
-    """Normalised as LightGBM does: a query's total push is cut down to its logarithm."""
+    """Return the gradients and hessians. As in LightGBM, a query's total is cut to its log."""
     gradients, hessians = np.zeros(len(ranked.scores)), np.zeros(len(ranked.scores))
-    pushes, bends = np.empty(len(ranked.discounts)), np.empty(len(ranked.discounts))
+    pair_gradients, pair_hessians = np.empty(len(ranked.discounts)), np.empty(len(ranked.discounts))
     for query in range(len(ideals)):
         start, stop, total = ranked.queries[query], ranked.queries[query + 1], 0.0
         for upper in range(start, min(start + positions, stop - 1) if ideals[query] else start):
-            _pair_with_lower(ranked, start, upper, stop, 1.0 / ideals[query], pushes, bends)
+            _pair_with_lower(
+                ranked, start, upper, stop, 1.0 / ideals[query], pair_gradients, pair_hessians
+            )
             gradient, hessian = gradients[upper], hessians[upper]
             for i in range(uint64(stop - upper - 1)):
-                gradient, hessian = gradient - pushes[i], hessian + bends[i]
-                gradients[uint64(upper + 1) + i] += pushes[i]
-                hessians[uint64(upper + 1) + i] += bends[i]
-                total += 2.0 * abs(pushes[i])
+                gradient, hessian = gradient - pair_gradients[i], hessian + pair_hessians[i]
+                gradients[uint64(upper + 1) + i] += pair_gradients[i]
+                hessians[uint64(upper + 1) + i] += pair_hessians[i]
+                total += 2.0 * abs(pair_gradients[i])
             gradients[upper], hessians[upper] = gradient, hessian
         factor = log(1.0 + total) / (_LN2 * total) if total else 1.0
         for row in range(start, stop):
@@ -133,10 +136,10 @@ def _pair_with_lower(
     upper: int,
     stop: int,
     unit: float,
-    pushes: np.ndarray,
-    bends: np.ndarray,
+    pair_gradients: np.ndarray,
+    pair_hessians: np.ndarray,
 ) -> None:
-    """What each pair adds to its lower row's gradient and hessian. It runs on vectors."""
+    """Write what `upper` adds to each lower row's gradient and hessian, in a vectorised loop."""
     scores, grades, discounts = ranked.scores, ranked.grades, ranked.discounts
     score, gain, discount = scores[upper], _gain(grades[upper]), discounts[upper - start]
     spread = scores[start] != scores[stop - 1]
@@ -147,5 +150,5 @@ def _pair_with_lower(
         change /= _LEAST_GAP + gap if spread else 1.0
         odds = exp(-gap)
         likelier = 1.0 / (1.0 + odds)
-        pushes[i] = change * (odds * likelier if lead > 0 else likelier)
-        bends[i] = abs(change) * odds * likelier * likelier
+        pair_gradients[i] = change * (odds * likelier if lead > 0 else likelier)
+        pair_hessians[i] = abs(change) * odds * likelier * likelier

@@ -1,292 +1,315 @@
-"""An evaluator for every kind of label that the estimators take.
+"""`HistBoostEvaluator`, which runs the metrics of `losses/metrics.py` on the executors.
 
-Metrics of a scored DataFrame, in Spark SQL. `losses/metrics.py` has them for arrays.
+Spark selects the columns and puts the labels in the model's terms. Each task then checks its Arrow
+batches and returns exact sums, which the driver adds up. Most metrics take that one job. NDCG first
+shuffles each query to one task. An area under a curve shuffles the distinct scores by ranges, and
+each range starts from the weight of the ranges above it, so that no process sees all the scores.
 """
 
+import pickle
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from fractions import Fraction
 from functools import partial
+from itertools import pairwise, zip_longest
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
 from pyspark.ml.evaluation import Evaluator
 from pyspark.ml.functions import vector_to_array
 from pyspark.ml.linalg import VectorUDT
-from pyspark.sql import Column, DataFrame, Window
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from spark_hist_boost.data.labels import refuse_labels
+from spark_hist_boost.data.arrays import run_bounds
+from spark_hist_boost.data.features import to_floats
+from spark_hist_boost.data.labels import count_unusual, refuse_labels
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.losses.loss import NEGATIVE, TOP_GRADE, UNGRADED, ZERO, Loss
-from spark_hist_boost.losses.metrics import LEAST_MEAN, LEAST_PROBABILITY, ndcg_positions
-from spark_hist_boost.losses.regression import HuberLoss, QuantileLoss, TweedieLoss
+from spark_hist_boost.losses.loss import NO_CLASS, Truth
+from spark_hist_boost.losses.metrics import (
+    CLASS_METRICS,
+    R2,
+    AreaMetric,
+    Metric,
+    mean_sums,
+    ndcg_metric,
+    ndcg_positions,
+)
+from spark_hist_boost.losses.regression import RegressionLoss, regression_losses
 from spark_hist_boost.ml import validators
 from spark_hist_boost.ml.columns import ResolvedColumn, find_column, require_spark
-from spark_hist_boost.ml.loss_params import NDCG, NUMBER_METRICS, LossShapes, is_among
+from spark_hist_boost.ml.loss_params import NDCG, LossShapes, is_among, regression_metrics
 from spark_hist_boost.ml.params import KeywordParams, setting
 from spark_hist_boost.ml.persistence import Saveable
 from spark_hist_boost.serving.schema import find_names
+from spark_hist_boost.spark.tasks import guarded
 
-# The metrics read `label`, `weight`, either `prediction` or `probabilities`, and perhaps `group`.
-# Where they read `probabilities`, `label` is an index into it, or -1 if the model lacks the class.
+_SCORE_RANGES = 4096  # probabilities are shuffled in this many equal ranges
 
-_SCORE_RANGES = 4096
-
-
-def _mean(rows: DataFrame, value: Column) -> float:
-    return rows.agg(F.sum(value * F.col("weight")) / F.sum("weight")).collect()[0][0]
+Batches = Iterable[pa.RecordBatch]
 
 
-def _accuracy(rows: DataFrame) -> float:
-    return _mean(rows, (rows.label == rows.prediction).cast("double"))
+def _named_metrics(losses: dict[str, RegressionLoss]) -> dict[str, Metric]:
+    return CLASS_METRICS | regression_metrics(losses) | {R2.name: R2}
 
 
-def _logloss(rows: DataFrame) -> float:
-    probability = F.get(rows.probabilities, rows.label.cast("int"))
-    return _mean(rows, -F.log(F.greatest(probability, F.lit(LEAST_PROBABILITY))))
+def _metric_names() -> list[str]:
+    return [*_named_metrics(regression_losses()), NDCG]
 
 
-def _squared_error(rows: DataFrame) -> float:
-    return _mean(rows, F.pow(rows.label - rows.prediction, 2))
+def _metric_name(value: Any) -> str:
+    if isinstance(value, str) and is_among(value, _metric_names()):
+        return value
+    raise ValueError("one of " + ", ".join(map(repr, _metric_names())))
 
 
-def _r2(rows: DataFrame) -> float:
-    error = _squared_error(rows)
-    if rows.select("label").distinct().limit(2).count() == 1:
-        return float(error == 0)  # there is no variance to explain
-    return 1 - error / _mean(rows, F.pow(rows.label - _mean(rows, rows.label), 2))
+class HistBoostEvaluator(KeywordParams, LossShapes, Saveable, Evaluator):
+    """Score a model's output against labels that are numbers, booleans or strings.
+
+    It takes the output of this package's models and of MLlib's, and works in `CrossValidator`.
+
+    Parameters
+    ----------
+    metricName : str, default "auc"
+        - "auc", "aucpr": the exact area under the ROC curve, and the average precision. They need
+          exactly two distinct labels, and the later of the model's `classes` is the positive one.
+        - "logloss": the mean negative logarithm of the label's probability.
+        - "accuracy", "error": the share of rows that are predicted right, or wrong.
+        - "rmse", "mae", "r2": the usual metrics for numeric labels.
+        - "quantile", "huber": the mean loss, under `alpha` or `huberDelta`.
+        - "poisson", "gamma", "tweedie": the mean deviance, the last under `variancePower`.
+        - "ndcg@K", such as "ndcg@10": the mean NDCG of the queries in `groupCol`.
+    **params
+        `labelCol`, `predictionCol`, `probabilityCol`, `weightCol` and the params named above.
+        `explainParams()` describes them.
+
+    Notes
+    -----
+    The classes come from the metadata that a classification model puts on its output. Without
+    that metadata, as with MLlib's models, the labels must be class indices.
+
+    Examples
+    --------
+    >>> from spark_hist_boost import HistBoostEvaluator
+    >>> scored = spark.createDataFrame([(1.0, 1.5), (4.0, 3.0)], ["label", "prediction"])
+    >>> HistBoostEvaluator(metricName="mae").evaluate(scored)
+    0.75
+    """
+
+    metricName = setting(
+        "auc",
+        _metric_name,
+        f"The metric to compute: {', '.join(_metric_names())}. The default suits two classes, so "
+        "change it for more classes, for regression and for ranking.",
+    )
+    labelCol = setting(
+        "label", validators.text, "The column of true labels. Use the estimator's labelCol."
+    )
+    predictionCol = setting(
+        "prediction",
+        validators.text,
+        "The model's column of predictions, which all metrics but auc, aucpr and logloss read.",
+    )
+    probabilityCol = setting(
+        "probability",
+        validators.text,
+        "The model's column of probability vectors, which auc, aucpr and logloss read.",
+    )
+    groupCol = setting("group", validators.text, "The column of query ids, which only ndcg reads.")
+    weightCol = setting(
+        None,
+        validators.text,
+        "The column of row weights. Set it for a weighted metric. Rows of weight 0 are left out.",
+    )
+
+    def isLargerBetter(self) -> bool:
+        """Return whether a tuner should maximise the metric."""
+        return self._metric().larger_is_better
+
+    def _metric(self) -> Metric:
+        name = self._value("metricName")
+        return _named_metrics(self._regression_losses()).get(name) or ndcg_metric(name)
+
+    def _evaluate(self, dataset: DataFrame) -> float:
+        require_spark(dataset, "evaluate")
+        metric = self._metric()
+        rows = self._select(dataset, metric)
+        if not isinstance(metric, AreaMetric):
+            return metric.value(self._checked_totals(rows, metric).sums)
+        rows.persist()  # An area takes several passes, and the model should score the rows once.
+        try:
+            positive = _positive_class(self._checked_totals(rows, metric).classes)
+            return _area(metric, rows, positive)
+        finally:
+            rows.unpersist()
+
+    def _select(self, dataset: DataFrame, metric: Metric) -> DataFrame:
+        """Return the columns that the metric reads, each under the name of its param."""
+        if metric.reads == "probabilities":
+            output = find_column(dataset, self, "probabilityCol")
+            columns = [_probabilities(output).alias("probabilityCol")]
+        else:
+            output = find_column(dataset, self, "predictionCol")
+            columns = [output.plain("Prediction column", text=False).alias("predictionCol")]
+        if self._value("weightCol"):
+            weight = find_column(dataset, self, "weightCol").plain("Weight column", text=False)
+            columns.append(weight.alias("weightCol"))
+        label = _comparable_label(find_column(dataset, self, "labelCol"), output, metric)
+        columns.insert(0, label.alias("labelCol"))
+        if not ndcg_positions(metric.name):
+            return dataset.select(columns)
+        group = find_column(dataset, self, "groupCol").hashed().alias("groupCol")
+        rows = dataset.select(*columns, group)
+        return rows.repartition("groupCol").sortWithinPartitions("groupCol")
+
+    def _checked_totals(self, rows: DataFrame, metric: Metric) -> "_Totals":
+        """Sum the rows in one job, and raise an InputError if any of them cannot be evaluated."""
+        totals = _aggregate(rows, partial(_row_totals, metric))
+        for param in rows.columns:
+            if count := totals.counts[param]:
+                faults = "null, negative" if param == "weightCol" else "null"
+                raise InputError(
+                    f"{param} '{self._value(param)}' is {faults} or not finite "
+                    f"in {count:,} of {totals.counts['rows']:,} rows."
+                )
+        if not totals.counts["weighted"]:
+            raise InputError("There are no rows with a weight above 0 to evaluate.")
+        user = f"metricName='{metric.name}'"
+        refuse_labels(totals.counts, metric.refused_labels, self._value("labelCol"), user)
+        return totals
 
 
-def _positive_class(rows: DataFrame) -> int:
-    present = [int(row.label) for row in rows.select("label").distinct().limit(3).collect()]
-    if min(present) < 0:
+@dataclass
+class _Totals:
+    """What a task reports of its rows. Totals merge by `+`."""
+
+    # These count all "rows", the "weighted" ones, bad values by param, and unusual labels by kind.
+    counts: Counter[str] = field(default_factory=Counter)
+    sums: list[Fraction] = field(default_factory=list)  # the metric's
+    classes: set[int] = field(default_factory=set)  # the labels that occur, for an area
+
+    def __add__(self, other: "_Totals") -> "_Totals":
+        sums = [a + b for a, b in zip_longest(self.sums, other.sums, fillvalue=Fraction())]
+        return _Totals(self.counts + other.counts, sums, self.classes | other.classes)
+
+
+def _aggregate(rows: DataFrame, measure: Callable[[Batches], Iterator[_Totals]]) -> _Totals:
+    """Run `measure` on every partition, and add up all that it yields."""
+
+    def task(batches: Batches) -> Iterator[pa.RecordBatch]:
+        with np.errstate(all="ignore"):
+            totals = sum(measure(batch for batch in batches if len(batch)), _Totals())
+        yield pa.record_batch({"totals": [pickle.dumps(totals)]})
+
+    results = rows.mapInArrow(guarded(task), "totals binary").collect()
+    return sum((pickle.loads(row.totals) for row in results), _Totals())
+
+
+def _row_totals(metric: Metric, batches: Batches) -> Iterator[_Totals]:
+    """Check and sum a partition's rows. Bad rows end in an error, so they are only counted."""
+    for batch in _whole_queries(batches) if ndcg_positions(metric.name) else batches:
+        columns = {name: _to_numpy(batch[name]) for name in batch.schema.names}
+        invalid = {name: _count_invalid(name, batch[name], columns[name]) for name in columns}
+        yield _Totals(Counter(invalid | {"rows": len(batch)}))
+        weights = columns.get("weightCol", np.empty(0))
+        if not weights.all():
+            columns = {name: values[weights != 0] for name, values in columns.items()}
+        labels, predictions, *_ = columns.values()  # `_select` puts these two first.
+        unusual = count_unusual(labels) if metric.refused_labels else Counter()
+        yield _Totals(unusual + Counter(weighted=len(labels)))
+        is_refused = any(unusual[kind] for kind in metric.refused_labels)
+        if is_refused or any(invalid.values()) or not len(labels):
+            continue
+        if isinstance(metric, AreaMetric):
+            yield _Totals(classes=set(np.unique(labels).astype(int).tolist()))
+            continue
+        queries = run_bounds(columns["groupCol"]) if "groupCol" in columns else np.empty(0, int)
+        truth = Truth(labels, columns.get("weightCol", weights), queries)
+        yield _Totals(sums=metric.sums(predictions, truth))
+
+
+def _whole_queries(batches: Batches) -> Batches:
+    """Cut batches that are sorted by query anew, so that no query is divided between two."""
+    held: list[pa.RecordBatch] = []
+    for batch in batches:
+        if last_start := run_bounds(_to_numpy(batch["groupCol"]))[-2]:
+            yield pa.concat_batches([*held, batch[:last_start]])
+            held = []
+        held.append(batch[last_start:])
+    if held:
+        yield pa.concat_batches(held)
+
+
+def _to_numpy(column: pa.Array) -> np.ndarray:
+    """Return query ids as int64, numbers as floats, and probabilities as (rows, classes)."""
+    if pa.types.is_integer(column.type):
+        return column.fill_null(0).to_numpy()
+    if not pa.types.is_nested(column.type):
+        return to_floats(column)
+    lengths = column.value_lengths().fill_null(0).to_numpy()
+    table = np.zeros((len(column), max(lengths.max(), 1)))  # Shorter vectors are padded with 0.
+    table[np.arange(table.shape[1]) < lengths[:, None]] = to_floats(column.flatten())
+    return table
+
+
+def _count_invalid(param: str, column: pa.Array, values: np.ndarray) -> int:
+    is_valid = np.isfinite(values) & (values >= 0) if param == "weightCol" else np.isfinite(values)
+    if values.ndim > 1:
+        is_valid = is_valid.all(axis=1)
+    return int(np.count_nonzero(~is_valid | np.asarray(column.is_null())))
+
+
+def _positive_class(classes: set[int]) -> int:
+    if NO_CLASS in classes:
         raise InputError("auc and aucpr cannot rank rows whose label is no class of the model.")
-    if len(present) != 2:
-        found = "only one" if len(present) == 1 else "more than two"
+    if len(classes) != 2:
+        found = "only one" if len(classes) == 1 else "more than two"
         raise InputError(
             f"auc and aucpr need two distinct labels, and the rows have {found}. "
             "Use logloss or accuracy."
         )
-    return max(present)
+    return max(classes)
 
 
-def _curve(rows: DataFrame) -> DataFrame:
-    """A row for each distinct score, with the weight of the `hits` and `misses` that have this
-    score, and of those that have it or a higher one (`all_hits`, `all_misses`).
+def _area(metric: AreaMetric, rows: DataFrame, positive: int) -> float:
+    """Return the exact area. The driver sees only each range's total weights."""
+    score, is_positive = rows.probabilityCol[positive], rows.labelCol == positive
+    weight = rows.weightCol if "weightCol" in rows.columns else F.lit(1.0)
+    points = rows.where(weight > 0).select(
+        F.floor(score * _SCORE_RANGES).alias("range"),
+        score.alias("score"),
+        F.when(is_positive, 0.0).otherwise(weight).alias("negatives"),
+        F.when(is_positive, weight).otherwise(0.0).alias("positives"),
+    )
+    sums = [F.sum(name).alias(name) for name in ("negatives", "positives")]
+    above, total = {}, np.zeros(2)
+    for key, *weights in sorted(points.groupBy("range").agg(*sums).collect(), reverse=True):
+        above[key], total = total, total + weights
+    distinct = points.groupBy("range", "score").agg(*sums).repartition("range")
+    ordered = distinct.sortWithinPartitions(F.desc("score")).drop("score")
+    area, mass = _aggregate(ordered, partial(_area_totals, metric, above, total[1])).sums
+    return float(area / mass)
 
-    The running sums are taken within ranges of scores, so that no task sorts all the rows.
+
+def _area_totals(
+    metric: AreaMetric, above: dict[int, np.ndarray], positives: float, batches: Batches
+) -> Iterator[_Totals]:
+    """Sum a partition's distinct scores, which descend, and fill whole ranges.
+
+    `above` has the weights of the negative and the positive rows in all higher ranges, by range.
     """
-    positive = _positive_class(rows)
-    score = rows.probabilities[positive]
-    points = rows.groupBy(F.floor(score * _SCORE_RANGES).alias("range"), score.alias("score")).agg(
-        F.sum(F.when(rows.label == positive, rows.weight).otherwise(0.0)).alias("hits"),
-        F.sum(F.when(rows.label != positive, rows.weight).otherwise(0.0)).alias("misses"),
-    )
-    # One partition for the few ranges. Naming it spares the user Spark's warning on such windows.
-    higher_ranges = (
-        Window.partitionBy(F.col("range") >= 0)
-        .orderBy(F.desc("range"))
-        .rowsBetween(Window.unboundedPreceding, -1)
-    )
-    offsets = points.groupBy("range").agg(
-        *(
-            F.coalesce(F.sum(F.sum(kind)).over(higher_ranges), F.lit(0.0)).alias(f"{kind}_above")
-            for kind in ("hits", "misses")
-        )
-    )
-    within_range = Window.partitionBy("range").orderBy(F.desc("score"))
-    return points.join(F.broadcast(offsets), "range").withColumns(
-        {
-            f"all_{kind}": F.col(f"{kind}_above") + F.sum(kind).over(within_range)
-            for kind in ("hits", "misses")
-        }
-    )
-
-
-def _auc(rows: DataFrame) -> float:
-    curve = _curve(rows)
-    ordered_pairs = F.sum(curve.misses * (curve.all_hits - curve.hits / 2))  # a tie counts half
-    return curve.agg(ordered_pairs / (F.sum("hits") * F.sum("misses"))).collect()[0][0]
-
-
-def _average_precision(rows: DataFrame) -> float:
-    curve = _curve(rows)
-    precision = curve.all_hits / (curve.all_hits + curve.all_misses)
-    return curve.agg(F.sum(curve.hits * precision) / F.sum("hits")).collect()[0][0]
-
-
-def mean_loss(loss: Loss, rows: DataFrame) -> float:
-    """Of the quantile loss, Huber's or a Tweedie loss: for the last, the deviance."""
-    error = rows.prediction - rows.label
-    if isinstance(loss, QuantileLoss):
-        return _mean(rows, error * ((error >= 0).cast("double") - loss.level))
-    if isinstance(loss, HuberLoss):
-        slope = F.least(F.abs(error), F.lit(loss.delta))
-        return _mean(rows, slope * (F.abs(error) - slope / 2))
-    assert isinstance(loss, TweedieLoss)
-    mean = F.when(rows.prediction > 0, rows.prediction).otherwise(LEAST_MEAN)
-    return 2 * _mean(rows, _half_deviance(rows.label, mean, loss.power))
-
-
-def _half_deviance(label: Column, mean: Column, power: float) -> Column:
-    if power == 1:
-        return F.when(label > 0, label * F.log(label / mean)).otherwise(0.0) - label + mean
-    if power == 2:
-        return F.log(mean / label) + label / mean - 1
-    low, high = 1 - power, 2 - power
-    return label**high / (low * high) - label * mean**low / low + mean**high / high
-
-
-def ndcg(positions: int, rows: DataFrame) -> float:
-    def discount(order: str) -> Column:
-        position = F.row_number().over(Window.partitionBy("group").orderBy(F.desc(order)))
-        return F.when(position <= positions, 1 / F.log2(position + 1)).otherwise(0.0)
-
-    placed = rows.withColumns({"own": discount("prediction"), "ideal": discount("label")})
-    shared = F.avg("own").over(Window.partitionBy("group", "prediction"))
-    gain = F.pow(2.0, "label") - 1
-    queries = (
-        placed.withColumn("own", shared)
-        .groupBy("group")
-        .agg(
-            F.try_divide(F.sum(gain * F.col("own")), F.sum(gain * F.col("ideal"))).alias("ndcg"),
-            F.avg("weight").alias("weight"),
-        )
-    )
-    return _mean(queries, F.coalesce("ndcg", F.lit(1.0)))
-
-
-def is_refused(kind: str, label: Column) -> Column:
-    ungraded = (label % 1 != 0) | ~label.between(0, TOP_GRADE)
-    return {NEGATIVE: label < 0, ZERO: label == 0, UNGRADED: ungraded}[kind]
-
-
-PLAIN_METRICS: dict[str, Callable[[DataFrame], float]] = {
-    "auc": _auc,
-    "aucpr": _average_precision,
-    "logloss": _logloss,
-    "error": lambda rows: 1 - _accuracy(rows),
-    "accuracy": _accuracy,
-    "rmse": lambda rows: _squared_error(rows) ** 0.5,
-    "mae": lambda rows: _mean(rows, F.abs(rows.label - rows.prediction)),
-    "r2": _r2,
-}
-
-
-_OF_PROBABILITIES = {"auc", "aucpr", "logloss"}
-_OF_CLASSES = {*_OF_PROBABILITIES, "accuracy", "error"}
-_LARGER_IS_BETTER = {"auc", "aucpr", "accuracy", "r2"}
-_NAMES = list(dict.fromkeys([*PLAIN_METRICS, *NUMBER_METRICS, NDCG]))
-
-
-def _metric_name(value: Any) -> str:
-    if isinstance(value, str) and is_among(value, _NAMES):
-        return value
-    raise ValueError("one of " + ", ".join(map(repr, _NAMES)))
-
-
-class HistBoostEvaluator(KeywordParams, LossShapes, Saveable, Evaluator):
-    """Scores a model's output against labels that are numbers, booleans or strings.
-
-    ==================  ==============  ======================================================
-    metricName          reads           meaning
-    ==================  ==============  ======================================================
-    auc (default)       probabilityCol  area under the ROC curve, exact
-    aucpr               probabilityCol  average precision
-    logloss             probabilityCol  mean negative log of the label's probability
-    accuracy, error     predictionCol   share of rows predicted right, or wrong
-    rmse, mae, r2       predictionCol   for labels that are numbers
-    quantile, huber     predictionCol   the mean loss, with `alpha` or `huberDelta`
-    poisson, gamma,     predictionCol   the mean deviance; the last with `variancePower`
-    tweedie
-    ndcg@K              predictionCol   the mean over the queries in `groupCol`
-    ==================  ==============  ======================================================
-
-    `auc` and `aucpr` need exactly two distinct labels; the later of the model's `classes` is the
-    positive one. The classes come from the metadata that a classification model puts on its
-    output. Without it, as with MLlib's models, labels are class indices.
-    """
-
-    metricName = setting("auc", _metric_name, ", ".join(_NAMES))
-    labelCol = setting("label", validators.text, "column of labels")
-    predictionCol = setting("prediction", validators.text, "the model's column of predictions")
-    probabilityCol = setting("probability", validators.text, "the model's column of probabilities")
-    groupCol = setting("group", validators.text, "column of query ids, for ndcg")
-    weightCol = setting(
-        None, validators.text, "column of row weights; rows of weight 0 are left out"
-    )
-
-    def isLargerBetter(self) -> bool:
-        return self._value("metricName") in _LARGER_IS_BETTER or self._positions() is not None
-
-    def _positions(self) -> int | None:
-        return ndcg_positions(self._value("metricName"))
-
-    def _metric(self) -> tuple[Callable[[DataFrame], float], tuple[str, ...]]:
-        """With the kinds of label that it refuses."""
-        name = self._value("metricName")
-        if name in PLAIN_METRICS:
-            return PLAIN_METRICS[name], ()
-        if positions := self._positions():
-            return partial(ndcg, positions), (UNGRADED,)
-        loss = self._regression_losses()[name]
-        return partial(mean_loss, loss), loss.refused_labels
-
-    def _evaluate(self, dataset: DataFrame) -> float:
-        require_spark(dataset, "evaluate")
-        # Metrics take several passes, and the model should score the rows only once.
-        rows = self._project(dataset).persist()
-        try:
-            self._check_values(rows)
-            measure, refused = self._metric()
-            weighted = rows.where(rows.weight > 0)
-            self._check_labels(weighted, refused)
-            return measure(weighted)
-        finally:
-            rows.unpersist()
-
-    def _project(self, dataset: DataFrame) -> DataFrame:
-        metric = self._value("metricName")
-        if metric in _OF_PROBABILITIES:
-            output = find_column(dataset, self, "probabilityCol")
-            answer = _probabilities(output).alias("probabilities")
-        else:
-            output = find_column(dataset, self, "predictionCol")
-            answer = output.plain("Prediction column", text=False).alias("prediction")
-        weight = F.lit(1.0)
-        if self._value("weightCol"):
-            weight = find_column(dataset, self, "weightCol").plain("Weight column", text=False)
-        label = _comparable_label(find_column(dataset, self, "labelCol"), output, metric)
-        selected = [label.alias("label"), answer, weight.alias("weight")]
-        if self._positions():
-            selected.append(find_column(dataset, self, "groupCol").hashed().alias("group"))
-        return dataset.select(selected)
-
-    def _check_values(self, rows: DataFrame) -> None:
-        is_sound = {"labelCol": _is_finite(rows.label)}
-        if "probabilities" in rows.columns:
-            is_sound["probabilityCol"] = F.forall("probabilities", _is_finite)
-        else:
-            is_sound["predictionCol"] = _is_finite(rows.prediction)
-        if "group" in rows.columns:
-            is_sound["groupCol"] = rows.group.isNotNull()
-        is_sound["weightCol"] = _is_finite(rows.weight) & (rows.weight >= 0)
-        total, weighted, *sound = rows.agg(
-            F.count("*"), F.count_if(rows.weight > 0), *map(F.count_if, is_sound.values())
-        ).collect()[0]
-        for param, count in zip(is_sound, sound, strict=True):
-            if count < total:
-                faults = "null, negative" if param == "weightCol" else "null"
-                raise InputError(
-                    f"{param} '{self._value(param)}' is {faults} or not finite "
-                    f"in {total - count:,} of {total:,} rows."
-                )
-        if not weighted:
-            raise InputError("There are no rows with a weight above 0 to evaluate.")
-
-    def _check_labels(self, rows: DataFrame, refused: tuple[str, ...]) -> None:
-        counts = {kind: rows.where(is_refused(kind, rows.label)).count() for kind in refused}
-        user = f"metricName='{self._value('metricName')}'"
-        refuse_labels(Counter(counts), refused, self._value("labelCol"), user)
+    reached = dict(above)  # A range may go on in the next batch.
+    for batch in batches:
+        ranges = batch["range"].to_numpy()
+        weights = np.array([to_floats(batch["negatives"]), to_floats(batch["positives"])])
+        running = np.empty_like(weights)
+        for start, stop in pairwise(run_bounds(ranges).tolist()):
+            key = ranges[start]
+            running[:, start:stop] = reached[key][:, None] + weights[:, start:stop].cumsum(axis=1)
+            reached[key] = running[:, stop - 1].copy()
+        yield _Totals(sums=mean_sums(*metric.terms(weights, running, positives)))
 
 
 def _probabilities(output: ResolvedColumn) -> Column:
@@ -295,36 +318,37 @@ def _probabilities(output: ResolvedColumn) -> Column:
     return F.when(output.column.isNotNull(), vector_to_array(output.column))
 
 
-def _comparable_label(label: ResolvedColumn, output: ResolvedColumn, metric: str) -> Column:
-    """The label in the terms of the model's output: a number, or the index of its class."""
-    value = label.plain("Label column", text=metric in _OF_CLASSES)
-    ours = output.field.metadata.get("spark_hist_boost", {})
-    trained, given = ours.get("values"), label.attribute.get("vals")
-    if trained and given and given != trained and not label.is_text:  # from another indexer
+def _comparable_label(label: ResolvedColumn, output: ResolvedColumn, metric: Metric) -> Column:
+    """Return the label in the terms of the model's output: a number, or its class's index."""
+    value = label.plain("Label column", text=metric.reads != "values")
+    metadata = output.field.metadata.get("spark_hist_boost", {})
+    trained, given = metadata.get("values"), label.attribute.get("vals")
+    if trained and given and given != trained and not label.is_text:
+        # The labels come from another StringIndexer than in training, so their codes differ.
         codes = [-1.0 if code is None else float(code) for code in find_names(given, trained)]
         value = F.get(F.lit(codes), F.when(_is_finite(value), value).cast("int"))
-    if classes := ours.get("classes"):
+    if classes := metadata.get("classes"):
         if label.is_text != isinstance(classes[0], str):
             raise label.wrong_type("Label column", f"like the model's class {classes[0]!r}")
-        if label.is_text or metric in _OF_PROBABILITIES:
+        if label.is_text or metric.reads == "probabilities":
             return _class_index(value, classes)
     elif label.is_text:
         raise InputError(
             f"Label column '{label.field.name}' holds strings, but '{output.field.name}' does not "
             "list its classes. Evaluate the column as a HistBoostClassificationModel wrote it."
         )
-    elif metric in _OF_PROBABILITIES:
+    elif metric.reads == "probabilities":
         is_index = (value >= 0) & (value < F.size(_probabilities(output))) & (value % 1 == 0)
-        return F.when(is_index, value).when(_is_finite(value), -1.0)
+        return F.when(is_index, value).when(_is_finite(value), float(NO_CLASS))
     return value
 
 
 def _is_finite(number: Column) -> Column:
-    return F.abs(number) < float("inf")  # Spark orders NaN above infinity
+    return F.abs(number) < float("inf")  # Spark orders NaN above infinity.
 
 
 def _class_index(label: Column, classes: list[Any]) -> Column:
-    """-1 for a label that is no class, and null for a missing one."""
+    """Return the index of the label's class: -1 if it is no class, and null if it is missing."""
     if not isinstance(classes[0], str):
         label, classes = F.when(_is_finite(label), label), [float(value) for value in classes]
     return (F.call_function("array_position", F.lit(classes), label) - 1).cast("double")

@@ -1,10 +1,10 @@
-"""The params that choose losses and metrics, and what they stand for."""
+"""The params that choose a loss and metrics, and the objects that their values stand for."""
 
 from collections.abc import Callable
 from typing import Any
 
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.losses.loss import Function, Loss
+from spark_hist_boost.losses.loss import Function
 from spark_hist_boost.losses.metrics import (
     CLASS_METRICS,
     Metric,
@@ -14,48 +14,56 @@ from spark_hist_boost.losses.metrics import (
     ndcg_positions,
 )
 from spark_hist_boost.losses.ranking import LambdaRank
-from spark_hist_boost.losses.regression import regression_losses
+from spark_hist_boost.losses.regression import RegressionLoss, regression_losses
 from spark_hist_boost.ml import validators
 from spark_hist_boost.ml.params import StageParams, setting
 from spark_hist_boost.ml.validators import CUSTOM
 from spark_hist_boost.spark.functions import Shipped
 
-_LOSSES = regression_losses(0.5, 1.0, 1.5)
-NUMBER_METRICS = [loss_metric(loss).name for loss in _LOSSES.values()]
-NDCG = "ndcg@K"
-
+NDCG = "ndcg@K"  # in a list of metric names, this stands for every K
 _LOSS_FUNCTION = "a function of labels and scores that returns gradients and hessians"
 
 
+def regression_metrics(losses: dict[str, RegressionLoss]) -> dict[str, Metric]:
+    """Return the metrics of these losses, by name."""
+    return {metric.name: metric for metric in map(loss_metric, losses.values())}
+
+
 def is_among(name: str, names: list[str]) -> bool:
+    """Return whether a metric's name is in the list, or is an NDCG that the list allows."""
     return name != NDCG and (name in names or (NDCG in names and ndcg_positions(name) is not None))
 
 
-def _metric_setting(names: list[str], default: str) -> Any:
-    accepted = ", ".join(map(repr, names))
+def _metric_setting(names: Callable[[], list[str]], default: str) -> Any:
+    accepted = ", ".join(map(repr, names()))
     return setting(
         None,
-        validators.metrics(lambda name: is_among(name, names), accepted),
-        f"of the validation rows: {accepted}, a function of labels and predictions that returns "
-        f"each row's loss, or a list of these, whose first can stop the fit. Default: {default}",
+        validators.metrics(lambda name: is_among(name, names()), accepted),
+        f"What is measured on the validation rows: {accepted}, a function of labels and "
+        "predictions that returns each row's loss, or a list of these. Early stopping follows the "
+        f"first, so put the one that you care about there. The default is {default}.",
     )
 
 
 class LossParams(StageParams):
+    """The reading of `lossType` and `metricName`, either of which may hold a Python function."""
+
     def _loss_function(self) -> Function | None:
         return self._function(self._value("lossType"), "lossType")
 
-    def _metrics_by(self, default: str, known: Callable[[str], Metric]) -> list[Metric]:
+    def _metrics_by(self, default: str, look_up: Callable[[str], Metric]) -> list[Metric]:
+        """Return the metrics in `metricName`, in order and with distinct names."""
         wanted = self._value("metricName") or default
         metrics: dict[str, Metric] = {}
         for item in wanted if isinstance(wanted, list) else [wanted]:
             if function := self._function(item, "metricName"):
                 name = getattr(item, "__name__", "")
                 name = name if name.isidentifier() else CUSTOM
-                name += f"_{len(metrics)}" * (name in metrics)
+                if name in metrics:
+                    name += f"_{len(metrics)}"
                 metrics[name] = custom_metric(name, function)
             else:
-                metrics.setdefault(item, known(item))
+                metrics.setdefault(item, look_up(item))
         return list(metrics.values())
 
     def _function(self, value: Any, param: str) -> Function | None:
@@ -65,45 +73,71 @@ class LossParams(StageParams):
 
 
 class LossShapes(StageParams):
-    alpha = setting(0.9, validators.between(0, 1), "the quantile, for the loss and the metric")
-    huberDelta = setting(1.0, validators.positive, "the error from which Huber's loss is linear")
-    variancePower = setting(1.5, validators.between(1, 2), "of the Tweedie loss and deviance")
+    """The params of the regression losses and their metrics, which the evaluator also has."""
 
-    def _regression_losses(self) -> dict[str, Loss]:
+    alpha = setting(
+        0.9,
+        validators.between(0, 1),
+        "The quantile that the quantile loss predicts and its metric measures. Use 0.5 for the "
+        "median, or 0.9 for a value that 90% of labels stay below. The L1 penalty is regAlpha.",
+    )
+    huberDelta = setting(
+        1.0,
+        validators.positive,
+        "The error, in the label's units, at which the Huber loss and metric turn from squared to "
+        "linear. Set it near the largest ordinary error, and lower to give outliers less weight.",
+    )
+    variancePower = setting(
+        1.5,
+        validators.between(1, 2),
+        "The power of the mean that the labels' variance grows with, under the Tweedie loss and "
+        "metric. Move it towards 1 for labels like counts, and towards 2 for skewed amounts.",
+    )
+
+    def _regression_losses(self) -> dict[str, RegressionLoss]:
         return regression_losses(*map(self._value, ("alpha", "huberDelta", "variancePower")))
 
 
 class RegressionLossParams(LossParams, LossShapes):
+    """The loss and the metrics of a regressor."""
+
     lossType = setting(
         "squared",
-        validators.name_or_function(*_LOSSES),
-        f"{', '.join(_LOSSES)}, or {_LOSS_FUNCTION}",
+        lambda value: validators.name_or_function(*regression_losses())(value),
+        f"The loss that training minimises: {', '.join(regression_losses())}, or {_LOSS_FUNCTION}. "
+        "Use absolute or huber if the labels have outliers, poisson for counts, gamma for positive "
+        "amounts, and tweedie for amounts that are often 0.",
     )
-    metricName = _metric_setting(NUMBER_METRICS, "that of the loss")
+    metricName = _metric_setting(
+        lambda: list(regression_metrics(regression_losses())), "the metric of the loss"
+    )
 
-    def _loss(self) -> Loss:
-        """For a function, the loss that is reported."""
-        return self._regression_losses()[
-            "squared" if self._loss_function() else self._value("lossType")
-        ]
+    def _loss(self) -> RegressionLoss:
+        """Return the loss. If `lossType` is a function, return the one whose value is reported."""
+        name = "squared" if self._loss_function() else self._value("lossType")
+        return self._regression_losses()[name]
 
     def _metrics(self) -> list[Metric]:
-        known = {
-            (own := loss_metric(loss)).name: own for loss in self._regression_losses().values()
-        }
+        known = regression_metrics(self._regression_losses())
         return self._metrics_by(loss_metric(self._loss()).name, known.__getitem__)
 
 
 class ClassLossParams(LossParams):
+    """The loss, the metrics and the class weights of a classifier."""
+
     lossType = setting(
-        "logistic", validators.name_or_function("logistic"), f"logistic, or {_LOSS_FUNCTION}"
+        "logistic",
+        validators.name_or_function("logistic"),
+        "The loss that training minimises. The default is the log loss, for any number of classes. "
+        f"For another, such as the focal loss, pass {_LOSS_FUNCTION}.",
     )
-    metricName = _metric_setting(list(CLASS_METRICS), "logloss")
+    metricName = _metric_setting(lambda: list(CLASS_METRICS), "logloss")
     classWeights = setting(
         None,
         validators.class_weights,
-        "factors of the training rows' weights: a dict by label, a list in the order of the "
-        "classes, or 'balanced', which gives every class the same total",
+        "Multiplies each training row's weight by a factor for its class: a dict by label, a list "
+        "in the order of the classes, or 'balanced', which gives every class the same total. Set "
+        "it if missing a rare class costs more. It shifts the predicted probabilities.",
     )
 
     def _metrics(self) -> list[Metric]:
@@ -111,11 +145,20 @@ class ClassLossParams(LossParams):
 
 
 class RankingLossParams(LossParams):
-    groupCol = setting("group", validators.text, "column of query ids, of any type")
-    maxPosition = setting(
-        LambdaRank.positions, validators.whole(1), "the k of the NDCG@k that training improves"
+    """The queries, the loss and the metrics of a ranker."""
+
+    groupCol = setting(
+        "group",
+        validators.text,
+        "The column of query ids, of any type. Rows are ranked only against rows with the same id.",
     )
-    metricName = _metric_setting([NDCG], "ndcg@10")
+    maxPosition = setting(
+        LambdaRank.positions,
+        validators.whole(1),
+        "Training improves the NDCG of this many top positions in each query. Set it a little "
+        "above the number of results that you show.",
+    )
+    metricName = _metric_setting(lambda: [NDCG], "ndcg@10")
 
     def _metrics(self) -> list[Metric]:
         return self._metrics_by("ndcg@10", ndcg_metric)

@@ -1,11 +1,7 @@
 import numpy as np
 import pyarrow as pa
-import pytest
 
-from spark_hist_boost import InputError
-from spark_hist_boost.data.blocks import HASHES, LENGTHS, ArrayBlock
-from spark_hist_boost.data.hashing import hash_strings, number_repeats
-from spark_hist_boost.data.labels import MAX_CLASSES, ClassWeights, class_list
+from spark_hist_boost.data.hashing import hash_strings
 from spark_hist_boost.data.rows import read_rows
 from tests.local import chunked, sparse_vectors
 
@@ -53,52 +49,3 @@ def test_a_large_batch_is_cut_without_losing_rows():
     chunks = list(chunked(x))
     assert len(chunks) > 2
     np.testing.assert_array_equal(np.vstack([rows.features.numbers.values for rows in chunks]), x)
-
-
-def test_dealing_keeps_equal_rows_together_and_numbering_tells_them_apart():
-    hashes = np.random.default_rng(0).integers(0, 300, 3000).astype(np.uint64)
-    lengths = (hashes % 4).astype(np.uint32)
-    block = ArrayBlock({HASHES: hashes, LENGTHS: lengths}, {"cells": hashes.repeat(lengths)})
-    hands = block.hash_partition(3, salt=0)
-    assert sum(len(set(hand.by_row[HASHES])) for hand in hands) == len(set(hashes))
-    for hand in hands:
-        assert hand.row_count > 700
-        assert (hand.by_entry["cells"] == hand.by_row[HASHES].repeat(hand.by_row[LENGTHS])).all()
-    keys = {key for hand in hands for key in number_repeats(hand.by_row[HASHES])}
-    assert keys == set(number_repeats(hashes))
-    assert len(keys) == 3000
-
-
-@pytest.mark.parametrize(
-    ("seen", "classes"),
-    [
-        ([0.0], [0, 1]),
-        ([1.0], [0, 1]),
-        ([-1.0], [-1, 1]),
-        ([-1.0, 1.0], [-1, 1]),
-        ([-1.0, 0.0, 1.0], [-1, 0, 1]),
-        ([2.0, 3.0, 5.0], [0, 1, 2, 3, 4, 5]),
-        ([0.5, 2024.0], [0.5, 2024]),
-        (["a", "b"], ["a", "b"]),
-    ],
-)
-def test_classes(seen, classes):
-    assert class_list(seen, 100, "y") == classes
-
-
-@pytest.mark.parametrize(
-    "seen", [[9.99, 19.99, 5.0], [1e5, 2e5, 3e5], list(np.arange(100.0)), list(map(str, range(80)))]
-)
-def test_prices_and_ids_are_no_classes(seen):
-    with pytest.raises(InputError, match=r"'y' has .* ids or amounts"):
-        class_list(sorted(seen), 100, "y")
-
-
-@pytest.mark.parametrize("distinct", [1, 7, 70_000])
-def test_each_class_has_the_weight_of_its_rows(distinct):
-    places = np.arange(80_000)
-    labels, weights = places * 11.0 % distinct, places % 5 + 0.5
-    (rows,) = chunked(np.zeros((len(labels), 1)), labels, weights)
-    counted = labels[: min(distinct, MAX_CLASSES + 1)]
-    totals = np.bincount(labels.astype(int), weights)
-    assert ClassWeights.of(rows).by_label == {label: totals[int(label)] for label in counted}

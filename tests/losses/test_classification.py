@@ -1,28 +1,13 @@
 import hashlib
 from fractions import Fraction
 
-import numba
 import numpy as np
 import pytest
 
 from spark_hist_boost.losses.classification import LogisticLoss, SoftmaxLoss
-from spark_hist_boost.losses.elementary import exp, log
 from spark_hist_boost.losses.regression import SquaredLoss
 
 LOSSES = [(SquaredLoss(), 1, 1.0), (LogisticLoss(), 1, 1.0), (SoftmaxLoss(), 4, 4 / 3)]
-
-
-@numba.njit
-def exps_and_logs(exponents, positives):
-    return [exp(x) for x in exponents], [log(x) for x in positives]
-
-
-def test_exp_and_log_are_within_a_few_ulps_of_numpy():
-    exponents = np.linspace(-707, 709, 20_001)
-    positives = np.concatenate([np.exp(exponents), np.linspace(0.5, 2, 5001)])
-    exps, logs = exps_and_logs(exponents, positives)
-    np.testing.assert_array_max_ulp(np.array(exps), np.exp(exponents), 2)
-    np.testing.assert_array_max_ulp(np.array(logs), np.log(positives), 3)
 
 
 @pytest.mark.parametrize(("loss", "outputs", "hessian_factor"), LOSSES)

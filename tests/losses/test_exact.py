@@ -6,27 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spark_hist_boost.losses.exact import ExactSum, from_digits
-from spark_hist_boost.losses.fixed_point import low_scale_bits, quantise, scale_bits, turn_of
 
 floats = st.lists(st.floats(allow_nan=False, allow_infinity=False), max_size=30)
 
 
 def magnitude(values):
     return ExactSum(absolute=True).add(np.array(values, float)).digits()
-
-
-def quantised(values, bits, keys=(), turn=0):
-    pairs = np.empty((len(values), 2), np.int64)
-    quantise(
-        np.array(values),
-        np.abs(values),
-        np.ldexp(1.0, [bits, bits]),
-        np.array(keys, np.uint16),
-        turn,
-        pairs.ravel(),
-        np.zeros((2, 4), np.int64),
-    )
-    return pairs[:, 0].tolist()
 
 
 @given(floats)
@@ -52,34 +37,12 @@ def test_values_that_are_not_finite_stand_out(value):
     assert from_digits(magnitude([1.0, value])) >= 2**1024
 
 
-@given(st.lists(st.floats(-1e100, 1e100), min_size=1, max_size=10))
-def test_the_sums_of_ten_billion_rows_fit_in_64_bits(values):
-    repeats = 10**10 // len(values)
-    bits = scale_bits(from_digits(magnitude(values)) * repeats)
-    assert sum(map(abs, quantised(values, bits))) * repeats < 2**63
-
-
 def test_the_accumulator_has_room_for_ten_billion_rows():
     total = ExactSum().add(np.array([np.nextafter(2.0, 0)]))
     total._table *= 10**10
     assert total.total() == Fraction(np.nextafter(2.0, 0)) * 10**10
 
 
-def test_one_huge_gradient_among_ten_billion_leaves_the_rest_their_digits():
-    bits = scale_bits(Fraction(10**12) + 10**10 * Fraction(3, 10))
-    assert quantised([0.3], bits)[0] / 2**bits == pytest.approx(0.3, rel=1e-5)
-
-
-@pytest.mark.parametrize("value", [0.003, -0.4, 7.0, 1234.56])
-def test_dithered_errors_cancel_over_rows_and_over_iterations(value):
-    by_row = quantised([value] * 65536, 0, range(65536), turn_of(5))
-    assert set(by_row) == {np.floor(value), np.ceil(value)}
-    assert np.mean(by_row) == pytest.approx(value, abs=2**-16)
-    by_iteration = [quantised([value], 0, [77], turn_of(number)) for number in range(1000)]
-    assert np.mean(by_iteration) == pytest.approx(value, abs=0.003)
-
-
-@given(st.floats(1e-200, 1e150), st.integers(1, 10**10))
-def test_the_mean_value_has_eleven_bits_at_low_precision(total, count):
-    mean = Fraction(total) / count * Fraction(2) ** low_scale_bits(Fraction(total), count)
-    assert 1023.999 < mean < 2048
+def test_signed_sums_merge_by_addition():
+    parts = [np.array([-1e30, 1.5]), np.array([1e30, -4.0])]
+    assert from_digits(sum(ExactSum().add(part).digits() for part in parts)) == -2.5

@@ -2,8 +2,6 @@ import numpy as np
 import pytest
 from sklearn import metrics
 
-from spark_hist_boost.losses.elementary import exp_of, log_of
-from spark_hist_boost.losses.exact import ExactSum, from_digits
 from spark_hist_boost.losses.regression import regression_losses
 
 LOSSES = regression_losses(level=0.8, delta=0.7, power=1.3)
@@ -26,13 +24,3 @@ def test_logarithmic_losses_are_half_the_deviance(name, power):
     labels = LABELS if name == "gamma" else np.floor(LABELS)
     expected = metrics.mean_tweedie_deviance(labels, np.exp(SCORES[0]), power=power)
     assert 2 * LOSSES[name].derivatives(SCORES, labels).losses.mean() == pytest.approx(expected)
-
-
-def test_exp_and_log_of_arrays():
-    np.testing.assert_allclose(exp_of(np.array([-800, 0, 1, 800])), [0, 1, np.e, np.inf])
-    np.testing.assert_allclose(log_of(np.array([1, np.e, 0])), [0, 1, -1022 * np.log(2)])
-
-
-def test_signed_sums_merge_by_addition():
-    parts = [np.array([-1e30, 1.5]), np.array([1e30, -4.0])]
-    assert from_digits(sum(ExactSum().add(part).digits() for part in parts)) == -2.5

@@ -1,3 +1,4 @@
+import doctest
 import json
 
 import numpy as np
@@ -18,6 +19,22 @@ SCORES = np.r_[random.integers(0, 11, 150) / 10, 0.5 + random.random(100) / 1e4,
 POSITIVE = random.random(ROWS) < 0.1 + 0.8 * SCORES
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _small_batches(spark):
+    """Make queries and ranges of scores cross Arrow batches. Arrow also makes frames faster."""
+    settings = {"maxRecordsPerBatch": "23", "pyspark.enabled": "true"}
+    earlier = {key: spark.conf.get(f"spark.sql.execution.arrow.{key}") for key in settings}
+    for key, value in settings.items():
+        spark.conf.set(f"spark.sql.execution.arrow.{key}", value)
+    yield
+    for key, value in earlier.items():
+        spark.conf.set(f"spark.sql.execution.arrow.{key}", value)
+
+
+def frame_of(spark, table):
+    return spark.createDataFrame(table).coalesce(2)
+
+
 def scored(spark, labels, probabilities, classes=None):
     """What a classification model writes; without `classes`, what one of MLlib's does."""
     best = probabilities.argmax(axis=1)
@@ -31,7 +48,7 @@ def scored(spark, labels, probabilities, classes=None):
         }
     )
     metadata = {"spark_hist_boost": {"classes": classes}} if classes else {}
-    return spark.createDataFrame(frame).select(
+    return frame_of(spark, frame).select(
         "label",
         "weight",
         array_to_vector("probability").alias("probability", metadata=metadata),
@@ -96,9 +113,43 @@ def test_a_label_that_the_model_lacks_counts_as_wrong(spark):
 )
 def test_regression_matches_scikit_learn(spark, metric, reference):
     labels, guesses = 1e9 + POSITIVE, 1e9 + SCORES  # the offset ruins a one-pass variance
-    rows = spark.createDataFrame(pd.DataFrame({"a.b": labels, "guess": guesses, "w": WEIGHTS}))
+    rows = frame_of(spark, pd.DataFrame({"a.b": labels, "guess": guesses, "w": WEIGHTS}))
     found = evaluate(rows, metric, labelCol="a.b", predictionCol="guess", weightCol="w")
     assert found == pytest.approx(reference(labels, guesses, sample_weight=WEIGHTS), rel=1e-6)
+
+
+def test_a_perfect_model_scores_exactly_one(spark):
+    rows = spark.range(0, 98, 1, 2).select(
+        (F.col("id") >= 49).alias("label"),
+        array_to_vector(F.array(1 - F.col("id") / 98, F.col("id") / 98)).alias("probability"),
+    )
+    assert evaluate(rows, "auc") == 1
+
+
+def test_r2_of_equal_labels_and_an_error_that_overflows(spark):
+    rows = frame_of(spark, pd.DataFrame({"label": 0.1, "same": 0.1, "huge": 1e200, "w": SCORES}))
+    assert evaluate(rows, "r2", predictionCol="same", weightCol="w") == 1
+    assert evaluate(rows, "r2", predictionCol="w", weightCol="w") == 0
+    assert evaluate(rows, "rmse", predictionCol="huge") == np.inf
+
+
+def test_ndcg_of_queries_that_are_scattered_and_longer_than_a_batch(spark):
+    grades, group = np.arange(ROWS) % 7 // 2, np.arange(ROWS) % 10
+    table = pd.DataFrame({"label": grades, "prediction": SCORES, "group": group, "weight": WEIGHTS})
+    queries = [query for _, query in table[table.weight > 0].groupby("group")]
+    values = [metrics.ndcg_score([2**q.label - 1], [q.prediction], k=5) for q in queries]
+    expected = np.average(values, weights=[query.weight.mean() for query in queries])
+    found = evaluate(frame_of(spark, table), "ndcg@5", weightCol="weight")
+    assert found == pytest.approx(expected, rel=1e-12)
+
+
+def test_the_docstrings_example(spark):
+    (example,) = doctest.DocTestFinder(recurse=False).find(
+        HistBoostEvaluator, globs={"spark": spark}
+    )
+    result = doctest.DocTestRunner().run(example)
+    assert result.attempted
+    assert not result.failed
 
 
 @pytest.mark.parametrize(
@@ -108,6 +159,17 @@ def test_regression_matches_scikit_learn(spark, metric, reference):
         (lambda rows: rows.withColumn("label", rows.label * 7), "auc", "no class of the model"),
         (lambda rows: rows.limit(0), "rmse", "no rows"),
         (lambda rows: rows, "gamma", "is 0 in .* metricName='gamma' does not allow"),
+        (
+            lambda rows: rows.selectExpr("-1 label", "weight", "prediction", "1 group"),
+            "ndcg",
+            "whole",
+        ),
+        (lambda rows: rows.withColumn("group", F.nullif("label", F.lit(1))), "ndcg", "groupCol"),
+        (
+            lambda rows: rows.withColumn("probability", F.when(rows.label == 0, rows.probability)),
+            "auc",
+            f"probabilityCol 'probability' .* in {POSITIVE.sum()} of",
+        ),
         (lambda rows: rows.drop("probability"), "auc", "no column 'probability'"),
         (lambda rows: rows.withColumn("label", F.lit("a")), "mae", "must be numeric"),
         (lambda rows: rows.withColumn("label", F.lit("a")), "accuracy", "list its classes"),

@@ -101,10 +101,10 @@ def test_leaves_are_exact_quantiles_of_their_residuals(loss):
     assert fitted.trees.initialScore[0] == pytest.approx(start, rel=1e-14)
     leaves, values = leaves_of(fitted, x, 0), fitted.trees.query("feature < 0").value
     for leaf, value in enumerate(values):
-        residuals, own = (y - (start + offsets))[leaves == leaf], weights[leaves == leaf]
-        step = quantile(residuals, own)
+        residuals, repeats = (y - (start + offsets))[leaves == leaf], weights[leaves == leaf]
+        step = quantile(residuals, repeats)
         if isinstance(loss, HuberLoss):
-            step += np.average((residuals - step).clip(-0.8, 0.8), weights=own)
+            step += np.average((residuals - step).clip(-0.8, 0.8), weights=repeats)
         assert value == pytest.approx(0.1 * step, rel=1e-12)
     assert len(values) == 5
 
@@ -158,8 +158,10 @@ def test_python_losses_give_the_built_in_trees():
         return shares - np.eye(3)[labels.astype(int)], 1.5 * shares * (1 - shares)
 
     y, settings = np.minimum(COUNTS, 2), {"classify": True, "max_iter": 3, "max_leaves": 4}
-    own, built_in = (fit(X, y, WEIGHTS, **settings | loss) for loss in ({"loss": softmax}, {}))
-    np.testing.assert_allclose(own.scores(X), built_in.scores(X), atol=1e-10)
+    in_python, built_in = (
+        fit(X, y, WEIGHTS, **settings | loss) for loss in ({"loss": softmax}, {})
+    )
+    np.testing.assert_allclose(in_python.scores(X), built_in.scores(X), atol=1e-10)
 
 
 @pytest.mark.parametrize("learner", [{}, {"tree_learner": "voting"}, {"split_method": "exact"}])

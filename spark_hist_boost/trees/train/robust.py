@@ -1,19 +1,19 @@
-"""What keeps a robust loss from stalling on labels that repeat.
+"""Leaves and splits under the absolute, quantile and Huber losses.
 
-Its gradient tells only on which side of its score a label lies, and a leaf moves to a quantile of
-its residuals. With repeated labels that can stall in two ways, and trees take turns against them.
+The gradient of such a loss tells only on which side of its score a label lies. So each leaf is
+refitted to the exact quantile of its residuals, which takes a few more rounds with the shards.
+Where labels repeat, boosting can then stall in two ways, and the trees take turns against them.
 
-Rows at 10 and at 20 share a leaf, whose lower quantile is 10. Shrunken steps approach 10 and never
-pass it, so the gradients stay equal and no split parts the rows. Even iterations therefore search
-by *graded* gradients, which also tell how far off a label is.
+First, suppose that rows at 10 and at 20 share a leaf whose lower quantile is 10. Shrunken steps
+approach 10 and never pass it, so the gradients stay equal and no split parts the rows. Even
+iterations therefore search by *graded* gradients, which also tell how far off a label is.
 
-Or most labels are 0, and so is the median. A tree then spends its leaves on regions with fewer and
-with more other labels, though each one's median is still 0, and never reaches a segment whose
-median is 50. But a leaf is sure to move if its mean gradient lies far enough from 0. So after a
-tree that was mostly idle, an odd iteration searches with its steps bounded away from 0. Regions
-that fall short of the bound all get the same step, and splitting them gains nothing.
-
-The leaves of a `RobustLoss`: exact quantiles of their residuals, found in a few more rounds.
+Second, suppose that most labels are 0, and so is the median. A tree then spends its leaves on
+regions with fewer and with more other labels, though each one's median is still 0, and never
+reaches a segment whose median is 50. But a leaf is sure to move if its mean gradient lies far
+enough from 0. So after a tree whose leaves mostly stayed idle, an odd iteration searches with its
+steps bounded away from 0. Regions that fall short of the bound all get the same step, and splitting
+them gains nothing.
 """
 
 import math
@@ -30,16 +30,21 @@ from spark_hist_boost.losses.regression import AbsoluteLoss, HuberLoss, Quantile
 from spark_hist_boost.trees.train.problem import Bounds, Problem
 from spark_hist_boost.trees.train.protocol import SUMS, sketch_in, sketch_report
 
-_CAPACITY = 512  # buckets a leaf: three rounds settle a leaf of some millions of rows
+_CAPACITY = 512  # buckets for each leaf: three rounds find a quantile among millions of rows
 _RESIDUALS = "residuals"
 _DEVIATIONS = f"{SUMS}.deviations"
 _WEIGHT_BITS = 62  # whole weights are divided by 2 to this power, so that no product overflows
+
+_IDLE = 0.01  # a leaf is idle if its step is at most this share of the mean loss
 
 
 def refitted(
     loss: RobustLoss, leaves: np.ndarray, hessians: np.ndarray, ask: Callable[[Message], Message]
 ) -> np.ndarray:
-    """Under Huber's loss, Friedman's step: the median, and the mean clipped deviation from it."""
+    """Return each leaf's step: the quantile of its residuals. `ask` queries all shards.
+
+    Under Huber's loss it is Friedman's step: the median, plus the mean clipped deviation from it.
+    """
 
     def sketch_of(places: np.ndarray, ranges: np.ndarray) -> Sketch:
         return sketch_in(ask({"leaves": leaves[places], "ranges": ranges}), _RESIDUALS)
@@ -47,18 +52,17 @@ def refitted(
     steps = find_quantiles(sketch_of, len(leaves), loss.level)
     if isinstance(loss, HuberLoss):
         sums = ask({"leaves": leaves, "centres": steps, "reach": np.array(loss.delta)})
-        weights = (Fraction(max(own, 1), 2**_WEIGHT_BITS) for own in hessians.tolist())
-        listed = zip(sums[_DEVIATIONS], weights, strict=True)
-        steps = steps + [float(from_digits(digits) / weight) for digits, weight in listed]
+        for leaf, digits in enumerate(sums[_DEVIATIONS]):
+            weight = Fraction(max(int(hessians[leaf]), 1), 2**_WEIGHT_BITS)
+            steps[leaf] += float(from_digits(digits) / weight)
     return steps
 
 
 def residual_report(parts: Iterable[tuple[np.ndarray, np.ndarray]], asked: Message) -> Message:
-    """A shard's side. Each part has a leaf's residuals and their whole weights."""
+    """Answer `refitted` for one shard. Each part has a leaf's residuals and integer weights."""
     if "ranges" in asked:
-        return sketch_report(
-            _RESIDUALS, sketch_within(parts, asked["ranges"], _CAPACITY), _CAPACITY
-        )
+        sketch = sketch_within(parts, asked["ranges"], _CAPACITY)
+        return sketch_report(_RESIDUALS, sketch, _CAPACITY)
     reach = float(asked["reach"])
     sums = (
         weighted_sum((residuals - centre).clip(-reach, reach), weights * 2.0**-_WEIGHT_BITS)
@@ -67,26 +71,17 @@ def residual_report(parts: Iterable[tuple[np.ndarray, np.ndarray]], asked: Messa
     return {_DEVIATIONS: np.array([total.digits() for total in sums])}
 
 
-_IDLE = 0.01  # a leaf is idle if its step is at most this share of the mean loss
-
-
 def searched_loss(problem: Problem, iteration: int) -> Loss:
-    """The one by whose gradients this iteration's splits are chosen."""
-    loss = problem.loss
-    return (
-        loss.graded() if isinstance(loss, RobustLoss) and _is_graded(problem, iteration) else loss
-    )
-
-
-def _is_graded(problem: Problem, iteration: int) -> bool:
-    """A forest's trees do not build on each other, so they cannot take turns."""
-    return problem.settings.is_forest or (problem.earlier_iterations + iteration) % 2 == 0
+    """Return the loss whose gradients choose this iteration's splits."""
+    if isinstance(problem.loss, RobustLoss) and _is_graded(problem, iteration):
+        return problem.loss.graded()
+    return problem.loss
 
 
 def bounds_to_try(
     problem: Problem, iteration: int, last_leaves: np.ndarray, mean_loss: float
 ) -> list[Bounds]:
-    """The bounds of the root's search, of which the first that finds a split is used."""
+    """Return bounds on the steps for the root's search. The first that finds a split is used."""
     if not problem.refits_leaves:
         return [problem.step_bounds]
     loss, unbounded = problem.loss, (-math.inf, math.inf)
@@ -99,3 +94,8 @@ def bounds_to_try(
     sure = loss.level * (1 - loss.level) if isinstance(loss, QuantileLoss) else 0.5
     up, down = (sure, math.inf), (-math.inf, -sure)
     return [up, down, unbounded] if iteration % 4 < 2 else [down, up, unbounded]
+
+
+def _is_graded(problem: Problem, iteration: int) -> bool:
+    # A forest's trees do not build on each other, so they cannot take turns.
+    return problem.settings.is_forest or (problem.earlier_iterations + iteration) % 2 == 0

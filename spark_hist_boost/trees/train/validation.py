@@ -1,4 +1,9 @@
-"""Metrics of the validation rows, which stay in their shards, and when they say to stop."""
+"""The metrics of the validation rows, and early stopping.
+
+Validation rows stay in their shards. After each iteration, a shard reports exact sums for each mean
+metric, and a sketch of its scores by class for the areas. Reports merge exactly, so the values are
+the same on any cluster.
+"""
 
 import math
 import sys
@@ -9,75 +14,111 @@ import numpy as np
 
 from spark_hist_boost.collective.message import Message
 from spark_hist_boost.data.labels import Label, LabelMean, refuse_labels
-from spark_hist_boost.data.sketch import sketch_weighted
+from spark_hist_boost.data.sketch import Sketch, sketch_weighted
 from spark_hist_boost.data.stats import DatasetStats, Schema
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.losses.exact import from_digits, weighted_sum
+from spark_hist_boost.losses.exact import from_digits, to_digits, weighted_sum
 from spark_hist_boost.losses.fixed_point import whole_weights
 from spark_hist_boost.losses.loss import Loss, Truth
-from spark_hist_boost.losses.metrics import Area, Mean, Metric
+from spark_hist_boost.losses.metrics import AreaMetric, MeanMetric, Metric
 from spark_hist_boost.trees.train.protocol import SUMS, sketch_in, sketch_report
 from spark_hist_boost.trees.train.settings import TreeSettings
 
 _CAPACITY = 1 << 14  # areas are exact while each class has no more distinct scores than this
 _BY_CLASS = "scores"
-_LEAST_REFERENCE = 0.01  # validationTol is a share of the metric, or of this: as in MLlib
+_LEAST_REFERENCE = 0.01  # as in MLlib, validationTol is a share of the metric or at least of this
 _LARGEST = Fraction(sys.float_info.max)
 
 
 @dataclass(frozen=True)
 class Validation:
+    """The metrics that a fit measures on its validation rows."""
+
     metrics: list[Metric]  # the first decides when to stop
-    weight: Fraction
+    weight: Fraction  # the total of the validation rows
 
     @classmethod
     def of(
         cls, metrics: list[Metric], stats: DatasetStats, schema: Schema, classes: list[Label] | None
     ) -> "Validation | None":
-        """`classes` are those that have outputs."""
+        """Validate the labels for the metrics. Return None if there is no validation column.
+
+        `classes` are the labels that the model has outputs for.
+        """
         if (labels := stats.validation_labels) is None:
             return None
         for metric in metrics:
             if isinstance(labels, LabelMean):
                 user = f"metricName='{metric.name}' on the validation rows"
                 refuse_labels(labels.unusual, metric.refused_labels, schema.label_column, user)
-            elif isinstance(metric, Area):
+            elif isinstance(metric, AreaMetric):
                 _check_two_classes(metric.name, classes or [], sorted(labels.by_label))
         return cls(metrics, labels.weight)
 
     def measure(self, loss: Loss, scores: np.ndarray, truth: Truth) -> Message:
-        """A shard's reports."""
-        reports: Message = {}
+        """Return the report of one shard's validation rows."""
         if not len(truth.labels):
-            return reports
+            return {}
+        reports: Message = {}
         with np.errstate(all="ignore"):
             predictions = loss.predictions(scores)
             for place, metric in enumerate(self.metrics):
-                if isinstance(metric, Mean):
-                    values, weights = metric.terms(predictions, truth)
-                    sums = (weighted_sum(own, weights) for own in (values, np.ones(len(values))))
-                    reports[f"{SUMS}.metric{place}"] = np.array([own.digits() for own in sums])
-        if any(isinstance(metric, Area) for metric in self.metrics):
+                if isinstance(metric, MeanMetric):
+                    given = _likeliest(predictions) if metric.reads == "classes" else predictions
+                    digits = [to_digits(total) for total in metric.sums(given, truth)]
+                    reports[f"{SUMS}.metric{place}"] = np.array(digits)
+        if any(isinstance(metric, AreaMetric) for metric in self.metrics):
             reports |= self._scores_by_class(scores[0], truth)
         return reports
 
     def values(self, result: Message) -> list[float]:
-        """From all shards' reports."""
+        """Return each metric's value, given the merged reports of all shards."""
         values = []
         for place, metric in enumerate(self.metrics):
-            if isinstance(metric, Area):
-                values.append(metric.of(*_curve(result)))
+            if isinstance(metric, AreaMetric):
+                values.append(_area(metric, sketch_in(result, _BY_CLASS)))
             else:
                 total, weight = map(from_digits, result[f"{SUMS}.metric{place}"])
-                values.append(metric.finish(float(max(min(total / weight, _LARGEST), -_LARGEST))))
+                mean = max(min(total / weight, _LARGEST), -_LARGEST)
+                values.append(metric.finish(float(mean)))
         return values
 
     def _scores_by_class(self, scores: np.ndarray, truth: Truth) -> Message:
         given = truth.weights if len(truth.weights) else np.ones(len(scores))
         weights = np.maximum(whole_weights(given, self.weight), 1)
         classes = (np.flatnonzero(truth.labels == label) for label in (0, 1))
-        sketch = sketch_weighted(((scores[own], weights[own]) for own in classes), _CAPACITY)
+        sketch = sketch_weighted(((scores[rows], weights[rows]) for rows in classes), _CAPACITY)
         return sketch_report(_BY_CLASS, sketch, _CAPACITY)
+
+
+@dataclass
+class MetricHistory:
+    """Each metric's values by its name: before any tree, and then after each iteration."""
+
+    values: dict[str, list[float]] = field(default_factory=dict)
+    best_iteration: int | None = None
+
+    def record(
+        self, validation: Validation, settings: TreeSettings, done: int, values: list[float]
+    ) -> None:
+        """Store the values after `done` iterations. An iteration may be recorded again."""
+        for metric, value in zip(validation.metrics, values, strict=True):
+            self.values.setdefault(metric.name, [])[done:] = [value]
+        first = validation.metrics[0]
+        best = self.values[first.name][self.best_iteration or 0]
+        latest = self.values[first.name][done]
+        gain = latest - best if first.larger_is_better else best - latest
+        needed = settings.validation_tol * max(abs(best), _LEAST_REFERENCE)
+        if not done or gain > needed:
+            self.best_iteration = done
+
+    def patience(self, settings: TreeSettings, done: int) -> float:
+        """Return how many more iterations may pass without an improvement."""
+        return (settings.early_stopping_rounds or math.inf) - done + (self.best_iteration or 0)
+
+
+def _likeliest(probabilities: np.ndarray) -> np.ndarray:
+    return probabilities > 0.5 if probabilities.ndim == 1 else probabilities.argmax(axis=1)
 
 
 def _check_two_classes(metric: str, classes: list[Label], held_out: list[Label]) -> None:
@@ -88,35 +129,10 @@ def _check_two_classes(metric: str, classes: list[Label], held_out: list[Label])
         )
 
 
-def _curve(result: Message) -> np.ndarray:
-    """int64 (2, scores): as `Area` takes them. A bucket's rows all count as lying at its middle."""
-    sketch = sketch_in(result, _BY_CLASS)
+def _area(metric: AreaMetric, sketch: Sketch) -> float:
+    """Return the metric of a sketch of scores by class. A bucket's rows all lie at its middle."""
     scores, places = np.unique(-sketch.low / 2 - sketch.high / 2, return_inverse=True)
-    weights = np.zeros((2, len(scores)), np.int64)
-    np.add.at(weights, (sketch.group, places), sketch.rows)
-    return weights
-
-
-@dataclass
-class MetricHistory:
-    """By name: each metric before any tree, and then after each iteration."""
-
-    values: dict[str, list[float]] = field(default_factory=dict)
-    best_iteration: int | None = None
-
-    def record(
-        self, validation: Validation, settings: TreeSettings, done: int, values: list[float]
-    ) -> None:
-        """It may be told of the same iteration twice."""
-        for metric, value in zip(validation.metrics, values, strict=True):
-            self.values.setdefault(metric.name, [])[done:] = [value]
-        first = validation.metrics[0]
-        own, sign = self.values[first.name], 1 if first.larger_is_better else -1
-        best = own[self.best_iteration or 0]
-        needed = settings.validation_tol * max(abs(best), _LEAST_REFERENCE)
-        if not done or sign * (own[done] - best) > needed:
-            self.best_iteration = done
-
-    def patience(self, settings: TreeSettings, done: int) -> float:
-        """How many more iterations may pass without a better one."""
-        return (settings.early_stopping_rounds or math.inf) - done + (self.best_iteration or 0)
+    by_class = np.zeros((2, len(scores)), np.int64)
+    np.add.at(by_class, (sketch.group, places), sketch.rows)
+    values, weights = metric.terms(by_class, by_class.cumsum(axis=1), by_class[1].sum())
+    return float(weighted_sum(values, weights / weights.sum()).total())

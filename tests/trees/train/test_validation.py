@@ -18,7 +18,7 @@ HELD_OUT, WEIGHTS = np.arange(2000) % 4 == 0, np.arange(2000) % 7 / 3 + 0.1
 
 
 def last_values(fitted):
-    return {name: own[-1] for name, own in fitted.learner.metric_history.values.items()}
+    return {name: values[-1] for name, values in fitted.learner.metric_history.values.items()}
 
 
 def test_binary_metrics_equal_scikit_learns():
@@ -68,8 +68,8 @@ def test_a_class_that_only_validation_rows_have_is_always_missed():
     chosen = [CLASS_METRICS["logloss"], CLASS_METRICS["error"]]
     fitted = fit(x, y, classify=True, held_out=HELD_OUT, metrics=chosen, max_iter=3)
     shares, y = softmax(fitted.scores(x[HELD_OUT]))[0].T, y[HELD_OUT].astype(int)
-    own = np.append(np.finfo(float).eps, shares[np.arange(1, len(y)), y[1:]])
-    expected = {"logloss": -np.log(own).mean(), "error": np.mean(shares.argmax(axis=1) != y)}
+    of_label = np.append(np.finfo(float).eps, shares[np.arange(1, len(y)), y[1:]])
+    expected = {"logloss": -np.log(of_label).mean(), "error": np.mean(shares.argmax(axis=1) != y)}
     assert last_values(fitted) == pytest.approx(expected)
 
 
@@ -90,10 +90,8 @@ def test_regression_metrics_equal_scikit_learns():
         max_iter=5,
         transport=THREE,
     )
-    pair, weighted = (
-        (y[HELD_OUT], np.exp(fitted.scores(x[HELD_OUT])[0])),
-        {"sample_weight": WEIGHTS[HELD_OUT]},
-    )
+    pair = y[HELD_OUT], np.exp(fitted.scores(x[HELD_OUT])[0])
+    weighted = {"sample_weight": WEIGHTS[HELD_OUT]}
     expected = {
         "rmse": metrics.root_mean_squared_error(*pair, **weighted),
         "mae": metrics.mean_absolute_error(*pair, **weighted),
@@ -122,10 +120,9 @@ def test_ndcg_equals_scikit_learns():
         max_leaves=4,
         transport=THREE,
     )
-    gains, scores = (own[1500:-20].reshape(-1, 20) for own in (2**y - 1, fitted.scores(x)[0]))
-    expected = (
-        24 * metrics.ndcg_score(gains, scores, k=5) + 1
-    ) / 25  # the last has nothing to gain
+    gains, scores = (a[1500:-20].reshape(-1, 20) for a in (2**y - 1, fitted.scores(x)[0]))
+    # The last query has nothing to gain, so it counts as 1.
+    expected = (24 * metrics.ndcg_score(gains, scores, k=5) + 1) / 25
     assert last_values(fitted) == pytest.approx({"ndcg@5": expected})
 
 
@@ -151,10 +148,8 @@ def test_early_stopping_keeps_the_best_iteration(mode):
     x, y = sample()
     train = partial(fit, x, y, held_out=HELD_OUT, metrics=RMSE, **mode)
     stopped = train(early_stopping_rounds=3)
-    values, best = (
-        stopped.learner.metric_history.values["rmse"],
-        stopped.learner.metric_history.best_iteration,
-    )
+    values = stopped.learner.metric_history.values["rmse"]
+    best = stopped.learner.metric_history.best_iteration
     assert best == np.argmin(values) == len(values) - 4 < 90
     assert stopped.trees.equals(train(max_iter=best).trees)
     expected = metrics.root_mean_squared_error(y[HELD_OUT], stopped.scores(x[HELD_OUT])[0])
