@@ -46,9 +46,10 @@ def public_data():
 
 @pytest.fixture(scope="module", autouse=True)
 def _session_restored():
-    """A job that runs in this process changes the shared session's conf.
+    """Undo what a test file leaves in the shared session.
 
-    And a test's `localCheckpoint` stays cached until the JVM happens to collect it.
+    A job that runs in this process changes the session's conf, and a test's `localCheckpoint` stays
+    cached until the JVM happens to collect it.
     """
     yield
     sql = sys.modules.get("pyspark.sql")

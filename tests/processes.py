@@ -9,7 +9,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def run(*command, cwd=ROOT, code=0, **variables):
-    """Returns what it printed."""
+    """Run a command, check its exit code, and return what it printed."""
     path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     done = subprocess.run(
         list(map(str, command)),
@@ -27,7 +27,7 @@ def run(*command, cwd=ROOT, code=0, **variables):
 
 
 def run_apart(function, *arguments, **options):
-    """The arguments are plain values."""
+    """Call a function in a new process. Its arguments must be plain values."""
     name = function.__name__
     code = f"from {function.__module__} import {name}; {name}(*{arguments!r})"
     return run(sys.executable, "-c", code, **options)

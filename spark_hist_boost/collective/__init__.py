@@ -1,1 +1,1 @@
-"""The roles in a training round, the driver loop and the in-process transport."""
+"""Distributed training without Spark: its roles, the driver loop, and how workers communicate."""

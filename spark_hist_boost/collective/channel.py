@@ -20,11 +20,29 @@ _LENGTH_BYTES = 8
 _LONGEST_FRAME = 1 << 34
 _BEATS_IN_A_TIMEOUT = 5
 POLL_SECONDS = 0.1
-_PARTS_AT_ONCE = 512  # within every system's limit
+_PARTS_AT_ONCE = 512  # buffers in one write, which is within every system's limit
+
+
+class Heartbeat:
+    """A thread that shows this process to be alive, by calling `beat` five times in a timeout."""
+
+    def __init__(self, beat: Callable[[], object], timeout: float) -> None:
+        def run() -> None:
+            with suppress(OSError):  # The listener is gone, which the next message will reveal.
+                while not self._stopped.wait(timeout / _BEATS_IN_A_TIMEOUT):
+                    beat()
+
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=run, daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._stopped.set()
+        self._thread.join()
 
 
 class Channel:
-    """Every failure is an OSError: a closed or silent peer, and a malformed frame too."""
+    """A connection on which every failure is an OSError, also a silent peer or a bad frame."""
 
     def __init__(self, connection: socket.socket, timeout: float) -> None:
         connection.settimeout(timeout)
@@ -32,10 +50,9 @@ class Channel:
         self._connection = connection
         self._sending = threading.Lock()
         self._checking = threading.Lock()
-        self._timeout, self._heard = timeout, time.monotonic()
-        self._closed = threading.Event()
-        self._heart = threading.Thread(target=self._beat, args=(timeout,), daemon=True)
-        self._heart.start()
+        self._timeout, self._last_heard = timeout, time.monotonic()
+        self._closed = False
+        self._heartbeat = Heartbeat(lambda: self._send([memoryview(bytes(_LENGTH_BYTES))]), timeout)
 
     def fileno(self) -> int:
         return self._connection.fileno()
@@ -47,25 +64,25 @@ class Channel:
     def send(self, message: Message) -> None:
         self._send(_frame(message))
 
-    def post(self, message: Message, threads: Executor) -> Future | None:
-        """Send what the socket takes at once. A thread waits with the rest, however long."""
+    def start_send(self, message: Message, threads: Executor) -> Future | None:
+        """Send what the socket takes at once, and leave any rest to one of the `threads`."""
         parts = _frame(message)
         with ExitStack() as held:
             held.enter_context(self._sending)
             with suppress(BlockingIOError):
-                parts = _after(parts, os.writev(self.fileno(), parts[:_PARTS_AT_ONCE]))
+                parts = _unsent(parts, os.writev(self.fileno(), parts[:_PARTS_AT_ONCE]))
             return threads.submit(self._finish, parts, held.pop_all()) if parts else None
 
     def _finish(self, parts: list[memoryview], held: ExitStack) -> None:
         with held:
             while parts:
-                with suppress(TimeoutError):  # the peer is busy; `close` ends the wait
+                with suppress(TimeoutError):  # The peer is busy; `close` ends the wait.
                     parts = self._write(parts)
 
     def read_frame(self) -> Message | None:
-        """None for a heartbeat."""
+        """Return the next frame's message, or None for a heartbeat."""
         length = int.from_bytes(self._read(_LENGTH_BYTES).tobytes(), "little")
-        self._heard = time.monotonic()
+        self._last_heard = time.monotonic()
         if length > _LONGEST_FRAME:
             raise ConnectionError(f"the peer announced a message of {length:,} bytes")
         try:
@@ -79,28 +96,23 @@ class Channel:
         return message
 
     def check(self) -> None:
-        """Raise if the peer is gone or silent. For any thread, while no message is due."""
+        """Raise if the peer is gone or silent. Any thread may call it while no message is due."""
         with self._checking, selectors.PollSelector() as selector:
-            if self._closed.is_set():
+            if self._closed:
                 raise ConnectionAbortedError("the connection is closed")
             selector.register(self, selectors.EVENT_READ)
             while selector.select(0):
                 if self.read_frame() is not None:
                     raise ConnectionError("the peer sent a message out of turn")
-            if time.monotonic() - self._heard > self._timeout:
+            if time.monotonic() - self._last_heard > self._timeout:
                 raise TimeoutError(f"it was silent for {self._timeout:g} s")
 
     def close(self) -> None:
-        self._closed.set()
+        self._closed = True
         with suppress(OSError):
-            self._connection.shutdown(socket.SHUT_RDWR)  # wakes a heartbeat that is stuck in send
-        self._heart.join()
+            self._connection.shutdown(socket.SHUT_RDWR)  # This wakes a heartbeat stuck in send.
+        self._heartbeat.close()
         self._connection.close()
-
-    def _beat(self, timeout: float) -> None:
-        with suppress(OSError):  # whoever uses the channel next will find out
-            while not self._closed.wait(timeout / _BEATS_IN_A_TIMEOUT):
-                self._send([memoryview(bytes(_LENGTH_BYTES))])
 
     def _send(self, parts: list[memoryview]) -> None:
         with self._sending:
@@ -108,8 +120,8 @@ class Channel:
                 parts = self._write(parts)
 
     def _write(self, parts: list[memoryview]) -> list[memoryview]:
-        """Returns what is left. `sendall` would apply the timeout to the whole, however large."""
-        return _after(parts, self._connection.sendmsg(parts[:_PARTS_AT_ONCE]))
+        """Send some bytes and return the rest. `sendall` would time out on a large message."""
+        return _unsent(parts, self._connection.sendmsg(parts[:_PARTS_AT_ONCE]))
 
     def _read(self, length: int) -> np.ndarray:
         buffer = np.empty(length, np.uint8)
@@ -121,32 +133,18 @@ class Channel:
         return buffer
 
 
-def _frame(message: Message) -> list[memoryview]:
-    parts = encode(message)
-    length = sum(part.nbytes for part in parts)
-    return [memoryview(length.to_bytes(_LENGTH_BYTES, "little")), *parts]
-
-
-def _after(parts: list[memoryview], sent: int) -> list[memoryview]:
-    for place, part in enumerate(parts):
-        if sent < part.nbytes:
-            return [part[sent:], *parts[place + 1 :]]
-        sent -= part.nbytes
-    return []
-
-
 def send_to_each(channels: Sequence[Channel], message: Message) -> None:
-    """Encodes it once."""
+    """Send a message on every channel, encoding it only once."""
     parts = _frame(message)
     for channel in channels:
         channel._send(parts)
 
 
-def one_from_each(
+def receive_from_each(
     channels: Sequence[Channel], timeout: float, check: Callable[[], None] = lambda: None
 ) -> Iterator[Message]:
     """Read messages as they arrive, and yield them in order. `check` may raise to stop waiting."""
-    heard = dict.fromkeys(channels, time.monotonic())  # of those still awaited
+    heard = dict.fromkeys(channels, time.monotonic())  # only those still awaited
     arrived: dict[Channel, Message] = {}
     with selectors.PollSelector() as selector:
         for channel in channels:
@@ -164,3 +162,17 @@ def one_from_each(
                 if polled - min(heard.values(), default=polled) > timeout:
                     raise TimeoutError(f"it was silent for {timeout:g} s")
             yield arrived.pop(channel)
+
+
+def _frame(message: Message) -> list[memoryview]:
+    parts = encode(message)
+    length = sum(part.nbytes for part in parts)
+    return [memoryview(length.to_bytes(_LENGTH_BYTES, "little")), *parts]
+
+
+def _unsent(parts: list[memoryview], sent: int) -> list[memoryview]:
+    for place, part in enumerate(parts):
+        if sent < part.nbytes:
+            return [part[sent:], *parts[place + 1 :]]
+        sent -= part.nbytes
+    return []

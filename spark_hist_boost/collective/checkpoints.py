@@ -1,6 +1,6 @@
-"""A learner's state in files, from which the same call goes on after the driver is lost.
+"""Checkpoints: a learner's state in files, from which a fit resumes after the driver is lost.
 
-A file is a digest of the rest, and then an encoded message: `about` (JSON) and `state.*`. Two files
+A file holds a SHA-256 digest, and then an encoded message: `about` (JSON) and `state.*`. Two files
 are written in turn, so that one is whole whenever the driver dies.
 """
 
@@ -26,11 +26,11 @@ from spark_hist_boost.progress import Progress, logger
 FORMAT_VERSION = 2
 FILE_NAMES = ("checkpoint-a", "checkpoint-b")
 _DIGEST_BYTES = 32
-_OPENING, _OPENING_AT = b'[["about"', _DIGEST_BYTES + 8  # of the message's header
+_MAGIC, _MAGIC_AT = b'[["about"', _DIGEST_BYTES + 8  # how the message's header begins, and where
 
 
 class File(Protocol):
-    """Its failures are OSErrors."""
+    """A path on any file system. Its failures are OSErrors."""
 
     def read_bytes(self) -> bytes: ...
 
@@ -40,21 +40,23 @@ class File(Protocol):
 
 
 class Checkpoints:
+    """One fit's checkpoints. `identity` holds all that decides the model, as JSON values."""
+
     def __init__(self, files: Sequence[File], interval: int, identity: dict[str, Any]) -> None:
-        """`identity` has, as JSON values, all that decides the model: the rows and the params."""
-        self._files, self._interval = list(files), interval  # the next to be written comes first
-        self._identity, self._done = from_json(as_json(identity)), 0
+        self._files = list(files)  # The next to be written comes first.
+        self._identity = from_json(as_json(identity))
+        self._interval, self._done = interval, 0
 
     @contextmanager
     def resuming(self, learner: Learner) -> Iterator[None]:
-        """The files are removed once the fit has finished."""
+        """Resume the learner from the newest checkpoint, and remove the files if the fit ends."""
         whole = [(found, file) for file in self._files if (found := _read(file))]
         if whole:
-            (about, state), file = max(whole, key=lambda each: each[0][0]["done"])
+            (about, state), file = max(whole, key=lambda entry: entry[0][0]["done"])
             self._check(about, file)
             learner.resume(state)
             self._done = about["done"]
-            self._files.sort(key=lambda each: each is file)
+            self._files.sort(key=lambda other: other is file)
             logger.info("Going on from %s, after %d iterations", file, self._done)
         try:
             self._files[0].write_bytes(b"")
@@ -69,6 +71,7 @@ class Checkpoints:
         return self._done + self._interval <= progress.done < progress.total
 
     def save(self, done: int, state: Message) -> None:
+        """Write the state after `done` iterations. A failure only logs a warning."""
         about = {"formatVersion": FORMAT_VERSION, "done": done, "identity": self._identity}
         content = b"".join(message.encode({"about": as_json(about)} | with_prefix("state", state)))
         self._done = done
@@ -90,7 +93,7 @@ class Checkpoints:
 
 
 def _read(file: File) -> tuple[dict[str, Any], Message] | None:
-    """None if it is absent or not whole. Any other failure must not cost the checkpoint."""
+    """Return None if the file is absent or torn. Other failures raise, so that it is kept."""
     try:
         content = np.frombuffer(file.read_bytes(), np.uint8)
     except FileNotFoundError:
@@ -99,7 +102,7 @@ def _read(file: File) -> tuple[dict[str, Any], Message] | None:
         raise InputError(f"checkpointDir cannot be read: {error}") from None
     digest, rest = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:].copy()
     if hashlib.sha256(rest.data).digest() != digest.tobytes():
-        if not _could_be_torn(content[: _OPENING_AT + len(_OPENING)].tobytes()):
+        if not _could_be_torn(content[: _MAGIC_AT + len(_MAGIC)].tobytes()):
             raise InputError(f"{file} is no checkpoint. Move it, or set another checkpointDir.")
         return None
     decoded = message.decode(rest)
@@ -107,7 +110,7 @@ def _read(file: File) -> tuple[dict[str, Any], Message] | None:
 
 
 def _could_be_torn(start: bytes) -> bool:
-    """Whether a file begins as a checkpoint does, or with the zeros that a crash can leave."""
+    """Return whether a file begins as a checkpoint does, or with the zeros that a crash leaves."""
     start = start.rstrip(b"\0")
     is_text = bool(start) and start[:_DIGEST_BYTES].isascii()
-    return not is_text and _OPENING.startswith(start[_OPENING_AT:])
+    return not is_text and _MAGIC.startswith(start[_MAGIC_AT:])

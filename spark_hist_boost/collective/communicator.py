@@ -1,14 +1,13 @@
-"""How workers that run the same loop exchange their sums.
+"""The communicator, through which workers that run the same loop exchange their sums.
 
-The workers of a host, threads and tasks alike, map one file that lies in memory, and meet at
-barriers in it. The first of them is the *leader*, which alone talks to other hosts (`network.py`).
-All workers must make the same calls in the same order.
+Within a host, all workers (threads and tasks alike) map one in-memory file and meet at barriers in
+it. The first of them is the *leader*, which alone talks to other hosts. All workers must make the
+same calls in the same order.
 
-Collectives between hosts, in a number of steps that is logarithmic in the hosts.
-
-The *core* is the first hosts, as many as the largest power of two allows. Each of the others hands
-its message to a partner in the core. Within the core, hosts pair up by one bit of their numbers
-after another: recursive doubling for `allreduce`, and recursive halving for `reduce_scatter`.
+Between hosts, a collective takes a number of steps that is logarithmic in the hosts. The *core* is
+the first hosts, as many as the largest power of two allows. Each other host sends its message to a
+partner in the core. Within the core, hosts pair up by one bit of their numbers after another:
+recursive doubling for `allreduce`, and recursive halving for `reduce_scatter`.
 """
 
 import math
@@ -28,98 +27,11 @@ from spark_hist_boost.collective.message import Merge, Message, decode, encode, 
 from spark_hist_boost.compiled import helper, load_acquire, store_release
 from spark_hist_boost.steps import AGAIN, GO_ON, Step, bind
 
-# Sends these messages, by receiver, while it waits for one from each of these senders.
-Swap = Callable[[dict[int, Message], Iterable[int]], dict[int, Message]]
+# It sends messages, given by receiver, while it waits for one message from each of the senders.
+SendReceive = Callable[[dict[int, Message], Iterable[int]], dict[int, Message]]
 
-_NARROWED_FROM = 256  # rows
-_LANE = "#"
-
-
-def core_of(hosts: int) -> int:
-    return 1 << hosts.bit_length() - 1
-
-
-def partners(host: int, hosts: int) -> list[int]:
-    """All that this host ever talks to."""
-    core = core_of(hosts)
-    within = [host ^ (1 << bit) for bit in range(core.bit_length() - 1)] * (host < core)
-    return within + [host ^ core] * (host ^ core < hosts)
-
-
-class Network:
-    def __init__(self, host: int, hosts: int, swap: Swap) -> None:
-        self._host, self._swap, self.core = host, swap, core_of(hosts)
-        self._within = [other for other in partners(host, hosts) if other ^ host < self.core]
-        self._across = host ^ self.core if host ^ self.core < hosts else None
-        self.bytes_sent = 0
-
-    def allreduce(self, message: Message, merge: Merge) -> Message:
-        """`merge` must not depend on the order of the messages."""
-        if self._across is not None:
-            if self._host >= self.core:
-                return self._exchange(self._across, message)
-            message = merge(message, self._exchange(self._across, None))
-        for partner in self._within:
-            message = merge(message, self._exchange(partner, message))
-        if self._across is not None:
-            self._send(self._across, message)
-        return message
-
-    def reduce_scatter(
-        self, part: Callable[[int, int], Message], add: Callable[[int, int, Message], None]
-    ) -> None:
-        """Leaves each host of the core with the sum of its own share.
-
-        `part` gives this host's sums so far for a range of the core's shares, and `add` adds a
-        partner's to them. A host sends each share once at most.
-        """
-        first, stop = 0, self.core
-        if self._across is not None:
-            if self._host >= self.core:
-                return self._send(self._across, part(first, stop))
-            add(first, stop, self._exchange(self._across, None))
-        for partner in reversed(self._within):
-            halves = (first, (first + stop) // 2), ((first + stop) // 2, stop)
-            (first, stop), given = halves if self._host < partner else halves[::-1]
-            add(first, stop, self._exchange(partner, part(*given)))
-
-    def _send(self, partner: int, message: Message) -> None:
-        self._swap(self._outgoing(partner, message), [])
-
-    def _exchange(self, partner: int, message: Message | None) -> Message:
-        outgoing = {} if message is None else self._outgoing(partner, message)
-        return widened(self._swap(outgoing, [partner])[partner])
-
-    def _outgoing(self, partner: int, message: Message) -> dict[int, Message]:
-        message = narrowed(message)
-        self.bytes_sent += size_of(message)
-        return {partner: message}
-
-
-def narrowed(message: Message) -> Message:
-    """Each column of a long int64 table, such as a histogram, in the fewest bytes that hold it."""
-    out = {}
-    for name, array in message.items():
-        is_table = array.dtype == np.int64 and array.ndim == 2 and array.size
-        if not is_table or len(array) < _NARROWED_FROM:
-            out[name] = array
-            continue
-        for lane, values in enumerate(array.T.copy()):
-            furthest = min(int(values.min()), -int(values.max()) - 1)
-            out[f"{name}{_LANE}{lane}"] = values.astype(np.min_scalar_type(furthest), copy=False)
-    return out
-
-
-def widened(message: Message) -> Message:
-    lanes: dict[str, list[np.ndarray]] = {}
-    for name, array in message.items():
-        lanes.setdefault(name.partition(_LANE)[0], []).append(array)
-    return {
-        name: message[name] if name in message else np.stack(own, axis=1, dtype=np.int64)
-        for name, own in lanes.items()
-    }
-
-
+_NARROWED_FROM = 256  # the fewest rows of a table that is sent in narrow integers
+_LANE = "#"  # It separates a table's name from the number of one of its columns.
 # A worker's control words fill two cache lines, so that no other worker's share one with them.
 _ARRIVALS, _IS_WAITING, _LENGTH, _RESULT_LENGTH, _CONTROL_WORDS = 0, 8, 9, 10, 16
 # A waiting worker first offers its CPU to others, for longer than a sleeper takes to wake. It then
@@ -127,31 +39,14 @@ _ARRIVALS, _IS_WAITING, _LENGTH, _RESULT_LENGTH, _CONTROL_WORDS = 0, 8, 9, 10, 1
 # whether the peers are still alive.
 _YIELDS, _SLEEPS, _SLEEP_MICROSECONDS = 1500, 1000, 50
 _LEAST_BOX_BYTES = 1 << 16
-_NO_RESERVE = 0x4000 * (sys.platform == "linux")  # MAP_NORESERVE, which Python 3.11 does not name
+_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # Python 3.11 does not name it.
 
 _yield_cpu = types.ExternalFunction("sched_yield", types.int32())
 _sleep = types.ExternalFunction("usleep", types.int32(types.uint32))
 
 
-def memory_file(name: str) -> BinaryIO:
-    """It has no path and lies on no disk, so it goes when the last process closes it."""
-    if hasattr(os, "memfd_create"):
-        return open(os.memfd_create(name), "r+b", buffering=0)
-    return tempfile.TemporaryFile(buffering=0)  # macOS
-
-
-def reserved(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """Private zeros for a worst case. Unlike NumPy's, they may exceed the machine's memory."""
-    size = max(math.prod(shape) * np.dtype(dtype).itemsize, 1)
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
-    if sys.platform == "linux":
-        with suppress(OSError):  # the kernel may have no huge pages
-            memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.ndarray(shape, dtype, memory)
-
-
 class Team(NamedTuple):
-    """A worker's place among all."""
+    """A worker's position among all workers."""
 
     rank: int = 0  # within its host
     size: int = 1  # the workers of its host
@@ -162,20 +57,21 @@ class Team(NamedTuple):
 
 
 class Communicator:
+    """One worker's end of the collectives. `check` raises an OSError once some worker is lost."""
+
     def __init__(
-        self, team: Team, memory: BinaryIO, network: Network, check: Callable[[], None]
+        self, team: Team, memory: BinaryIO, network: "Network", check: Callable[[], None]
     ) -> None:
-        """`check` raises an OSError once a wait is in vain, because some worker is lost."""
         self.team, self.network = team, network
         self._memory, self._used = memory, 0
         self._control = self.shared((_CONTROL_WORDS,), np.int64)
-        self._boxes = {own: self.shared((0,), np.uint8) for own in (_LENGTH, _RESULT_LENGTH)}
+        self._boxes = {box: self.shared((0,), np.uint8) for box in (_LENGTH, _RESULT_LENGTH)}
         barrier = bind(_barrier, self._control, team.rank)
         barrier.meanwhile = check
-        self.barrier: list[Step] = [barrier] * (team.size > 1)
+        self.barrier: list[Step] = [barrier] if team.size > 1 else []
 
     def shared(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-        """Zeros that all workers of the host see, with a first axis that has a place for each."""
+        """Return zeros of shape (team.size, *shape), which all workers of the host see."""
         shape = self.team.size, *shape
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if self.team.size == 1 or not size:
@@ -187,25 +83,28 @@ class Communicator:
         return np.ndarray(shape, dtype, mmap.mmap(self._memory.fileno(), size, offset=start))
 
     def on_leader(self, step: Step) -> list[Step]:
-        """The others wait for it."""
-        return [step] * (self.team.rank == 0) + self.barrier
+        """Return the steps by which the leader runs `step` while the others wait."""
+        return [step, *self.barrier] if self.team.rank == 0 else list(self.barrier)
 
     def allreduce(self, message: Message, merge: Merge) -> Message:
-        """Every worker gets the merge of all workers' messages."""
+        """Return the merge of all workers' messages."""
         if self.team.size == 1:
             return self.network.allreduce(message, merge)
         if self.team.rank:
-            self._post(message, _LENGTH)
-            self._post(None, _RESULT_LENGTH)
+            self._publish(message, _LENGTH)
+            self._publish(None, _RESULT_LENGTH)
             return self._read(0, _RESULT_LENGTH)
-        self._post(None, _LENGTH)
+        self._publish(None, _LENGTH)
         others = (self._read(rank, _LENGTH) for rank in range(1, self.team.size))
         message = self.network.allreduce(reduce(merge, others, message), merge)
-        self._post(message, _RESULT_LENGTH)
+        self._publish(message, _RESULT_LENGTH)
         return message
 
-    def _post(self, message: Message | None, box: int) -> None:
-        """The two boxes take turns, so each is read before it is written again."""
+    def _publish(self, message: Message | None, box: int) -> None:
+        """Write a message to shared memory, and wait until all workers of the host have.
+
+        One box holds the inputs and one the result, so each is read before it is written again.
+        """
         content = np.frombuffer(b"" if message is None else b"".join(encode(message)), np.uint8)
         self._control[self.team.rank, box] = len(content)
         while True:
@@ -220,16 +119,121 @@ class Communicator:
         return decode(self._boxes[box][rank, : self._control[rank, box]].copy())
 
 
+class Network:
+    """The collectives between hosts, as one host's leader runs them."""
+
+    def __init__(self, host: int, hosts: int, send_receive: SendReceive) -> None:
+        self._host, self._send_receive = host, send_receive
+        self.core = _core_size(hosts)
+        self._within = [other for other in partners(host, hosts) if other ^ host < self.core]
+        self._across = host ^ self.core if host ^ self.core < hosts else None
+        self.bytes_sent = 0
+
+    def allreduce(self, message: Message, merge: Merge) -> Message:
+        """Return the merge of all hosts' messages. `merge` must not depend on their order."""
+        if self._across is not None:
+            if self._host >= self.core:
+                return self._exchange(self._across, message)
+            message = merge(message, self._exchange(self._across, None))
+        for partner in self._within:
+            message = merge(message, self._exchange(partner, message))
+        if self._across is not None:
+            self._send(self._across, message)
+        return message
+
+    def reduce_scatter(
+        self, part: Callable[[int, int], Message], add: Callable[[int, int, Message], None]
+    ) -> None:
+        """Leave each host of the core with the sum of its own share.
+
+        `part` gives this host's sums so far for a range of the core's shares, and `add` adds a
+        partner's to them. A host sends each share once at most.
+        """
+        first, stop = 0, self.core
+        if self._across is not None:
+            if self._host >= self.core:
+                return self._send(self._across, part(first, stop))
+            add(first, stop, self._exchange(self._across, None))
+        for partner in reversed(self._within):
+            lower, upper = (first, (first + stop) // 2), ((first + stop) // 2, stop)
+            (first, stop), given = (lower, upper) if self._host < partner else (upper, lower)
+            add(first, stop, self._exchange(partner, part(*given)))
+
+    def _send(self, partner: int, message: Message) -> None:
+        self._send_receive(self._outgoing(partner, message), [])
+
+    def _exchange(self, partner: int, message: Message | None) -> Message:
+        outgoing = {} if message is None else self._outgoing(partner, message)
+        return _widened(self._send_receive(outgoing, [partner])[partner])
+
+    def _outgoing(self, partner: int, message: Message) -> dict[int, Message]:
+        message = _narrowed(message)
+        self.bytes_sent += size_of(message)
+        return {partner: message}
+
+
+def partners(host: int, hosts: int) -> list[int]:
+    """Return all hosts that this one ever talks to."""
+    core = _core_size(hosts)
+    within = [host ^ (1 << bit) for bit in range(core.bit_length() - 1)] if host < core else []
+    return [*within, host ^ core] if host ^ core < hosts else within
+
+
+def memory_file(name: str) -> BinaryIO:
+    """Open a file that has no path and lies in memory. It goes when its last user closes it."""
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create(name), "r+b", buffering=0)
+    return tempfile.TemporaryFile(buffering=0)  # macOS
+
+
+def reserved(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Return zeros sized for a worst case. Unlike NumPy's, they may exceed the machine's RAM."""
+    size = max(math.prod(shape) * np.dtype(dtype).itemsize, 1)
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    if sys.platform == "linux":
+        with suppress(OSError):  # The kernel may have no huge pages.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.ndarray(shape, dtype, memory)
+
+
+def _core_size(hosts: int) -> int:
+    return 1 << (hosts.bit_length() - 1)
+
+
+def _narrowed(message: Message) -> Message:
+    """Cast each column of a long int64 table, such as a histogram, to the narrowest integers."""
+    out = {}
+    for name, array in message.items():
+        is_table = array.dtype == np.int64 and array.ndim == 2 and array.size
+        if not is_table or len(array) < _NARROWED_FROM:
+            out[name] = array
+            continue
+        for lane, values in enumerate(array.T.copy()):
+            furthest = min(int(values.min()), -int(values.max()) - 1)
+            out[f"{name}{_LANE}{lane}"] = values.astype(np.min_scalar_type(furthest), copy=False)
+    return out
+
+
+def _widened(message: Message) -> Message:
+    lanes: dict[str, list[np.ndarray]] = {}
+    for name, array in message.items():
+        lanes.setdefault(name.partition(_LANE)[0], []).append(array)
+    return {
+        name: message[name] if name in message else np.stack(columns, axis=1, dtype=np.int64)
+        for name, columns in lanes.items()
+    }
+
+
 @helper
 def _barrier(control: np.ndarray, rank: int) -> int:
-    """Waits until every worker has arrived as often as this one."""
-    own = control[rank]
-    if not own[_IS_WAITING]:
-        own[_IS_WAITING] = 1
-        store_release(own, _ARRIVALS, own[_ARRIVALS] + 1)
+    """Wait until every worker has arrived as often as this one. `control` has a row a worker."""
+    words = control[rank]
+    if not words[_IS_WAITING]:
+        words[_IS_WAITING] = 1
+        store_release(words, _ARRIVALS, words[_ARRIVALS] + 1)
     pauses = 0
     for peer in range(len(control)):
-        while load_acquire(control[peer], _ARRIVALS) < own[_ARRIVALS]:
+        while load_acquire(control[peer], _ARRIVALS) < words[_ARRIVALS]:
             pauses += 1
             if pauses > _YIELDS + _SLEEPS:
                 return AGAIN
@@ -237,5 +241,5 @@ def _barrier(control: np.ndarray, rank: int) -> int:
                 _sleep(np.uint32(_SLEEP_MICROSECONDS))
             else:
                 _yield_cpu()
-    own[_IS_WAITING] = 0
+    words[_IS_WAITING] = 0
     return GO_ON

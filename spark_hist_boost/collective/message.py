@@ -1,4 +1,4 @@
-"""What travels in a round: named arrays of numbers, and their pickle-free form as bytes.
+"""Messages are named arrays of numbers. They are encoded without pickle, as follows.
 
     header length (8 bytes) | header: JSON [[name, dtype, shape], ...] | each array's bytes
 
@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 Message = dict[str, np.ndarray]
-Merge = Callable[[Message, Message], Message]  # it may consume both
+Merge = Callable[[Message, Message], Message]  # It may consume both.
 
 _WORD = 8
-_COPIED_BYTES = 1 << 14  # below this, a copy is cheaper than a part of its own
+_COPIED_BYTES = 1 << 14  # Below this, a copy is cheaper than a part of its own.
 _CODES = {
     np.dtype(code): np.dtype(code).str
     for code in ["?", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f4", "f8"]
@@ -29,8 +29,8 @@ def size_of(message: Message) -> int:
 
 def add_into(total: Message, other: Message) -> Message:
     """Merge two answers that hold sums. `total` is consumed."""
-    if layout_of(total) != layout_of(other):
-        raise ValueError(f"answers differ in shape: {layout_of(total)} and {layout_of(other)}")
+    if _layout(total) != _layout(other):
+        raise ValueError(f"answers differ in shape: {_layout(total)} and {_layout(other)}")
     for name, array in total.items():
         array += other[name]
     return total
@@ -42,12 +42,13 @@ def with_prefix(prefix: str, message: Message) -> Message:
 
 
 def under_prefix(prefix: str, message: Message) -> Message:
+    """Return the message that `with_prefix` put inside this one."""
     start = f"{prefix}."
     return {name[len(start) :]: array for name, array in message.items() if name.startswith(start)}
 
 
 def as_json(value: Any) -> np.ndarray:
-    """Plain Python values, as an array of a message."""
+    """Encode plain Python values as an array for a message."""
     return np.frombuffer(json.dumps(value, default=np.generic.item).encode(), np.uint8)
 
 
@@ -63,13 +64,9 @@ def from_text(array: np.ndarray) -> str:
     return array.tobytes().decode(errors="replace")
 
 
-def layout_of(message: Message) -> list[tuple[str, str, tuple[int, ...]]]:
-    return [(name, _CODES[array.dtype], array.shape) for name, array in message.items()]
-
-
 def encode(message: Message) -> list[memoryview]:
-    """The parts to write one after another. Small arrays are joined; large ones are not copied."""
-    header = json.dumps(layout_of(message)).encode()
+    """Return the buffers to write in turn. Small arrays are joined; large ones are not copied."""
+    header = json.dumps(_layout(message)).encode()
     joined = bytearray(len(header).to_bytes(_WORD, "little") + header + bytes(-len(header) % _WORD))
     parts = []
     for array in message.values():
@@ -88,7 +85,7 @@ def decode(buffer: np.ndarray) -> Message:
     message: Message = {}
     try:
         for name, code, shape in json.loads(buffer[_WORD:end].tobytes()):
-            if code not in _DTYPES or -1 in shape:  # NumPy refuses other negative lengths
+            if code not in _DTYPES or -1 in shape:  # NumPy refuses other negative lengths.
                 raise ValueError(f"no array has type {code} and shape {shape}")
             start = end + -end % _WORD
             message[name] = array = np.ndarray(shape, _DTYPES[code], buffer, start)
@@ -98,3 +95,7 @@ def decode(buffer: np.ndarray) -> Message:
     if end + -end % _WORD != len(buffer):
         raise ValueError("a message's length disagrees with its header")
     return message
+
+
+def _layout(message: Message) -> list[tuple[str, str, tuple[int, ...]]]:
+    return [(name, _CODES[array.dtype], array.shape) for name, array in message.items()]

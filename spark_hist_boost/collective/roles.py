@@ -1,10 +1,11 @@
-"""Who takes part in a round. No role knows of Spark or sockets.
+"""The roles in a round of training, which trees and the parameter server each implement.
 
 learner --request--> shards --answers, cut and merged--> reducers --results, combined--> learner
                         ^---------------fetch--------------'
 
-Shards that can reach each other may be *linked* by a communicator. They then settle most things
-among themselves, and a round can be long.
+A `ParallelStrategy` makes the shards and reducers, and a `Transport` carries their messages. No
+other role knows of Spark or sockets. Shards that can reach each other may be *linked* by a
+communicator. They then sum their histograms among themselves, and a round can cover many trees.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -17,11 +18,12 @@ from spark_hist_boost.collective.communicator import Communicator
 from spark_hist_boost.collective.message import Message
 from spark_hist_boost.progress import Progress
 
-# In a request whose shards fetch before they answer: int64 [this round's ticket, the likely next].
-# Equal tickets want equal keys. What was fetched reaches a shard in the request, under FETCHED.
+# A request whose shards fetch before they answer holds FETCH: int64 [this round's fetch id, the
+# likely next one]. Equal ids stand for equal keys. The fetched values reach a shard under FETCHED.
 FETCH = "fetch"
 FETCHED = "fetched"
 SENT = "sent"  # in an answer or a result: the bytes that workers sent to each other for it
+ROW_CHECKSUM = "row_checksum"  # in every answer and result: which rows it covers
 
 
 class StateLost(Exception):
@@ -31,7 +33,7 @@ class StateLost(Exception):
 
 
 def expected(array: np.ndarray, dtype: type, shape: tuple[int, ...]) -> np.ndarray:
-    """An array from a worker. Kernels check no bounds, so one of another form loses the round."""
+    """Return a worker's array if it has this type and shape, since kernels check no bounds."""
     if array.dtype != dtype or array.shape != shape:
         raise StateLost(f"a worker sent {array.dtype} {array.shape} in place of {shape}")
     return array
@@ -53,25 +55,25 @@ class Store(Protocol):
 
 
 class Block(Protocol):
-    """Some prepared rows."""
+    """Some rows, in the form that training needs."""
 
     @property
     def row_checksum(self) -> np.ndarray:
-        """uint64 [rows, sum of the rows' hashes]: adds up to a fingerprint of the whole set."""
+        """Return uint64 [rows, sum of their hashes]. Summed over blocks, it identifies the data."""
 
-    def hash_partition(self, hands: int, salt: int) -> list[Self]:
-        """Divide the rows, with equal ones or a query's in one hand; or else divide the columns."""
+    def hash_partition(self, count: int, /, salt: int) -> list[Self]:
+        """Split by rows, keeping equal rows and queries together, or else by columns."""
 
 
 class Shard(Protocol):
-    """Holds some of the data."""
+    """Holds some of the rows or columns, and answers requests about them."""
 
-    def wants(self, ticket: int) -> Message:
-        """The keys to fetch."""
+    def wants(self, fetch_id: int, /) -> Message:
+        """Return the keys to fetch for the round with this id."""
         return {}
 
     def answer(self, request: Message, /) -> Message:
-        """A request names the state that it wants, so answering it twice is harmless."""
+        """Answer a request. It names the state that it needs, so answering twice is harmless."""
 
     def restore(self, snapshot: Message) -> None:
         """Rebuild the state that the learner's snapshot describes, from any state."""
@@ -81,15 +83,15 @@ class Reducer:
     """Holds a share of the keys: of the features, or of the parameters. It starts empty."""
 
     def serve(self, keys: Message) -> Message:
-        """What a shard has asked to fetch."""
+        """Return the values that a shard has asked to fetch."""
         return {}
 
     def reduce(self, request: Message, merged: Message, /) -> Message:
-        """Turn its share of the merged answers into what the learner needs to know."""
+        """Turn this share of the merged answers into what the learner needs to know."""
         return merged
 
     def consult(self, part: Message) -> Message:
-        """Reply to its share of a message from the learner, in which no shard takes part."""
+        """Reply to this share of a direct message from the learner, such as a read of weights."""
         return {}
 
 
@@ -110,11 +112,11 @@ class ParallelStrategy(Protocol):
     def shard(self, store: Store) -> Shard: ...
 
     def linked(self, shard: Shard, communicator: Communicator) -> Shard:
-        """What answers in this shard's place, if `sharing` asks for links and they can be made."""
+        """Return the shard that replaces this one once the workers are linked."""
         return shard
 
     def for_short_tasks(self) -> "ParallelStrategy":
-        """The recipe where a task answers one round, and nothing outlives it but the store."""
+        """Return the strategy for tasks that answer one round, and keep only their store."""
         return self
 
     def sharing(self, workers: int) -> Sharing: ...
@@ -130,11 +132,11 @@ class ParallelStrategy(Protocol):
         """
 
     def cut(self, request: Message, message: Message, shares: int) -> list[Message]:
-        """Each reducer's part of an answer; with no request, of keys or of a consultation."""
+        """Return each reducer's part of an answer or, with no request, of any other message."""
         return [message]
 
     def combine(self, results: list[Message]) -> Message:
-        """One result from all reducers', which come in order."""
+        """Combine the reducers' results, which come in order, into one."""
         return results[0]
 
 
@@ -142,46 +144,48 @@ class ParallelStrategy(Protocol):
 class Costs:
     """What a transport tells the learner, to size its rounds. It never changes the model."""
 
-    round_seconds: float  # of a round that asks for nothing
+    round_seconds: float  # the latency of an empty round
     workers: int
     answer_bytes: int  # the most that one worker should send in a round
     can_link: bool = False  # whether the workers can reach each other
 
 
 class Exchange(Protocol):
+    """The learner's view of a transport."""
+
     costs: Costs
 
     def ask(self, request: Message) -> Message:
         """Run one round, and return the reducers' result."""
 
     def consult(self, message: Message) -> Message:
-        """Talk to the reducers alone."""
+        """Send a message straight to the reducers, and return their reply."""
 
 
 class Learner(Protocol):
     """Runs on the driver and decides what to ask."""
 
     def learn(self, exchange: Exchange) -> Iterator[Progress]:
-        """Train to the end, with a pause after each iteration.
+        """Train to the end, and yield after each iteration.
 
         After `StateLost` it is called again, and goes on from its snapshot.
         """
 
     def state(self, exchange: Exchange) -> Message:
-        """During a pause: all that a new learner needs to go on from here."""
+        """Return, between two iterations, all that a new learner needs to go on from here."""
 
     def resume(self, state: Message) -> None:
-        """Before the first `learn`."""
+        """Take over a checkpoint's state, before the first call of `learn`."""
 
     def snapshot(self) -> Message:
-        """All that a new shard needs before it can answer the current request."""
+        """Return all that a new shard needs before it can answer the current request."""
 
 
 Snapshot = Callable[[], Message]
 
 
 class Transport(Exchange, Protocol):
-    """Carries rounds. A result also has the tally of the rows that answered."""
+    """Carries rounds. Each result also holds the checksum of the rows that answered."""
 
     name: str
     bytes_moved: int  # between all parties

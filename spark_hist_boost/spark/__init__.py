@@ -1,1 +1,1 @@
-"""Spark as a carrier: persisted blocks, and the transports that run rounds on executors."""
+"""Training on Spark: cached blocks, the `jobs` and `resident` transports, and recovery."""

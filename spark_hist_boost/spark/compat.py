@@ -1,4 +1,4 @@
-"""What PySpark 3.5, 4.x and Spark Connect spell differently."""
+"""The calls that differ between PySpark 3.5, 4.x and Spark Connect."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 
 VERSION = tuple(map(int, pyspark.__version__.split(".")[:2]))
-_OLD = VERSION < (4, 0)
+_IS_SPARK_3 = VERSION < (4, 0)
 
 
 def is_connect(spark: SparkSession) -> bool:
@@ -17,26 +17,27 @@ def is_connect(spark: SparkSession) -> bool:
 
 
 def to_arrow(frame: DataFrame) -> pa.Table:
-    if _OLD:
+    if _IS_SPARK_3:
         batches = frame._collect_as_arrow()  # type: ignore[operator]
         return pa.Table.from_batches(batches, None if batches else to_arrow_schema(frame.schema))
     return frame.toArrow()
 
 
 def from_arrow(spark: SparkSession, table: pa.Table) -> DataFrame:
-    if _OLD:
+    if _IS_SPARK_3:
         rows = list(zip(*table.to_pydict().values(), strict=True))
         return spark.createDataFrame(rows, from_arrow_schema(table.schema))
     return spark.createDataFrame(table)
 
 
 def metadata_context(spark: SparkSession) -> Any:
-    """What `saveMetadata` and `loadMetadata` take."""
-    return spark.sparkContext if _OLD else spark
+    """Return the object that `saveMetadata` and `loadMetadata` take."""
+    return spark.sparkContext if _IS_SPARK_3 else spark
 
 
 def inheriting_thread(spark: SparkSession, run: Callable[[], None]) -> pyspark.InheritableThread:
-    session: dict[str, Any] = {} if _OLD else {"session": spark}
+    """Return a thread whose jobs get the job group, pool and tags of the one that starts it."""
+    session: dict[str, Any] = {} if _IS_SPARK_3 else {"session": spark}
     return pyspark.InheritableThread(run, daemon=True, **session)
 
 

@@ -1,10 +1,8 @@
-"""A fit's rows in Spark's cache, and passes over them that outlast a lost worker or file.
-
-Chunks of rows as a DataFrame: one binary cell for each chunk.
+"""A fit's rows in Spark's cache, as a DataFrame with one binary cell for each chunk of rows.
 
 The JVM converts to Arrow one value at a time, so reading the user's columns is slow even from its
-cache. They are read once; cells cross as plain bytes. Cells are pickles, which travel only
-through Spark's own channels.
+cache. `CachedRows` therefore reads them once, and in later passes the cells cross as plain bytes.
+Cells are pickles, which travel only through Spark's own channels.
 """
 
 import pickle
@@ -12,12 +10,12 @@ import sys
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from functools import lru_cache, partial
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, SparkSession
 
 from spark_hist_boost.data.dataset import (
     LocalDataset,
@@ -30,96 +28,44 @@ from spark_hist_boost.data.dataset import (
 )
 from spark_hist_boost.progress import logger
 from spark_hist_boost.spark.compat import to_arrow
-from spark_hist_boost.spark.failures import SPARK_ERRORS, cause_of, is_loss
-from spark_hist_boost.spark.scratch import Stash, StashMissed, sweep
-from spark_hist_boost.spark.session import Engine, merge_present, pack
-from spark_hist_boost.spark.tasks import Task, killed_if_frozen, this_task
+from spark_hist_boost.spark.failures import is_loss
+from spark_hist_boost.spark.recovery import watchdog
+from spark_hist_boost.spark.scratch import SpillFileLost, SpillFiles, remove_scratch
+from spark_hist_boost.spark.session import JobRunner, Merge, Result, merge_present, pack
+from spark_hist_boost.spark.tasks import Task, this_task
 
 # A row holds a chunk, or a partition's summary. Spark caches by column, so the small columns of a
 # persisted dataset can be read without its cells.
 CELL = "cell"
-ROWS = "rows"  # in the chunk
+ROWS = "rows"  # how many the chunk has
 _SUMMARY = "summary"
-_KEY = "key"  # decides the partition, in a shuffle
+_KEY = "key"  # It decides the partition in a shuffle.
 _SCHEMA = f"{CELL} binary, {_SUMMARY} binary, {ROWS} long, {_KEY} int"
 
 Batches = Iterator[pa.RecordBatch]
-
-
-def as_it_is(chunk: Any) -> list:
-    return [chunk]
-
-
-def chunks_in(batches: Batches) -> Iterator[Any]:
-    cells = (cell for batch in batches for cell in batch[CELL] if cell.is_valid)
-    return (pickle.loads(cell.as_buffer()) for cell in cells)
-
-
-def _row(packed: bytes, column: str = CELL, rows: int = 0, key: int = 0) -> pa.RecordBatch:
-    offsets = pa.py_buffer(np.array([0, len(packed)], np.int32))
-    row = dict.fromkeys([CELL, _SUMMARY], pa.nulls(1, pa.binary()))
-    row[column] = pa.Array.from_buffers(pa.binary(), 1, [None, offsets, pa.py_buffer(packed)])
-    row[ROWS] = pa.array([rows], pa.int64())
-    return pa.record_batch(row | {_KEY: pa.array([key], pa.int32())})
-
-
-def _chunk_row(chunk: Any, key: int = 0) -> pa.RecordBatch:
-    return _row(pack(chunk), CELL, chunk.row_count, key)
-
-
-class Reading(NamedTuple):
-    summary: Any  # None if there was no chunk
-    rows: dict[int, int]  # by partition
-    stashed: bool
-
-
-def _read_partition(chunks: Iterable, summariser: Summariser, stash: Stash) -> Batches:
-    rows, stashed, summaries = 0, False, Merger(summariser.merge)
-    for chunk in chunks:
-        summaries.add(summariser.summarise(chunk))
-        packed = pack(chunk)
-        ticket = stash.put(packed)
-        rows, stashed = rows + chunk.row_count, stashed or ticket is not None
-        yield _row(ticket or packed, CELL, chunk.row_count)
-    reading = Reading(summaries.total(), {this_task().partitionId(): rows}, stashed)
-    yield _row(pack(reading), _SUMMARY)
-
-
-def _merge_readings(summariser: Summariser, first: Reading, second: Reading) -> Reading:
-    summary = merge_present(summariser.merge, first.summary, second.summary)
-    return Reading(summary, first.rows | second.rows, first.stashed or second.stashed)
+Convert = Callable[[Any], Iterable]  # from one chunk to any number of chunks or blocks
 
 
 @dataclass(frozen=True)
 class SparkDataset:
+    """A DataFrame of chunks, with the operations of `LocalDataset`."""
+
     frame: DataFrame
-    engine: Engine
-    partitions: int = 0  # until it is known
-
-    def read(
-        self, read: Callable[[Batches], Iterable], summariser: Summariser, stash: Stash
-    ) -> "SparkDataset":
-        """From the user's rows. Chunks are summarised while they are at hand: see `reading`."""
-        timeout = self.engine.settings.timeout
-
-        def read_partition(rows: Batches) -> Batches:
-            with killed_if_frozen(timeout):
-                yield from _read_partition(read(rows), summariser, stash)
-
-        return replace(self, frame=self._map(read_partition, self.frame))
-
-    def reading(self, summariser: Summariser) -> Reading:
-        reading = self._merge_summaries(partial(_merge_readings, summariser))
-        return reading or Reading(None, {}, stashed=False)
+    runner: JobRunner
+    partitions: int = 0  # 0 until it is known
 
     def aggregate(self, summariser: Summariser[Summary]) -> Summary | None:
         def summarise(batches: Batches) -> Batches:
             yield _row(pack(summary_of(chunks_in(batches), summariser)), _SUMMARY)
 
-        return replace(self, frame=self._map(summarise))._merge_summaries(summariser.merge)
+        return self._map(summarise).merge_summaries(summariser.merge)
+
+    def merge_summaries(self, merge: Merge) -> Any:
+        return self.runner.merge_cells(self.frame.select(_SUMMARY).dropna(), merge, self.partitions)
 
     def in_shares(self, summariser: SharedSummariser, shares: int) -> list:
-        keys = _partition_keys(shares)
+        """Merge and finish each share of the summary in a task, and return the outcomes."""
+        keys = _partition_keys(self.runner.spark, shares)
 
         def cut(batches: Batches) -> Batches:
             if (summary := summary_of(chunks_in(batches), summariser)) is not None:
@@ -129,128 +75,156 @@ class SparkDataset:
         def finish(batches: Batches) -> Batches:
             yield _row(pack(summariser.finish(merged(chunks_in(batches), summariser.merge))))
 
-        shuffled = self._map(cut).repartition(shares, _KEY).select(CELL)
-        return replace(self, frame=self._map(finish, shuffled)).collect().chunks
+        return self._map(cut)._shuffle(shares)._map(finish).collect().chunks
 
-    def _merge_summaries(self, merge: Callable[[Any, Any], Any]) -> Any:
-        return self.engine.merge(self.frame.select(_SUMMARY).dropna(), merge, self.partitions)
+    def flat_map(self, convert: Convert) -> "SparkDataset":
+        def convert_all(batches: Batches) -> Batches:
+            return (_row(pack(new), rows=new.row_count) for new in chunks_in(batches, convert))
 
-    def flat_map(self, convert: Callable[[Any], Iterable]) -> "SparkDataset":
-        def convert_partition(batches: Batches) -> Batches:
-            return (_chunk_row(new) for chunk in chunks_in(batches) for new in convert(chunk))
+        return self._map(convert_all)
 
-        return replace(self, frame=self._map(convert_partition))
+    def hash_partition(self, to_blocks: Convert, partitions: int) -> "SparkDataset":
+        """Convert to blocks, and shuffle their rows evenly, keeping equal rows together."""
+        keys = _partition_keys(self.runner.spark, partitions)
 
-    def hash_partition(self, convert: Callable[[Any], Iterable], partitions: int) -> "SparkDataset":
-        """As `flat_map` to blocks, whose rows are then shuffled evenly, equal rows together."""
-        keys = _partition_keys(partitions)
+        def split(batches: Batches) -> Batches:
+            for block in chunks_in(batches, to_blocks):
+                for part, key in zip(block.hash_partition(partitions, salt=0), keys, strict=True):
+                    if part.row_count:
+                        yield _row(pack(part), rows=part.row_count, key=key)
 
-        def deal_partition(batches: Batches) -> Batches:
-            for block in (new for chunk in chunks_in(batches) for new in convert(chunk)):
-                hands = zip(block.hash_partition(partitions, salt=0), keys, strict=True)
-                yield from (_chunk_row(hand, key) for hand, key in hands if hand.row_count)
+        return self._map(split)._shuffle(partitions)
 
-        dealt = self._map(deal_partition).repartition(partitions, _KEY)
-        return replace(self, frame=dealt, partitions=partitions)
-
-    def _map(self, convert: Task, frame: DataFrame | None = None) -> DataFrame:
-        source = self.frame.select(CELL) if frame is None else frame
-        return source.mapInArrow(self.engine.shipped(convert), _SCHEMA)
-
-    def fill_cache(self) -> None:
-        self.frame.select(ROWS).collect()
+    def persist(self) -> "SparkDataset":
+        """Have Spark cache the dataset until its runner is closed."""
+        self.runner.on_exit(self.frame.persist().unpersist)
+        return self
 
     def collect(self) -> LocalDataset:
         return LocalDataset(list(chunks_in(to_arrow(self.frame.select(CELL)).to_batches())))
 
+    def _map(self, task: Task) -> "SparkDataset":
+        frame = self.frame.select(CELL).mapInArrow(self.runner.ship(task), _SCHEMA)
+        return replace(self, frame=frame)
 
-def _partition_keys(partitions: int) -> list[int]:
-    """For each partition, an int that `repartition` sends there: it takes Murmur3 with seed 42."""
-
-    def rotate(words: np.ndarray, bits: int) -> np.ndarray:
-        return (words << np.uint32(bits)) | (words >> np.uint32(32 - bits))
-
-    words = np.arange(64 * partitions, dtype=np.uint32) * np.uint32(0xCC9E2D51)
-    words = rotate(rotate(words, 15) * np.uint32(0x1B873593) ^ np.uint32(42), 13)
-    words = (words * np.uint32(5) + np.uint32(0xE6546B64)) ^ np.uint32(4)
-    for bits, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
-        words = (words ^ (words >> np.uint32(bits))) * np.uint32(factor)
-    return np.unique(words.view(np.int32) % partitions, return_index=True)[1].tolist()
-
-
-_ATTEMPTS = 5  # at a pass over the rows
-
-Result = TypeVar("Result")
-
-
-def persisted(dataset: SparkDataset) -> SparkDataset:
-    """Until its engine is closed."""
-    dataset.engine.on_exit(dataset.frame.persist().unpersist)
-    return dataset
+    def _shuffle(self, partitions: int) -> "SparkDataset":
+        return replace(self, frame=self.frame.repartition(partitions, _KEY), partitions=partitions)
 
 
 class CachedRows(Generic[Summary]):
-    """Making it reads the rows, so a DataFrame that changes between readings is read once."""
+    """The user's rows, which are read, summarised and cached when this object is made.
+
+    So a DataFrame that changes between readings is read only once. `summary` is None if there is
+    no row, and `sizes` has the number of rows in each partition.
+    """
 
     def __init__(
-        self,
-        source: SparkDataset,
-        read: Callable[[Batches], Iterable],
-        summariser: Summariser[Summary],
+        self, runner: JobRunner, source: DataFrame, read: Convert, summariser: Summariser[Summary]
     ) -> None:
-        self._engine, self._read = source.engine, partial(source.read, read, summariser)
-        self._stash = Stash(uuid.uuid4().hex, self._stashing_partitions())
-        self._stashed = self._stash.partitions > 0  # until the reading says otherwise
-        self._engine.on_exit(self._sweep)
-        self._cached = persisted(self._read(self._stash))
-        summary, rows, self._stashed = self._again_after_losses(
-            lambda: self._engine.within(None, lambda: self._cached.reading(summariser))
+        self._runner, self._source = runner, source
+        self._read_task = partial(_read_partition, read, summariser, runner.settings.timeout)
+        self._spill = SpillFiles(uuid.uuid4().hex, self._spilling_partitions())
+        self._has_spilled = self._spill.partitions > 0  # until the reading says otherwise
+        runner.on_exit(self._remove_spill_files)
+        self.dataset = self._read(self._spill)
+        merge = partial(_merge_readings, summariser)
+        reading = runner.run(
+            lambda: self.dataset.merge_summaries(merge), self._recover, has_deadline=False
         )
+        summary, rows, self._has_spilled = reading or _Reading(None, {}, has_spilled=False)
         self.summary: Summary | None = summary
         self.sizes = np.array([rows.get(n, 0) for n in range(max(rows, default=0) + 1)])
-        self._cached = replace(self._cached, partitions=len(self.sizes))
+        self.dataset = replace(self.dataset, partitions=len(self.sizes))
 
-    @property
-    def frame(self) -> DataFrame:
-        """A pass may replace it."""
-        return self._cached.frame
-
-    def pass_over(self, run: Callable[[SparkDataset], Result]) -> Result:
-        """`run` may be called again."""
-        return self._again_after_losses(lambda: self._engine.patiently(lambda: run(self._cached)))
+    def run_pass(self, action: Callable[[SparkDataset], Result]) -> Result:
+        """Call `action` on the rows, and again after a fault. `dataset` may be replaced then."""
+        return self._runner.run(lambda: action(self.dataset), self._recover)
 
     def collect(self) -> LocalDataset:
-        return self.pass_over(
-            lambda rows: (rows.flat_map(as_it_is) if self._stashed else rows).collect()
+        """Bring the rows to the driver. A task loads the spilled ones first."""
+        return self.run_pass(
+            lambda rows: (rows.flat_map(as_it_is) if self._has_spilled else rows).collect()
         )
 
-    def _stashing_partitions(self) -> int:
+    def _read(self, spill: SpillFiles, partitions: int = 0) -> SparkDataset:
+        frame = self._source.mapInArrow(self._runner.ship(partial(self._read_task, spill)), _SCHEMA)
+        return SparkDataset(frame, self._runner, partitions).persist()
+
+    def _spilling_partitions(self) -> int:
         """On a cluster, only the first wave of a job's tasks is sure to return to its executors."""
-        if self._engine.settings.encrypts_disk:
+        if self._runner.settings.encrypts_disk:
             return 0
-        return sys.maxsize if self._engine.settings.is_local else self._engine.slots()
+        return sys.maxsize if self._runner.settings.is_local else self._runner.slots()
 
-    def _again_after_losses(self, run: Callable[[], Result]) -> Result:
-        """Spark gives up at a task's fourth failure, and in local mode at its first."""
-        for _ in range(_ATTEMPTS - 1):
-            try:
-                return run()
-            except SPARK_ERRORS as error:
-                if StashMissed.__name__ in str(error):
-                    self._read_without_stash()
-                elif is_loss(error):
-                    logger.warning("Starting a pass over the rows again: %s", cause_of(error))
-                else:
-                    raise
-        return run()
-
-    def _read_without_stash(self) -> None:
+    def _recover(self, error: Exception) -> bool:
+        """Accept losses: Spark gives up at a task's fourth failure, or in local mode its first."""
+        if SpillFileLost.__name__ not in str(error):
+            return is_loss(error)
         logger.warning("Reading the rows again: a task could not reach its scratch files")
-        self._cached.frame.unpersist()
-        again = self._read(replace(self._stash, partitions=0))
-        self._cached = persisted(replace(again, partitions=self._cached.partitions))
+        self.dataset.frame.unpersist()
+        self.dataset = self._read(replace(self._spill, partitions=0), self.dataset.partitions)
+        return True
 
-    def _sweep(self) -> None:
-        if self._stashed:
-            slots = self._engine.usable_slots()
-            sweep(self._engine, self._stash.fit_id, self._engine.spark.range(0, slots, 1, slots))
+    def _remove_spill_files(self) -> None:
+        if self._has_spilled:
+            slots = self._runner.usable_slots()
+            everywhere = self._runner.spark.range(0, slots, 1, slots)
+            remove_scratch(self._runner, self._spill.fit_id, everywhere)
+
+
+def as_it_is(chunk: Any) -> list:
+    """Convert a chunk to itself."""
+    return [chunk]
+
+
+def chunks_in(batches: Batches, convert: Convert = as_it_is) -> Iterator[Any]:
+    """Unpickle a partition's cells, and yield what `convert` makes of each."""
+    cells = (cell for batch in batches for cell in batch[CELL] if cell.is_valid)
+    return (chunk for cell in cells for chunk in convert(pickle.loads(cell.as_buffer())))
+
+
+class _Reading(NamedTuple):
+    summary: Any  # None if there was no chunk
+    rows: dict[int, int]  # by partition
+    has_spilled: bool
+
+
+def _read_partition(
+    read: Convert, summariser: Summariser, timeout: float, spill: SpillFiles, batches: Batches
+) -> Batches:
+    """Yield a row for each chunk, and then one that holds the partition's `_Reading`."""
+    rows, has_spilled, summaries = 0, False, Merger(summariser.merge)
+    with watchdog(timeout):
+        for chunk in read(batches):
+            summaries.add(summariser.summarise(chunk))
+            packed = pack(chunk)
+            reference = spill.write(packed)
+            has_spilled |= reference is not None
+            rows += chunk.row_count
+            yield _row(reference or packed, rows=chunk.row_count)
+        reading = _Reading(summaries.total(), {this_task().partitionId(): rows}, has_spilled)
+        yield _row(pack(reading), _SUMMARY)
+
+
+def _merge_readings(summariser: Summariser, first: _Reading, second: _Reading) -> _Reading:
+    summary = merge_present(summariser.merge, first.summary, second.summary)
+    return _Reading(summary, first.rows | second.rows, first.has_spilled or second.has_spilled)
+
+
+def _row(packed: bytes, column: str = CELL, *, rows: int = 0, key: int = 0) -> pa.RecordBatch:
+    """Return one row of `_SCHEMA` that has `packed` in `column`, without copying it."""
+    offsets = pa.py_buffer(np.array([0, len(packed)], np.int32))
+    row = dict.fromkeys([CELL, _SUMMARY], pa.nulls(1, pa.binary()))
+    row[column] = pa.Array.from_buffers(pa.binary(), 1, [None, offsets, pa.py_buffer(packed)])
+    return pa.record_batch(row | {ROWS: pa.array([rows], "int64"), _KEY: pa.array([key], "int32")})
+
+
+@lru_cache(maxsize=8)
+def _partition_keys(spark: SparkSession, partitions: int) -> list[int]:
+    """Return, for each partition, the least int that `repartition` sends there.
+
+    Spark's optimiser evaluates a query on literal values by itself, so this starts no job.
+    """
+    targets = f"transform(sequence(0, {64 * partitions}), key -> pmod(hash(key), {partitions}))"
+    (row,) = spark.sql(f"SELECT {targets} FROM VALUES (0)").collect()
+    return np.unique(row[0], return_index=True)[1].tolist()

@@ -1,4 +1,8 @@
-"""Spark's long exceptions, reduced to the line that names the cause."""
+"""Spark's long exceptions, reduced to the line that names the cause.
+
+Tasks wrap a cause in several layers, and only its text survives them. So patterns tell the kinds
+apart: a cancellation, an error of ours, a lost process or file, and bad input.
+"""
 
 import re
 from collections.abc import Iterator
@@ -22,7 +26,6 @@ _LOST = re.compile(
     r"|Connection reset|Broken pipe|java.io.EOFException|ClosedChannelException"
     r"|No space left on device"
 )
-# Tasks wrap the cause in several layers; its class or Spark's error condition is in the text.
 _CAUSED_BY_INPUT = re.compile(
     r"AnalysisException|ParseException|IllegalArgumentException|NumberFormatException"
     r"|ArithmeticException|DateTimeException|ArrayIndexOutOfBoundsException|FAILED_READ_FILE"
@@ -35,49 +38,43 @@ _LONGEST_CAUSE = 500
 
 
 def cause_of(error: BaseException) -> str:
-    """The last error that the text names is the innermost, in Java's traces and in Python's."""
+    """Return the innermost error, which is the last one named in Java's traces and Python's."""
     text = str(error).strip()
     named = [line for line in _NAMED_ERROR.findall(text) if "PythonException" not in line]
-    cause = (named or text.splitlines() or [repr(error)])[-1 if named else 0][:_LONGEST_CAUSE]
+    first_line = text.partition("\n")[0] or repr(error)
+    cause = (named[-1] if named else first_line)[:_LONGEST_CAUSE]
     if "No module named" in text:
         cause += ". Set PYSPARK_PYTHON to a Python that has spark-hist-boost installed"
     return cause
 
 
-def _last_word(error: BaseException) -> FitError | None:
-    """Why the fit must not go on: the user cancelled it, or a task of ours said so."""
-    if found := _CANCELLED.search(str(error)):
-        return FitError(f"The fit was cancelled: {found[0].strip()}.")
-    found = _OUR_OWN.search(str(error))
-    return FitError(found[1]) if found else None
-
-
 def is_loss(error: BaseException) -> bool:
-    """Whether a job failed for a lost process or file, so that it is worth another try."""
-    return bool(_LOST.search(str(error))) and not _last_word(error)
+    """Return whether a job failed for a lost process or file, so that it is worth another try."""
+    return bool(_LOST.search(str(error))) and not _fatal_error(error)
 
 
 def as_loss(error: BaseException) -> FitError | StateLost:
-    """What a round's failed job means."""
-    return _last_word(error) or StateLost(cause_of(error))
+    """Return the exception to raise for a round whose job has failed."""
+    return _fatal_error(error) or StateLost(cause_of(error))
 
 
 @contextmanager
 def short_errors(rows: DataFrame) -> Iterator[None]:
+    """Turn any failure of Spark during a fit on these rows into a one-line FitError."""
     try:
         with noting_interrupts():
             yield
     except AttributeError:
-        if is_stopped(rows.sparkSession):  # this is how PySpark then fails
+        if is_stopped(rows.sparkSession):  # This is how PySpark then fails.
             raise FitError("Spark was stopped during the fit.") from None
         raise
     except SPARK_ERRORS as error:
-        raise _last_word(error) or FitError(f"Spark failed: {cause_of(error)}") from None
+        raise _fatal_error(error) or FitError(f"Spark failed: {cause_of(error)}") from None
 
 
 @contextmanager
 def blaming_input(context: str) -> Iterator[None]:
-    """Turns Spark's complaints about input into an InputError: `context`, then the root cause."""
+    """Turn Spark's complaints about input into an InputError: `context`, then the root cause."""
     try:
         yield
     except SPARK_ERRORS as error:
@@ -85,3 +82,11 @@ def blaming_input(context: str) -> Iterator[None]:
             raise
         reason = re.sub(r"^[\w.$]+: +| SQLSTATE.*", "", cause_of(error))
         raise InputError(f"{context}: {reason}") from error
+
+
+def _fatal_error(error: BaseException) -> FitError | None:
+    """Return why the fit must end, if the user cancelled it or a task of ours raised FitError."""
+    if found := _CANCELLED.search(str(error)):
+        return FitError(f"The fit was cancelled: {found[0].strip()}.")
+    found = _OUR_OWN.search(str(error))
+    return FitError(found[1]) if found else None

@@ -1,4 +1,4 @@
-"""A user's Python function: sending it to workers, and telling it from another."""
+"""A user's Python functions: sending them to workers, and fingerprinting them for checkpoints."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,7 +11,7 @@ from pyspark import cloudpickle
 from spark_hist_boost.data.hashing import key_of
 from spark_hist_boost.errors import InputError
 
-_DEEPEST = 8  # a function may refer to itself
+_MAX_DEPTH = 8  # A function may refer to itself.
 
 
 class Shipped:
@@ -35,8 +35,8 @@ class Shipped:
 
 
 def fingerprint(function: Callable) -> str:
-    """Of its code and the values bound to it, not of the globals that it reads."""
-    return f"{key_of(_described(function, _DEEPEST)):x}"
+    """Return a hash of a function's code and bound values, but not of the globals that it reads."""
+    return f"{key_of(_described(function, _MAX_DEPTH)):x}"
 
 
 def _described(value: Any, depth: int) -> Any:

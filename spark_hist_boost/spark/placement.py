@@ -1,14 +1,14 @@
-"""A fit's rows on Spark: read once, passed over, and placed as blocks where the shards will be.
+"""Where a fit runs, and how its rows get there.
 
-Where a fit is to run: the user's params, and the rules that settle what they leave open.
+`Placement` takes a DataFrame through a fit's steps: it reads the rows once, makes further passes
+over them, and places them as blocks where the shards will be. `ExecutionConfig` holds the user's
+params, and decides what they leave open: the transport and the number of workers.
 """
 
 import math
 import os
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, NamedTuple
 
 from pyspark.sql import DataFrame
 
@@ -17,20 +17,23 @@ from spark_hist_boost.collective.loop import FailoverPolicy
 from spark_hist_boost.data.dataset import LocalDataset, SharedSummariser, Summariser, Summary
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.spark.compat import is_connect
-from spark_hist_boost.spark.dataset import Batches, CachedRows, SparkDataset, persisted
+from spark_hist_boost.spark.dataset import ROWS, CachedRows, Convert, SparkDataset
 from spark_hist_boost.spark.failover import SparkFailover
-from spark_hist_boost.spark.resident import launch_tasks
-from spark_hist_boost.spark.session import ClassicEngine, ConnectEngine, Engine
+from spark_hist_boost.spark.resident import ResidentTransport
+from spark_hist_boost.spark.session import ClassicRunner, ConnectRunner, JobRunner
 
-_DRIVER_CELLS = 2_000_000  # `auto` trains on the driver up to this many cells
+_DRIVER_CELLS = 2_000_000  # `auto` trains on the driver up to this many cells.
 # With less of both, a worker's histograms cost more to merge than to build.
-_ROWS_A_WORKER, _CELLS_A_WORKER = 100_000, 2_000_000
-_RESIDENT_BYTES = 4 << 30  # `auto` holds no more than this in a worker's memory
-_JOBS_BYTES = 1 << 30  # of a shard under `jobs`
+_ROWS_PER_WORKER, _CELLS_PER_WORKER = 100_000, 2_000_000
+_RESIDENT_BYTES = 4 << 30  # `auto` holds no more than this in a worker's memory.
+_JOBS_BYTES = 1 << 30  # the largest shard under `jobs`
+_IMBALANCE = 1.15  # the largest partition against the mean, past which a shuffle pays
 
 
 @dataclass(frozen=True)
 class ExecutionConfig:
+    """The params that say where a fit is to run."""
+
     execution: str
     workers: int | None
     aggregation_depth: int
@@ -40,124 +43,113 @@ class ExecutionConfig:
         is_small = cells <= _DRIVER_CELLS and not self.on_gpus
         return self.execution == "driver" or (self.execution == "auto" and is_small)
 
-    def on_driver(self, workers_matter: bool) -> int:
-        """How many threads. Their cost is quadratic, and those beyond the CPUs gain nothing."""
+    def driver_threads(self, workers_matter: bool) -> int:
+        """Limit the threads to the CPUs if the model allows, since their cost is quadratic."""
         workers = self.workers or 1
         return workers if workers_matter else min(workers, os.cpu_count() or 1)
 
-    def on_spark(self, engine: Engine, rows: int, cells: int, shard_bytes: int) -> tuple[str, int]:
-        """The first transport, and how many shards."""
-        slots = engine.usable_slots()
-        wanted = math.ceil(max(rows / _ROWS_A_WORKER, cells / _CELLS_A_WORKER))
+    def on_spark(self, runner: JobRunner, rows: int, cells: int, nbytes: int) -> tuple[str, int]:
+        """Return the first transport and the number of shards, which need `nbytes` together."""
+        slots = runner.usable_slots()
+        wanted = math.ceil(max(rows / _ROWS_PER_WORKER, cells / _CELLS_PER_WORKER))
         workers = self.workers or min(slots, wanted)
         resident_workers = min(workers, slots)
-        fits = shard_bytes <= _RESIDENT_BYTES * resident_workers or self.on_gpus
-        may_listen = engine.settings.ports and not engine.settings.encrypts_network
+        fits = nbytes <= _RESIDENT_BYTES * resident_workers or self.on_gpus
+        may_listen = runner.settings.ports and not runner.settings.encrypts_network
         if self.execution == "resident" or (self.execution == "auto" and fits and may_listen):
             return "resident", resident_workers
-        return "jobs", max(workers, math.ceil(shard_bytes / _JOBS_BYTES))
-
-
-_IMBALANCE = 1.15  # the largest partition against the mean, past which a shuffle pays
-
-ToBlocks = Callable[[Any], Iterable]
-
-
-class _Plan(NamedTuple):
-    transport: str  # the first
-    shards: int
-    in_place: bool  # whether each partition becomes a shard, with no shuffle
+        return "jobs", max(workers, math.ceil(nbytes / _JOBS_BYTES))
 
 
 class Placement:
-    """One fit's use of Spark. `close` releases all that it cached."""
+    """One fit's use of Spark. Call `read`, `size_for` and `failover` in that order, then `close`.
 
-    _rows: CachedRows  # from `read` on
-    _cells: int  # from `size_for` on
+    If it is `reused` by several fits, the rows and the blocks are kept for all of them.
+    """
 
     def __init__(self, source: DataFrame, config: ExecutionConfig, *, reused: bool = False) -> None:
-        """If it is `reused` by several fits, the rows and the blocks are kept for all of them."""
         spark = source.sparkSession
         if is_connect(spark) and config.execution == "resident":
             raise InputError(
                 "execution='resident' needs a port on the driver, which Spark Connect does not "
                 "have. Use 'auto' or 'jobs'."
             )
-        kind = ConnectEngine if is_connect(spark) else ClassicEngine
-        self._engine = kind(spark, config.aggregation_depth)
-        self._source = SparkDataset(source, self._engine)
-        self._execution_config, self._reused = config, reused
-        self._collected: LocalDataset | None = None
+        runner_class = ConnectRunner if is_connect(spark) else ClassicRunner
+        self._runner = runner_class(spark, config.aggregation_depth)
+        self._source, self._config, self._reused = source, config, reused
+        self._collected: LocalDataset | None = None  # the rows, if the fit runs on the driver
 
     def close(self) -> None:
-        self._engine.close()
+        """Release all that was cached or broadcast."""
+        self._runner.close()
 
-    def read(
-        self, read: Callable[[Batches], Iterable], summariser: Summariser[Summary]
-    ) -> Summary | None:
-        """The first step, which is taken once."""
-        self._rows = CachedRows(self._source, read, summariser)
+    def read(self, read: Convert, summariser: Summariser[Summary]) -> Summary | None:
+        """Cache the chunks that `read` makes of each partition's batches, and summarise them."""
+        self._rows: CachedRows = CachedRows(self._runner, self._source, read, summariser)
         return self._rows.summary
 
     def aggregate(self, summariser: Summariser[Summary]) -> Summary | None:
-        """A further pass over the rows."""
+        """Summarise the rows in a further pass."""
         if self._collected is not None:
             return self._collected.aggregate(summariser)
-        return self._rows.pass_over(lambda rows: rows.aggregate(summariser))
+        return self._rows.run_pass(lambda rows: rows.aggregate(summariser))
 
     def in_shares(self, summariser: SharedSummariser) -> list:
+        """Summarise the rows in shares, for a summary that is too large for one process."""
         if self._collected is not None:
             return self._collected.in_shares(summariser)
-        shares = self._engine.usable_slots()
-        return self._rows.pass_over(lambda rows: rows.in_shares(summariser, shares))
+        shares = self._runner.usable_slots()
+        return self._rows.run_pass(lambda rows: rows.in_shares(summariser, shares))
 
     def size_for(self, cells: int) -> None:
-        """The work of one pass: the stored values times the outputs. Little goes to the driver."""
+        """Note the work of one pass (stored values times outputs), and collect a small data set."""
         self._cells = cells
-        if self._execution_config.suits_driver(cells):
+        if self._config.suits_driver(cells):
             self._collected = self._rows.collect()
 
     def starts_with_jobs(self, shard_bytes: int) -> bool:
-        """Whether `failover` will, for the same bytes."""
-        return self._collected is None and self._plan(shard_bytes, False).transport == "jobs"
+        """Return whether `failover`, given the same bytes, will choose `jobs` first."""
+        return self._collected is None and self._plan(shard_bytes)[0] == "jobs"
 
     def failover(
-        self, to_blocks: ToBlocks, shard_bytes: int, *, needs_shuffle: bool, workers_matter: bool
+        self, to_blocks: Convert, shard_bytes: int, *, needs_shuffle: bool, workers_matter: bool
     ) -> FailoverPolicy:
-        """Turn the rows into blocks. `shard_bytes` is the memory that all shards need together.
+        """Turn the rows into blocks, and return the policy that opens transports on them.
 
-        Without `needs_shuffle`, a shard may keep the blocks of the partition at hand.
-        `workers_matter` says that another number of them changes the model by more than rounding.
+        `shard_bytes` is the memory that all shards need together. Without `needs_shuffle`, each
+        partition may become a shard where it lies. `workers_matter` says that another number of
+        workers changes the model by more than rounding.
         """
         if self._collected is None:
-            return self._spark_failover(to_blocks, self._plan(shard_bytes, needs_shuffle))
+            return self._spark_failover(to_blocks, shard_bytes, needs_shuffle)
         blocks = self._collected.flat_map(to_blocks)
-        self._collected = self._collected if self._reused else None
-        threads = self._execution_config.on_driver(workers_matter)
+        if not self._reused:
+            self._collected = None
+        threads = self._config.driver_threads(workers_matter)
         return lambda _loss: LocalTransport(blocks, threads)
 
-    def _plan(self, shard_bytes: int, needs_shuffle: bool) -> _Plan:
+    def _plan(self, nbytes: int) -> tuple[str, int]:
+        return self._config.on_spark(self._runner, int(self._rows.sizes.sum()), self._cells, nbytes)
+
+    def _spark_failover(self, to_blocks: Convert, nbytes: int, shuffle: bool) -> FailoverPolicy:
+        transport, shards = self._plan(nbytes)
         sizes = self._rows.sizes
-        work = int(sizes.sum()), self._cells, shard_bytes
-        transport, shards = self._execution_config.on_spark(self._engine, *work)
         balanced = len(sizes) == shards and sizes.max() <= _IMBALANCE * sizes.mean()
-        return _Plan(transport, shards, in_place=balanced and not (needs_shuffle and shards > 1))
+        in_place = balanced and not (shuffle and shards > 1)
 
-    def _spark_failover(self, to_blocks: ToBlocks, plan: _Plan) -> FailoverPolicy:
-        placed = cache(partial(self._rows.pass_over, partial(self._place, to_blocks, plan)))
-        if plan.in_place and plan.transport == "resident" and not self._reused:
-            shortcut = partial(launch_tasks, self._engine, self._rows.frame, to_blocks)
-            return SparkFailover(self._engine, placed, shortcut, plan.shards, plan.transport)
+        def place(rows: SparkDataset) -> SparkDataset:
+            if in_place:
+                blocks = rows.flat_map(to_blocks)
+            else:
+                blocks = rows.hash_partition(to_blocks, shards)
+            blocks.persist().frame.select(ROWS).collect()  # This job fills the cache.
+            if not self._reused:
+                rows.frame.unpersist()
+            return blocks
+
+        placed = cache(lambda: self._rows.run_pass(place))
+        if in_place and transport == "resident" and not self._reused:
+            shortcut = partial(ResidentTransport, self._rows.dataset, to_blocks)
+            return SparkFailover(placed, transport, shortcut)
         placed()
-        return SparkFailover(self._engine, placed, None, plan.shards, plan.transport)
-
-    def _place(self, to_blocks: ToBlocks, plan: _Plan, rows: SparkDataset) -> SparkDataset:
-        blocks = (
-            rows.flat_map(to_blocks)
-            if plan.in_place
-            else rows.hash_partition(to_blocks, plan.shards)
-        )
-        persisted(blocks).fill_cache()
-        if not self._reused:
-            rows.frame.unpersist()
-        return blocks
+        return SparkFailover(placed, transport)

@@ -1,12 +1,11 @@
-"""Large chunks wait for their next pass in scratch files, while Spark caches only their names.
+"""Scratch files in an executor's local folder. They are only a cache, so any may be lost.
 
-A trip through the JVM's cache copies a chunk about ten times, which costs more than reading it
-did. A task that lands away from its files fails with `StashMissed`, and the rows are read again.
+*Spill files* hold large chunks of rows between two passes, while Spark caches only their names. A
+trip through the JVM's cache copies a chunk about ten times, which costs more than reading it did.
+A task that lands away from its files fails with `SpillFileLost`, and the rows are read again.
 
-A shard's arrays as memory-mapped files on its executor.
-
-Python workers have no affinity to partitions, so state that is to outlive a task cannot stay in a
-process. The files are only a cache of the blocks that Spark has persisted.
+A `FileStore` holds a shard's arrays under `jobs`. Python workers have no affinity to partitions,
+so state that is to outlive a task cannot stay in a process. Lost shards are rebuilt from blocks.
 """
 
 import fcntl
@@ -25,59 +24,76 @@ from pyspark.sql import DataFrame
 
 from spark_hist_boost.folders import private_folder
 from spark_hist_boost.spark.failures import SPARK_ERRORS
-from spark_hist_boost.spark.session import Engine, Overdue
+from spark_hist_boost.spark.recovery import DeadlineMissed
+from spark_hist_boost.spark.session import JobRunner
 from spark_hist_boost.spark.tasks import this_task
 
-_SWEEP_SECONDS = 10.0
+_LEAST_SPILLED_BYTES = 1 << 20  # Smaller chunks are not worth the job that removes the files.
+_REMOVAL_SECONDS = 10.0
+
+
+class SpillFileLost(Exception):
+    """A chunk's file is on another machine, gone, or cut short."""
+
+
+@dataclass(frozen=True)
+class SpillFiles:
+    """One fit's spill files, which only its first `partitions` partitions write."""
+
+    fit_id: str
+    partitions: int
+
+    def write(self, packed: bytes) -> bytes | None:
+        """Return a small pickle that loads as `packed` does, or None if that is not spilled."""
+        if len(packed) < _LEAST_SPILLED_BYTES or this_task().partitionId() >= self.partitions:
+            return None
+        with suppress(OSError), ExitStack() as on_failure:  # The disk may be full.
+            path = private_folder(_fit_folder(self.fit_id)) / uuid.uuid4().hex
+            on_failure.callback(path.unlink)
+            path.write_bytes(packed)
+            on_failure.pop_all()
+            return pickle.dumps(_SpilledChunk(path))
+        return None
 
 
 class FileStore:
+    """A `Store` of memory-mapped files. `folder` must lie within a private one."""
+
     def __init__(self, folder: Path) -> None:
-        """`folder` lies within a private one."""
         self._folder = folder
         self._mapped: dict[str, np.ndarray] = {}
 
     def __getitem__(self, name: str) -> np.ndarray:
-        """Raises KeyError if the file is gone or cut short."""
+        """Map an array, or raise KeyError if its file is gone or cut short."""
         if name not in self._mapped:
+            path = self._folder / f"{name}.npy"
             try:
-                np.load(self._path(name), mmap_mode="r")  # "r+" would pad a short file with zeros
-                self._mapped[name] = np.asarray(np.load(self._path(name), mmap_mode="r+"))
+                np.load(path, mmap_mode="r")  # "r+" would pad a short file with zeros.
+                self._mapped[name] = np.asarray(np.load(path, mmap_mode="r+"))
             except (FileNotFoundError, EOFError, ValueError) as error:
                 raise KeyError(name) from error
         return self._mapped[name]
 
     def __setitem__(self, name: str, array: np.ndarray) -> None:
-        """On a full disk the array stays in this process, and the next one finds it missing."""
+        """Save an array. On a full disk it stays in this process, and the next one misses it."""
+        path = self._folder / f"{name}.npy"
         self._mapped.pop(name, None)
-        self._path(name).unlink(missing_ok=True)  # overwriting would pull pages from under a reader
+        path.unlink(missing_ok=True)  # Overwriting would pull pages from under a reader.
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            np.save(self._path(name), array)
-            self[name]  # NumPy misses an error in writing a file's last bytes
+            np.save(path, array)
+            self[name]  # NumPy misses an error in writing a file's last bytes, so read it back.
         except (OSError, KeyError):
-            self._path(name).unlink(missing_ok=True)
+            path.unlink(missing_ok=True)
             self._mapped[name] = array
-
-    def _path(self, name: str) -> Path:
-        return self._folder / f"{name}.npy"
-
-
-def fit_folder(fit_id: str) -> Path:
-    return private_folder(_path_of(fit_id))
-
-
-def _path_of(fit_id: str) -> Path:
-    """In the executor's own local folder, which Spark removes when the executor ends."""
-    return Path(os.environ["SPARK_LOCAL_DIRS"].split(",")[0], f"hist-boost-{fit_id}")
 
 
 @contextmanager
 def locked_folder(fit_id: str, partition: int) -> Iterator[Path | None]:
-    """A partition's folder. None if another attempt at the task has it, or the disk is full."""
+    """Yield a partition's folder, or None if another task has locked it or the disk is full."""
     with ExitStack() as held:
         try:
-            folder: Path | None = fit_folder(fit_id) / str(partition)
+            folder: Path | None = private_folder(_fit_folder(fit_id)) / str(partition)
             lock = held.enter_context(open(f"{folder}.lock", "w"))
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError:
@@ -85,54 +101,34 @@ def locked_folder(fit_id: str, partition: int) -> Iterator[Path | None]:
         yield folder
 
 
-def sweep(engine: Engine, fit_id: str, where: DataFrame) -> None:
+def remove_scratch(runner: JobRunner, fit_id: str, where: DataFrame) -> None:
     """Remove a fit's folder from the executors on which the partitions of `where` run."""
 
     def remove(batches: Iterator) -> Iterator:
-        shutil.rmtree(_path_of(fit_id), ignore_errors=True)
-        for _ in batches:  # Spark discards a worker that leaves input unread
+        shutil.rmtree(_fit_folder(fit_id), ignore_errors=True)
+        for _ in batches:  # Spark discards a worker that leaves input unread.
             yield from ()
 
-    with suppress(Overdue, *SPARK_ERRORS):  # the rest go with their executor
-        engine.within(_SWEEP_SECONDS, where.mapInArrow(remove, "unused int").collect)
+    with suppress(DeadlineMissed, *SPARK_ERRORS):  # What is left goes with its executor.
+        runner.run_once(where.mapInArrow(remove, "unused int").collect, _REMOVAL_SECONDS)
 
 
-_LEAST_BYTES = 1 << 20  # smaller chunks are not worth the job that removes the files
-
-
-class StashMissed(Exception):
-    """A chunk's file is on another machine, gone, or cut short."""
-
-
-@dataclass(frozen=True)
-class Stash:
-    fit_id: str
-    partitions: int  # only the first this many use it
-
-    def put(self, packed: bytes) -> bytes | None:
-        """A small pickle that loads as `packed` does. None if the chunk is to stay in its cell."""
-        if len(packed) < _LEAST_BYTES or this_task().partitionId() >= self.partitions:
-            return None
-        with suppress(OSError), ExitStack() as undoing:  # the disk may be full
-            path = fit_folder(self.fit_id) / uuid.uuid4().hex
-            undoing.callback(path.unlink)
-            path.write_bytes(packed)
-            undoing.pop_all()
-            return pickle.dumps(_Ticket(path))
-        return None
+def _fit_folder(fit_id: str) -> Path:
+    """Return a path in the executor's local folder, which Spark removes when the executor ends."""
+    return Path(os.environ["SPARK_LOCAL_DIRS"].split(",")[0], f"hist-boost-{fit_id}")
 
 
 @dataclass(frozen=True)
-class _Ticket:
+class _SpilledChunk:
     path: Path
 
     def __reduce__(self) -> tuple:
-        return _redeem, (self.path,)
+        return _load_spilled, (self.path,)
 
 
-def _redeem(path: Path) -> Any:
+def _load_spilled(path: Path) -> Any:
     try:
         with path.open("rb") as file:
             return pickle.load(file)
     except (OSError, EOFError, pickle.UnpicklingError) as error:
-        raise StashMissed(str(error)) from None
+        raise SpillFileLost(str(error)) from None

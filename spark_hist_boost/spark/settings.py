@@ -5,6 +5,7 @@ from typing import Any
 
 from pyspark.sql import SparkSession
 
+from spark_hist_boost.collective.tracker import NetworkSettings
 from spark_hist_boost.errors import InputError
 
 _DISK_ENCRYPTION = "spark.io.encryption.enabled"
@@ -17,11 +18,9 @@ _NETWORK_ENCRYPTION = (
 
 
 @dataclass(frozen=True)
-class ClusterSettings:
-    host: str  # the driver, as executors reach it
-    bind_host: str
-    ports: range
-    timeout: float  # seconds of silence after which a peer counts as lost
+class ClusterSettings(NetworkSettings):
+    """Where the driver may listen, and what else a fit needs of Spark's configuration."""
+
     encrypts_network: bool
     encrypts_disk: bool
     max_result_bytes: int
@@ -29,7 +28,8 @@ class ClusterSettings:
 
     @classmethod
     def of(cls, spark: SparkSession) -> "ClusterSettings":
-        conf = _jvm_context(spark).conf()
+        context: Any = spark.sparkContext._jsc.sc()
+        conf = context.conf()
         host = conf.get("spark.driver.host")
         port = int(_number(spark, "spark.histBoost.port", "0", 0, 65535))
         last_port = min(port + conf.getInt("spark.port.maxRetries", 16), 65535) if port else 0
@@ -41,24 +41,20 @@ class ClusterSettings:
             any(conf.getBoolean(key, False) for key in _NETWORK_ENCRYPTION),
             conf.getBoolean(_DISK_ENCRYPTION, False),
             conf.getSizeAsBytes("spark.driver.maxResultSize", "1g") or 1 << 40,
-            _jvm_context(spark).isLocal(),
+            context.isLocal(),
         )
 
     @classmethod
     def of_connect(cls, spark: SparkSession) -> "ClusterSettings":
-        """A client has no port that executors could reach."""
+        """Read the settings of a Connect client, which has no port that executors could reach."""
         encrypts_disk = str(spark.conf.get(_DISK_ENCRYPTION, "false")).lower() == "true"
         return cls("", "", range(0), _timeout(spark), False, encrypts_disk, _CONNECT_RESULT_BYTES)
 
 
 def task_slots(spark: SparkSession) -> int:
-    """How many tasks the executors registered just now can run at once. There is no public API."""
-    context = _jvm_context(spark)
+    """Return how many tasks the present executors can run at once. Spark has no public API."""
+    context: Any = spark.sparkContext._jsc.sc()
     return context.maxNumConcurrentTasks(context.resourceProfileManager().defaultResourceProfile())
-
-
-def _jvm_context(spark: SparkSession) -> Any:
-    return spark.sparkContext._jsc.sc()
 
 
 def _timeout(spark: SparkSession) -> float:

@@ -1,5 +1,6 @@
 """Paths on Spark's file systems, and replacing what lies there without losing it.
 
+A `HadoopPath` reaches files through the driver's JVM, and a `RemotePath` through Connect's jobs.
 Hadoop knows nothing of symbolic links on the local disk, so those are left to Python, which runs on
 the same machine as the driver's JVM.
 """
@@ -33,7 +34,7 @@ _STAGE_ENTRY = re.compile(
 
 
 class HadoopPath:
-    """A path on any of Spark's file systems."""
+    """A path on any of Spark's file systems, with methods like those of `pathlib.Path`."""
 
     def __init__(self, spark: SparkSession, path: str) -> None:
         jvm: Any = spark._jvm
@@ -43,7 +44,7 @@ class HadoopPath:
             self._files = self._path.getFileSystem(spark._jsc.hadoopConfiguration())
 
     def __str__(self) -> str:
-        return self._path.toString() or "."  # Hadoop's name for the working folder is empty
+        return self._path.toString() or "."  # Hadoop's name for the working folder is empty.
 
     def __truediv__(self, name: str) -> Self:
         return type(self)(self._spark, f"{str(self).rstrip('/')}/{name}")
@@ -62,7 +63,7 @@ class HadoopPath:
 
     @property
     def local(self) -> Path | None:
-        """The same path for Python, if it is on this machine's disk."""
+        """Return the same path for Python, if it is on this machine's disk."""
         uri = self._files.makeQualified(self._path).toUri()
         return Path(uri.getPath()) if uri.getScheme() == "file" else None
 
@@ -79,30 +80,28 @@ class HadoopPath:
         return [status.getPath().getName() for status in self._files.listStatus(self._path)]
 
     def entries(self) -> Iterator[tuple[str, int]]:
-        """All that a folder holds, at any depth: each relative path, and its size in bytes.
+        """Yield the relative path and the size in bytes of all that a folder holds, at any depth.
 
         The path of a folder ends in a slash. Links are not followed, and Hadoop's checksum files
         are left out.
         """
         if local := self.local:
-            plain = (own for own in sorted(local.iterdir()) if not own.match(".*.crc"))
             children = [
-                (own.name, own.is_dir() and not own.is_symlink(), own.lstat().st_size)
-                for own in plain
+                (path.name, path.is_dir() and not path.is_symlink(), path.lstat().st_size)
+                for path in sorted(local.iterdir())
+                if not path.match(".*.crc")
             ]
         else:
             listed = self._files.listStatus(self._path)
-            children = [
-                (own.getPath().getName(), own.isDirectory(), own.getLen()) for own in listed
-            ]
-        yield from (
-            (f"{name}/", 0) if is_folder else (name, size) for name, is_folder, size in children
-        )
-        for name in (name for name, is_folder, _ in children if is_folder):
-            yield from ((f"{name}/{path}", size) for path, size in (self / name).entries())
+            children = [(s.getPath().getName(), s.isDirectory(), s.getLen()) for s in listed]
+        for name, is_folder, size in children:
+            yield (f"{name}/", 0) if is_folder else (name, size)
+        for name, is_folder, _ in children:
+            if is_folder:
+                yield from ((f"{name}/{path}", size) for path, size in (self / name).entries())
 
     def matches(self) -> list[str]:
-        """The absolute paths that Spark reads for this one, which may be a glob."""
+        """Return the absolute paths that Spark reads for this one, which may be a glob."""
         try:
             found = self._files.globStatus(self._files.makeQualified(self._path))
         except SPARK_ERRORS as error:
@@ -110,12 +109,12 @@ class HadoopPath:
         return [status.getPath().toString() for status in found or []]
 
     def covers(self, other: Self) -> bool:
-        """Whether this path or glob names `other` or a folder above it, existing or not."""
+        """Return whether this path or glob names `other` or a folder above it, existing or not."""
         hadoop: Any = self._spark._jvm.org.apache.hadoop.fs  # type: ignore[union-attr]
         wanted = real_parts(other.absolute)
-        for pattern in hadoop.GlobExpander.expand(self.absolute):  # braces may hold slashes
+        for pattern in hadoop.GlobExpander.expand(self.absolute):  # Braces may hold slashes.
             parts = pattern.split("/")
-            fixed = next((n for n, own in enumerate(parts) if _WILDCARD.search(own)), len(parts))
+            fixed = next((n for n, part in enumerate(parts) if _WILDCARD.search(part)), len(parts))
             start, globs = real_parts("/".join(parts[:fixed]) + "/"), parts[fixed:]
             names = wanted[len(start) : len(start) + len(globs)]
             if wanted[: len(start)] == start and len(names) == len(globs):
@@ -125,7 +124,7 @@ class HadoopPath:
         return False
 
     def digest(self) -> str:
-        """The SHA-256 of a file, which the JVM reads without handing it to Python."""
+        """Return the SHA-256 of a file, which the JVM reads without handing it to Python."""
         jvm: Any = self._spark._jvm
         with _as_os_error(), closing(self._unchecked().open(self._path)) as stream:
             return jvm.org.apache.commons.codec.digest.DigestUtils.sha256Hex(stream)
@@ -142,7 +141,7 @@ class HadoopPath:
                 return b"".join(iter(lambda: bytes(stream.readNBytes(_PIECE_BYTES)), b""))
 
     def head(self, size: int) -> bytes:
-        """The first bytes, unpacked as Spark would unpack them."""
+        """Return the first bytes, decompressed as Spark would."""
         jvm: Any = self._spark._jvm
         codecs = jvm.org.apache.hadoop.io.compress.CompressionCodecFactory(self._files.getConf())
         codec = codecs.getCodec(self._path)
@@ -157,19 +156,19 @@ class HadoopPath:
     def write_text(self, text: str) -> None:
         self.write_bytes(text.encode())
 
-    def _unchecked(self) -> Any:
-        """With Hadoop's local checksum beside it, a file could not be read once it is edited."""
-        is_local = self._files.getClass().getSimpleName().endswith("LocalFileSystem")
-        return self._files.getRaw() if is_local else self._files
-
     def rename(self, target: Self) -> None:
         if not self._files.rename(self._path, target._path):
             raise OSError(f"cannot rename {self} to {target}")
 
     def unlink(self) -> None:
-        """With all that it holds. It may be absent."""
+        """Delete the path with all that it holds. It may be absent."""
         with _as_os_error():
             self._files.delete(self._path, True)
+
+    def _unchecked(self) -> Any:
+        """Return the file system without local checksums, which make edited files unreadable."""
+        is_local = self._files.getClass().getSimpleName().endswith("LocalFileSystem")
+        return self._files.getRaw() if is_local else self._files
 
 
 class RemotePath:
@@ -182,7 +181,7 @@ class RemotePath:
         return self._path
 
     def entries(self) -> Iterator[tuple[str, int]]:
-        """As `HadoopPath.entries`, but only the files that Spark does not take for hidden."""
+        """Do as `HadoopPath.entries`, but only for files that Spark does not take for hidden."""
         reader = self._spark.read.format("binaryFile").option("recursiveFileLookup", True)
         try:
             files = reader.load(_literal(self._path)).select("path", "length").collect()
@@ -223,7 +222,7 @@ def path_on(spark: SparkSession, path: str) -> HadoopPath | RemotePath:
 
 
 def real_parts(uri: str) -> tuple[str, ...]:
-    """The host and the names that lead to an absolute path, alike however it is spelt.
+    """Return the host and the names that lead to an absolute path, however it is spelt.
 
     Links are resolved. The scheme and the port are left out, since one store can have several.
     """
@@ -236,13 +235,13 @@ def real_parts(uri: str) -> tuple[str, ...]:
 
 
 def refuse_unless_stage(spark: SparkSession, path: str) -> None:
-    """Saving over a path deletes it, so it may hold a saved stage and nothing else."""
+    """Raise if the path holds anything but a saved stage, since saving over it deletes it."""
     folder = path_on(spark, path)
     if isinstance(folder, HadoopPath) and not folder.is_folder():
         names = [folder.name] if folder.exists() else []
     else:
         names = []
-        for name, _ in folder.entries():  # a data set may be too large to list to its end
+        for name, _ in folder.entries():  # A data set may be too large to list to its end.
             names.append(name)
             if not _STAGE_ENTRY.fullmatch(name):
                 break
@@ -259,24 +258,11 @@ def refuse_unless_stage(spark: SparkSession, path: str) -> None:
     )
 
 
-def _literal(path: str) -> str:
-    """Spark's readers take every path for a glob."""
-    return _WILDCARD.sub(r"\\\g<0>", path)
-
-
-@contextmanager
-def _as_os_error() -> Iterator[None]:
-    try:
-        yield
-    except SPARK_ERRORS as error:
-        raise OSError(cause_of(error)) from None
-
-
 @contextmanager
 def replacing(
     folder: HadoopPath, names: Sequence[str], check: Callable[[], None] = lambda: None
 ) -> Iterator[HadoopPath]:
-    """Yields a scratch folder in which to write `names`; they move to `folder` on success.
+    """Yield a scratch folder in which to write `names`; they move to `folder` on success.
 
     Entering proves that the results can be written, so enter before any long work. `check` may
     raise to stop it, on entering and again before the move; the scratch folder is then kept.
@@ -293,13 +279,28 @@ def replacing(
         if folder_is_new and not folder.child_names():
             folder.unlink()
         raise
-    check()  # another run may have finished meanwhile
-    with ExitStack() as undoing:  # should a rename fail, the scratch folder keeps the new results
+    check()  # Another run may have finished meanwhile.
+    with ExitStack() as undo:  # Should a rename fail, the scratch folder keeps the new results.
         for name in names:
-            moves = [(folder / name, scratch / f"earlier-{name}"), (scratch / name, folder / name)]
-            for source, target in moves if (folder / name).exists() else moves[1:]:
+            moves = [(scratch / name, folder / name)]
+            if (folder / name).exists():
+                moves.insert(0, (folder / name, scratch / f"earlier-{name}"))
+            for source, target in moves:
                 source.rename(target)
-                undoing.callback(target.rename, source)
-            (folder / f".{name}.crc").unlink()  # see `_unchecked`
-        undoing.pop_all()
+                undo.callback(target.rename, source)
+            (folder / f".{name}.crc").unlink()  # A stale checksum would make the file unreadable.
+        undo.pop_all()
     scratch.unlink()
+
+
+def _literal(path: str) -> str:
+    """Escape wildcards, since Spark's readers take every path for a glob."""
+    return _WILDCARD.sub(r"\\\g<0>", path)
+
+
+@contextmanager
+def _as_os_error() -> Iterator[None]:
+    try:
+        yield
+    except SPARK_ERRORS as error:
+        raise OSError(cause_of(error)) from None

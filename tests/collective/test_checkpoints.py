@@ -103,10 +103,10 @@ def test_format_1_still_resumes(tmp_path, caplog):
     # The saved trees stay, and later ones follow today's rules. So the losses are worked out anew.
     saved, _ = variant("validation")
     x, y, held_out, weights, offsets = saved.values()
-    scores, own = (trees.scores(x) + offsets)[:, ~held_out], y[~held_out]
-    losses = LogisticLoss().derivatives(scores, own).losses
+    scores, labels = (trees.scores(x) + offsets)[:, ~held_out], y[~held_out]
+    losses = LogisticLoss().derivatives(scores, labels).losses
     history = trees.learner.objective_history
-    last = np.average(losses, weights=weights[~held_out] * (1 + 1.5 * own))
+    last = np.average(losses, weights=weights[~held_out] * (1 + 1.5 * labels))
     assert (history[2], history[6]) == pytest.approx((0.446474, last), rel=2e-6)
     assert history == pytest.approx(fit_variant("validation").learner.objective_history, rel=0.01)
     assert caplog.text.count("Going on from") == 3

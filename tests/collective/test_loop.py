@@ -15,7 +15,7 @@ SETTINGS = {"max_iter": 6, "subsampling_rate": 0.7, "categorical": [4], "classif
 
 @pytest.fixture(scope="module")
 def data():
-    return sample(classes=3)
+    return sample(600, classes=3)
 
 
 @pytest.fixture(scope="module")
@@ -50,14 +50,12 @@ def test_a_fit_goes_on_after_losses_to_the_same_model(data, undisturbed, fatal_r
 
 
 def test_answering_each_request_twice_is_harmless(data, undisturbed):
-    class Stuttering(LocalTransport):
+    class Repeating(LocalTransport):
         def gather(self, request):
             super().gather(request)
             return super().gather(request)
 
-    assert fit(*data, transport=partial(Stuttering, can_link=False), **SETTINGS).same_as(
-        undisturbed
-    )
+    assert fit(*data, transport=partial(Repeating, can_link=False), **SETTINGS).same_as(undisturbed)
 
 
 @pytest.mark.parametrize("method", [{}, {"tree_learner": "column"}, {"split_method": "exact"}])
@@ -70,7 +68,7 @@ def test_a_shard_can_be_rebuilt_before_any_round(data, method):
         def gather(self, request):
             self._workers = self._deal(self._strategy, 1)
             self._workers[0].restore(self.snapshot())
-            super().gather(request)  # answering twice is harmless
+            super().gather(request)  # Answering twice is harmless.
             return super().gather(request)
 
     settings = SETTINGS | method

@@ -36,7 +36,7 @@ class Schedule:
     def __init__(self, seed):
         self.random = random.Random(seed)
         rounds = self.random.sample(range(12), 4)
-        self.faults = {own: self.random.choice(FAULTS) for own in rounds}
+        self.faults = {number: self.random.choice(FAULTS) for number in rounds}
         self.round, self.injected = -1, Counter()
 
     def next_fault(self):
@@ -88,9 +88,9 @@ class Faulty(LocalTransport):
         return result
 
     def _deliver_late(self, worker, earlier, request):
-        for each in (earlier, request):
+        for message in (earlier, request):
             try:
-                worker.answer(each)
+                worker.answer(message)
             except OutOfStep:
                 worker.restore(self._snapshot())
 
@@ -116,11 +116,15 @@ def test_every_schedule_ends_with_the_same_model(name, tmp_path, monkeypatch):
     )
 
     def survive(schedule):
+        def failover(_loss):
+            return Faulty(blocks, schedule)
+
         while True:
-            learner, files = TreeLearner(*made), [tmp_path / own for own in FILE_NAMES]
-            route, saving = lambda _: Faulty(blocks, schedule), Checkpoints(files, 1, {})
+            learner = TreeLearner(*made)
+            checkpoints = Checkpoints([tmp_path / file for file in FILE_NAMES], 1, {})
             try:
-                return Fit(learner, train(learner, learner.strategy, route, row_checksum, saving))
+                traffic = train(learner, learner.strategy, failover, row_checksum, checkpoints)
+                return Fit(learner, traffic)
             except DriverKilled:
                 continue
 

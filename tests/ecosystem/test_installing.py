@@ -33,7 +33,7 @@ def source(tmp_path_factory):
 
 @pytest.fixture
 def environment(tmp_path, monkeypatch):
-    """It borrows this one's dependencies, but lacks the package. Returns its site-packages."""
+    """Return the site-packages of an environment that has the dependencies, but not the package."""
     monkeypatch.delenv("PYTHONPATH", raising=False)
     monkeypatch.delenv("PYSPARK_PYTHON")
     run(sys.executable, "-m", "venv", tmp_path / "env")

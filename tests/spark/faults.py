@@ -45,7 +45,7 @@ def _when(condition, act):
 
 
 def descendants(argument, condition=lambda _: True):
-    """The processes that this one started, directly or not, with `argument` in their command."""
+    """Return the processes that this one started, directly or not, with this argument."""
     found = []
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.NoSuchProcess):
@@ -55,7 +55,7 @@ def descendants(argument, condition=lambda _: True):
 
 
 def resident_workers():
-    """The Python workers that are connected to this process."""
+    """Return the Python workers that are connected to this process."""
     ours = {connection.laddr for connection in psutil.Process().net_connections("tcp")}
     return descendants(
         "pyspark.daemon", lambda w: ours & {c.raddr for c in w.net_connections("tcp")}
@@ -70,7 +70,7 @@ def eventually(condition, seconds=30):
 
 
 def python_workers(condition=lambda _: True):
-    """Spark's daemon forks them."""
+    """Return the Python workers, which Spark's daemon forks."""
     return descendants(
         "pyspark.daemon", lambda w: "pyspark.daemon" in w.parent().cmdline() and condition(w)
     )
@@ -81,7 +81,7 @@ def executors():
 
 
 def in_mid_task(strike):
-    """An act that strikes the next Python worker to be seen at work, while the fit goes on."""
+    """Return an act that strikes the next Python worker seen at work, while the fit goes on."""
 
     def wait_and_strike():
         while not (busy := python_workers(lambda worker: worker.status() == psutil.STATUS_RUNNING)):

@@ -54,7 +54,7 @@ EXECUTIONS = ("jobs", "resident")
 
 
 def start(master=CLUSTER, slots=2, **conf):
-    """`conf` has Spark's keys, with _ for each dot."""
+    """Start Spark and wait for its slots. `conf` has Spark's keys, with _ for each dot."""
     builder = SparkSession.builder.master(master)
     usual = {"ui_enabled": "false", "ui_showConsoleProgress": "false", "driver_host": "127.0.0.1"}
     for key, value in (usual | conf).items():
@@ -79,7 +79,7 @@ class Trial:
         self._expected = self._make(execution="driver", numWorkers=workers).fit(self.rows)
 
     def check(self, execution, **params):
-        """Returns the transports that were used."""
+        """Fit, compare with the undisturbed model, and return the transports that were used."""
         model, expected = self._make(execution=execution, **params).fit(self.rows), self._expected
         if self._learner in ("voting", "sgd"):
             assert self._auc(model) == pytest.approx(self._auc(expected), abs=0.003)
@@ -109,7 +109,7 @@ def every_learner_loses_a_worker_and_an_executor():
 
 
 def killed_again_and_again():
-    """From the reading of the rows to the last tree, and each time in the middle of a task."""
+    """Kill workers and executors in mid-task, from the reading of the rows to the last tree."""
     spark = start()
     trial = Trial(spark)
     for execution, strikes in zip(EXECUTIONS, (1, -1), strict=True):
@@ -126,7 +126,7 @@ def killed_again_and_again():
             trial.check(execution)
         assert not any(act[0].is_alive() for act in acts[:2])
         assert not before <= set(executors())
-        while acts[3][0].is_alive():  # a strike that came too late gets a harmless target
+        while acts[3][0].is_alive():  # A strike that came too late gets a harmless target.
             trial.rows.rdd.count()
 
 
@@ -234,7 +234,7 @@ def blocks_larger_than_memory():
     make = partial(HistBoostClassifier, **PARAMS, featuresCols=rows.columns[:-1])
 
     def on_disk():
-        return sum(own.diskSize() for own in spark.sparkContext._jsc.sc().getRDDStorageInfo())
+        return sum(rdd.diskSize() for rdd in spark.sparkContext._jsc.sc().getRDDStorageInfo())
 
     for execution in EXECUTIONS:
         with after_iteration(2, on_disk) as found:
@@ -279,8 +279,8 @@ def start_two_hosts():
             "SPARK_LOCAL_IP": host,
             "SPARK_MASTER_OPTS": "-Dspark.master.rest.enabled=false",
         }
-        own = [*launch, command[0], "--host", host, "--webui-port", "0", *command[1:]]
-        process = subprocess.Popen(own, env=os.environ | variables, stderr=subprocess.DEVNULL)
+        line = [*launch, command[0], "--host", host, "--webui-port", "0", *command[1:]]
+        process = subprocess.Popen(line, env=os.environ | variables, stderr=subprocess.DEVNULL)
         atexit.register(process.terminate)
         assert eventually(lambda: any(c.laddr.port == port for c in psutil.net_connections("tcp")))
     return master
@@ -321,7 +321,7 @@ def speculation_and_dynamic_allocation():
 def two_cpus_a_task():
     spark = start("local[4]", task_cpus=2)
     for trial in (Trial(spark, learner) for learner in ("data", "column")):
-        assert [trial.check(own) for own in EXECUTIONS] == [[own] for own in EXECUTIONS]
+        assert [trial.check(name) for name in EXECUTIONS] == [[name] for name in EXECUTIONS]
 
 
 def checkpointed_fit(folder, dies):
@@ -359,7 +359,7 @@ def two_hundred_fits():
             HistBoostClassifier(maxIter=1, maxLeaves=2, execution=execution).fit(rows)
         gc.collect()
         spark.sparkContext._jvm.System.gc()
-        time.sleep(3)  # Spark's cleaner drops the broadcasts that it made itself
+        time.sleep(3)  # Spark's cleaner drops the broadcasts that it made itself.
         return {
             "threads": threading.active_count(),
             "files": process.num_fds(),

@@ -1,3 +1,5 @@
+"""Every transport gives the one-worker model, also after faults, and leaves nothing behind."""
+
 import shutil
 import socket
 import threading
@@ -12,6 +14,7 @@ from spark_hist_boost import FitError, HistBoostClassifier, InputError
 from spark_hist_boost.spark import placement
 from spark_hist_boost.spark.dataset import _partition_keys
 from spark_hist_boost.spark.resident import BackgroundJob
+from spark_hist_boost.spark.session import ClassicRunner
 from spark_hist_boost.spark.settings import ClusterSettings
 from tests.frames import frame, same_trees, vector_rows
 from tests.local import sample
@@ -65,14 +68,21 @@ def scratch_folders(spark):
     return list(Path(spark.conf.get("spark.local.dir")).glob("*/hist-boost-*"))
 
 
-@pytest.mark.parametrize(("execution", "workers"), [("resident", 1), ("resident", 2), ("jobs", 5)])
+@pytest.mark.parametrize(
+    ("execution", "workers"),
+    [("resident", 1), ("resident", 2), pytest.param("jobs", 5, marks=pytest.mark.slow)],
+)
 def test_every_transport_gives_the_same_model(fit, data, execution, workers):
     assert fit(execution, data.orderBy(sql.rand(1)), numWorkers=workers) == [execution]
 
 
-def test_dealing_reaches_every_partition(spark):
-    keys = spark.createDataFrame(enumerate(_partition_keys(7)), "wanted int, key int")
-    placed = keys.repartition(7, "key").select("wanted", sql.spark_partition_id()).collect()
+def test_the_shuffle_keys_reach_every_partition_and_cost_no_job(spark):
+    scheduler = spark.sparkContext._jsc.sc().dagScheduler()
+    jobs = scheduler.numTotalJobs()
+    found = _partition_keys.__wrapped__(spark, 7)
+    assert scheduler.numTotalJobs() == jobs
+    keys = spark.range(0, 7, 1, 1).select("id", sql.lit(found)[sql.col("id")].alias("key"))
+    placed = keys.repartition(7, "key").select("id", sql.spark_partition_id()).collect()
     assert [tuple(row) for row in placed] == [(n, n) for n in range(7)]
 
 
@@ -81,31 +91,44 @@ def test_auto_leaves_the_driver_for_larger_data(fit, monkeypatch):
     assert fit("auto") == ["resident"]
 
 
-def test_auto_keeps_to_sparks_encryption(spark, fit, configure, monkeypatch):
-    monkeypatch.setattr(placement, "_DRIVER_CELLS", 0)
+def test_auto_keeps_to_sparks_encryption_and_needs_no_gpu_then(spark, fit, configure, caplog):
     configure(encrypts_network=True, encrypts_disk=True)
     with after_iteration(1, lambda: scratch_folders(spark)) as seen:
-        assert fit("auto") == ["jobs"]
+        assert fit("auto", device="cuda") == ["jobs"]
     assert seen == [[]]
-
-
-@pytest.mark.parametrize("execution", ["jobs", "auto"])
-def test_a_fit_that_starts_with_jobs_needs_no_gpu(fit, configure, caplog, execution):
-    configure(encrypts_network=True)
-    assert fit(execution, device="cuda") == ["jobs"]
     assert caplog.text.count("Training on the CPU") == 1
+
+
+def test_jobs_needs_no_gpu_and_names_the_phase_and_iteration_in_sparks_ui(spark, fit, caplog):
+    assert fit("jobs", device="cuda") == ["jobs"]
+    assert caplog.text.count("Training on the CPU") == 1
+    jobs = spark.sparkContext._jsc.sc().statusStore().jobsList(None)
+    described = {jobs.apply(n).description().toString() for n in range(min(jobs.size(), 40))}
+    for words in ("reading", "training, iteration 2 of 3"):
+        assert f"Some(spark-hist-boost: {words})" in described
 
 
 @pytest.fixture(scope="module")
 def large(spark):
-    """Enough rows for their chunks to wait in scratch files."""
+    """Return enough rows for their chunks to be spilled to files."""
     columns = [sql.sin(sql.col("id") * (slot + 1)) for slot in range(8)]
     label = (columns[0] > columns[1]).alias("label")
     return spark.range(0, 60_000, 1, 2).select(sql.array(columns).alias("features"), label)
 
 
-@pytest.mark.parametrize("execution", ["driver", "resident"])
-@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"\x80")])
+def cut_short(path):
+    path.write_bytes(b"\x80")
+
+
+@pytest.mark.parametrize(
+    ("execution", "damage"),
+    [
+        ("driver", Path.unlink),
+        ("resident", cut_short),
+        pytest.param("driver", cut_short, marks=pytest.mark.slow),
+        pytest.param("resident", Path.unlink, marks=pytest.mark.slow),
+    ],
+)
 def test_rows_are_read_again_if_their_files_are_lost(spark, large, caplog, execution, damage):
     estimator = HistBoostClassifier(maxIter=2, execution=execution, numWorkers=2)
     undisturbed = estimator.fit(large)
@@ -137,22 +160,13 @@ def test_the_same_call_goes_on_from_its_checkpoint(fit, data, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_sparks_ui_names_the_phase_and_the_iteration(spark, fit):
-    fit("jobs")
-    jobs = spark.sparkContext._jsc.sc().statusStore().jobsList(None)
-    described = {
-        jobs.apply(place).description().toString() for place in range(min(jobs.size(), 40))
-    }
-    for words in ("reading", "training, iteration 2 of 3"):
-        assert f"Some(spark-hist-boost: {words})" in described
-
-
 def test_resident_goes_on_after_a_worker_is_killed(fit, caplog):
     with after_iteration(1, lambda: resident_workers()[0].kill()):
         assert fit("resident") == ["resident"]
     assert "Going on with resident" in caplog.text
 
 
+@pytest.mark.slow
 def test_resident_goes_on_after_a_worker_freezes(fit, configure, caplog):
     def freeze():
         worker = resident_workers()[0]
@@ -177,13 +191,14 @@ def test_a_driver_without_a_port_falls_back_to_jobs(fit, configure):
         assert fit("resident") == ["jobs"]
 
 
+@pytest.mark.slow
 def test_a_busy_slot_leaves_fewer_workers(spark, fit, configure, caplog):
     configure(timeout=8)
     sleeper = spark.range(0, 1, 1, 1).selectExpr(
         "java_method('java.lang.Thread', 'sleep', 600000L)"
     )
     spark.sparkContext.setInterruptOnCancel(True)
-    hog = BackgroundJob(spark, sleeper.collect)
+    hog = BackgroundJob(ClassicRunner(spark, 2), sleeper.collect)
     spark.sparkContext.setInterruptOnCancel(False)
     try:
         assert fit("resident") == ["resident"]

@@ -12,7 +12,7 @@ from spark_hist_boost import (
     HistBoostClassifier,
 )
 from spark_hist_boost.spark import resident
-from spark_hist_boost.spark.resident import Duty
+from spark_hist_boost.spark.resident import ResidentTask
 from tests.frames import column, frame, halves, same_trees, sparse_rows
 from tests.linear.local import linear_sample
 from tests.local import wide_sample
@@ -38,7 +38,7 @@ def expected(data):
 
 def test_every_way_of_merging_gives_the_same_model(data, expected):
     linked, jobs = (
-        HistBoostClassifier(**PARAMS, execution=own).fit(data) for own in ("resident", "jobs")
+        HistBoostClassifier(**PARAMS, execution=name).fit(data) for name in ("resident", "jobs")
     )
     assert same_trees(linked, expected)
     assert same_trees(jobs, expected)
@@ -55,10 +55,10 @@ def tasks_without_ports(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
 
-        def duty(invitation, settings, *rest):
-            return Duty(invitation, replace(settings, ports=range(port, port + 1)), *rest)
+        def task(tracker, settings, *rest):
+            return ResidentTask(tracker, replace(settings, ports=range(port, port + 1)), *rest)
 
-        monkeypatch.setattr(resident, "Duty", duty)
+        monkeypatch.setattr(resident, "ResidentTask", task)
         yield
 
 
@@ -71,7 +71,7 @@ def test_one_hosts_tasks_share_memory_and_reducers_move_to_the_driver(
     assert "cannot reach each other" not in caplog.text
     rows = frame(spark, halves(sparse_rows(*linear_sample(600))))
     make = partial(FetchPushLogisticRegression, solver="sgd", regParam=0.1, numWorkers=2)
-    moved, alone = (make(execution=own).fit(rows).summary for own in ("resident", "driver"))
+    moved, alone = (make(execution=name).fit(rows).summary for name in ("resident", "driver"))
     assert "cannot reach each other" in caplog.text
     assert moved.transports == model.summary.transports == ["resident"]
     assert moved.objectiveHistory[-1] == pytest.approx(alone.objectiveHistory[-1], rel=1e-4)

@@ -34,7 +34,7 @@ def threads(monkeypatch):
 
 def test_of_the_tree_learners_only_voting_gets_more_threads_than_cpus(rows, threads):
     estimator = HistBoostClassifier(**PARAMS, maxLeaves=2)
-    estimator.fit(rows, [{estimator.treeLearner: own} for own in ("data", "voting", "data")])
+    estimator.fit(rows, [{estimator.treeLearner: name} for name in ("data", "voting", "data")])
     assert threads == [3, 5, 3]
 
 
