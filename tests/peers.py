@@ -38,14 +38,16 @@ def as_xgboost(model, **arguments):
 
 
 def assert_predicts(found, expected, tolerance=1e-5):
-    """Of two classes, both libraries give the second's probability."""
+    """Compare with a library's `predict`, which gives only the second of two probabilities."""
     expected = expected[:, 1] if found.ndim < expected.ndim else expected
     np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance)
 
 
 def assert_exports_agree(model, rows, accept=(), missing=None):
     expected, given = predictions(model, rows), model.toExportInput(rows, missing=missing)
-    assert_predicts(as_lightgbm(model, accept=accept).predict(given), expected, 1e-9)
+    assert_predicts(as_lightgbm(model, accept=accept).predict(given, num_threads=1), expected, 1e-9)
     booster = as_xgboost(model, accept=accept, missing=missing)
-    assert_predicts(booster.predict(xgboost.DMatrix(given, enable_categorical=True)), expected)
+    assert_predicts(
+        booster.predict(xgboost.DMatrix(given, enable_categorical=True, nthread=1)), expected
+    )
     assert_predicts(booster.inplace_predict(given), expected)

@@ -1,12 +1,11 @@
-"""Cells that a CSV reader left as text, where training had times, booleans or numbers.
+"""Parsing the text cells that stand where training had numbers, booleans or times.
 
-Most functions give floats, with NaN for a cell that they cannot read. Their caller knows which
-cells are missing, and names the first of the others.
+A parser returns floats, with NaN for a cell that it cannot read. Its caller knows which cells are
+missing, and reports the first of the others.
 
-Between instants and the readings of a zone's clocks.
-
-Both are float64 seconds since 1970, as features hold them, with NaN for a missing one. A reading
-counts as if it were in UTC.
+Times are float64 seconds since 1970, as features hold them. An *instant* is a point in time. A
+*reading* is what the clocks of some zone show, counted as if it were in UTC. `to_clock` and
+`to_instants` convert between the two, as Spark does.
 """
 
 import re
@@ -23,9 +22,17 @@ from spark_hist_boost.data.features import to_floats
 from spark_hist_boost.errors import InputError
 
 DAY = 86_400
-_FARTHEST = 7e9  # pandas ends 292 years from 1970, and no zone's rules change near there
+_NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
+_GAPS = "'\u2019 \u00a0\u202f\u2009"  # These may group digits under either decimal mark.
+# This maps a field of Spark's time patterns, or else its first letter, to strptime's directive.
+_FIELDS = {
+    **{"y": "%Y", "yy": "%y", "M": "%m", "MMM": "%b", "MMMM": "%B", "d": "%d", "D": "%j"},
+    **{"H": "%H", "h": "%I", "a": "%p", "m": "%M", "s": "%S", "S": "%f"},
+    **dict.fromkeys("XxZ", "%z"),
+}
+_FARTHEST = 7e9  # pandas ends 292 years from 1970, and no zone's rules change near there.
 _OFFSET = re.compile(r"Z|(?:GMT|UTC?)?([-+])(\d\d?):?(\d\d)?(?::?(\d\d))?|UT")
-# The short names that Spark takes from Java, less those which the tz database has itself.
+# Spark takes these short zone names from Java. Those that the tz database has are left out.
 _SHORT_NAMES = {
     **{"ACT": "Australia/Darwin", "AET": "Australia/Sydney", "AGT": "America/Buenos_Aires"},
     **{"ART": "Africa/Cairo", "AST": "America/Anchorage", "BET": "America/Sao_Paulo"},
@@ -39,23 +46,112 @@ _SHORT_NAMES = {
 }
 
 
+def present(cells: pa.Array, missing: Sequence[str]) -> pa.Array:
+    """Trim the cells, and make those null that are empty or among `missing`."""
+    cells = pc.utf8_trim_whitespace(cells)
+    tokens = pa.array(["", "NAN", *(token.upper() for token in missing)])
+    return pc.if_else(pc.is_in(pc.utf8_upper(cells), tokens), None, cells)
+
+
+def read_booleans(cells: pa.Array) -> np.ndarray:
+    """Parse `false` and `true`, in any letter case, as 0 and 1."""
+    return to_floats(pc.index_in(pc.utf8_lower(cells), pa.array(["false", "true"])))
+
+
+def read_numbers(cells: pa.Array, mark: str | None = None) -> np.ndarray:
+    """Parse numbers. An unknown decimal `mark` is a point, and then `1,234` is not read."""
+    point, group = mark or ".", f"[{'.' if mark == ',' else ','}{_GAPS}]"
+    plain = pc.replace_substring(cells, "\u2212", "-")
+    grouped = rf"^[-+]?[1-9]\d{{0,2}}({group}\d{{3}})+([{point}]\d*)?$"
+    joined = pc.replace_substring_regex(plain, group, "")
+    plain = pc.if_else(pc.match_substring_regex(plain, grouped), joined, plain)
+    if mark == ",":
+        plain = pc.replace_substring(pc.replace_substring(plain, ".", " "), ",", ".")
+    elif mark is None:
+        plain = pc.if_else(pc.match_substring_regex(cells, r"^\D?\d+,\d{3}$"), None, plain)
+    numbers = to_floats(pc.if_else(pc.match_substring_regex(plain, _NUMBER), plain, None))
+    return np.where(np.isnan(numbers), read_booleans(cells), numbers)
+
+
+def numbers_among(missing: Sequence[str]) -> list[float]:
+    """Return the missing-value tokens that are numbers, since a parsed -999 has no spelling."""
+    return [float(token) for token in missing if re.fullmatch(r"[-+]?\d+(\.\d*)?", token)]
+
+
+def read_times(cells: pa.Array, pattern: str | None) -> tuple[np.ndarray, np.ndarray]:
+    """Return the times, and which cells have a zone. Those are instants, the rest readings."""
+    seconds = to_floats(times.read_times(cells, pattern))
+    if pattern:
+        unread = pc.if_else(np.isnan(seconds), cells, None).dictionary_encode()
+        parsed = [_parse_by_pattern(cell, pattern) for cell in unread.dictionary.to_pylist()]
+        seconds = np.fmin(seconds, to_floats(pa.array(parsed, "double").take(unread.indices)))
+    return seconds.copy(), _have_zones(cells)
+
+
+def read_instants(cells: pa.Array, pattern: str | None, zone: str) -> pa.Array:
+    """Parse timestamps for the jobs. A time that has no zone is in the given one."""
+    found = times.read_times(cells, pattern)
+    if zone == "UTC":
+        return found
+    readings = np.floor(np.nan_to_num(to_floats(found)))
+    shifts = np.where(_have_zones(cells), 0, to_instants(readings, zone)[0] - readings)
+    return pc.add(found, pa.array(np.rint(shifts).astype("timedelta64[s]")))
+
+
+def _have_zones(cells: pa.Array) -> np.ndarray:
+    signs = pc.struct_field(pc.extract_regex(cells, times.DATE), "sign")
+    zoned = pc.or_(pc.not_equal(signs, ""), pc.match_substring_regex(cells, "(?i)(z|utc|gmt)$"))
+    return np.asarray(zoned.fill_null(False))
+
+
+def _parse_by_pattern(cell: str, pattern: str) -> float | None:
+    """Parse a spelling that only its pattern describes, as the jobs have Spark do."""
+
+    def translated(field: re.Match) -> str:
+        return _FIELDS.get(field[0], _FIELDS.get(field[1], "%?")) if field[1] else field[2]
+
+    form = re.sub(r"([a-zA-Z])\1*|'([^']*)'", translated, pattern.replace("%", "%%"))
+    try:
+        time = datetime.strptime(cell, form)
+    except (ValueError, re.error):
+        return None
+    if is_compact(pattern) and len(cell) != len(pattern):  # strptime would take 2024111 too.
+        return None
+    # Spark's two-digit years are all in this century, and its times of day on 1970-01-01.
+    year = time.year if "%Y" in form else 2000 + time.year % 100 if "%y" in form else 1970
+    return time.replace(year, tzinfo=time.tzinfo or UTC).timestamp()
+
+
+def is_compact(pattern: str) -> bool:
+    """Return whether a pattern gives only digits, which a CSV reader takes for a number."""
+    return bool(re.fullmatch("(yy|MM|dd|DDD|HH|mm|ss|SSS)+", pattern))
+
+
+def as_digits(numbers: pa.Array, length: int) -> pa.Array:
+    """Write numbers as text, with the leading zeros that they lost."""
+    if not pa.types.is_integer(numbers.type):
+        numbers = pa.array([None if np.isnan(x) else f"{x:.15g}" for x in to_floats(numbers)])
+    return pc.utf8_lpad(numbers.cast(pa.string()), length, "0")
+
+
 def to_clock(instants: np.ndarray, zone: str) -> np.ndarray:
+    """Return the readings of the zone's clocks at these instants."""
     return _shifted(instants, _utc_offsets(instants, zone))
 
 
 def to_instants(readings: np.ndarray, zone: str) -> tuple[np.ndarray, np.ndarray]:
-    """The first and the last instant with each reading. They differ where clocks were set back.
+    """Return the first and last instant with each reading. They differ where clocks went back.
 
     A reading that the clocks skipped gets the offset from before the change, as in Spark.
     """
     before, after = (_utc_offsets(readings + days * DAY, zone) for days in (-1, 1))
-    fits_before, fits_after = (_utc_offsets(readings - own, zone) == own for own in (before, after))
+    fits_before, fits_after = (_utc_offsets(readings - x, zone) == x for x in (before, after))
     first = np.where(fits_after & ~fits_before, after, before)
     return _shifted(readings, -first), _shifted(readings, -np.where(fits_after, after, before))
 
 
 def _shifted(times: np.ndarray, seconds: np.ndarray) -> np.ndarray:
-    """In whole microseconds, so that the sum has the bits which training read."""
+    """Add in whole microseconds, so that the sum has the bits which training read."""
     return np.where(seconds == 0, times, (np.round(times * 1e6) + seconds * 1e6) / 1e6)
 
 
@@ -74,100 +170,3 @@ def _zone(name: str) -> str | tzinfo:
     hours, minutes, seconds = (int(part or 0) for part in offset.groups()[1:])
     size = timedelta(hours=hours, minutes=minutes, seconds=seconds)
     return timezone(-size if offset[1] == "-" else size)
-
-
-_NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
-_GAPS = "'\u2019 \u00a0\u202f\u2009"  # which may group digits under either decimal mark
-# By the first letter of a field in Spark's patterns, and by the fields that differ from theirs.
-_FIELDS = {
-    **{"y": "%Y", "yy": "%y", "M": "%m", "MMM": "%b", "MMMM": "%B", "d": "%d", "D": "%j"},
-    **{"H": "%H", "h": "%I", "a": "%p", "m": "%M", "s": "%S", "S": "%f"},
-    **dict.fromkeys("XxZ", "%z"),
-}
-
-
-def present(cells: pa.Array, missing: Sequence[str]) -> pa.Array:
-    """Without outer spaces, and null where a cell is empty or one of `missing`."""
-    cells = pc.utf8_trim_whitespace(cells)
-    tokens = pa.array(["", "NAN", *(token.upper() for token in missing)])
-    return pc.if_else(pc.is_in(pc.utf8_upper(cells), tokens), None, cells)
-
-
-def read_booleans(cells: pa.Array) -> np.ndarray:
-    return to_floats(pc.index_in(pc.utf8_lower(cells), pa.array(["false", "true"])))
-
-
-def read_numbers(cells: pa.Array, mark: str | None = None) -> np.ndarray:
-    """Without a known decimal `mark` it is a point, and `1,234`, which fits both, is not read."""
-    point, group = mark or ".", f"[{'.' if mark == ',' else ','}{_GAPS}]"
-    plain = pc.replace_substring(cells, "\u2212", "-")
-    grouped = rf"^[-+]?[1-9]\d{{0,2}}({group}\d{{3}})+([{point}]\d*)?$"
-    joined = pc.replace_substring_regex(plain, group, "")
-    plain = pc.if_else(pc.match_substring_regex(plain, grouped), joined, plain)
-    if mark == ",":
-        plain = pc.replace_substring(pc.replace_substring(plain, ".", " "), ",", ".")
-    elif mark is None:
-        plain = pc.if_else(pc.match_substring_regex(cells, r"^\D?\d+,\d{3}$"), None, plain)
-    numbers = to_floats(pc.if_else(pc.match_substring_regex(plain, _NUMBER), plain, None))
-    return np.where(np.isnan(numbers), read_booleans(cells), numbers)
-
-
-def numbers_among(missing: Sequence[str]) -> list[float]:
-    """Such as -999. Once a cell is a number, nothing tells it from -999.0."""
-    return [float(token) for token in missing if re.fullmatch(r"[-+]?\d+(\.\d*)?", token)]
-
-
-def read_times(cells: pa.Array, pattern: str | None) -> tuple[np.ndarray, np.ndarray]:
-    """Seconds since 1970, and which cells have a zone. Those are instants, the rest readings."""
-    seconds = to_floats(times.read_times(cells, pattern))
-    if pattern:
-        unread = pc.if_else(np.isnan(seconds), cells, None).dictionary_encode()
-        told = pa.array([_as_told(own, pattern) for own in unread.dictionary.to_pylist()], "double")
-        seconds = np.fmin(seconds, to_floats(told.take(unread.indices)))
-    return seconds.copy(), _have_zones(cells)
-
-
-def read_instants(cells: pa.Array, pattern: str | None, zone: str) -> pa.Array:
-    """For the jobs: as `times.read_times`, but a time without a zone is in this one."""
-    found = times.read_times(cells, pattern)
-    if zone == "UTC":
-        return found
-    readings = np.floor(np.nan_to_num(to_floats(found)))
-    shifts = np.where(_have_zones(cells), 0, to_instants(readings, zone)[0] - readings)
-    return pc.add(found, pa.array(np.rint(shifts).astype("timedelta64[s]")))
-
-
-def _have_zones(cells: pa.Array) -> np.ndarray:
-    signs = pc.struct_field(pc.extract_regex(cells, times.DATE), "sign")
-    zoned = pc.or_(pc.not_equal(signs, ""), pc.match_substring_regex(cells, "(?i)(z|utc|gmt)$"))
-    return np.asarray(zoned.fill_null(False))
-
-
-def _as_told(cell: str, pattern: str) -> float | None:
-    """A spelling that only its pattern describes, such as yyyyMMdd. The jobs give it to Spark."""
-
-    def translated(field: re.Match) -> str:
-        return _FIELDS.get(field[0], _FIELDS.get(field[1], "%?")) if field[1] else field[2]
-
-    form = re.sub(r"([a-zA-Z])\1*|'([^']*)'", translated, pattern.replace("%", "%%"))
-    try:
-        time = datetime.strptime(cell, form)
-    except (ValueError, re.error):
-        return None
-    if is_compact(pattern) and len(cell) != len(pattern):  # strptime would take 2024111 too
-        return None
-    # Spark's two-digit years are all in this century, and its times of day on 1970-01-01.
-    year = time.year if "%Y" in form else 2000 + time.year % 100 if "%y" in form else 1970
-    return time.replace(year, tzinfo=time.tzinfo or UTC).timestamp()
-
-
-def is_compact(pattern: str) -> bool:
-    """Whether it gives only digits, as yyyyMMdd does. A CSV reader takes those for a number."""
-    return bool(re.fullmatch("(yy|MM|dd|DDD|HH|mm|ss|SSS)+", pattern))
-
-
-def as_digits(numbers: pa.Array, length: int) -> pa.Array:
-    """With the leading zeros that the numbers lost."""
-    if not pa.types.is_integer(numbers.type):
-        numbers = pa.array([None if np.isnan(own) else f"{own:.15g}" for own in to_floats(numbers)])
-    return pc.utf8_lpad(numbers.cast(pa.string()), length, "0")

@@ -11,15 +11,17 @@ import pyarrow.compute as pc
 
 
 def checksum(plain: Any, table: pa.Table | None) -> str:
+    """Return the SHA-256 of plain JSON values and a table's columns. Saved models hold it."""
     digest = hashlib.sha256(json.dumps(json.loads(json.dumps(plain)), sort_keys=True).encode())
-    for name in sorted([] if table is None else table.column_names):
-        assert table is not None
-        for part in _parts(table[name].combine_chunks()):
-            digest.update(part)
+    if table is not None:
+        for name in sorted(table.column_names):
+            for part in _parts(table[name].combine_chunks()):
+                digest.update(part)
     return digest.hexdigest()
 
 
 def _parts(column: pa.Array) -> Iterator[bytes]:
+    """Yield bytes that depend on the values alone, not on their width or the bits of a NaN."""
     yield column.is_valid().to_numpy(zero_copy_only=False).tobytes()
     column = column.drop_null()
     if pa.types.is_nested(column.type):

@@ -1,14 +1,12 @@
-"""Which of the given slots and codes are which of a model's. No row is read.
+"""A model's input schema, and how the input for scoring is matched to it. No row is read here.
 
-Columns are put in the order of training by their names, and then the named slots of vectors by
-theirs. Codes are matched by the values that nominal metadata gives them. Where either side has
-no names, the position decides, and where either has no values, the code.
+Spark's schema and pandas' dtypes are both translated into `Inputs`. Those of training become the
+`InputSchema`, which is saved with the model. A *slot* is one feature: a plain column, or a position
+in a vector. There may be billions, so the schema lists only the slots that are special in some way.
 
-What a model's input looked like in training, and what arrives for scoring.
-
-Spark's schema and pandas' dtypes are both translated into `Inputs`. Those of training are
-condensed into an `InputSchema`, which is saved with the model. A column of vectors may have
-billions of slots, so the schema lists only the slots about which there is something to say.
+A `Match` orders the given columns by their names, and then the named slots of vectors by theirs. It
+matches an indexer's codes by the values that nominal metadata gives them. Where either side has no
+names, the position decides, and where either has no values, the code.
 """
 
 from collections import Counter
@@ -24,6 +22,9 @@ import pyarrow as pa
 from spark_hist_boost.data.arrays import offsets_of
 from spark_hist_boost.data.features import PLAIN, SlotNames, find_categories, name_of, to_floats
 from spark_hist_boost.errors import InputError
+
+UNKNOWN = "__unknown"  # StringIndexer's value for nulls, and for all that it was not fitted on
+_MAX_LISTED = 8  # names in an error message
 
 
 class Kind(StrEnum):
@@ -57,21 +58,24 @@ _IN_WORDS = {
 
 
 def in_words(kind: Kind | None) -> str:
+    """Describe a kind for an error message."""
     return _IN_WORDS.get(kind or Kind.NUMBER, "numeric")
 
 
 @dataclass(frozen=True)
 class InputColumn:
+    """One feature column's name, type and Spark ML metadata."""
+
     name: str  # empty where only the position counts
     kind: Kind
     type_name: str  # as Spark or pandas calls it
     width: int | None = PLAIN  # None for vectors whose width only their rows tell
     slot_names: Sequence[str] = ()  # of a vector; empty where no slot has a name
-    # By slot within the column: the values that its codes 0, 1, ... stand for.
+    # For each nominal slot within the column, this has the values that its codes stand for.
     nominal: Mapping[int, list[str]] = field(default_factory=dict)
     ordinal: Sequence[int] = ()  # the nominal slots whose values are ranges, as a Bucketizer's
-    zone: str | None = None  # in which a column of instants is shown
-    has_nan: bool = False  # which is what pandas makes of words such as `None` in a file
+    zone: str | None = None  # the zone in which a column of instants is shown
+    has_nan: bool = False  # pandas makes NaN of words such as `None` in a file.
 
     @property
     def type_in_words(self) -> str:
@@ -84,15 +88,17 @@ class InputColumn:
 
 @dataclass(frozen=True)
 class Inputs:
+    """The feature columns that a fit or a scoring call is given."""
+
     columns: Sequence[InputColumn]
-    title: str  # for messages
-    # One column of vectors, as in `featuresCol`. Its slots are the features, whatever it is called.
+    title: str  # what error messages call them
+    # An assembled input is the one vector column of `featuresCol`, whose own name does not count.
     assembled: bool = False
 
 
 @dataclass(frozen=True)
 class CellFormat:
-    """How the text file was written from which the train job read its rows."""
+    """How the train job's text file wrote missing values, times and decimal marks."""
 
     missing: list[str]  # the cells that count as empty, in any letter case
     time_patterns: dict[str, str] = field(default_factory=dict)  # by column, as in `read_times`
@@ -101,27 +107,29 @@ class CellFormat:
 
 @dataclass(frozen=True)
 class InputSchema:
-    width: int
+    """What a model's input was in training. The fields are saved by their names."""
+
+    width: int  # the number of slots
     names: list[str]  # with `widths`, as in `SlotNames`; empty where no slot had a name
     text_slots: list[int]
     widths: list[int] = field(default_factory=list)
-    # The slots that held neither text nor doubles. None where that is unknown, as it is for an
-    # imported model: such a slot takes numbers and times alike.
+    # This lists the slots that held neither text nor doubles. It is None if the types are unknown,
+    # as in an imported model, whose slots take numbers and times alike.
     kinds: dict[int, Kind] | None = None
-    vector_names: dict[int, list[str]] = field(default_factory=dict)  # by the column's place
+    vector_names: dict[int, list[str]] = field(default_factory=dict)  # by the column's index
     nominal: dict[int, list[str]] = field(default_factory=dict)  # by slot, as in `InputColumn`
     ordinal: list[int] = field(default_factory=list)
-    time_zone: str = "UTC"  # of times that have none
+    time_zone: str = "UTC"  # for times without a zone
     exact_categories: bool = False  # as in other libraries, where `RED` is never `red`
     cells: CellFormat | None = None
-    # What an export of trees must know of training.
+    # Only the exports of trees read the remaining fields.
     categorical: list[int] = field(default_factory=list)  # slots, those of text included
     sparse: bool = False  # whether the rows were sparse vectors, or had many zeros
     has_missing: bool = True  # whether the trees may have learned where NaN goes
 
     @classmethod
     def of(cls, inputs: Inputs, time_zone: str = "UTC") -> "InputSchema":
-        """Every column's width must be known."""
+        """Build the schema of these inputs. Every column's width must be known."""
         columns = inputs.columns
         widths = [column.width or PLAIN for column in columns]
         layout = SlotNames([column.name for column in columns], widths if any(widths) else [])
@@ -132,13 +140,13 @@ class InputSchema:
             names=list(columns[0].slot_names) if inputs.assembled else [],
             text_slots=[start for start, column in placed if column.kind is Kind.TEXT],
             kinds={start: column.kind for start, column in placed if column.kind not in usual},
-            nominal={start + s: own for start, c in placed for s, own in c.nominal.items()},
+            nominal={start + s: vals for start, c in placed for s, vals in c.nominal.items()},
             ordinal=[start + slot for start, column in placed for slot in column.ordinal],
             time_zone=time_zone,
         )
         if inputs.assembled or not all(layout.columns):
             return schema
-        named = {place: list(c.slot_names) for place, c in enumerate(columns) if c.slot_names}
+        named = {index: list(c.slot_names) for index, c in enumerate(columns) if c.slot_names}
         names, widths = list(layout.columns), list(layout.widths)
         return replace(schema, names=names, widths=widths, vector_names=named)
 
@@ -148,30 +156,34 @@ class InputSchema:
 
     @cached_property
     def typed_slots(self) -> dict[int, Kind]:
-        """Those known to have held something other than doubles."""
+        """The kinds of the slots that are known to have held something other than doubles."""
         return dict.fromkeys(self.text_slots, Kind.TEXT) | (self.kinds or {})
 
     @cached_property
     def plain_slots(self) -> list[int]:
-        """Those that are named columns of their own."""
+        """The slots that are named columns of their own."""
         starts = self.slot_names.starts[:-1].tolist()
-        return [own for place, own in enumerate(starts) if not (self.widths and self.widths[place])]
+        return [slot for i, slot in enumerate(starts) if not (self.widths and self.widths[i])]
+
+    @cached_property
+    def timestamp_slots(self) -> list[int]:
+        return [slot for slot, kind in self.typed_slots.items() if kind is Kind.TIMESTAMP]
 
     def name_of(self, slot: int) -> str:
         return name_of(slot, self.slot_names if self.widths else self.names)
 
     def kind_of(self, slot: int) -> Kind | None:
-        """None for a number or a time, where the model does not know which."""
+        """Return the slot's kind, or None if the model does not know a number from a time."""
         return self.typed_slots.get(slot, None if self.kinds is None else Kind.NUMBER)
 
     def assembled_names(self) -> dict[int, str]:
-        """By slot, the names that `VectorAssembler` would give, less those that only count."""
+        """Return the names that `VectorAssembler` would give the slots, except numbered ones."""
         names = {}
-        for place, start in enumerate(self.slot_names.starts[:-1].tolist()):
-            if not (self.widths and self.widths[place]):
-                names[start] = self.names[place]
-            for slot, own in enumerate(self.vector_names.get(place, ()), start):
-                names[slot] = f"{self.names[place]}_{own}"
+        for index, start in enumerate(self.slot_names.starts[:-1].tolist()):
+            if not (self.widths and self.widths[index]):
+                names[start] = self.names[index]
+            for slot, name in enumerate(self.vector_names.get(index, ()), start):
+                names[slot] = f"{self.names[index]}_{name}"
         return names
 
     def check_width(self, width: int, title: str, detail: str = "") -> None:
@@ -181,67 +193,67 @@ class InputSchema:
             )
 
     def to_state(self) -> dict[str, Any]:
-        """Plain JSON."""
-        state = {own.name: getattr(self, own.name) for own in fields(self)}
+        """Return the fields as plain JSON values."""
+        state = {member.name: getattr(self, member.name) for member in fields(self)}
         return state | {"cells": self.cells and vars(self.cells)}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "InputSchema":
-        """Format version 1 has only the first fields. It keeps its scores, and so its spelling."""
+        """Load the fields. Format version 1 lacks most, and keeps its exact spelling."""
         saved = replace(cls(**state), exact_categories=state.get("exact_categories", True))
         kinds = saved.kinds and {int(slot): Kind(kind) for slot, kind in saved.kinds.items()}
         return replace(
             saved,
             kinds=kinds,
-            vector_names={int(place): own for place, own in saved.vector_names.items()},
-            nominal={int(slot): own for slot, own in saved.nominal.items()},
+            vector_names={int(index): names for index, names in saved.vector_names.items()},
+            nominal={int(slot): values for slot, values in saved.nominal.items()},
             cells=CellFormat(**state["cells"]) if saved.cells else None,
         )
 
 
-UNKNOWN = "__unknown"  # StringIndexer's value for nulls, and for all that it was not fitted on
-_MOST_LISTED = 8
-
-
 class Recoding(NamedTuple):
+    """A map from the codes of one indexer to those of the indexer in training."""
+
     codes: np.ndarray  # for each given code, that of training or NaN
     lacked: np.ndarray  # the codes of training that no given one stands for
     unknown: int | None  # the given code for any other value
 
     @property
     def completed(self) -> np.ndarray:
-        """With further codes for the lacked ones."""
+        """The map, extended by new codes for the values that only training had."""
         return np.append(self.codes, self.lacked)
 
 
 @dataclass(frozen=True)
 class Match:
-    order: list[int]  # the places of the given columns, in the order of training
+    """Which given columns, slots and codes are which of a model's."""
+
+    order: list[int]  # the indices of the given columns, in the order of training
     columns: list[InputColumn]  # in that order, with their widths
-    renamed: set[int]  # the places of those among them that had another name in training
+    renamed: set[int]  # the indices in `columns` of those that had another name in training
     moved: dict[int, int]  # from a slot of those columns to the model's, where the two differ
     recodings: dict[int, Recoding]  # by the model's slot
 
     @classmethod
     def of(cls, schema: InputSchema, inputs: Inputs) -> "Match":
+        """Match the inputs to the schema, or raise an error that says how they differ."""
         order, columns = list(range(len(inputs.columns))), list(inputs.columns)
         names, renamed = [column.name for column in columns], set[int]()
         if len(names) == len(schema.names) and all(names) and not inputs.assembled:
             order, renamed = _column_order(schema.names, names, inputs.title)
             columns = [
-                replace(columns[place], name=name)
-                for place, name in zip(order, schema.names, strict=True)
+                replace(columns[i], name=n) for i, n in zip(order, schema.names, strict=True)
             ]
-        columns = [_with_width(schema, columns, place) for place in range(len(columns))]
+        columns = [_with_width(schema, columns, index) for index in range(len(columns))]
         given = InputSchema.of(replace(inputs, columns=columns))
         if given.width != schema.width:
-            schema.check_width(given.width, inputs.title, _other_names(schema, given))
+            schema.check_width(given.width, inputs.title, _name_differences(schema, given))
         if schema.widths and given.widths and given.widths != schema.widths:
             raise InputError(
                 f"{inputs.title} had the widths {schema.widths} in training, not {given.widths}."
             )
         moved = _moved_slots(schema, given, inputs.title)
-        values = {moved.get(slot, slot): own for slot, own in given.nominal.items()}
+        values = {moved.get(slot, slot): vals for slot, vals in given.nominal.items()}
         recodings = {
             slot: _recoding(schema, slot, values[slot])
             for slot, trained in schema.nominal.items()
@@ -262,89 +274,90 @@ class Match:
         return int(self.starts.searchsorted(slot, "right")) - 1 in self.renamed
 
     def given_slots(self, slots: list[int]) -> list[int]:
-        """Where these slots of the model lie in the inputs, as those were given."""
+        """Return where these slots of the model lie in the inputs, as those were given."""
         back = {trained: slot for slot, trained in self.moved.items()}
         ordered = np.array([back.get(slot, slot) for slot in slots], np.int64)
-        places = self.starts.searchsorted(ordered, "right") - 1
+        column = self.starts.searchsorted(ordered, "right") - 1
         given_starts = offsets_of(np.diff(self.starts)[np.argsort(self.order)])
-        return (given_starts[np.take(self.order, places)] + ordered - self.starts[places]).tolist()
+        return (given_starts[np.take(self.order, column)] + ordered - self.starts[column]).tolist()
 
 
 def find_names(wanted: Sequence[str], names: Sequence[str]) -> list[int | None]:
-    """Each wanted name's place among `names`, by the rule for categories."""
+    """Return each wanted name's index in `names`, with the leeway of `find_categories`."""
     known = pa.array(names, pa.string())
     return find_categories(pa.array(wanted, pa.string()), known).to_pylist()
 
 
 def find_features(wanted: Sequence[str], names: Sequence[str]) -> list[int | None]:
-    """As `find_names`. Failing that, `home_city` is `home city`, since LightGBM writes it so."""
-    places = find_names(wanted, names)
-    spaced = {name.replace(" ", "_"): place for place, name in enumerate(names) if " " in name}
-    free = {name: place for name, place in spaced.items() if place not in places}
-    return [
-        free.get(w) if place is None else place for w, place in zip(wanted, places, strict=True)
-    ]
+    """Extend `find_names` so that `home_city`, as LightGBM writes it, finds `home city`."""
+    found = find_names(wanted, names)
+    spaced = {name.replace(" ", "_"): index for index, name in enumerate(names) if " " in name}
+    free = {name: index for name, index in spaced.items() if index not in found}
+    return [free.get(name) if i is None else i for name, i in zip(wanted, found, strict=True)]
 
 
 def listing(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names[:_MOST_LISTED])) + ", ..." * (len(names) > _MOST_LISTED)
+    """Quote the first few names for an error message."""
+    return ", ".join(map(repr, names[:_MAX_LISTED])) + (", ..." if names[_MAX_LISTED:] else "")
 
 
 def _column_order(trained: list[str], names: list[str], title: str) -> tuple[list[int], set[int]]:
-    """Whoever sets `featuresCols` to new names says that they stand for the old ones, in order."""
+    """Return `Match.order` and `Match.renamed`. New names stand for the old ones, in order."""
     if names == trained:
         return list(range(len(names))), set()
-    places = find_features(trained, names)
-    found = [place for place in places if place is not None]
+    indices = find_features(trained, names)
+    found = [index for index in indices if index is not None]
     if len(set(found)) == len(names):
         return found, set()
-    if all(place in (None, own) for own, place in enumerate(places)):
-        return list(range(len(names))), {own for own, place in enumerate(places) if place is None}
+    if all(index in (None, i) for i, index in enumerate(indices)):
+        return list(range(len(names))), {i for i, index in enumerate(indices) if index is None}
     raise _unmatched(title, trained, names)
 
 
-def _with_width(schema: InputSchema, columns: list[InputColumn], place: int) -> InputColumn:
-    """Vectors without metadata are expected to be as wide as in training. Reading checks that."""
-    column = columns[place]
+def _with_width(schema: InputSchema, columns: list[InputColumn], index: int) -> InputColumn:
+    """Give a vector without metadata the width of training. Reading checks the rows against it."""
+    column = columns[index]
     if column.width is not None:
         return column
     if len(columns) == 1:
         return replace(column, width=schema.width)
-    if place < len(schema.widths) and schema.widths[place]:
-        return replace(column, width=schema.widths[place])
+    if index < len(schema.widths) and schema.widths[index]:
+        return replace(column, width=schema.widths[index])
     raise InputError(
         f"Feature column '{column.name}' has type {column.type_name}, but must be a plain value, "
         "as it was in training."
     )
 
 
-def _other_names(schema: InputSchema, given: InputSchema) -> str:
-    """Sentences on the slots that only one side has, if both sides name theirs."""
-    before, now = (dict.fromkeys(own.assembled_names().values()) for own in (schema, given))
-    lacked, added = (
-        [n for n in own if n not in other] for own, other in [(before, now), (now, before)]
-    )
-    sentences = {" It lacks": lacked, " Training had no": added} if before and now else {}
-    return "".join(f"{start} {listing(names)}." for start, names in sentences.items() if names)
+def _name_differences(schema: InputSchema, given: InputSchema) -> str:
+    """Return sentences on the slots that only one side has, if both sides name theirs."""
+    before, now = (dict.fromkeys(side.assembled_names().values()) for side in (schema, given))
+    detail = ""
+    if now and (lacking := [name for name in before if name not in now]):
+        detail += f" It lacks {listing(lacking)}."
+    if before and (added := [name for name in now if name not in before]):
+        detail += f" Training had no {listing(added)}."
+    return detail
 
 
 def _moved_slots(schema: InputSchema, given: InputSchema, title: str) -> dict[int, int]:
+    """Return `Match.moved`, by the names of the slots."""
     if not given.names or (given.names, given.vector_names) == (schema.names, schema.vector_names):
         return {}
     before, now = schema.assembled_names(), given.assembled_names()
     slots = [slot for slot, name in before.items() if now.get(slot, name) != name]
     trained, names = [before[slot] for slot in slots], [now[slot] for slot in slots]
-    places = [place for place in find_features(trained, names) if place is not None]
+    found = [index for index in find_features(trained, names) if index is not None]
     counts = Counter(before.values())
-    if len(set(places)) < len(slots) or any(counts[name] > 1 for name in trained):
+    if len(set(found)) < len(slots) or any(counts[name] > 1 for name in trained):
         raise _unmatched(title, trained, names)
-    return {slots[p]: slot for p, slot in zip(places, slots, strict=True) if slots[p] != slot}
+    return {slots[i]: slot for i, slot in zip(found, slots, strict=True) if slots[i] != slot}
 
 
 def _unmatched(title: str, trained: list[str], names: list[str]) -> InputError:
-    """Names on one side only say most. If there are none, some occur twice."""
+    """List the names that only one side has. If there are none, some occur twice, so list all."""
     common = set(trained) & set(names)
-    had, has = ([name for name in own if name not in common] or own for own in (trained, names))
+    had, has = ([name for name in side if name not in common] or side for side in (trained, names))
     return InputError(
         f"'{title}' has the features {listing(has)}, where training had {listing(had)}. "
         "Give it the features of training, made by the same fitted stages."
@@ -352,7 +365,7 @@ def _unmatched(title: str, trained: list[str], names: list[str]) -> InputError:
 
 
 def _recoding(schema: InputSchema, slot: int, values: list[str]) -> Recoding:
-    """A value that is new gets the code which the indexer of training would have given it."""
+    """Match codes by value. A new value gets the code that training's indexer would give it."""
     trained = schema.nominal[slot]
     known = pa.array(trained, pa.string())
     codes = to_floats(find_categories(pa.array(values, pa.string()), known))

@@ -1,4 +1,5 @@
 import shutil
+from functools import cache
 from pathlib import Path
 
 import pandas as pd
@@ -23,6 +24,11 @@ def probabilities(name, folder):
     return model.scoreLocal(rows)["probability"].tolist()
 
 
+@cache
+def intact_probabilities(name):
+    return probabilities(name, FORMAT_1 / name)
+
+
 @pytest.mark.parametrize("part", ["metadata", "data"])
 @pytest.mark.parametrize("name", KINDS)
 @settings(max_examples=100)
@@ -41,4 +47,4 @@ def test_a_damaged_model_is_refused_or_scores_as_before(tmp_path_factory, name, 
         found = probabilities(name, folder)
     except InputError:
         return
-    assert found == probabilities(name, FORMAT_1 / name)
+    assert found == intact_probabilities(name)

@@ -14,12 +14,15 @@ from spark_hist_boost import (
 )
 from spark_hist_boost.serving.schema import InputSchema
 from tests.local import fit, sample
+from tests.peers import as_lightgbm, as_xgboost
 
 KINDS = {
     0: HistBoostRegressionModel,
     2: HistBoostClassificationModel,
     3: HistBoostClassificationModel,
 }
+# On so few rows, the libraries' threads only wait for each other.
+LIGHT, ONE_THREAD = {"verbose": -1, "num_threads": 1}, {"nthread": 1}
 SHOPS = np.array(["z", "b b", "A", "c", "d", "e", "f", "g", "h"])
 
 
@@ -40,10 +43,6 @@ def raw_scores(model, rows):
     return raw[:, 1:] if raw.shape[1] == 2 else raw
 
 
-def in_xgboost(model):
-    return xgboost.Booster(model_file=bytearray(model.toXGBoost(), "utf-8"))
-
-
 def margins(booster, rows):
     matrix = xgboost.DMatrix(rows, enable_categorical=True)
     return booster.predict(matrix, output_margin=True).reshape(len(rows), -1)
@@ -62,7 +61,7 @@ def margins(booster, rows):
 )
 def test_lightgbms_models_score_alike_here_and_in_xgboost(classes, params, words):
     data = lightgbm.Dataset(*table(0, classes, words=words), categorical_feature=["e"])
-    booster = lightgbm.train(params | {"verbose": -1, "min_data_per_group": 10}, data, 6)
+    booster = lightgbm.train(params | LIGHT | {"min_data_per_group": 10}, data, 6)
     model = KINDS[classes].fromLightGBM(booster.model_to_string().replace("\n", "\r\n"))
     rows = table(1, classes, words=words)[0].astype(dict.fromkeys("abcd", np.float32))
     expected = booster.predict(rows, raw_score=True).reshape(len(rows), -1)
@@ -70,7 +69,7 @@ def test_lightgbms_models_score_alike_here_and_in_xgboost(classes, params, words
     again = KINDS[classes].fromLightGBM(model.toLightGBM())
     np.testing.assert_array_equal(raw_scores(again, rows), raw_scores(model, rows))
     if model.totalNumNodes > 1:
-        np.testing.assert_allclose(margins(in_xgboost(model), rows), expected, rtol=0, atol=1e-5)
+        np.testing.assert_allclose(margins(as_xgboost(model), rows), expected, rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -78,9 +77,7 @@ def test_lightgbms_models_score_alike_here_and_in_xgboost(classes, params, words
 )
 def test_lightgbms_other_links_give_its_probabilities(params):
     x, y = sample(classes=2)
-    booster = lightgbm.train(
-        params | {"objective": "binary", "verbose": -1}, lightgbm.Dataset(x, y), 4
-    )
+    booster = lightgbm.train(params | LIGHT | {"objective": "binary"}, lightgbm.Dataset(x, y), 4)
     model = HistBoostClassificationModel.fromLightGBM(booster.model_to_string())
     np.testing.assert_allclose(
         model.scoreLocal(x)["probability"][:, 1], booster.predict(x), atol=1e-12
@@ -98,12 +95,14 @@ def test_lightgbms_other_links_give_its_probabilities(params):
 )
 def test_xgboosts_models_score_and_explain_alike(classes, params, words):
     kinds = {"enable_categorical": True, "feature_types": list("qqqqc")}
-    booster = xgboost.train(params, xgboost.DMatrix(*table(0, classes, words=words), **kinds), 5)
+    booster = xgboost.train(
+        params | ONE_THREAD, xgboost.DMatrix(*table(0, classes, words=words), **kinds), 5
+    )
     model = KINDS[classes].fromXGBoost(booster.save_raw("json")).setContributionCol("shap")
     rows, _ = table(1, classes, words=words)
     np.testing.assert_allclose(raw_scores(model, rows), margins(booster, rows), rtol=0, atol=1e-5)
     np.testing.assert_allclose(
-        margins(in_xgboost(model), rows), margins(booster, rows), rtol=0, atol=1e-5
+        margins(as_xgboost(model), rows), margins(booster, rows), rtol=0, atol=1e-5
     )
     theirs = booster.predict(xgboost.DMatrix(rows, **kinds), pred_contribs=True)
     np.testing.assert_allclose(
@@ -122,20 +121,20 @@ def test_links_and_rankers_make_the_round_trip(kind, objective):
     x, y = sample(classes=3)
     x = x.astype(np.float32)
     data = lightgbm.Dataset(x, y + 1, group=[20] * 100)
-    booster = lightgbm.train({"objective": objective, "verbose": -1}, data, 4)
+    booster = lightgbm.train(LIGHT | {"objective": objective}, data, 4)
     model = kind.fromLightGBM(booster.model_to_string())
     for predictions, tolerance in [
         (model.scoreLocal(x)["prediction"], 1e-12),
-        (lightgbm.Booster(model_str=model.toLightGBM()).predict(x), 1e-12),
-        (in_xgboost(model).inplace_predict(x), 1e-5),
-        (kind.fromXGBoost(in_xgboost(model).save_raw("json")).scoreLocal(x)["prediction"], 1e-5),
+        (as_lightgbm(model).predict(x), 1e-12),
+        (as_xgboost(model).inplace_predict(x), 1e-5),
+        (kind.fromXGBoost(as_xgboost(model).save_raw("json")).scoreLocal(x)["prediction"], 1e-5),
     ]:
         np.testing.assert_allclose(predictions, booster.predict(x), rtol=0, atol=tolerance)
 
 
 def test_float64_values_round_as_in_xgboost():
     x = np.array([[1.0], [1 + 2.0**-23], [1 + 2.0**-22]] * 9)
-    booster = xgboost.train({}, xgboost.DMatrix(x, np.arange(27) % 3), 3)
+    booster = xgboost.train(ONE_THREAD, xgboost.DMatrix(x, np.arange(27) % 3), 3)
     near = 1 + np.arange(-2, 19)[:, None] * 2.0**-26
     model = HistBoostRegressionModel.fromXGBoost(booster.save_raw("json"))
     np.testing.assert_allclose(raw_scores(model, near), margins(booster, near), atol=1e-6)
@@ -154,14 +153,14 @@ def test_numeric_categories_of_any_size_reach_both_libraries(shift):
     model = ours(x, y, categorical=[4], max_iter=5)
     rows = pd.DataFrame(x).astype({4: int}).astype({4: "category"})
     expected = raw_scores(model, x)
-    assert list(model.exportedCategories) == ["f4"] * bool(shift)
-    np.testing.assert_allclose(margins(in_xgboost(model), rows), expected, rtol=0, atol=1e-5)
-    theirs = lightgbm.Booster(model_str=model.toLightGBM()).predict(rows)
+    assert list(model.exportedCategories) == (["f4"] if shift else [])
+    np.testing.assert_allclose(margins(as_xgboost(model), rows), expected, rtol=0, atol=1e-5)
+    theirs = as_lightgbm(model).predict(rows)
     np.testing.assert_allclose(theirs, expected[:, 0], rtol=0, atol=1e-12)
     for listed in model.exportedCategories.values():
         x[:, 4] = np.searchsorted(listed, x[:, 4])
-    np.testing.assert_allclose(margins(in_xgboost(model), x), expected, rtol=0, atol=1e-5)
-    theirs = lightgbm.Booster(model_str=model.toLightGBM()).predict(x)
+    np.testing.assert_allclose(margins(as_xgboost(model), x), expected, rtol=0, atol=1e-5)
+    theirs = as_lightgbm(model).predict(x)
     np.testing.assert_allclose(theirs, expected[:, 0], rtol=0, atol=1e-12)
 
 
@@ -176,7 +175,7 @@ def test_numeric_categories_of_any_size_reach_both_libraries(shift):
 )
 def test_what_would_score_otherwise_is_refused_from_lightgbm(params, message):
     booster = lightgbm.train(
-        {"objective": "regression", "verbose": -1} | params, lightgbm.Dataset(*sample(classes=2)), 2
+        LIGHT | {"objective": "regression"} | params, lightgbm.Dataset(*sample(classes=2)), 2
     )
     with pytest.raises(InputError, match=message):
         HistBoostRegressionModel.fromLightGBM(booster.model_to_string())
@@ -193,7 +192,9 @@ def test_what_would_score_otherwise_is_refused_from_lightgbm(params, message):
 )
 def test_what_would_score_otherwise_is_refused_from_xgboost(params, targets, message):
     x, y = sample(classes=2)
-    booster = xgboost.train(params, xgboost.DMatrix(x, np.column_stack([y] * targets)), 2)
+    booster = xgboost.train(
+        params | ONE_THREAD, xgboost.DMatrix(x, np.column_stack([y] * targets)), 2
+    )
     with pytest.raises(InputError, match=message):
         HistBoostRegressionModel.fromXGBoost(booster.save_raw("json"))
 
@@ -212,7 +213,7 @@ def test_a_path_or_a_cut_model_is_refused(library):
 )
 def test_one_row_is_not_scored_without_its_offset(classes, method):
     x, y = sample(100, classes=classes)
-    params = {"objective": "binary" if classes else "regression", "verbose": -1, "num_threads": 1}
+    params = LIGHT | {"objective": "binary" if classes else "regression"}
     booster = lightgbm.train(params, lightgbm.Dataset(x, y), 1)
     model, row = KINDS[classes].fromLightGBM(booster.model_to_string()), x[0].tolist()
     plain = getattr(model, method)(row)

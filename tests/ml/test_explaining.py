@@ -10,7 +10,7 @@ import xgboost
 from pyspark.ml.linalg import SparseVector
 
 from spark_hist_boost import HistBoostClassifier, HistBoostRegressor, InputError
-from tests.frames import column, frame, halves, sparse_rows
+from tests.frames import frame, halves, sparse_rows
 from tests.local import sample
 
 OUTPUTS = {"leafCol": "leaves", "contributionCol": "shap"}
@@ -53,13 +53,15 @@ def test_xgboost_reads_strings_too(shops, model):
     booster = xgboost.Booster(model_file=bytearray(model.toXGBoost(), "utf-8"))
     new = shops.drop(columns="label").replace({"shop": {"x": "unseen"}})
     coded = {
-        name: pd.Categorical(new[name], own).codes for name, own in model.exportedCategories.items()
+        name: pd.Categorical(new[name], listed).codes
+        for name, listed in model.exportedCategories.items()
     }
     rows = new.assign(**{name: np.where(codes < 0, np.nan, codes) for name, codes in coded.items()})
     ours = model.scoreLocal(new)["probability"][:, [0, 2, 3]]
     np.testing.assert_allclose(booster.predict(xgboost.DMatrix(rows)), ours, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_saved_model_scores_without_java(spark, shops, model, tmp_path):
     model.copy().setPredictedLabelCol("as written").save(tmp_path / "model")
     shops[::-1].iloc[:, ::-1].to_pickle(tmp_path / "rows")
@@ -113,10 +115,11 @@ def test_wide_contributions_are_sparse(spark):
 
 
 def test_two_classes_share_the_contributions_to_the_log_odds(spark):
-    data = frame(spark, halves(sparse_rows(*sample(200, classes=2))))
+    data = frame(spark, halves(sparse_rows(*sample(200, classes=2)))).localCheckpoint()
     scored = HistBoostClassifier(maxIter=2, contributionCol="shap").fit(data).transform(data)
-    sums = column(scored, "shap").sum(axis=1)
-    np.testing.assert_allclose(sums, column(scored, "rawPrediction")[:, 1], atol=1e-12)
+    rows = scored.collect()
+    sums, margins = [row.shap.values.sum() for row in rows], [row.rawPrediction[1] for row in rows]
+    np.testing.assert_allclose(sums, margins, atol=1e-12)
 
 
 def test_only_a_tree_that_exists_is_drawn(model):

@@ -33,9 +33,9 @@ NAMES = ["o_<18", "o__18", "o_[18", "a b", "a_b", "a,b", 'q"', "k:v", "größe",
 
 
 def trained(rows, labels, classes=(), **settings):
-    """Without a JVM. The pandas categories of `rows` are categorical, and must be sorted."""
-    lists = {s: own.cat.categories for s, (_, own) in enumerate(rows.items()) if own.dtype != float}
-    codes = rows.apply(lambda own: own if own.dtype == float else own.cat.codes.replace(-1, np.nan))
+    """Fit without a JVM. The pandas categories of `rows` are categorical, and must be sorted."""
+    lists = {s: col.cat.categories for s, (_, col) in enumerate(rows.items()) if col.dtype != float}
+    codes = rows.apply(lambda col: col if col.dtype == float else col.cat.codes.replace(-1, np.nan))
     settings = {
         "max_iter": 4,
         "min_instances_per_node": 5,
@@ -45,12 +45,12 @@ def trained(rows, labels, classes=(), **settings):
     ensemble = fit(
         x, y, classify=bool(classes), categorical=list(lists), **settings
     ).learner.ensemble()
-    text = [slot for slot, own in lists.items() if own.inferred_type == "string"]
+    text = [slot for slot, values in lists.items() if values.inferred_type == "string"]
     vocabularies = {
         slot: pa.array(
-            lists[slot][own.to_numpy().astype(int)].astype(str if slot in text else float)
+            lists[slot][known.to_numpy().astype(int)].astype(str if slot in text else float)
         )
-        for slot, own in ensemble.vocabularies.items()
+        for slot, known in ensemble.vocabularies.items()
     }
     schema = InputSchema(rows.shape[1], list(rows), text, categorical=list(lists))
     ensemble = replace(ensemble, vocabularies=vocabularies)
@@ -65,21 +65,22 @@ def by_shop(shops):
     return rows, trained(rows, codes)
 
 
-def assert_reads_as_it_is(model, rows):
-    """On the user's own frame."""
-    expected = predictions(model, rows)
-    assert_predicts(as_lightgbm(model).predict(rows), expected, 1e-9)
-    matrix = xgboost.DMatrix(rows, enable_categorical=True)
-    assert_predicts(as_xgboost(model).predict(matrix), expected)
+def assert_reads_as_it_is(model, *frames):
+    """Assert that both exports score the user's frames, without `toExportInput`."""
+    in_lightgbm, in_xgboost = as_lightgbm(model), as_xgboost(model)
+    for rows in frames:
+        expected = predictions(model, rows)
+        assert_predicts(in_lightgbm.predict(rows, num_threads=1), expected, 1e-9)
+        matrix = xgboost.DMatrix(rows, enable_categorical=True, nthread=1)
+        assert_predicts(in_xgboost.predict(matrix), expected)
 
 
 @pytest.mark.parametrize("shops", [[5, 7, 11], [-2, 7, 10**12], ["a", "b", "c"], CITIES])
 def test_a_frame_may_have_any_of_the_categories_in_any_order(shops):
     rows, model = by_shop(shops)
     assert len(set(predictions(model, rows))) == len(shops)
-    for count in range(1, len(shops) + 1):
-        for some in permutations(shops, count):
-            assert_reads_as_it_is(model, pd.DataFrame({"shop": pd.Categorical(some, some)}))
+    lists = (some for count in range(len(shops)) for some in permutations(shops, count + 1))
+    assert_reads_as_it_is(model, *(pd.DataFrame({"shop": pd.Categorical(s, s)}) for s in lists))
     again = Regressor.fromXGBoost(as_xgboost(model))
     np.testing.assert_allclose(predictions(again, rows), predictions(model, rows), atol=1e-5)
 
@@ -209,14 +210,14 @@ def test_random_models_agree(seed):
     trees, rows = model.treesToPandas(), pd.DataFrame(new)
     for name, cuts in trees.dropna(subset="threshold").groupby("featureName").threshold:
         near = [*cuts, *np.nextafter(cuts, np.inf), *np.nextafter(cuts, -np.inf)]
-        odd = [own for own in near if not 0 < abs(own) < 1e-35] + [0.0, np.inf, -np.inf, 1e300]
+        odd = [x for x in near if not 0 < abs(x) < 1e-35] + [0.0, np.inf, -np.inf, 1e300]
         rows[name] = np.where(rng.random(500) < 0.5, rng.choice(odd, 500), rows[name].astype(float))
     assert_exports_agree(model, rows)
 
 
 def fitted(spark, rows, **params):
     params = {"featuresCols": list(rows)[:-1], "maxIter": 3, "minInstancesPerNode": 5} | params
-    return HistBoostRegressor(**params).fit(spark.createDataFrame(rows))
+    return HistBoostRegressor(**params).fit(spark.createDataFrame(rows).coalesce(1))
 
 
 def test_raw_columns_of_every_type_reach_both_libraries(spark):

@@ -48,22 +48,22 @@ def by_city(cities):
 @pytest.mark.parametrize(("classes", "parallel"), [(0, 1), (3, 2)])
 def test_xgboost_stops_at_its_best_iteration_unless_it_is_a_booster(classes, parallel):
     x, y = sample(500, classes=classes)
-    kind, own = (
+    kind, ours = (
         (xgboost.XGBClassifier, Classifier) if classes else (xgboost.XGBRegressor, Regressor)
     )
     theirs = kind(early_stopping_rounds=3, learning_rate=1, num_parallel_tree=parallel, n_jobs=1)
     theirs.fit(x[:300], y[:300], eval_set=[(x[300:], y[300:])], verbose=False)
     booster, rows = theirs.get_booster(), xgboost.DMatrix(x)
     assert theirs.best_iteration + 1 < booster.num_boosted_rounds()
-    assert_agrees(own.fromXGBoost(theirs), theirs, x)
-    assert_agrees(own.fromXGBoost(as_json(theirs)), theirs, x)
+    assert_agrees(ours.fromXGBoost(theirs), theirs, x)
+    assert_agrees(ours.fromXGBoost(as_json(theirs)), theirs, x)
     for model, expected in [
-        (own.fromXGBoost(booster), booster.predict(rows)),
-        (own.fromXGBoost(theirs, iterations=2), booster.predict(rows, iteration_range=(0, 2))),
+        (ours.fromXGBoost(booster), booster.predict(rows)),
+        (ours.fromXGBoost(theirs, iterations=2), booster.predict(rows, iteration_range=(0, 2))),
     ]:
         np.testing.assert_allclose(predictions(model, x), expected, atol=1e-5)
     with pytest.raises(InputError, match="iterations must be from 1 to"):
-        own.fromXGBoost(theirs, iterations=1000)
+        ours.fromXGBoost(theirs, iterations=1000)
 
 
 def test_lightgbm_stops_at_its_best_iteration():
@@ -172,8 +172,8 @@ def test_xgboosts_number_for_missing_is_missing(missing):
 
 def test_a_checkpoint_is_not_resumed_with_another_number_for_missing():
     text = as_json(in_xgboost(*with_gaps(0.0)))
-    models = (Regressor.fromXGBoost(text, missing=own) for own in (None, 0.0, -999))
-    assert len({HistBoostRegressor(initialModel=own)._initial_digest() for own in models}) == 3
+    models = (Regressor.fromXGBoost(text, missing=missing) for missing in (None, 0.0, -999))
+    assert len({HistBoostRegressor(initialModel=model)._initial_digest() for model in models}) == 3
 
 
 def test_xgboosts_sparse_matrices_need_zero_for_missing():
@@ -371,7 +371,7 @@ def test_random_xgboost_models_agree(seed):
     model = (Classifier if classes else Regressor).fromXGBoost(theirs, frame=rows)
     new = with_odd_numbers(rng, rows, model)
     # XGBoost's own frames are read with codes, since it may confuse strings that are not ASCII.
-    coded = new.apply(lambda own: own.cat.codes.replace(-1, np.nan) if own.dtype != float else own)
+    coded = new.apply(lambda col: col.cat.codes.replace(-1, np.nan) if col.dtype != float else col)
     theirs.get_booster().feature_names = None
     assert_agrees(model, theirs, coded.to_numpy(float), new)
     assert_exports_agree(model, new, missing=np.nan, accept="missing")

@@ -13,7 +13,7 @@ from tests.frames import column, frame, sample_frame
 
 @pytest.fixture(scope="module")
 def data(spark):
-    return sample_frame(spark)
+    return sample_frame(spark).localCheckpoint()
 
 
 @pytest.fixture(scope="module")
@@ -33,11 +33,8 @@ def test_binary_outputs_agree_with_each_other_and_with_single_rows(model, data):
 
 
 def test_thresholds_move_the_prediction(model, data):
-    scored = model.transform(data, {model.thresholds: [0.3, 0.7]})
-    assert (
-        column(scored, "prediction").tolist()
-        == (column(scored, "probability")[:, 1] > 0.7).tolist()
-    )
+    rows = model.transform(data, {model.thresholds: [0.3, 0.7]}).collect()
+    assert [row.prediction for row in rows] == [row.probability[1] > 0.7 for row in rows]
 
 
 def test_output_columns_can_be_renamed_or_left_out_but_never_replace(model, data):
@@ -68,6 +65,7 @@ def test_vectors_from_parquet_are_scored_and_filters_still_reach_the_scan(
     assert "PartitionFilters: [isnotnull(label" in scored._jdf.queryExecution().toString()
 
 
+@pytest.mark.slow
 def test_a_stream_gets_the_batch_scores(spark, model, data, tmp_path):
     data.coalesce(1).write.parquet(str(tmp_path / "in"))
     stream = spark.readStream.schema(data.schema).parquet(str(tmp_path / "in"))
@@ -90,7 +88,7 @@ def test_another_width_is_an_error_with_both_numbers(spark, model):
 
 
 def test_a_feature_of_another_kind_is_refused_when_scoring(spark):
-    numbers = spark.range(50).selectExpr("id as x", "id as label")
+    numbers = spark.range(0, 50, 1, 1).selectExpr("id as x", "id as label")
     model = HistBoostRegressor(featuresCols=["x"], maxIter=1).fit(numbers)
     with pytest.raises(InputError, match="'x' was numeric in training, not a string"):
         model.transform(numbers.selectExpr("string(x) as x"))
@@ -109,7 +107,7 @@ def test_the_model_describes_itself(model):
 
 
 def test_mllibs_log_loss_is_the_last_objective(spark):
-    data = sample_frame(spark, classes=3)
+    data = sample_frame(spark, classes=3).localCheckpoint()
     model = HistBoostClassifier(maxIter=5).fit(data)
     loss = MulticlassClassificationEvaluator(metricName="logLoss").evaluate(model.transform(data))
     assert loss == pytest.approx(model.summary.objectiveHistory[-1])

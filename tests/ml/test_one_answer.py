@@ -80,10 +80,13 @@ def expected(trees, first):
 
 
 @pytest.fixture(scope="module")
-def logistic(first):
-    return FetchPushLogisticRegression(featuresCols=["a", "hot", "b"], maxIter=5).fit(
-        one_hot(first)
-    )
+def encoded(first):
+    return one_hot(first)
+
+
+@pytest.fixture(scope="module")
+def logistic(encoded):
+    return FetchPushLogisticRegression(featuresCols=["a", "hot", "b"], maxIter=5).fit(encoded)
 
 
 def test_slots_are_matched_by_name_and_codes_by_value(trees, second, expected):
@@ -92,12 +95,12 @@ def test_slots_are_matched_by_name_and_codes_by_value(trees, second, expected):
     assert_same(scores(by_columns, second), expected)
 
 
-def test_one_hot_slots_are_matched_within_their_vector(logistic, first, second):
-    expected, anew = scores(logistic, one_hot(first)), one_hot(second)
+def test_one_hot_slots_are_matched_within_their_vector(logistic, encoded, second):
+    expected, anew = scores(logistic, encoded), one_hot(second)
     assert_same(scores(logistic.copy().setFeaturesCols(["hot", "b", "a"]), anew), expected)
     by_vector = logistic.copy().setFeaturesCols(None)
     assert_same(scores(by_vector, assembled(anew, "b", "a", "hot")), expected)
-    assert_same(logistic.scoreLocal(one_hot(first).toPandas())["probability"], expected)
+    assert_same(logistic.scoreLocal(encoded.toPandas())["probability"], expected)
 
 
 def test_other_slots_are_refused_by_name(trees, first):
@@ -130,21 +133,25 @@ def test_a_warm_start_follows_moved_slots_and_new_codes(trees, rows, first, expe
     anew = assembled(indexed(changed, "alphabetDesc", handleInvalid="keep"), "code", "b", "a")
     estimator = HistBoostRegressor(labelCol="y", **SMALL, initialModel=trees)
     unchanged = estimator.copy().setMaxIter(0).fit(anew)
-    assert_same(scores(unchanged, anew), scores(trees, anew))
+    before = scores(trees, anew)
+    assert_same(scores(unchanged, anew), before)
     assert_same(scores(unchanged, assembled(first, "a", "b", "code")), expected)
     longer, labels = estimator.fit(anew), column(anew, "y")
-    losses = [np.mean((scores(model, anew) - labels) ** 2) / 2 for model in (trees, longer)]
+    losses = [np.mean((found - labels) ** 2) / 2 for found in (before, scores(longer, anew))]
     assert longer.summary.objectiveHistory[::4] == pytest.approx(losses)
 
 
 def test_labels_indexed_anew_are_evaluated_by_value_and_not_trained_on(rows):
     rows = rows.withColumn("sold", sql.expr("if(label = 1, 'yes', 'no')"))
-    one, other = (indexed(rows, own, "sold", "index") for own in ("alphabetAsc", "alphabetDesc"))
+    one, other = (
+        indexed(rows, order, "sold", "index") for order in ("alphabetAsc", "alphabetDesc")
+    )
     estimator = HistBoostClassifier(featuresCols=["a", "b"], labelCol="index", **SMALL)
     model = estimator.fit(one)
+    scored_one, scored_other = (model.transform(data).localCheckpoint() for data in (one, other))
     for metric in "auc", "accuracy":
         evaluate = HistBoostEvaluator(labelCol="index", metricName=metric).evaluate
-        assert evaluate(model.transform(other)) == evaluate(model.transform(one)) > 0.7
+        assert evaluate(scored_other) == evaluate(scored_one) > 0.7
     with pytest.raises(InputError, match="'index' has the code 0 for 'yes'"):
         estimator.setInitialModel(model).fit(other)
 

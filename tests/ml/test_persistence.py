@@ -36,7 +36,7 @@ def words(spark):
 
 @pytest.fixture(scope="module")
 def data(spark):
-    return words(spark)
+    return words(spark).localCheckpoint()
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +60,7 @@ def test_a_model_comes_back_whole(model, saved, data):
 
 
 def test_saving_over_needs_overwrite_and_a_model_may_have_no_trees(spark, tmp_path):
-    path, data = f"file://{tmp_path}/model", sample_frame(spark, classes=0)
+    path, data = f"file://{tmp_path}/model", sample_frame(spark, classes=0).localCheckpoint()
     HistBoostRegressor(maxIter=1).fit(data).save(path)
     empty = HistBoostRegressor(maxIter=0).fit(data)
     with pytest.raises(Exception, match="already exists"):
@@ -89,6 +89,7 @@ def test_an_unfitted_pipeline_is_saved_loaded_and_fitted(model, data, tmp_path):
     assert same_trees(PipelineModel.load(str(tmp_path / "fitted")).stages[0], model)
 
 
+@pytest.mark.slow
 def test_a_cross_validator_model(data, tmp_path):
     estimator = HistBoostClassifier(**PARAMS)
     grid = ParamGridBuilder().addGrid(estimator.maxLeaves, [2, 8]).build()
@@ -103,6 +104,7 @@ def test_a_cross_validator_model(data, tmp_path):
     assert loaded.transform(data).collect() == tuned.transform(data).collect()
 
 
+@pytest.mark.slow
 def test_a_one_vs_rest_model(spark, tmp_path):
     data = sample_frame(spark, 100, classes=3)
     fitted = OneVsRest(classifier=HistBoostClassifier(maxIter=2)).fit(data)

@@ -46,9 +46,9 @@ def test_format_1_keeps_its_exact_spelling():
 
 
 def test_rows_are_read_by_their_names_in_any_case_or_as_renamed():
-    instants = [own.to_pydatetime() for own in ROWS.moment.dt.tz_localize("Asia/Tokyo")]
+    instants = [time.to_pydatetime() for time in ROWS.moment.dt.tz_localize("Asia/Tokyo")]
     # As collect() gives them: in the zone of this process, and without it.
-    moments = [own.astimezone().replace(tzinfo=None) for own in instants]
+    moments = [time.astimezone().replace(tzinfo=None) for time in instants]
     cells = list(zip(moments, ROWS.colour, ROWS.code, strict=True))
     shouted = [Row(CODE=code, COLOUR=colour, MOMENT=moment) for moment, colour, code in cells]
     renamed = [Row(n=code, c=colour, t=moment) for moment, colour, code in cells]

@@ -1,8 +1,6 @@
 """Raw values in this process become the features of training, or an error names the column."""
 
 import io
-import subprocess
-import sys
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from zoneinfo import ZoneInfo
@@ -11,14 +9,13 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-import scipy.sparse
 from pyspark.ml.linalg import Vectors
 
 from spark_hist_boost.data.features import find_categories
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.serving import cells as zones
-from spark_hist_boost.serving import local
+from spark_hist_boost.serving.cells import to_instants
 from spark_hist_boost.serving.conversion import FeatureReader
+from spark_hist_boost.serving.local import LocalReader, typed_column
 from spark_hist_boost.serving.schema import CellFormat, InputColumn, Inputs, InputSchema, Kind
 
 NAN, JUNE = np.nan, 1717200000.0  # 2024-06-01 00:00 in UTC
@@ -26,9 +23,9 @@ CSV = CellFormat(["NA", "?"])
 
 
 def reader_of(kind, words=None, thresholds=None, **schema):
-    """Of one column `x`."""
+    """Return the reader of a model with the one column `x`."""
     kinds = {} if kind in (Kind.NUMBER, Kind.TEXT) else {0: kind}
-    described = InputSchema(1, ["x"], [0] * (kind is Kind.TEXT), kinds=kinds, **schema)
+    described = InputSchema(1, ["x"], [0] if kind is Kind.TEXT else [], kinds=kinds, **schema)
     return FeatureReader(described, {0: pa.array(words)} if words else {}, thresholds)
 
 
@@ -37,30 +34,25 @@ def matrix(features):
 
 
 def read(reader, values):
-    """The column's numbers, or its places in the vocabulary. Single rows must agree."""
+    """Return the column's numbers, or its indices in the vocabulary. Single rows must agree."""
 
     def numbers(features):
         words = reader.vocabularies.get(0)
         return matrix(features)[:, 0] if words is None else features.codes(0, words)
 
     frame = pd.DataFrame({"other": 0, "x": values})
-    found = numbers(local.read_rows(reader, frame, None, "features"))
+    found = numbers(LocalReader(reader).read_rows(frame))
     for value, number in zip(frame.x, found, strict=True):
-        np.testing.assert_equal(numbers(local.read_row(reader, [value])), number)
+        np.testing.assert_equal(numbers(LocalReader(reader).read_row([value])), number)
     return found
-
-
-def test_serving_loads_without_pyspark():
-    code = "import sys, spark_hist_boost.serving.local; assert 'pyspark' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_a_category_is_its_exact_spelling_or_the_only_one_like_it():
     words = pa.array(["red", "US", "us", "Straße", "Zürich", "ΟΔΟΣ", " pad"])
     given = ["RED", "\tred\u00a0", "us", "Us", "STRASSE", "zu\u0308rich", "οδος", "pad", "Zurich"]
-    places = [0, 0, 2, None, 3, 4, 5, 6, None]
-    assert find_categories(pa.array([*given, None]), words).to_pylist() == [*places, None]
-    assert [find_categories(pa.array([own]), words)[0].as_py() for own in given] == places
+    indices = [0, 0, 2, None, 3, 4, 5, 6, None]
+    assert find_categories(pa.array([*given, None]), words).to_pylist() == [*indices, None]
+    assert [find_categories(pa.array([word]), words)[0].as_py() for word in given] == indices
     assert find_categories(pa.array(["RED"]), words, exact=True).to_pylist() == [None]
     assert find_categories(pa.array(["RED"]), words[:0]).to_pylist() == [None]
 
@@ -141,7 +133,7 @@ def test_an_instant_on_two_days_is_refused_where_training_had_dates():
 def test_clock_readings_agree_with_pythons_own(zone):
     start, info = datetime(2011, 1, 1, 0, 15, 0, 123456), ZoneInfo(zone)
     readings = [start + timedelta(minutes=30 * step) for step in range(17_600)]
-    first, last = zones.to_instants(np.array(readings, "datetime64[us]").astype(int) / 1e6, zone)
+    first, last = to_instants(np.array(readings, "datetime64[us]").astype(int) / 1e6, zone)
     early, late = ([t.replace(tzinfo=info, fold=f).timestamp() for t in readings] for f in (0, 1))
     np.testing.assert_allclose(first, early, rtol=0, atol=5e-7)
     np.testing.assert_allclose(last, np.maximum(early, late), rtol=0, atol=5e-7)
@@ -178,18 +170,18 @@ def test_another_type_is_refused_with_both(kind, value, message):
     reader = reader_of(kind)
     for data in pd.DataFrame({"x": [value]}), np.array([[value]]):
         with pytest.raises(InputError, match=f"'x' was {message}"):
-            local.read_rows(reader, data, None, "features")
+            LocalReader(reader).read_rows(data)
     with pytest.raises(InputError, match=f"'x' was {message}"):
-        local.read_row(reader, [value])
+        LocalReader(reader).read_row([value])
 
 
 def test_a_vector_cannot_hold_a_date():
     with pytest.raises(InputError, match="'x' was a date in training, not part of a numeric"):
-        local.read_row(reader_of(Kind.DATE), Vectors.dense(20240601))
+        LocalReader(reader_of(Kind.DATE)).read_row(Vectors.dense(20240601))
 
 
 def from_csv(*cells):
-    return pd.read_csv(io.StringIO("\n".join(["n;x", *(f"0;{own}" for own in cells)])), sep=";").x
+    return pd.read_csv(io.StringIO("\n".join(["n;x", *(f"0;{cell}" for cell in cells)])), sep=";").x
 
 
 @pytest.mark.parametrize(
@@ -251,47 +243,8 @@ def test_a_category_that_pandas_took_for_nan_is_not_scored_as_missing():
             read(reader, from_csv(other, "None"))
 
 
-def test_a_frames_columns_are_found_by_name():
-    reader = FeatureReader(InputSchema(2, ["a", "b"], []))
-
-    def rows(*names):
-        frame = pd.DataFrame([range(len(names))], columns=names)
-        return matrix(local.read_rows(reader, frame, None, "features")).tolist()
-
-    assert rows("B ", "c", "c", "A", "a") == [[4, 0]]
-    table = pa.table({"b": [1], "a": [2]})
-    for data in table, table.to_pylist(), {"b": 1, "a": 2}:
-        assert matrix(local.read_rows(reader, local.as_frame(data), None, "")).tolist() == [[2, 1]]
-    with pytest.raises(InputError, match="several columns named 'a'"):
-        rows("a", "b", "a")
-    with pytest.raises(InputError, match="lacks the features 'b'"):
-        rows("a", "B", " b")
-
-
-def test_columns_beside_their_vectors_must_hold_the_same_values():
-    reader = FeatureReader(InputSchema(2, ["a", "b"], []))
-    frame = pd.DataFrame({"a": [5], "b": [7], "features": [Vectors.dense(7, 5)]})
-    assert matrix(local.read_rows(reader, frame, None, "features")).tolist() == [[5, 7]]
-    with pytest.raises(InputError, match="both as columns and in 'features'"):
-        local.read_rows(reader, frame.assign(a=1), None, "features")
-
-
-def test_sparse_rows_in_any_form():
-    reader, x = FeatureReader(InputSchema(3, [], [])), np.array([[0, 2.0, 0], [1, 0, 3]])
-    vectors = pd.DataFrame({"id": 0, "features": [Vectors.sparse(3, {1: 2}), Vectors.dense(x[1])]})
-    for data in scipy.sparse.csc_matrix(x), vectors, x.tolist(), pd.DataFrame(x):
-        np.testing.assert_equal(matrix(local.read_rows(reader, data, None, "features")), x)
-
-
-def test_a_frame_without_rows_has_no_features():
-    with_vector = FeatureReader(InputSchema(3, ["a", "v"], [0], [0, 2]))
-    for reader in with_vector, FeatureReader(InputSchema(3, [], [])):
-        frame = pd.DataFrame(columns=["a", "v", "features", "other"])
-        assert matrix(local.read_rows(reader, frame, None, "features")).shape == (0, 3)
-
-
 def vectors_of(names, values):
-    """A vector column whose slot `code` is nominal."""
+    """Describe a vector column whose slot `code` is nominal."""
     nominal = {names.index("code"): values}
     return Inputs([InputColumn("v", Kind.VECTOR, "vector", 2, names, nominal)], "v", True)
 
@@ -311,10 +264,10 @@ def vectors_of(names, values):
 )
 def test_codes_become_those_of_training(make, trained, given, codes):
     reader = FeatureReader(InputSchema.of(vectors_of(["x", "code"], trained)))
-    _, column = local.typed("v", pd.Series([make([code, 5.0]) for code in range(3)]))
+    _, column = typed_column("v", pd.Series([make([code, 5.0]) for code in range(3)]))
     conversion = reader.conversion(vectors_of(["code", "x"], given))
     if codes is None:
         with pytest.raises(InputError, match="'code' has its indexer's code for any other value"):
             conversion.read([column])
     else:
-        np.testing.assert_equal(matrix(conversion.read([column])), [[5, own] for own in codes])
+        np.testing.assert_equal(matrix(conversion.read([column])), [[5, code] for code in codes])

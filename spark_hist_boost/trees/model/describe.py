@@ -1,6 +1,6 @@
-"""One tree as a picture that needs no library to draw or to view.
+"""An ensemble for people to read: a table of nodes, importances, nested text and a picture.
 
-An ensemble for people to read.
+All start from `trees_table`. The picture is SVG, which needs no library to draw or to view.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,12 +12,16 @@ import pandas as pd
 
 from spark_hist_boost.trees.model.ensemble import LEAF, OTHER, Ensemble
 
+_WIDTH, _HEIGHT = 230, 38  # a node's box, in pixels
+_COLUMN, _ROW = 280, 48  # the distance from one box to the next
+_MAX_LETTERS = 30  # in a line of a box
+
 
 def trees_table(ensemble: Ensemble, name_of: Callable[[int], str]) -> pd.DataFrame:
-    """A row for each node, in preorder. `docs/models.md` describes the columns."""
+    """Return a row for each node, in preorder. `docs/models.md` describes the columns."""
     trees, features = ensemble.column("tree"), ensemble.column("feature")
-    (right, depth), leaves = ensemble.links, features == LEAF
-    roots = ensemble.roots[trees]
+    right, depth = ensemble.links
+    roots, leaves = ensemble.roots[trees], features == LEAF
     nodes = np.arange(len(trees)) - roots
     outputs = trees % len(ensemble.initial_scores)
     return pd.DataFrame(
@@ -43,30 +47,14 @@ def trees_table(ensemble: Ensemble, name_of: Callable[[int], str]) -> pd.DataFra
 
 
 def importance_table(trees: pd.DataFrame) -> pd.DataFrame:
-    """From `trees_table`: a row for each feature that is split on, by falling gain."""
+    """Sum `trees_table` over the splits of each feature, with the largest gain first."""
     by_feature = trees[trees["feature"] != LEAF].groupby(["feature", "featureName"], as_index=False)
     sums = by_feature.agg(gain=("gain", "sum"), cover=("cover", "sum"), count=("gain", "size"))
     return sums.sort_values("gain", ascending=False, kind="stable", ignore_index=True)
 
 
-def _left_categories(ensemble: Ensemble) -> Iterator[tuple | None]:
-    vocabularies = {
-        slot: [_shown(word, slot in ensemble.conventions.code_slots) for word in words.to_pylist()]
-        for slot, words in ensemble.vocabularies.items()
-    }
-    categories = ensemble.nodes["categories"].to_pylist()
-    for slot, places in zip(ensemble.column("feature").tolist(), categories, strict=True):
-        yield None if places is None else tuple(vocabularies[slot][place] for place in places)
-
-
-def _shown(word: str | float, is_code: bool) -> str | float:
-    if is_code and word == OTHER:
-        return "other"
-    return int(word) if isinstance(word, float) and word.is_integer() else word
-
-
 def debug_lines(table: pd.DataFrame) -> Iterator[str]:
-    """`trees_table` as nested conditions, in the manner of MLlib's `toDebugString`."""
+    """Yield `trees_table` as nested conditions, in the manner of MLlib's `toDebugString`."""
     otherwise: dict[int, str] = {}  # the line that comes before a right child
     for row in table.itertuples():
         indent = "  " * (row.depth + 2)
@@ -77,30 +65,13 @@ def debug_lines(table: pd.DataFrame) -> Iterator[str]:
         if row.feature == LEAF:
             yield f"{indent}Predict: {row.value!r}"
         else:
-            left, right = conditions(row)
+            left, right = _conditions(row)
             yield f"{indent}If ({left})"
             otherwise[row.right] = f"{indent}Else ({right})"
 
 
-def conditions(row: Any, written: Callable[[float], str] = repr) -> tuple[str, str]:
-    """For going left, and for going right."""
-    if row.categories is None:
-        left, right = f"<= {written(row.threshold)}", f"> {written(row.threshold)}"
-    else:
-        listed = "{" + ", ".join(map(repr, row.categories)) + "}"
-        left, right = f"in {listed}", f"not in {listed}"
-    if row.missingLeft:
-        return f"{row.featureName} {left} or missing", f"{row.featureName} {right}"
-    return f"{row.featureName} {left}", f"{row.featureName} {right} or missing"
-
-
-_WIDTH, _HEIGHT = 230, 38  # of a node's box
-_COLUMN, _ROW = 280, 48  # from one box to the next
-_LETTERS = 30  # that fit in a box
-
-
 class Svg(str):
-    """Notebooks show it as a picture."""
+    """SVG text, which notebooks show as a picture."""
 
     __slots__ = ()
 
@@ -109,10 +80,10 @@ class Svg(str):
 
 
 def draw(tree: pd.DataFrame) -> Svg:
-    """`tree` is one tree's part of `trees_table`. It grows to the right, with yes above no."""
+    """Draw one tree's rows of `trees_table`. It grows to the right, with yes above no."""
     nodes = list(tree.itertuples())
     leaves = [node.node for node in nodes if node.feature == LEAF]
-    tops = {leaf: 5.0 + _ROW * place for place, leaf in enumerate(leaves)}
+    tops = {leaf: 5.0 + _ROW * index for index, leaf in enumerate(leaves)}
     parts = []
     for node in reversed(nodes):
         left = 5 + _COLUMN * node.depth
@@ -129,6 +100,34 @@ def draw(tree: pd.DataFrame) -> Svg:
     )
 
 
+def _left_categories(ensemble: Ensemble) -> Iterator[tuple | None]:
+    vocabularies = {
+        slot: [_shown(word, slot in ensemble.conventions.code_slots) for word in words.to_pylist()]
+        for slot, words in ensemble.vocabularies.items()
+    }
+    categories = ensemble.nodes["categories"].to_pylist()
+    for slot, indices in zip(ensemble.column("feature").tolist(), categories, strict=True):
+        yield None if indices is None else tuple(vocabularies[slot][index] for index in indices)
+
+
+def _shown(word: str | float, is_code: bool) -> str | float:
+    if is_code and word == OTHER:
+        return "other"
+    return int(word) if isinstance(word, float) and word.is_integer() else word
+
+
+def _conditions(row: Any, written: Callable[[float], str] = repr) -> tuple[str, str]:
+    """Return the conditions under which a split sends a row left and right."""
+    if row.categories is None:
+        left, right = f"<= {written(row.threshold)}", f"> {written(row.threshold)}"
+    else:
+        listed = "{" + ", ".join(map(repr, row.categories)) + "}"
+        left, right = f"in {listed}", f"not in {listed}"
+    if row.missingLeft:
+        return f"{row.featureName} {left} or missing", f"{row.featureName} {right}"
+    return f"{row.featureName} {left}", f"{row.featureName} {right} or missing"
+
+
 def _edge(left: float, top: float, child_top: float, answer: str) -> str:
     start, middle, end = left + _WIDTH, top + _HEIGHT / 2, child_top + _HEIGHT / 2
     return (
@@ -138,20 +137,19 @@ def _edge(left: float, top: float, child_top: float, answer: str) -> str:
 
 
 def _box(node: Any, left: float, top: float) -> str:
-    """A line that is cut short is whole in the tooltip."""
+    """Draw a node. A line that is cut short is whole in the tooltip."""
     rows = f"{node.count:,} rows"
     if node.feature == LEAF:
-        lines, fill = [f"{node.value:+.5g}", rows], "#fde8dc" if node.value > 0 else "#dcebfd"
+        lines = [f"{node.value:+.5g}", rows]
+        fill = "#fde8dc" if node.value > 0 else "#dcebfd"
     else:
-        lines, fill = (
-            [conditions(node, "{:.5g}".format)[0], f"gain {node.gain:.4g}, {rows}"],
-            "#f3f3f3",
-        )
+        lines = [_conditions(node, "{:.5g}".format)[0], f"gain {node.gain:.4g}, {rows}"]
+        fill = "#f3f3f3"
     lines = ["".join(c if c.isprintable() else " " for c in line) for line in lines]
-    shown = (line if len(line) <= _LETTERS else line[: _LETTERS - 1] + "…" for line in lines)
+    shown = (s if len(s) <= _MAX_LETTERS else s[: _MAX_LETTERS - 1] + "…" for s in lines)
     texts = (
-        f'<text x="{left + 6}" y="{top + 15 * (place + 1)}">{escape(line)}</text>'
-        for place, line in enumerate(shown)
+        f'<text x="{left + 6}" y="{top + 15 * (index + 1)}">{escape(line)}</text>'
+        for index, line in enumerate(shown)
     )
     return (
         f'<g><title>{escape("; ".join(lines))}</title><rect x="{left}" y="{top}" width="{_WIDTH}" '

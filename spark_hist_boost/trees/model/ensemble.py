@@ -1,13 +1,10 @@
-"""An earlier ensemble in the terms of new rows, and joined with the trees that go on from it.
+"""The trained trees, as one table of nodes in the features' own values. Nothing here knows of bins.
 
-Trained trees, in the features' own values. Nothing here knows of bins.
+A categorical feature has a *vocabulary*, the sorted list of categories that the trees know, and its
+splits hold indices into that list. Any other category counts as missing.
 
-How imported trees read a value, where their library differs from us.
-
-LightGBM and XGBoost can take a number, such as 0 or -999, for a missing value. They cut the
-fraction off a category's code, and XGBoost tells a code that it does not know from a missing one.
-An ensemble keeps these rules, so they hold in scoring, in explaining and in a warm start alike.
-Our own trees have none of them.
+Imported trees keep their library's `Conventions` for reading a value. For a warm start,
+`translated` restates earlier trees in the terms of new rows, and `continued` appends the new trees.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,40 +19,76 @@ import pyarrow.compute as pc
 from spark_hist_boost.data.features import Features, find_categories, to_floats
 from spark_hist_boost.data.matrix import with_columns
 
+LEAF = -1  # a leaf's feature
+NODE_SCHEMA = pa.schema(
+    {
+        "tree": pa.int32(),
+        "value": pa.float64(),
+        "cover": pa.float64(),
+        "rows": pa.int64(),
+        "feature": pa.int32(),
+        "gain": pa.float64(),
+        "missing_left": pa.bool_(),
+        "threshold": pa.float64(),
+        "categories": pa.list_(pa.int32()),
+    }
+)
+
 LIGHTGBM, XGBOOST = "LightGBM", "XGBoost"
-LIGHTGBM_ZERO = float(np.float32(1e-35))  # LightGBM reads every number up to this size as 0
-OTHER = -0.5  # in a vocabulary of codes, it stands for all that are not there
-LOST = "\ufffd"  # in a category, it stands for a character that XGBoost did not save
+LIGHTGBM_ZERO = float(np.float32(1e-35))  # LightGBM reads every number up to this size as 0.
+OTHER = -0.5  # In a vocabulary of codes, this stands for all codes that are not listed.
+LOST = "\ufffd"  # In a category, this stands for a character that XGBoost did not save.
+
+
+class TreeNode(NamedTuple):
+    """A split or a leaf: one row of `Ensemble.nodes`."""
+
+    tree: int  # The tree adds to output `tree % outputs`.
+    value: float  # what it would add as a leaf, with the step size applied
+    cover: float  # the sum of its rows' hessians
+    rows: int
+    feature: int = LEAF
+    gain: float = 0.0
+    missing_left: bool = False
+    threshold: float | None = None  # Values up to and including it go left.
+    categories: list[int] | None = None  # the indices in the vocabulary that go left
 
 
 @dataclass(frozen=True)
 class Conventions:
+    """How imported trees read a value. Our own trees have the defaults, which change nothing.
+
+    LightGBM and XGBoost can take a number, such as 0 or -999, for a missing value. They cut the
+    fraction off a category's code, and XGBoost tells a code that it does not know from a missing
+    one. These rules hold in scoring, in explaining and in a warm start alike.
+    """
+
     library: str = ""
-    missing: float | None = None  # the numeric splits of the first `missing_trees` take it for NaN
+    missing: float | None = None  # Numeric splits in the first `missing_trees` take it for NaN.
     missing_trees: int = 0
-    code_slots: list[int] = field(default_factory=list)  # their categories are bare codes
-    # By slot, where a file leaves the categories in doubt: other readings of them, and the one
-    # that ends in LOST.
+    code_slots: list[int] = field(default_factory=list)  # Their categories are bare codes.
+    # Where a file leaves a slot's categories in doubt, these hold other readings of them, and the
+    # one category that ends in LOST.
     aliases: dict[int, dict[str, str]] = field(default_factory=dict)
     cut_words: dict[int, str] = field(default_factory=dict)
 
     @property
     def missing_range(self) -> tuple[float, float]:
-        """What is at most the second and not at most the first equals `missing` in the library."""
+        """The values in (low, high] that equal `missing` in the library. NaN is no low bound."""
         if self.missing is None:
             return np.nan, np.nan
         if self.library == LIGHTGBM:
             return float(np.nextafter(-LIGHTGBM_ZERO, -1)), LIGHTGBM_ZERO
-        own = np.float32(self.missing)
-        low = np.nan if own == -np.inf else last_below(own)
-        return low, np.inf if own == np.inf else last_below(np.nextafter(own, np.float32(np.inf)))
+        marker, infinity = np.float32(self.missing), np.float32(np.inf)
+        low = np.nan if marker == -infinity else last_below(marker)
+        return low, np.inf if marker == infinity else last_below(np.nextafter(marker, infinity))
 
     def is_missing(self, values: Any) -> Any:
         low, high = self.missing_range
         return np.less_equal(values, high) & ~np.less_equal(values, low)
 
     def read(self, features: Features, vocabularies: Mapping[int, pa.Array]) -> Features:
-        """With each category written as the vocabulary has it."""
+        """Return the features with each category written as the vocabulary has it."""
 
         def known(slot: int) -> pa.Array:
             return self.as_known(slot, features.categories(slot), vocabularies[slot])
@@ -69,12 +102,12 @@ class Conventions:
         return features
 
     def as_known(self, slot: int, values: pa.Array, vocabulary: pa.Array) -> pa.Array:
-        """One slot's categories. Those that are in the vocabulary stay as they are."""
+        """Rewrite those of one slot's categories that are not in the vocabulary as they are."""
         if slot in self.code_slots:
             guesses = self._codes(to_floats(values), vocabulary.to_numpy())
         elif slot in self.cut_words:
             distinct = values.dictionary_encode()
-            words = [self._word(slot, own) for own in distinct.dictionary.to_pylist()]
+            words = [self._word(slot, word) for word in distinct.dictionary.to_pylist()]
             guesses = pa.array(words, pa.string()).take(distinct.indices)
         else:
             return values
@@ -95,16 +128,16 @@ class Conventions:
         return self.aliases[slot].get(value, cut if fits else value)
 
     def moved(self, slots: Mapping[int, int]) -> "Conventions":
-        """`slots` has the new number of each."""
+        """Return the conventions after each slot has become `slots[slot]`."""
         return replace(
             self,
             code_slots=sorted(slots[slot] for slot in self.code_slots),
-            aliases={slots[slot]: own for slot, own in self.aliases.items()},
-            cut_words={slots[slot]: own for slot, own in self.cut_words.items()},
+            aliases={slots[slot]: words for slot, words in self.aliases.items()},
+            cut_words={slots[slot]: word for slot, word in self.cut_words.items()},
         )
 
     def to_state(self) -> dict[str, Any]:
-        """Plain JSON, which has no number for an infinity."""
+        """Return plain JSON values. `missing` is a string, since JSON has no infinity."""
         return asdict(self) | {"missing": None if self.missing is None else repr(self.missing)}
 
     @classmethod
@@ -113,57 +146,18 @@ class Conventions:
         return replace(
             saved,
             missing=None if saved.missing is None else float(saved.missing),
-            aliases={int(slot): own for slot, own in saved.aliases.items()},
-            cut_words={int(slot): own for slot, own in saved.cut_words.items()},
+            aliases={int(slot): words for slot, words in saved.aliases.items()},
+            cut_words={int(slot): word for slot, word in saved.cut_words.items()},
         )
-
-
-def last_below(bound: np.float32) -> float:
-    """The greatest float64 that rounds to a float32 below this one."""
-    with np.errstate(over="ignore"):
-        middle = (float(np.nextafter(bound, np.float32(-np.inf))) + float(bound)) / 2
-        return middle if np.float32(middle) < bound else float(np.nextafter(middle, -np.inf))
-
-
-LEAF = -1
-
-
-class TreeNode(NamedTuple):
-    tree: int  # it adds to output `tree % outputs`
-    value: float  # what it would add as a leaf, with the step size applied
-    cover: float
-    rows: int
-    feature: int = LEAF
-    gain: float = 0.0
-    missing_left: bool = False
-    threshold: float | None = None  # values up to and including it go left
-    categories: list[int] | None = None  # places in the vocabulary that go left
-
-
-NODE_SCHEMA = pa.schema(
-    {
-        "tree": pa.int32(),
-        "value": pa.float64(),
-        "cover": pa.float64(),
-        "rows": pa.int64(),
-        "feature": pa.int32(),
-        "gain": pa.float64(),
-        "missing_left": pa.bool_(),
-        "threshold": pa.float64(),
-        "categories": pa.list_(pa.int32()),
-    }
-)
-
-
-def node_table(nodes: Sequence[TreeNode]) -> pa.Table:
-    return pa.Table.from_pylist([node._asdict() for node in nodes], NODE_SCHEMA)
 
 
 @dataclass(frozen=True)
 class Ensemble:
-    nodes: pa.Table  # NODE_SCHEMA; tree after tree, each in preorder, which fixes its shape
+    """The trees of a model, one after another. Each is in preorder, which fixes its shape."""
+
+    nodes: pa.Table  # of NODE_SCHEMA
     initial_scores: np.ndarray  # one for each output
-    vocabularies: dict[int, pa.Array]  # the known categories, by slot; others count as missing
+    vocabularies: dict[int, pa.Array]  # by slot
     conventions: Conventions = field(default_factory=Conventions)
 
     @classmethod
@@ -179,7 +173,7 @@ class Ensemble:
     def of_table(
         cls, nodes: pa.Table, initial_scores: np.ndarray, vocabularies: Mapping[int, pa.Array]
     ) -> "Ensemble":
-        """It keeps only the vocabularies that a split needs."""
+        """Build an ensemble that keeps only the vocabularies that a split needs."""
         used = set(nodes["feature"].unique().to_pylist())
         return cls(nodes, initial_scores, {s: v for s, v in vocabularies.items() if s in used})
 
@@ -188,6 +182,7 @@ class Ensemble:
 
     @cached_property
     def roots(self) -> np.ndarray:
+        """The index of each tree's first node."""
         return np.flatnonzero(np.diff(self.column("tree"), prepend=-1))
 
     @cached_property
@@ -208,10 +203,11 @@ class Ensemble:
         return np.array(right, np.int64), np.array(depth, np.int64)
 
     def is_sound(self, width: int) -> bool:
-        """Whether these are whole trees over `width` features, which a kernel can walk safely."""
+        """Return whether these are whole trees over `width` features, safe for a kernel to walk."""
         features, trees = self.column("feature"), self.column("tree")
-        open_places = np.cumsum(np.where(features == LEAF, -1, 1))  # -(t + 1) where tree t ends
-        ended = -np.minimum.accumulate(np.append(0, open_places))
+        # A tree has one more leaf than splits, so this first reaches -(t + 1) where tree t ends.
+        balance = np.cumsum(np.where(features == LEAF, -1, 1))
+        ended = -np.minimum.accumulate(np.append(0, balance))
         categories = self.nodes["categories"].to_pylist()
         return (
             np.array_equal(trees, ended[:-1])
@@ -222,37 +218,49 @@ class Ensemble:
             and all(map(self._has_sound_categories, features.tolist(), categories))
         )
 
-    def _has_sound_categories(self, slot: int, places: list[int] | None) -> bool:
-        if slot not in self.vocabularies or places is None:
-            return slot not in self.vocabularies and places is None
-        return all(0 <= place < len(self.vocabularies[slot]) for place in places)
+    def _has_sound_categories(self, slot: int, indices: list[int] | None) -> bool:
+        if slot not in self.vocabularies or indices is None:
+            return slot not in self.vocabularies and indices is None
+        return all(0 <= index < len(self.vocabularies[slot]) for index in indices)
 
     def thresholds_of(self, slot: int) -> np.ndarray:
-        """Ascending. No split tells two values apart that have none of these between them."""
+        """Return the distinct thresholds of a slot's splits, in ascending order."""
         return np.unique(self.column("threshold")[self.column("feature") == slot])
 
     def gain_by_feature(self) -> dict[int, float]:
+        """Return the total gain of each slot that is split on."""
         features = self.column("feature")
         splits = features != LEAF
-        slots, places = np.unique(features[splits], return_inverse=True)
-        gains = np.bincount(places, self.column("gain")[splits])
+        slots, indices = np.unique(features[splits], return_inverse=True)
+        gains = np.bincount(indices, self.column("gain")[splits])
         return dict(zip(slots.tolist(), gains.tolist(), strict=True))
+
+
+def node_table(nodes: Sequence[TreeNode]) -> pa.Table:
+    return pa.Table.from_pylist([node._asdict() for node in nodes], NODE_SCHEMA)
+
+
+def last_below(bound: np.float32) -> float:
+    """Return the greatest float64 that rounds to a float32 below this one."""
+    with np.errstate(over="ignore"):
+        middle = (float(np.nextafter(bound, np.float32(-np.inf))) + float(bound)) / 2
+        return middle if np.float32(middle) < bound else float(np.nextafter(middle, -np.inf))
 
 
 def translated(
     prior: Ensemble, slots: Mapping[int, int], codes: Mapping[int, np.ndarray]
 ) -> Ensemble:
-    """The same trees, for rows whose features have moved or whose categories have new codes.
+    """Return the same trees, for rows whose features have moved or have new category codes.
 
-    Both are by old slot. `slots` has the new slot, and `codes` the old code for each new one.
+    Both maps are by old slot. `slots` has the new slot, and `codes` the old code for each new one.
     """
-    vocabularies, places = dict(prior.vocabularies), {}
+    vocabularies, indices = dict(prior.vocabularies), {}
     for slot, old_codes in codes.items():
-        found = _places(prior, slot, pa.array(old_codes, from_pandas=True))
+        found = _indices(prior, slot, pa.array(old_codes, from_pandas=True))
         known = np.flatnonzero(~np.isnan(found))
-        vocabularies[slot], places[slot] = pa.array(known.astype(float)), found[known]
+        vocabularies[slot], indices[slot] = pa.array(known.astype(float)), found[known]
     nodes = [
-        node._replace(feature=slots.get(node.feature, LEAF)) for node in _recoded(prior, places)
+        node._replace(feature=slots.get(node.feature, LEAF)) for node in _recoded(prior, indices)
     ]
     moved = {slots[slot]: words for slot, words in vocabularies.items()}
     ensemble = Ensemble.of(nodes, prior.initial_scores, moved)
@@ -260,32 +268,33 @@ def translated(
 
 
 def continued(prior: Ensemble, new: Ensemble) -> Ensemble:
-    """The new trees are numbered on from the prior's."""
+    """Join the prior's trees and the new ones, whose numbers already follow the prior's."""
     vocabularies = prior.vocabularies | new.vocabularies
     for slot in prior.vocabularies.keys() & new.vocabularies.keys():
         both = pa.concat_arrays([prior.vocabularies[slot], new.vocabularies[slot]])
         vocabularies[slot] = both.unique().sort()
     nodes: list[TreeNode] = []
     for part in prior, new:
-        nodes += _recoded(part, {s: _places(part, s, vocabularies[s]) for s in part.vocabularies})
+        nodes += _recoded(part, {s: _indices(part, s, vocabularies[s]) for s in part.vocabularies})
     ensemble = Ensemble.of(nodes, prior.initial_scores, vocabularies)
     return replace(ensemble, conventions=prior.conventions)
 
 
-def _places(ensemble: Ensemble, slot: int, words: pa.Array) -> np.ndarray:
-    """Where the ensemble finds these words in the slot's vocabulary; NaN if it does not."""
+def _indices(ensemble: Ensemble, slot: int, words: pa.Array) -> np.ndarray:
+    """Return each word's index in the slot's vocabulary, or NaN if the trees do not know it."""
     vocabulary = ensemble.vocabularies[slot]
     known = ensemble.conventions.as_known(slot, words, vocabulary)
     return to_floats(find_categories(known, vocabulary))
 
 
-def _recoded(ensemble: Ensemble, places: Mapping[int, np.ndarray]) -> Iterator[TreeNode]:
-    """`places` has, for each word of a slot's new vocabulary, its place in the old one.
+def _recoded(ensemble: Ensemble, indices: Mapping[int, np.ndarray]) -> Iterator[TreeNode]:
+    """Yield the nodes with their categories as indices into new vocabularies.
 
-    NaN is a word that the trees did not know, and it still goes with the missing values.
+    For each word of a slot's new vocabulary, `indices` has its index in the old one. NaN is a word
+    that the trees did not know, and it still goes with the missing values.
     """
     for node in (TreeNode(**fields) for fields in ensemble.nodes.to_pylist()):
-        if node.categories is not None and (old := places.get(node.feature)) is not None:
+        if node.categories is not None and (old := indices.get(node.feature)) is not None:
             left = np.isin(old, node.categories) | (np.isnan(old) & node.missing_left)
             node = node._replace(categories=np.flatnonzero(left).tolist())
         yield node

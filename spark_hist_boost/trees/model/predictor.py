@@ -1,7 +1,11 @@
-"""Scoring. Rows go down a tree 64 at a time, as the bits of a word.
+"""Scoring rows with an ensemble. Rows go down a tree 64 at a time, as the bits of a word.
 
 A split compares all 64 values in a few vector instructions and parts the word in two, which is
 several times faster than a branch or a chain of loads for each row.
+
+The kernels transpose each group of rows into `group`, where `group[column * 64 + row]` is a value
+or a category's index, and `missing[column]` has a bit for each row that lacks one. A *column* is a
+feature's index among those that the trees use.
 """
 
 from collections.abc import Iterator
@@ -21,13 +25,13 @@ from spark_hist_boost.trees.model.ensemble import LEAF, Conventions, Ensemble
 _WORD = 64
 
 
-class _Walk(NamedTuple):
-    """The trees' splits alone, in preorder. Arrays by split, except where said."""
+class _FlatTrees(NamedTuple):
+    """The trees' splits in preorder, for the kernels. Arrays are by split, except where said."""
 
     starts: np.ndarray  # by tree: its first split; then the number of splits
     first_leaves: np.ndarray  # by tree: its leftmost leaf, as a node
     values: np.ndarray  # by node
-    places: np.ndarray  # of the feature, among those in use
+    columns: np.ndarray
     thresholds: np.ndarray
     missing_left: np.ndarray
     lefts: np.ndarray  # the child, as a split; the number of splits if it is a leaf
@@ -42,7 +46,7 @@ class _Walk(NamedTuple):
     missing_up_to: float
 
     @classmethod
-    def of(cls, ensemble: Ensemble, slots: np.ndarray) -> "_Walk":
+    def of(cls, ensemble: Ensemble, slots: np.ndarray) -> "_FlatTrees":
         features, rights = ensemble.column("feature"), ensemble.links[0]
         splits, leaves = np.flatnonzero(features != LEAF), np.flatnonzero(features == LEAF)
         splits_before = offsets_of(features != LEAF).astype(np.uint32)
@@ -73,11 +77,13 @@ class _Walk(NamedTuple):
 
 @dataclass(frozen=True)
 class Predictor:
-    slots: np.ndarray  # the features in use
+    """An ensemble laid out for scoring."""
+
+    slots: np.ndarray  # the features in use, ascending
     vocabularies: dict[int, pa.Array]
     initial_scores: np.ndarray
-    walk: _Walk
-    leaf_numbers: np.ndarray  # by node
+    trees: _FlatTrees
+    leaf_numbers: np.ndarray  # by node: the leaves before it in its tree
     conventions: Conventions
 
     @classmethod
@@ -86,44 +92,38 @@ class Predictor:
         slots = np.unique(features[features != LEAF])
         before = offsets_of(features == LEAF)
         numbers = (before[:-1] - before[ensemble.roots][ensemble.column("tree")]).astype(float)
-        walk = _Walk.of(ensemble, slots)
-        return cls(
-            slots,
-            ensemble.vocabularies,
-            ensemble.initial_scores,
-            walk,
-            numbers,
-            ensemble.conventions,
-        )
+        trees, scores = _FlatTrees.of(ensemble, slots), ensemble.initial_scores
+        return cls(slots, ensemble.vocabularies, scores, trees, numbers, ensemble.conventions)
 
     def scores(self, features: Features, offsets: np.ndarray | None = None) -> np.ndarray:
-        """float64 (outputs, rows). Offsets and then trees are added in order, as in training."""
+        """Return float64 (outputs, rows). Offsets and trees are added in training's order."""
         scores = np.repeat(self.initial_scores[:, None], len(features), axis=1)
         if offsets is not None:
             scores += offsets
         features = self.conventions.read(features, self.vocabularies)
-        tiled, entries = self._divided(features)
+        tiled, entries = self._layout(features)
         for rows, tile in features.tiles(self.slots[tiled], self.vocabularies):
-            _add_trees(tile, tiled, entries, len(self.slots), self.walk, scores, rows.start)
+            _add_trees(tile, tiled, entries, len(self.slots), self.trees, scores, rows.start)
         return scores
 
     def leaves(self, features: Features) -> np.ndarray:
-        """float64 (trees, rows): the leaf that each row ends in, counted in its tree's preorder."""
-        numbering = self.walk._replace(values=self.leaf_numbers)
-        trees = np.zeros(len(self.walk.first_leaves))
-        return replace(self, initial_scores=trees, walk=numbering).scores(features)
+        """Return float64 (trees, rows): each row's leaf, counted from the left of its tree."""
+        # Each tree gets an output of its own, and each leaf has its number as its value.
+        numbering = self.trees._replace(values=self.leaf_numbers)
+        zeros = np.zeros(len(self.trees.first_leaves))
+        return replace(self, initial_scores=zeros, trees=numbering).scores(features)
 
     def turns(self, features: Features) -> Iterator[tuple[slice, np.ndarray]]:
-        """For runs of rows, uint64 (groups of 64 rows, splits): which would go left, if there."""
+        """Yield slices of rows, with uint64 (groups, splits): the rows that would go left."""
         features = self.conventions.read(features, self.vocabularies)
-        tiled, entries = self._divided(features)
+        tiled, entries = self._layout(features)
         for rows, tile in features.tiles(self.slots[tiled], self.vocabularies):
-            words = np.empty((-(-len(tile) // _WORD), len(self.walk.places)), np.uint64)
-            _find_turns(tile, tiled, entries, len(self.slots), self.walk, words, rows.start)
+            words = np.empty((-(-len(tile) // _WORD), len(self.trees.columns)), np.uint64)
+            _find_turns(tile, tiled, entries, len(self.slots), self.trees, words, rows.start)
             yield rows, words
 
-    def _divided(self, features: Features) -> tuple[np.ndarray, Entries]:
-        """The places of the slots to read as tiles, and the entries of the rest."""
+    def _layout(self, features: Features) -> tuple[np.ndarray, Entries]:
+        """Return the columns to read as dense tiles, and the sparse entries of the rest."""
         if isinstance(features.numbers, DenseMatrix):
             none = Entries(np.empty(0), np.empty(0, np.int32), np.empty(0, np.int64))
             return np.arange(len(self.slots)), none
@@ -132,6 +132,7 @@ class Predictor:
 
 
 def _category_sides(ensemble: Ensemble) -> tuple[np.ndarray, np.ndarray]:
+    """Return `side_starts` by node, and `sides`."""
     features = ensemble.column("feature")
     starts, runs, used = np.full(len(features), -1), [np.empty(0, np.bool_)], 0
     for node, categories in enumerate(ensemble.nodes["categories"].to_pylist()):
@@ -143,47 +144,52 @@ def _category_sides(ensemble: Ensemble) -> tuple[np.ndarray, np.ndarray]:
 
 
 @helper
-def _hold(tile: np.ndarray, places: np.ndarray, held: np.ndarray, missing: np.ndarray) -> None:
-    """Transpose up to 64 rows into `held`, and note their missing values."""
+def _load_dense(
+    tile: np.ndarray, columns: np.ndarray, group: np.ndarray, missing: np.ndarray
+) -> None:
+    """Transpose up to 64 rows into the given columns of `group`, and note their missing values."""
     for row in range(uint64(len(tile))):
-        for column in range(uint64(len(places))):
-            held[uint64(places[column]) * uint64(_WORD) + row] = tile[row, column]
-    for place in places:
-        missing[place] = ~at_most_mask(held, uint64(place) * uint64(_WORD), np.inf)
+        for given in range(uint64(len(columns))):
+            group[uint64(columns[given]) * uint64(_WORD) + row] = tile[row, given]
+    for column in columns:
+        missing[column] = ~at_most_mask(group, uint64(column) * uint64(_WORD), np.inf)
 
 
 @helper
-def _scatter(
-    entries: Entries, first: int, rows: int, held: np.ndarray, missing: np.ndarray, present: bool
+def _load_sparse(
+    entries: Entries, first: int, rows: int, group: np.ndarray, missing: np.ndarray, present: bool
 ) -> None:
-    """As `_hold`, for sparse rows. Without `present`, it sets their entries back to zero."""
-    values, places, offsets = entries
+    """Put sparse rows into `group`, which holds zeros. Without `present`, take them out again."""
+    values, columns, offsets = entries
     for row in range(rows if len(offsets) else uint64(0)):
         for entry in range(uint64(offsets[first + row]), uint64(offsets[first + row + uint64(1)])):
-            place, value = uint64(places[entry]), values[entry] if present else 0.0
-            held[place * uint64(_WORD) + row] = value
-            missing[place] = (
-                missing[place] | uint64(value != value) << row if present else uint64(0)
+            column, value = uint64(columns[entry]), values[entry] if present else 0.0
+            group[column * uint64(_WORD) + row] = value
+            missing[column] = (
+                missing[column] | uint64(value != value) << row if present else uint64(0)
             )
 
 
 @helper
-def _going_left(walk: _Walk, split: int, word: int, held: np.ndarray, missing: np.ndarray) -> int:
-    place = uint64(walk.places[split])
-    first, if_missing = place * uint64(_WORD), uint64(0) - uint64(walk.missing_left[split])
-    left = missing[place] & if_missing
-    if walk.side_starts[split] < 0:
-        left |= at_most_mask(held, first, walk.thresholds[split])
-        if split < uint64(walk.marked_splits):
-            marked = at_most_mask(held, first, walk.missing_up_to)
-            marked &= ~at_most_mask(held, first, walk.missing_above)
+def _going_left(
+    trees: _FlatTrees, split: int, word: int, group: np.ndarray, missing: np.ndarray
+) -> int:
+    """Return the rows that go left. Only the bits that are set in `word` are meaningful."""
+    column = uint64(trees.columns[split])
+    first, if_missing = column * uint64(_WORD), uint64(0) - uint64(trees.missing_left[split])
+    left = missing[column] & if_missing
+    if trees.side_starts[split] < 0:
+        left |= at_most_mask(group, first, trees.thresholds[split])
+        if split < uint64(trees.marked_splits):
+            marked = at_most_mask(group, first, trees.missing_up_to)
+            marked &= ~at_most_mask(group, first, trees.missing_above)
             left = left & ~marked | marked & if_missing
         return left
-    present = word & ~missing[place]
+    present = word & ~missing[column]
     while present:
         row = lowest_bit(present)
-        code = uint64(walk.side_starts[split] + int(held[first + row]))
-        left |= uint64(walk.sides[code]) << row
+        code = uint64(trees.side_starts[split] + int(group[first + row]))
+        left |= uint64(trees.sides[code]) << row
         present &= present - uint64(1)
     return left
 
@@ -194,34 +200,38 @@ def _add_trees(
     tiled: np.ndarray,
     entries: Entries,
     width: int,
-    walk: _Walk,
+    trees: _FlatTrees,
     scores: np.ndarray,
     first_score: int,
 ) -> None:
-    """Rows start in a tree's leftmost leaf, and each split moves those that go right."""
-    held, missing = np.zeros(width * _WORD, np.float64), np.zeros(width, np.uint64)
-    words, leaves = np.empty(len(walk.places) + 1, np.uint64), np.empty(_WORD, np.uint32)
+    """Add the trees' values for a tile of rows to `scores` (outputs, rows), from `first_score` on.
+
+    `tile` is (rows, len(tiled)), and `width` counts all columns. Rows start in a tree's leftmost
+    leaf, and each split moves those that go right. `words[split]` holds the rows that reach it.
+    """
+    group, missing = np.zeros(width * _WORD, np.float64), np.zeros(width, np.uint64)
+    words, leaves = np.empty(len(trees.columns) + 1, np.uint64), np.empty(_WORD, np.uint32)
     for first in range(0, len(tile), _WORD):
         start, count = uint64(first_score + first), uint64(min(_WORD, len(tile) - first))
-        _scatter(entries, start, count, held, missing, True)
-        _hold(tile[first : first + _WORD], tiled, held, missing)
-        for tree in range(len(walk.first_leaves)):
-            split, stop = uint64(walk.starts[tree]), uint64(walk.starts[tree + 1])
+        _load_sparse(entries, start, count, group, missing, True)
+        _load_dense(tile[first : first + _WORD], tiled, group, missing)
+        for tree in range(len(trees.first_leaves)):
+            split, stop = uint64(trees.starts[tree]), uint64(trees.starts[tree + 1])
             words[split] = ~uint64(0) >> (uint64(_WORD) - count)
-            fill_where(leaves, ~uint64(0), walk.first_leaves[tree])
+            fill_where(leaves, ~uint64(0), trees.first_leaves[tree])
             while split < stop:
                 word = words[split]
                 if not word:
-                    split = uint64(walk.afters[split])
+                    split = uint64(trees.afters[split])
                     continue
-                left = word & _going_left(walk, split, word, held, missing)
-                words[walk.lefts[split]], words[walk.rights[split]] = left, word ^ left
-                fill_where(leaves, word ^ left, walk.right_leaves[split])
+                left = word & _going_left(trees, split, word, group, missing)
+                words[trees.lefts[split]], words[trees.rights[split]] = left, word ^ left
+                fill_where(leaves, word ^ left, trees.right_leaves[split])
                 split += uint64(1)
             output = uint64(tree % len(scores))
             for row in range(count):
-                scores[output, start + row] += walk.values[leaves[row]]
-        _scatter(entries, start, count, held, missing, False)
+                scores[output, start + row] += trees.values[leaves[row]]
+        _load_sparse(entries, start, count, group, missing, False)
 
 
 @kernel
@@ -230,17 +240,18 @@ def _find_turns(
     tiled: np.ndarray,
     entries: Entries,
     width: int,
-    walk: _Walk,
+    trees: _FlatTrees,
     words: np.ndarray,
     first_row: int,
 ) -> None:
-    held, missing = np.zeros(width * _WORD, np.float64), np.zeros(width, np.uint64)
-    for group in range(len(words)):
-        own = tile[group * _WORD : (group + 1) * _WORD]
-        start, count = uint64(first_row + group * _WORD), uint64(len(own))
-        _scatter(entries, start, count, held, missing, True)
-        _hold(own, tiled, held, missing)
-        everyone = ~uint64(0) >> (uint64(_WORD) - count)
-        for split in range(uint64(len(walk.places))):
-            words[group, split] = _going_left(walk, split, everyone, held, missing)
-        _scatter(entries, start, count, held, missing, False)
+    """Fill `words` (groups, splits) with every split's decisions, for rows as in `_add_trees`."""
+    group, missing = np.zeros(width * _WORD, np.float64), np.zeros(width, np.uint64)
+    for number in range(len(words)):
+        rows = tile[number * _WORD : (number + 1) * _WORD]
+        start, count = uint64(first_row + number * _WORD), uint64(len(rows))
+        _load_sparse(entries, start, count, group, missing, True)
+        _load_dense(rows, tiled, group, missing)
+        all_rows = ~uint64(0) >> (uint64(_WORD) - count)
+        for split in range(uint64(len(trees.columns))):
+            words[number, split] = _going_left(trees, split, all_rows, group, missing)
+        _load_sparse(entries, start, count, group, missing, False)

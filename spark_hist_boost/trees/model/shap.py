@@ -21,19 +21,19 @@ from spark_hist_boost.data.features import Features
 from spark_hist_boost.trees.model.ensemble import LEAF, Ensemble
 from spark_hist_boost.trees.model.predictor import Predictor
 
-# How a row fares with an edge's feature: it was turned away earlier, or here, or it passes.
+# At an edge, the splits on its feature have turned the row away earlier, or do so here, or pass it.
 _GONE, _STOPPED, _PASSES = range(3)
-_LEAST_COVER = 1e-30  # covers stand in for the counts that XGBoost's models lack
-_LANES = 4  # the points come in whole vectors
+_LEAST_COVER = 1e-30  # Covers stand in for the counts that XGBoost's models lack.
+_LANES = 4  # The Gauss points come in whole SIMD vectors.
 
 
 class _Edges(NamedTuple):
-    """Arrays by node, of the edge that leads to it. A root has none."""
+    """The edge that leads to each node, in arrays by node. A root's entries are not read."""
 
     starts: np.ndarray  # by tree: its root; then the number of nodes
     parents: np.ndarray
     splits: np.ndarray  # the parent, as a split
-    places: np.ndarray  # of the parent's feature, among those in use
+    columns: np.ndarray  # the index of the parent's feature among those in use
     earlier: np.ndarray  # the last edge above with the same feature; else the root
     values: np.ndarray  # 0 except in a leaf
     factors: np.ndarray  # (nodes, 3, points): what the product is multiplied by
@@ -42,6 +42,8 @@ class _Edges(NamedTuple):
 
 @dataclass(frozen=True)
 class Explainer:
+    """An ensemble with the tables from which its SHAP values are computed."""
+
     predictor: Predictor
     edges: _Edges
     biases: np.ndarray  # by output: the mean score of the training rows
@@ -49,7 +51,8 @@ class Explainer:
     @classmethod
     def of(cls, ensemble: Ensemble, predictor: Predictor) -> "Explainer":
         features, trees, rows = map(ensemble.column, ("feature", "tree", "rows"))
-        counted = rows[ensemble.roots][trees] > 0  # by tree, as ours may follow imported ones
+        # Each tree is checked for counts, since our trees may follow imported ones.
+        counted = rows[ensemble.roots][trees] > 0
         rows = np.where(counted, rows, np.maximum(ensemble.column("cover"), _LEAST_COVER))
         parents, earlier, shares, most_features = _paths(ensemble, rows.tolist())
         values = np.where(features == LEAF, ensemble.column("value"), 0.0)
@@ -62,12 +65,13 @@ class Explainer:
             values,
             *_tables(shares[:, None], shares[earlier, None], most_features),
         )
-        means, outputs = values * (rows / rows[ensemble.roots][trees]), len(ensemble.initial_scores)
+        means = values * (rows / rows[ensemble.roots][trees])
+        outputs = len(ensemble.initial_scores)
         biases = ensemble.initial_scores + np.bincount(trees % outputs, means, outputs)
         return cls(predictor, edges, biases)
 
     def contributions(self, features: Features) -> np.ndarray:
-        """(rows, outputs, features in use and then the bias). Each adds up to a score."""
+        """Return (rows, outputs, features in use + 1). With the bias last, each sums to a score."""
         out = np.zeros((len(features), len(self.biases), len(self.predictor.slots) + 1))
         out[:, :, -1] = self.biases
         for rows, turns in self.predictor.turns(features):
@@ -76,7 +80,7 @@ class Explainer:
 
 
 def _paths(ensemble: Ensemble, rows: list) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
-    """Each edge's parent, `earlier` edge and `z`; and the most features on any path."""
+    """Return each edge's parent, `earlier` edge and `z`, and the most features on any path."""
     features = ensemble.column("feature").tolist()
     rights, count = ensemble.links[0].tolist(), len(features)
     parents, earlier, shares, most = list(range(count)), list(range(count)), [1.0] * count, 0
@@ -93,7 +97,7 @@ def _paths(ensemble: Ensemble, rows: list) -> tuple[np.ndarray, np.ndarray, np.n
 
 
 def _tables(z: np.ndarray, earlier_z: np.ndarray, degree: int) -> tuple[np.ndarray, np.ndarray]:
-    """An edge takes its feature's earlier term out of the product, and puts its own in."""
+    """Return `factors` and `weights`. An edge swaps its feature's earlier term for its own."""
     points, weights = np.polynomial.legendre.leggauss(_LANES * (degree // (2 * _LANES) + 1))
     t = (points + 1) / 2
     before, stopped, passes = earlier_z * (1 - t) + t, z * (1 - t), z * (1 - t) + t
@@ -105,6 +109,11 @@ def _tables(z: np.ndarray, earlier_z: np.ndarray, degree: int) -> tuple[np.ndarr
 
 @kernel
 def _add_contributions(turns: np.ndarray, edges: _Edges, out: np.ndarray) -> None:
+    """Add to `out` (rows, outputs, columns), given the decisions from `Predictor.turns`.
+
+    Nodes are in preorder, so the forward pass meets a parent before its children, and the backward
+    pass after them. The work arrays are indexed by a node's offset from its root.
+    """
     points, largest = uint64(edges.factors.shape[2]), 0
     for tree in range(len(edges.starts) - 1):
         largest = max(largest, edges.starts[tree + 1] - edges.starts[tree])
@@ -114,21 +123,24 @@ def _add_contributions(turns: np.ndarray, edges: _Edges, out: np.ndarray) -> Non
         root, size = uint64(edges.starts[tree]), uint64(edges.starts[tree + 1] - edges.starts[tree])
         output = uint64(tree % out.shape[1])
         for row in range(uint64(len(out))):
-            for own in range(uint64(1), size):
-                node = root + own
+            for local in range(uint64(1), size):
+                node = root + local
                 parent = uint64(edges.parents[node]) - root
                 word = turns[row >> uint64(6), uint64(edges.splits[node])]
-                follows = (word >> (row & uint64(63)) & uint64(1)) == (own == parent + uint64(1))
+                follows = (word >> (row & uint64(63)) & uint64(1)) == (local == parent + uint64(1))
                 arrives = states[uint64(edges.earlier[node]) - root] == _PASSES
-                states[own] = arrives * (_STOPPED + follows)
+                states[local] = arrives * (_STOPPED + follows)
                 for point in range(points):
-                    product = products[parent, point] * edges.factors[node, states[own], point]
-                    products[own, point], sums[own, point] = product, product * edges.values[node]
+                    product = products[parent, point] * edges.factors[node, states[local], point]
+                    products[local, point], sums[local, point] = (
+                        product,
+                        product * edges.values[node],
+                    )
             for step in range(uint64(1), size):
-                own = size - step
-                node, total = root + own, 0.0
+                local = size - step
+                node, total = root + local, 0.0
                 parent = uint64(edges.parents[node]) - root
                 for point in range(points):
-                    total += sums[own, point] * edges.weights[node, states[own], point]
-                    sums[parent, point] += sums[own, point]
-                out[row, output, uint64(edges.places[node])] += total
+                    total += sums[local, point] * edges.weights[node, states[local], point]
+                    sums[parent, point] += sums[local, point]
+                out[row, output, uint64(edges.columns[node])] += total

@@ -4,7 +4,6 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from spark_hist_boost.trees.model.describe import debug_lines
 from tests.local import fit, sample
 
 
@@ -40,21 +39,6 @@ def test_scores_equal_a_walk_down_the_table(grown):
 def test_no_trees_give_the_initial_score():
     x, y = sample(100)
     assert fit(x, y, max_iter=0).scores(x) == pytest.approx(y.mean())
-
-
-def test_the_debug_text_nests_each_condition():
-    x = np.repeat([1.0, 2.0, 4.0], [30, 30, 40])[:, None]
-    trees = fit(x, np.repeat([-4.0, 0, 3], [30, 30, 40]), max_iter=1, step_size=1).trees
-    assert list(debug_lines(trees)) == [
-        "  Tree 0 (output 0):",
-        "    If (0 <= 1.5)",
-        "      Predict: -4.0",
-        "    Else (0 > 1.5 or missing)",
-        "      If (0 <= 3.0)",
-        "        Predict: 0.0",
-        "      Else (0 > 3.0 or missing)",
-        "        Predict: 3.0",
-    ]
 
 
 def with_column(nodes, name, values):

@@ -1,14 +1,13 @@
 """SHAP values, leaves and the LightGBM export, against LightGBM and against the definition."""
 
 from itertools import permutations
-from xml.etree import ElementTree
 
 import lightgbm
 import numpy as np
 import pytest
 import xgboost
 
-from spark_hist_boost.trees.model.describe import draw, importance_table, trees_table
+from spark_hist_boost.trees.model.describe import importance_table
 from spark_hist_boost.trees.model.ensemble import Ensemble, TreeNode
 from spark_hist_boost.trees.model.formats.lightgbm import to_lightgbm
 from spark_hist_boost.trees.model.formats.portable import Portable
@@ -21,7 +20,7 @@ OBJECTIVES = {0: "regression", 2: "binary", 3: "multiclass"}
 
 
 def explained(ensemble, x, sparse=False):
-    """Leaves (rows, trees), and contributions (rows, outputs, features and bias)."""
+    """Return leaves (rows, trees), and contributions (rows, outputs, features and bias)."""
     (rows,), predictor = chunked(x, sparse=sparse), Predictor.of(ensemble)
     values = np.zeros((len(x), len(ensemble.initial_scores), x.shape[1] + 1))
     used = [*predictor.slots, -1]
@@ -115,11 +114,3 @@ def test_importances_are_lightgbms():
     np.testing.assert_allclose(table.gain, booster.feature_importance("gain")[table.feature], 1e-6)
     np.testing.assert_array_equal(table["count"], booster.feature_importance()[table.feature])
     assert table.cover.sum() == grown.trees.query("feature >= 0")["count"].sum()
-
-
-def test_a_drawing_has_a_box_for_each_node_and_names_stay_text():
-    name = '<b>&"\x00'
-    table = trees_table(fit(*sample(), max_iter=1).learner.ensemble(), lambda _: name)
-    titles = [each.text for each in ElementTree.fromstring(draw(table)).findall(".//{*}title")]
-    assert len(titles) == len(table)
-    assert sum(title.startswith('<b>&" ') for title in titles) == (table.feature >= 0).sum()
