@@ -50,8 +50,12 @@ class Exchangeable(Fitted):
 
         Examples
         --------
-        >>> booster = lightgbm.Booster(model_str=model.toLightGBM())  # doctest: +SKIP
-        >>> booster.predict(model.toExportInput(frame))  # doctest: +SKIP
+        >>> import lightgbm
+        >>> from spark_hist_boost import HistBoostRegressor
+        >>> rows = spark.range(100).selectExpr("id as x", "if(id < 50, 0, 10) as label")
+        >>> model = HistBoostRegressor(featuresCols=["x"], maxIter=1, stepSize=1).fit(rows)
+        >>> lightgbm.Booster(model_str=model.toLightGBM()).predict(model.toExportInput({"x": 80}))
+        array([10.])
         """
         return to_lightgbm(self._portable(), self._accepted(accept))
 
@@ -73,9 +77,13 @@ class Exchangeable(Fitted):
 
         Examples
         --------
-        >>> content = bytearray(model.toXGBoost(), "utf-8")  # doctest: +SKIP
-        >>> booster = xgboost.Booster(model_file=content)  # doctest: +SKIP
-        >>> booster.inplace_predict(model.toExportInput(frame))  # doctest: +SKIP
+        >>> import xgboost
+        >>> from spark_hist_boost import HistBoostRegressor
+        >>> rows = spark.range(100).selectExpr("id as x", "if(id < 50, 0, 10) as label")
+        >>> model = HistBoostRegressor(featuresCols=["x"], maxIter=1, stepSize=1).fit(rows)
+        >>> booster = xgboost.Booster(model_file=bytearray(model.toXGBoost(), "utf-8"))
+        >>> booster.inplace_predict(model.toExportInput({"x": 80})).tolist()
+        [10.0]
         """
         return to_xgboost(self._portable(), self._accepted(accept), missing)
 
@@ -132,12 +140,16 @@ class Exchangeable(Fitted):
 
         Returns
         -------
-        A model of this class, which gives the scores of LightGBM's `predict`.
+        Self
+            A model that gives the scores of LightGBM's `predict`.
 
         Examples
         --------
-        >>> theirs = lightgbm.LGBMRegressor().fit(x, y)  # doctest: +SKIP
-        >>> HistBoostRegressionModel.fromLightGBM(theirs).transform(rows)  # doctest: +SKIP
+        >>> from lightgbm import LGBMRegressor
+        >>> from spark_hist_boost import HistBoostRegressionModel
+        >>> theirs = LGBMRegressor(verbose=-1).fit([[0], [1]] * 50, [0, 10] * 50)
+        >>> round(HistBoostRegressionModel.fromLightGBM(theirs).predict([1]), 1)
+        10.0
         """
         labels = getattr(text, "classes_", None)
         return cls._imported(from_lightgbm(text, iterations, frame), labels)
@@ -167,12 +179,16 @@ class Exchangeable(Fitted):
 
         Returns
         -------
-        A model of this class, which gives the scores of XGBoost's `predict`.
+        Self
+            A model that gives the scores of XGBoost's `predict`.
 
         Examples
         --------
-        >>> theirs = xgboost.XGBRegressor().fit(x, y)  # doctest: +SKIP
-        >>> HistBoostRegressionModel.fromXGBoost(theirs).transform(rows)  # doctest: +SKIP
+        >>> from xgboost import XGBRegressor
+        >>> from spark_hist_boost import HistBoostRegressionModel
+        >>> theirs = XGBRegressor().fit([[0], [1]] * 50, [0, 10] * 50)
+        >>> round(HistBoostRegressionModel.fromXGBoost(theirs).predict([1]), 1)
+        10.0
         """
         return cls._imported(from_xgboost(text, iterations, frame, missing))
 

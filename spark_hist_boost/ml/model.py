@@ -89,7 +89,7 @@ class Fitted(ColumnParams, Saveable):
         {'prediction': array([ 0., 10.])}
         """
         self._check_local(data)
-        outputs = replace(self._scorer(), explanations=self._explanations()).score_rows(data)
+        outputs = self._scorer(explanations=self._explanations()).score_rows(data)
         names = {output: self._value(f"{output}Col") for output in outputs}
         return {name: outputs[output] for output, name in names.items() if name}
 
@@ -119,14 +119,14 @@ class Fitted(ColumnParams, Saveable):
         return float(self._scorer().score_row(value, "prediction"))
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
-        return transform(replace(self._scorer(), explanations=self._explanations()), dataset, self)
+        return transform(self._scorer(explanations=self._explanations()), dataset, self)
 
-    def _scorer(self) -> Scorer:
-        """Return the scorer for the current params, without the explanations, which are slow."""
-        return Scorer(self._local_reader(), self._scores, self._value("offsetCol"))
+    def _scorer(self, **fields: Any) -> Scorer:
+        """Return the scorer for the current params. Subclasses add their own `fields` to it."""
+        return Scorer(self._local_reader(), self._scores, self._value("offsetCol"), **fields)
 
     def _explanations(self) -> Explanations:
-        """Return the functions for the further vector outputs that the params ask for."""
+        """Return the functions for the leaf and contribution outputs. They are slow to build."""
         return {}
 
     def _local_reader(self) -> LocalReader:
@@ -203,9 +203,9 @@ class FittedClassifier(Fitted, ClassParams):
         """
         return DenseVector(self._scorer().score_row(value, "probability"))
 
-    def _scorer(self) -> Scorer:
+    def _scorer(self, **fields: Any) -> Scorer:
         thresholds = self._thresholds(self.numClasses, self._classes.trained)
-        return replace(super()._scorer(), classes=self._classes, thresholds=thresholds)
+        return super()._scorer(classes=self._classes, thresholds=thresholds, **fields)
 
     def _state(self) -> tuple[dict[str, Any], pa.Table | None]:
         state, table = super()._state()

@@ -82,7 +82,8 @@ class Saveable(StageParams, MLReadable, MLWritable):
 
         Returns
         -------
-        A stage of this class.
+        Self
+            The stage. A model has no `summary`.
 
         Examples
         --------

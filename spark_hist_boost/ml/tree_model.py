@@ -1,7 +1,7 @@
 """The base classes of the tree models: inspecting, explaining and saving an `Ensemble`."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from typing import Any, Self, get_args
 
@@ -217,8 +217,8 @@ class ValueModel(TreeModel):
     def _task(self) -> Task:
         return self._task_name
 
-    def _scorer(self) -> Scorer:
-        return replace(super()._scorer(), log_link=self._task_name in LOGARITHMIC)
+    def _scorer(self, **fields: Any) -> Scorer:
+        return super()._scorer(log_link=self._task_name in LOGARITHMIC, **fields)
 
     def _state(self) -> tuple[dict[str, Any], pa.Table]:
         state, table = super()._state()
