@@ -9,7 +9,7 @@ from tests.local import sample
 
 
 def frame(spark, partitions, schema="features, label"):
-    """A DataFrame with exactly these rows in each partition. `schema` is names, or DDL."""
+    """Return a DataFrame with exactly these rows in each partition. `schema` is names, or DDL."""
     rows = [row for partition in partitions for row in partition]
     if " " not in schema.replace(", ", ","):
         schema = spark.createDataFrame(rows, schema.split(", ")).schema
@@ -24,7 +24,7 @@ def vector_rows(x, y):
 
 
 def sparse_rows(x, y, spread=1):
-    """Slot j becomes j * spread."""
+    """Return rows of sparse vectors and labels. Slot j becomes j * spread."""
     slots = [np.flatnonzero(row != 0) for row in x]
     vectors = (
         Vectors.sparse(len(r) * spread, k * spread, r[k]) for r, k in zip(x, slots, strict=True)

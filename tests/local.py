@@ -8,16 +8,16 @@ import numpy as np
 import pyarrow as pa
 
 from spark_hist_boost.collective.local import LocalTransport
-from spark_hist_boost.collective.loop import Traffic, train
-from spark_hist_boost.data.binning import find_bins
+from spark_hist_boost.collective.loop import Traffic
 from spark_hist_boost.data.dataset import LocalDataset
 from spark_hist_boost.data.labels import ClassWeights, LabelMean
 from spark_hist_boost.data.rows import GROUP, LABEL, OFFSET, VALIDATION, WEIGHT, read_rows
-from spark_hist_boost.data.stats import Profiler, Schema, StatsCollector
+from spark_hist_boost.data.stats import Schema
 from spark_hist_boost.losses.regression import SquaredLoss
 from spark_hist_boost.trees.cuda.strategy import move_to_gpu
 from spark_hist_boost.trees.model.describe import trees_table
 from spark_hist_boost.trees.model.predictor import Predictor
+from spark_hist_boost.trees.train.fitting import TrainingSet
 from spark_hist_boost.trees.train.learner import TreeLearner
 from spark_hist_boost.trees.train.objective import Objective
 from spark_hist_boost.trees.train.settings import TreeSettings
@@ -25,12 +25,12 @@ from spark_hist_boost.trees.train.validation import Validation
 
 
 def workers(count, hosts=1, *, can_link=True):
-    """Workers that cannot link leave the boosting loop to the driver, as under `jobs`."""
+    """Return a transport's maker. Without `can_link` the driver boosts, as under `jobs`."""
     return partial(LocalTransport, threads=count, hosts=min(hosts, count), can_link=can_link)
 
 
 def sample(rows=2000, seed=0, classes=0):
-    """Numbers, missing values and a category (the last column), all of which matter."""
+    """Return x and y. Numbers, missing values and a category (the last column) all matter."""
     rng = np.random.default_rng(seed)
     x = rng.normal(size=(rows, 5))
     x[:, 2] = rng.poisson(2, rows)
@@ -43,7 +43,7 @@ def sample(rows=2000, seed=0, classes=0):
 
 
 def wide_sample(rows=1500, width=400, seed=0, classes=0):
-    """`sample`'s five columns, then rare ones: flags, numbers of both signs and missing values."""
+    """Return `sample`'s five columns, then sparse ones: flags, numbers and missing values."""
     rng = np.random.default_rng(seed)
     dense, signal = sample(rows, seed)
     rare = rng.normal(size=(rows, width)).round(2)
@@ -61,7 +61,7 @@ def _labels(signal, classes):
 
 
 def sparse_vectors(x, spread=1):
-    """As Spark's VectorUDT holds them. Slot j becomes j * spread."""
+    """Return the rows as Spark's VectorUDT holds them. Slot j becomes j * spread."""
     kept = [np.flatnonzero(row != 0) for row in x]
     return pa.StructArray.from_arrays(
         [
@@ -77,7 +77,7 @@ def sparse_vectors(x, spread=1):
 def chunked(
     x, y=None, weights=None, parts=1, sparse=False, offsets=None, groups=None, held_out=None
 ):
-    """`sparse` may be a number: the `spread` of the vectors."""
+    """Return a dataset of `parts` chunks. `sparse` may be a number: the vectors' `spread`."""
     columns = {f"f{j}": column for j, column in enumerate(x.T)}
     if sparse:
         columns = {"x": sparse_vectors(x, int(sparse))}
@@ -100,21 +100,19 @@ def prepare(
     class_weights=(),
     on_gpu=False,
 ):
-    """The learner, its blocks and their tally. A classifier's `loss` is a function."""
+    """Return the learner, its blocks and the row checksum. A classifier's `loss` is a function."""
     schema = Schema(categorical=categorical)
-    profiler = Profiler(categorical, settings.max_bins)
-    collector = StatsCollector(schema, ClassWeights if classify else LabelMean, profiler)
-    stats = collector.conclude(dataset.aggregate(collector))
-    limits = settings.max_bins, settings.min_instances_per_node, settings.category_smoothing
-    bins = find_bins(dataset, stats, schema, *limits, exact=settings.exact)
+    data = TrainingSet(dataset, schema, ClassWeights if classify else LabelMean, settings.max_bins)
+    stats = data.stats
     if classify:
         labels = sorted(stats.labels.by_label)
-        target = Objective.of_classes(labels, class_weights, dataset, stats, prior)
-        target = target if loss is None else target.by_function(loss)
+        objective = Objective.of_classes(labels, class_weights, dataset, stats, prior)
+        objective = objective if loss is None else objective.by_function(loss)
     else:
-        target = Objective.of_numbers(loss or SquaredLoss(), dataset, stats, prior)
-    validation = Validation.of(list(metrics), stats, schema, target.labels)
-    learner = TreeLearner(settings, stats, bins, target, validation)
+        objective = Objective.of_numbers(loss or SquaredLoss(), dataset, stats, prior)
+    # This is `data.learner`, written out because the fault simulation intercepts `TreeLearner`.
+    validation = Validation.of(list(metrics), stats, schema, objective.labels)
+    learner = TreeLearner(settings, stats, data.bins(settings), objective, validation)
     if on_gpu:
         move_to_gpu(learner, lambda: None)
     return learner, dataset.flat_map(learner.to_blocks), stats.row_checksum
@@ -122,6 +120,8 @@ def prepare(
 
 @dataclass
 class Fit:
+    """A finished fit."""
+
     learner: TreeLearner
     traffic: Traffic
 
@@ -152,19 +152,14 @@ def fit(
     checkpoints=None,
     **settings,
 ):
-    """`settings` may also have the further arguments of `chunked` and of `prepare`."""
-    columns, goal = (
-        {name: settings.pop(name) for name in names if name in settings}
-        for names in (
-            ["offsets", "groups", "held_out"],
-            ["loss", "metrics", "prior", "class_weights", "on_gpu"],
-        )
+    """Fit trees. `settings` may also have the further arguments of `chunked` and of `prepare`."""
+
+    def take(*names):
+        return {name: settings.pop(name) for name in names if name in settings}
+
+    dataset = chunked(x, y, weights, parts, sparse, **take("offsets", "groups", "held_out"))
+    options = take("loss", "metrics", "prior", "class_weights", "on_gpu")
+    learner, blocks, _ = prepare(
+        dataset, TreeSettings(**settings), classify, categorical, **options
     )
-    dataset = chunked(x, y, weights, parts, sparse, **columns)
-    learner, blocks, row_checksum = prepare(
-        dataset, TreeSettings(**settings), classify, categorical, **goal
-    )
-    traffic = train(
-        learner, learner.strategy, lambda _: transport(blocks), row_checksum, checkpoints
-    )
-    return Fit(learner, traffic)
+    return Fit(learner, learner.train(lambda _: transport(blocks), checkpoints))

@@ -1,4 +1,4 @@
-"""From the survey of the rows to learners, and from their weights to coefficients.
+"""One fit of logistic regression: from the dataset's stats to a solver, and then to coefficients.
 
 SGD cannot tell the optimum from a narrow valley, such as correlated features make: in both, its
 passes stop gaining. So once it slows down, L-BFGS takes over for the iterations that are left.
@@ -24,11 +24,14 @@ from spark_hist_boost.linear.space import find_space
 from spark_hist_boost.losses.classification import CERTAIN, LogisticLoss, SoftmaxLoss
 from spark_hist_boost.progress import logger
 
-_WEIGHT_RANGE = 1e150  # the total weight is squared
-_MOST_HANDED_OVER = 1_000_000  # weights. L-BFGS takes about 250 bytes of the driver for each
+_WEIGHT_RANGE = 1e150  # The total weight gets squared, which must not overflow or vanish.
+# L-BFGS takes over from SGD only up to this many weights: each takes 250 bytes of the driver.
+_MOST_HANDED_OVER = 1_000_000
 
 
 class LogisticFit:
+    """Make blocks with `to_blocks`, `train` unless `is_constant`, and take `coefficients()`."""
+
     def __init__(
         self, settings: LinearSettings, stats: DatasetStats, schema: Schema, *, multinomial: bool
     ) -> None:
@@ -36,8 +39,10 @@ class LogisticFit:
         by_class = [stats.labels.by_label[label] for label in labels]
         if not 1 / _WEIGHT_RANGE < sum(by_class) < _WEIGHT_RANGE:
             raise InputError(f"Weight column '{schema.weight_column}' is too large or too small.")
-        self._settings, self._stats, total = settings, stats, float(sum(by_class))
-        self.is_constant = len(labels) == 1  # then there is nothing to learn
+        self._settings, self._stats = settings, stats
+        self.is_constant = len(labels) == 1  # With one class there is nothing to learn.
+        self.uses_sgd = settings.solver == "sgd"
+        total = float(sum(by_class))
         self._space, spreads = find_space(
             stats.features, total, schema, centring=settings.fit_intercept
         )
@@ -53,15 +58,17 @@ class LogisticFit:
             len(intercepts),
         )
         self._lbfgs = partial(LbfgsLearner, settings, problem, spreads, total_weight=total)
-        self._hands_over = self.shuffles and start.size <= _MOST_HANDED_OVER
+        self._hands_over = self.uses_sgd and start.size <= _MOST_HANDED_OVER
         self._learners: list[SgdLearner | LbfgsLearner] = []  # in the order in which they run
-        if self.shuffles:
-            own = replace(settings, tol=math.sqrt(settings.tol)) if self._hands_over else settings
-            self._learners.append(SgdLearner(own, problem, spreads, start, total, stats.rows))
+        if self.uses_sgd:
+            if self._hands_over:  # SGD may stop early, since L-BFGS finishes the work.
+                settings = replace(settings, tol=math.sqrt(settings.tol))
+            self._learners.append(SgdLearner(settings, problem, spreads, start, total, stats.rows))
         else:
             self._learners.append(self._lbfgs(start))
 
     def train(self, failover: FailoverPolicy, checkpoints: Checkpoints | None = None) -> Traffic:
+        """Run the solver, and warn if it has not converged."""
         first, row_checksum = self._learners[0], self._stats.row_checksum
         traffic = train(
             first, first.strategy, failover, row_checksum, checkpoints, self._successors()
@@ -80,6 +87,7 @@ class LogisticFit:
         return traffic
 
     def _successors(self) -> Iterator[tuple[Learner, ParallelStrategy]]:
+        """Yield L-BFGS if it is to take over. Being lazy, this runs after SGD has stopped."""
         if self._hands_over and (done := self.iterations) < self._settings.max_iter:
             learner = self._lbfgs(self._learners[0].weights, earlier_iterations=done)
             self._learners.append(learner)
@@ -87,39 +95,40 @@ class LogisticFit:
 
     @property
     def objective_history(self) -> list[float]:
-        """After each iteration, and before the first if that is one of L-BFGS."""
+        """The objective after each iteration. Without SGD, it begins with that of the start."""
         first, *later = (learner.objective_history for learner in self._learners)
-        return first + [value for own in later for value in own[1:]]
+        return first + [value for history in later for value in history[1:]]
 
     @property
     def iterations(self) -> int:
-        return max(len(self.objective_history) - (not self.shuffles), 0)
+        entries = len(self.objective_history)
+        return entries if self.uses_sgd else max(entries - 1, 0)
 
     @property
     def converged(self) -> bool:
+        """Whether the optimum was reached, which only L-BFGS can tell."""
         last = self._learners[-1]
         return self.is_constant or (isinstance(last, LbfgsLearner) and last.converged)
 
     @property
-    def shuffles(self) -> bool:
-        return self._settings.solver == "sgd"
-
     def shard_bytes(self) -> int:
-        """Roughly what all shards take together."""
+        """The rough memory of all shards together."""
         stats, size = self._stats, np.dtype(self._space.value_type).itemsize
-        sparse = stats.entries * (size + 4) * bool(len(self._space.sparse_slots))
+        sparse = stats.entries * (size + 4) if len(self._space.sparse_slots) else 0
         return stats.rows * (size * len(self._space.dense_slots) + 32) + sparse
 
     def coefficients(self) -> Coefficients:
+        """Return the nonzero coefficients by slot, with the features' centring undone."""
         space = self._space
         if self.is_constant:
             return Coefficients(np.empty(0, np.int32), np.empty((0, 1)), np.array([CERTAIN]))
         weights = self._learners[-1].weights
         values = weights[1:]
         intercepts = weights[0] - space.centres @ values[: len(space.centres)]
-        if len(intercepts) > 1:  # a softmax ignores what all classes share; MLlib takes it out too
+        if len(intercepts) > 1:  # A softmax ignores what all classes share. MLlib removes it too.
             intercepts = intercepts - intercepts.mean()
-            values = values if self._settings.reg_param else values - values.mean(axis=1)[:, None]
+            if not self._settings.reg_param:
+                values = values - values.mean(axis=1)[:, None]
         slots = np.concatenate([space.dense_slots, space.sparse_slots])
         order = np.argsort(slots, kind="stable")
         order = order[np.count_nonzero(values, axis=1)[order] > 0]

@@ -1,1 +1,4 @@
-"""The Spark ML face: params, column checks, estimators, models and persistence."""
+"""The Spark ML interface: params, estimators, models and persistence.
+
+To follow a fit, start at `estimator.BaseEstimator._fit` and go on to `fitting.run_fit`.
+"""

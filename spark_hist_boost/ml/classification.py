@@ -1,6 +1,11 @@
-"""Boosted trees for two or more classes."""
+"""Boosted trees for two or more classes.
+
+A model's classes are all the labels that its probability vector covers. Only those that had
+training rows have scores: one for two classes (the log-odds), and otherwise one each (a softmax).
+"""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from fractions import Fraction
 from functools import partial
@@ -17,7 +22,7 @@ from spark_hist_boost.ml.fitting import TrainingSummary
 from spark_hist_boost.ml.loss_params import ClassLossParams
 from spark_hist_boost.ml.model import FittedClassifier
 from spark_hist_boost.ml.params import ClassParams
-from spark_hist_boost.ml.tree_estimator import Goal, TreeEstimator
+from spark_hist_boost.ml.tree_estimator import TreeEstimator
 from spark_hist_boost.ml.tree_model import TreeModel
 from spark_hist_boost.serving.classes import Classes
 from spark_hist_boost.serving.schema import InputSchema
@@ -29,16 +34,30 @@ from spark_hist_boost.trees.train.objective import Objective
 class HistBoostClassificationModel(
     TreeModel, FittedClassifier, ClassLossParams, ProbabilisticClassificationModel
 ):
-    """The model that `HistBoostClassifier` fits."""
+    """The model that `HistBoostClassifier` fits.
+
+    `transform` adds the columns `rawPrediction`, `probability` and `prediction` to a DataFrame.
+    `scoreLocal` and the `predict` methods give the same numbers without Spark.
+
+    Examples
+    --------
+    >>> from spark_hist_boost import HistBoostClassifier
+    >>> rows = spark.range(100).selectExpr("id as x", "int(id >= 50) as label")
+    >>> model = HistBoostClassifier(featuresCols=["x"], maxIter=5).fit(rows)
+    >>> model.transform(rows).columns
+    ['x', 'label', 'rawPrediction', 'probability', 'prediction']
+    >>> model.predict([80])
+    1.0
+    """
 
     def __init__(
         self,
         classes: Classes,
         ensemble: Ensemble,
-        space: InputSchema,
+        schema: InputSchema,
         summary: TrainingSummary | None = None,
     ) -> None:
-        super().__init__(ensemble, space, summary)
+        super().__init__(ensemble, schema, summary)
         self._classes = classes
 
     def _score_blocks(self) -> tuple[int, list[int]]:
@@ -51,79 +70,105 @@ class HistBoostClassificationModel(
         return "binary" if self._classes.share(len(self._ensemble.initial_scores)) else "multiclass"
 
     @classmethod
-    def _of_portable(cls, found: Portable, space: InputSchema, labels: list[Label]) -> Self:
-        places = list(range(max(len(found.ensemble.initial_scores), 2)))
-        label_type = {str: "string", bool: "boolean"}.get(type(labels[0]) if labels else float)
-        labels = labels if label_type else [float(label) for label in labels or places]
-        if len(labels) != len(places):
-            raise InputError(f"The model has {len(places)} outputs, but the classes {labels}.")
-        return cls(Classes(labels, places, label_type or "double", {}), found.ensemble, space)
+    def _of_portable(cls, found: Portable, schema: InputSchema, labels: list[Label]) -> Self:
+        indices = list(range(max(len(found.ensemble.initial_scores), 2)))
+        if labels and type(labels[0]) in (str, bool):
+            label_type = "string" if isinstance(labels[0], str) else "boolean"
+        else:
+            label_type, labels = "double", [float(label) for label in labels or indices]
+        if len(labels) != len(indices):
+            raise InputError(f"The model has {len(indices)} outputs, but the classes {labels}.")
+        return cls(Classes(labels, indices, label_type, {}), found.ensemble, schema)
 
     @classmethod
-    def _of_saved(cls, state: dict[str, Any], ensemble: Ensemble, space: InputSchema) -> Self:
-        return cls(Classes(**state["classes"]), ensemble, space)
+    def _of_saved(cls, state: dict[str, Any], ensemble: Ensemble, schema: InputSchema) -> Self:
+        return cls(Classes(**state["classes"]), ensemble, schema)
 
 
 class HistBoostClassifier(TreeEstimator, ClassParams, ClassLossParams, ProbabilisticClassifier):
-    """Gradient-boosted trees for classification. `explainParams()` lists the keyword arguments."""
+    """Gradient-boosted trees for two or more classes.
+
+    Labels may be whole numbers, booleans or strings. Features may be missing or categorical.
+
+    Parameters
+    ----------
+    **params
+        Any of the params that `explainParams()` lists. Most fits set `featuresCols` (or
+        `featuresCol`) and `labelCol`, and tune `maxIter`, `stepSize` and `maxLeaves`.
+        `classWeights` reweights the classes.
+
+    Examples
+    --------
+    >>> from spark_hist_boost import HistBoostClassifier
+    >>> rows = spark.range(100).selectExpr("id as age", "if(id < 30, 'no', 'yes') as bought")
+    >>> model = HistBoostClassifier(featuresCols=["age"], labelCol="bought", maxIter=9).fit(rows)
+    >>> model.classes
+    ['no', 'yes']
+    >>> model.transform(rows).where("prediction = 1").count()
+    70
+    """
 
     _label_summary = ClassWeights
     _model_class = HistBoostClassificationModel
 
-    def _goal(self, source: TrainingInput, dataset: Dataset, stats: DatasetStats) -> Goal:
-        classes, labels = self._classes_of(source, stats)
-        self._thresholds(len(classes.labels), classes.trained)
-        factors = class_weights(self._value("classWeights"), classes, stats.labels.by_label)
-        objective = Objective.of_classes(
-            labels, factors, dataset, stats, self._prior(source, stats.width)
-        )
+    def _build_objective(
+        self, source: TrainingInput, rows: Dataset, stats: DatasetStats, prior: Ensemble | None
+    ) -> Objective:
+        classes, labels = self._find_classes(source, stats)
+        self._thresholds(len(classes.labels), classes.trained)  # This validates their number.
+        factors = _class_weights(self._value("classWeights"), classes, stats.labels.by_label)
+        objective = Objective.of_classes(labels, factors, rows, stats, prior)
         if stats.has_offsets and len(objective.initial_scores) > 1:
             raise InputError("offsetCol needs two classes: it would shift all of more alike.")
-        if function := self._loss_function():
-            objective = objective.by_function(function)
-        return Goal(objective, partial(HistBoostClassificationModel, classes))
+        function = self._loss_function()
+        return objective.by_function(function) if function else objective
 
-    def _classes_of(
+    def _model_factory(self, source: TrainingInput, stats: DatasetStats) -> Callable[..., Any]:
+        classes, _ = self._find_classes(source, stats)
+        return partial(HistBoostClassificationModel, classes)
+
+    def _find_classes(
         self, source: TrainingInput, stats: DatasetStats
     ) -> tuple[Classes, list[Label]]:
-        """With the labels of those that have outputs, as they are read."""
+        """Return the classes, and the labels of those with scores as strings or floats."""
         seen = sorted(stats.labels.by_label)
         if self._initial_model is None:
             return find_classes(seen, stats.rows, source.label), seen
         classes = self._initial_model._classes
         classes.check_codes(source.label.field.name, source.label.attribute.get("vals", ()))
-        known = [classes.labels[place] for place in classes.trained]
-        labels: list[Label] = [own if isinstance(own, str) else float(own) for own in known]
-        for label in (label for label in seen if label not in labels):
+        known = [classes.labels[index] for index in classes.trained]
+        labels: list[Label] = [label if isinstance(label, str) else float(label) for label in known]
+        if new := [label for label in seen if label not in labels]:
             raise InputError(
-                f"Label column '{source.label.field.name}' has {label!r}, which is not among the "
+                f"Label column '{source.label.field.name}' has {new[0]!r}, which is not among the "
                 f"classes that the initial model was trained on: {known[:20]}."
             )
         return classes, labels
 
 
-def class_weights(
+def _class_weights(
     given: str | list[float] | dict[str, float] | None,
     classes: Classes,
     totals: dict[Label, Fraction],
 ) -> list[float]:
-    """Empty where all are 1."""
+    """Return the `classWeights` of the classes that have scores, or [] if none are given."""
     if not given:
         return []
-    if isinstance(given, str):
+    if isinstance(given, str):  # "balanced"
         mean = sum(totals.values(), Fraction()) / len(totals)
         given = [float(mean / totals.get(label, mean)) for label in classes.labels]
     elif isinstance(given, dict):
-        by_place = {_place(key, classes.labels): factor for key, factor in given.items()}
-        given = [by_place.get(place, 1.0) for place in range(len(classes.labels))]
+        by_index = {_class_index(key, classes.labels): factor for key, factor in given.items()}
+        given = [by_index.get(index, 1.0) for index in range(len(classes.labels))]
     if len(given) != len(classes.labels):
         raise InputError(
             f"classWeights has {len(given)} values, for {len(classes.labels)} classes."
         )
-    return [given[place] for place in classes.trained]
+    return [given[index] for index in classes.trained]
 
 
-def _place(key: str, labels: list[Label]) -> int:
+def _class_index(key: str, labels: list[Label]) -> int:
+    """Find the class that a key of `classWeights` names. Numbers and booleans come as JSON."""
     with suppress(ValueError):
         return labels.index(key if isinstance(labels[0], str) else json.loads(key))
     raise InputError(f"classWeights has '{key}', which is not among the classes {labels[:20]}.")

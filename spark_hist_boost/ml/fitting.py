@@ -1,176 +1,203 @@
-"""What `fitMultiple` returns: fits that share their preparation, from any number of threads.
+"""The pipeline that every fit runs: read the rows, size the work, place the blocks, and train.
 
-A DataFrame's rows on their way to blocks. Several fits may share the steps.
-
-How a fit went.
+`run_fit` is the pipeline. Trees, logistic regression and the parameter server each supply a
+`Trainer` with their own part of each stage. `TrainingRows` holds the rows on Spark, and remembers
+what has been computed from them, so that the fits of a param grid can share it.
 """
 
 import copy
 import threading
 import time
-import weakref
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+
+from pyspark.sql import DataFrame
 
 from spark_hist_boost.collective.loop import FailoverPolicy, Traffic
-from spark_hist_boost.data.binning import Bins, find_bins
-from spark_hist_boost.data.labels import ClassWeights, LabelMean
-from spark_hist_boost.data.stats import DatasetStats, Profiler, StatsCollector
-from spark_hist_boost.ml.columns import TrainingInput
+from spark_hist_boost.data.dataset import SharedSummariser, Summariser, Summary
 from spark_hist_boost.progress import Progress, report
 from spark_hist_boost.spark.placement import ExecutionConfig, Placement
-from spark_hist_boost.trees.train.learner import TreeLearner
-from spark_hist_boost.trees.train.precompile import precompile, read_while_compiling
-from spark_hist_boost.trees.train.settings import TreeSettings
+
+Result = TypeVar("Result")
+
+
+def run_fit(trainer: "Trainer", rows: "TrainingRows") -> "TrainingSummary":
+    """Train on the rows, and return the summary. The trainer keeps what was learned."""
+    clock, failover = _PhaseClock(), None
+    with rows.lock:  # Fits that share the rows prepare in turn, and then train side by side.
+        clock.enter("reading")
+        cells = trainer.read(rows)
+        clock.enter(trainer.placing_phase)
+        if cells is not None:
+            rows.size_for(cells)
+            failover = rows.place(trainer.plan_blocks(rows))
+    clock.enter("training")
+    traffic = Traffic() if failover is None else trainer.train(failover)
+    return TrainingSummary(
+        transports=traffic.transports,
+        rounds=traffic.rounds,
+        bytesMoved=traffic.bytes_moved,
+        bytesToDriver=traffic.bytes_to_driver,
+        secondsByPhase=clock.stop(),
+        **trainer.summary_fields(),
+    )
+
+
+class Trainer(ABC):
+    """One algorithm's part in one fit. `run_fit` calls each method once, in this order."""
+
+    placing_phase = "training"  # The time until the blocks are placed counts under this name.
+
+    @abstractmethod
+    def read(self, rows: "TrainingRows") -> int | None:
+        """Collect the rows' statistics, and validate the data and the params against them.
+
+        Return the work of one pass in cells (stored values times outputs), or None if there is
+        nothing to learn.
+        """
+
+    @abstractmethod
+    def plan_blocks(self, rows: "TrainingRows") -> "BlockPlan":
+        """Set up the learner, and return how the rows become the blocks that it trains on."""
+
+    @abstractmethod
+    def train(self, failover: FailoverPolicy) -> Traffic:
+        """Run the learner to its end, over the transports that `failover` opens."""
+
+    @abstractmethod
+    def summary_fields(self) -> dict[str, Any]:
+        """Return the fields of `TrainingSummary` that only the algorithm knows."""
+
+
+class BlockPlan(NamedTuple):
+    """How rows become blocks, and what the blocks need from their placement."""
+
+    to_blocks: Callable[[Any], Iterable]  # from one chunk of rows
+    shard_bytes: int  # the memory of all shards together
+    needs_shuffle: bool  # whether rows must be hash-partitioned by their content
+    workers_matter: bool  # whether the number of workers changes the model beyond rounding
+    key: Hashable = None  # equal for fits whose `to_blocks` give the same blocks
+
+
+class TrainingRows:
+    """A DataFrame's rows, as a `Dataset` that is read on first use and cached until `close`.
+
+    `read` converts a partition's Arrow batches to chunks. If the rows are `shared` by several fits,
+    they stay cached beside their blocks.
+    """
+
+    def __init__(
+        self, frame: DataFrame, read: Callable, config: ExecutionConfig, *, shared: bool = False
+    ) -> None:
+        self.placement = Placement(frame, config, reused=shared)
+        self.shared = shared
+        self.lock = threading.Lock()  # Hold it to call anything but `close`.
+        self._read, self._is_read = read, False
+        self._results: dict[Hashable, Any] = {}
+
+    def aggregate(self, summariser: Summariser[Summary]) -> Summary | None:
+        """Summarise all rows. The first pass also reads and caches them, in the same Spark job."""
+        if self._is_read:
+            return self.placement.aggregate(summariser)
+        summary = self.placement.read(self._read, summariser)
+        self._is_read = True
+        return summary
+
+    def in_shares(self, summariser: SharedSummariser) -> list:
+        return self.placement.in_shares(summariser)
+
+    def once(self, key: Hashable, compute: Callable[[], Result]) -> Result:
+        """Return `compute()`, or the result that an earlier fit computed under the same key."""
+        if key not in self._results:
+            self._results[key] = compute()
+        return self._results[key]
+
+    def size_for(self, cells: int) -> None:
+        """Choose between the driver and the executors. Small data is collected to the driver."""
+        self.once("size", lambda: self.placement.size_for(cells))
+
+    def place(self, plan: BlockPlan) -> FailoverPolicy:
+        """Put the blocks where the workers will be, and return the policy that opens transports."""
+        policy = self.once(
+            ("blocks", plan.key, plan.needs_shuffle, plan.workers_matter),
+            lambda: self.placement.failover(
+                plan.to_blocks,
+                plan.shard_bytes,
+                needs_shuffle=plan.needs_shuffle,
+                workers_matter=plan.workers_matter,
+            ),
+        )
+        return copy.copy(policy)  # A policy counts its failures, so each fit needs a fresh one.
+
+    def close(self) -> None:
+        self._results.clear()  # They refer back to this object, and may hold blocks.
+        self.placement.close()
 
 
 @dataclass(frozen=True)
 class TrainingSummary:
-    objectiveHistory: list[float]  # the mean training loss, by iteration
+    """How a fit went: what `model.summary` and `ParameterServer.run` return.
+
+    Attributes
+    ----------
+    objectiveHistory : list of float
+        The mean training loss after each iteration. For trees and L-BFGS, the first entry is the
+        loss before the first iteration.
+    numRows : int
+        The number of training rows, without validation rows and rows of weight 0.
+    transports : list of str
+        The values of `execution` that the fit ran under, in order of use.
+    rounds : int
+        The number of requests that the workers answered.
+    bytesMoved, bytesToDriver : int
+        The bytes of all requests, answers and fetches, and the part that the driver received.
+    secondsByPhase : dict of str to float
+        The time spent "reading", "binning" (trees only) and "training".
+    totalIterations : int
+        The number of iterations, or of passes over the rows.
+    metricHistory : dict of str to list of float
+        Each validation metric before any tree, and then after each iteration.
+    bestIteration : int or None
+        The number of iterations after which the first validation metric was best.
+    converged : bool or None
+        Whether logistic regression reached its optimum. It is None for the other algorithms.
+
+    Examples
+    --------
+    >>> from spark_hist_boost import HistBoostRegressor
+    >>> rows = spark.range(100).selectExpr("id as x", "2 * id as label")
+    >>> summary = HistBoostRegressor(featuresCols=["x"], maxIter=3).fit(rows).summary
+    >>> summary.numRows, summary.totalIterations, list(summary.secondsByPhase)
+    (100, 3, ['reading', 'binning', 'training'])
+    """
+
+    objectiveHistory: list[float]
     numRows: int
-    transports: list[str]  # in order of use
+    transports: list[str]
     rounds: int
-    bytesMoved: int  # requests, answers and fetches
-    bytesToDriver: int  # the part of those that the driver received
+    bytesMoved: int
+    bytesToDriver: int
     secondsByPhase: dict[str, float]
     totalIterations: int
-    metricHistory: dict[str, list[float]] = field(default_factory=dict)  # as the model's
+    metricHistory: dict[str, list[float]] = field(default_factory=dict)
     bestIteration: int | None = None
-    converged: bool | None = None  # of logistic regression: whether it reached the optimum
+    converged: bool | None = None
 
 
-class PhaseClock:
+class _PhaseClock:
+    """Announces and times the phases of a fit. A phase lasts until the next one begins."""
+
     def __init__(self) -> None:
-        self.seconds: dict[str, float] = {}
+        self._starts: dict[str, float] = {}
 
-    @contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        report(Progress(name))
-        start = time.perf_counter()
-        yield
-        self.seconds[name] = time.perf_counter() - start
+    def enter(self, phase: str) -> None:
+        if phase not in self._starts:
+            report(Progress(phase))
+            self._starts[phase] = time.perf_counter()
 
-    def summary(
-        self, history: list[float], rows: int, traffic: Traffic, *, from_start: bool = True
-    ) -> TrainingSummary:
-        """`from_start` if the history begins before the first iteration."""
-        moved = traffic.transports, traffic.rounds, traffic.bytes_moved, traffic.bytes_to_driver
-        return TrainingSummary(
-            history, rows, *moved, self.seconds, max(len(history) - from_start, 0)
-        )
-
-
-Step = TypeVar("Step")
-
-
-class Preparation:
-    """Each step is taken once for each distinct set of the things that it depends on."""
-
-    def __init__(self, source: TrainingInput, config: ExecutionConfig, *, shared: bool) -> None:
-        self.source, self._shared = source, shared
-        self.rows = Placement(source.frame, config, reused=shared)
-        self.lock = threading.Lock()  # for whoever takes steps, or passes over the rows
-        self._done: dict[Hashable, Any] = {}
-
-    def close(self) -> None:
-        self.rows.close()
-
-    def stats(self, labels: type[LabelMean] | type[ClassWeights], max_bins: int) -> DatasetStats:
-        schema = self.source.schema
-        collector = StatsCollector(schema, labels, Profiler(schema.categorical, max_bins))
-
-        def stats() -> Any:
-            if self._done:
-                return self.rows.aggregate(collector)
-            precompile()
-            return self.rows.read(partial(read_while_compiling, self.source.read), collector)
-
-        return collector.conclude(self._once(("survey", max_bins), stats))
-
-    def bins(self, stats: DatasetStats, settings: TreeSettings, outputs: int) -> Bins:
-        cells = stats.entries * stats.all_rows // stats.rows * outputs
-        self._once("sized", lambda: self.rows.size_for(cells))
-        limits = settings.max_bins, settings.min_instances_per_node, settings.category_smoothing
-        schema, exact = self.source.schema, settings.exact
-        return self._once(
-            ("bins", *limits, exact),
-            lambda: find_bins(self.rows, stats, schema, *limits, exact=exact),
-        )
-
-    def failover(self, learner: TreeLearner, bins: Bins, settings: TreeSettings) -> FailoverPolicy:
-        """Other limits often give the same bins, and so the same blocks."""
-        dealing = self._shared or learner.needs_shuffle
-        content = bins.digest() if self._shared else ""
-        pristine = self._once(
-            ("blocks", content, settings.by_column, settings.votes),
-            lambda: self.rows.failover(
-                learner.to_blocks,
-                learner.shard_bytes,
-                needs_shuffle=dealing,
-                workers_matter=settings.votes,
-            ),
-        )
-        return copy.copy(pristine)  # a route remembers its fit's losses
-
-    def _once(self, key: Hashable, take: Callable[[], Step]) -> Step:
-        if key not in self._done:
-            self._done[key] = take()
-        return self._done[key]
-
-
-class SharedFits(Iterator[tuple[int, Any]]):
-    """Spark's caches are released after their last fit, after a failure, or with this object."""
-
-    def __init__(
-        self,
-        keys: Sequence[str],
-        prepare: Callable[[int], Preparation],
-        fit: Callable[[int, Callable[[], Preparation]], Any],
-    ) -> None:
-        """Fits with equal keys share a preparation."""
-        self._keys, self._prepare, self._fit = keys, prepare, fit
-        self._lock, self._started, self._running, self._failed = threading.Lock(), 0, 0, False
-        self._unfinished = Counter(keys)
-        self._open: dict[str, Preparation] = {}
-        weakref.finalize(self, _close_aside, self._open).atexit = False
-
-    def __next__(self) -> tuple[int, Any]:
-        with self._lock:
-            if self._started == len(self._keys):
-                raise StopIteration
-            index = self._started
-            self._started, self._running = index + 1, self._running + 1
-        try:
-            return index, self._fit(index, lambda: self._preparation(index))
-        except BaseException:
-            self._failed = True
-            raise
-        finally:
-            with self._lock:
-                self._running -= 1
-                self._unfinished[key := self._keys[index]] -= 1
-                if not self._unfinished[key] and key in self._open:
-                    self._open.pop(key).close()
-                if self._failed and not self._running:
-                    _close(self._open)
-
-    def _preparation(self, index: int) -> Preparation:
-        with self._lock:
-            if self._keys[index] not in self._open:
-                self._open[self._keys[index]] = self._prepare(index)
-            return self._open[self._keys[index]]
-
-
-def _close(preparations: dict[str, Preparation]) -> None:
-    while preparations:
-        preparations.popitem()[1].close()
-
-
-def _close_aside(preparations: dict[str, Preparation]) -> None:
-    """The collector may interrupt a thread that is talking to the JVM."""
-    if preparations:
-        threading.Thread(target=_close, args=(preparations,), daemon=True).start()
+    def stop(self) -> dict[str, float]:
+        """Return the seconds of each phase."""
+        times = [*self._starts.values(), time.perf_counter()]
+        return {phase: times[n + 1] - times[n] for n, phase in enumerate(self._starts)}

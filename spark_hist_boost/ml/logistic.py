@@ -1,12 +1,10 @@
 """Logistic regression whose workers fetch and push only the weights that their rows use.
 
-The model that `FetchPushLogisticRegression` fits.
-
-The params of whatever runs on the parameter server, and those of logistic regression.
+This module has its params, its model and its estimator. The solvers are in `linear/`, and run on
+the parameter server, whose own params (`ServerParams`) are therefore declared here too.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -16,7 +14,7 @@ from pyspark.ml.classification import ProbabilisticClassificationModel, Probabil
 from pyspark.ml.linalg import DenseMatrix, DenseVector, Matrix, SparseMatrix, SparseVector, Vector
 from pyspark.sql import DataFrame
 
-from spark_hist_boost.collective.loop import Traffic
+from spark_hist_boost.collective.loop import FailoverPolicy, Traffic
 from spark_hist_boost.data import matrix
 from spark_hist_boost.data.arrays import offsets_of
 from spark_hist_boost.data.features import Features
@@ -30,8 +28,8 @@ from spark_hist_boost.linear.space import MomentFinder, not_finite
 from spark_hist_boost.losses.classification import CERTAIN
 from spark_hist_boost.ml import validators
 from spark_hist_boost.ml.columns import TrainingInput, find_classes
-from spark_hist_boost.ml.estimator import Resumable
-from spark_hist_boost.ml.fitting import PhaseClock, TrainingSummary
+from spark_hist_boost.ml.estimator import BaseEstimator, ModelTrainer
+from spark_hist_boost.ml.fitting import BlockPlan, TrainingRows, TrainingSummary
 from spark_hist_boost.ml.model import FittedClassifier
 from spark_hist_boost.ml.params import (
     CheckpointParams,
@@ -42,64 +40,106 @@ from spark_hist_boost.ml.params import (
 )
 from spark_hist_boost.serving.classes import Classes
 from spark_hist_boost.serving.schema import InputSchema, Kind
-from spark_hist_boost.spark.failures import short_errors
 
 _DEFAULT = LinearSettings()
+_SPARSE_BYTES = 1.5  # the size of a sparse entry, relative to a dense one
 
 
 class ServerParams(ExecutionParams):
+    """The params of every algorithm that runs on the parameter server."""
+
     maxIter = setting(
-        _DEFAULT.max_iter, validators.whole(0), "most passes, or iterations of l-bfgs"
+        _DEFAULT.max_iter,
+        validators.whole(0),
+        "Maximum number of passes over the rows, or of L-BFGS iterations. Raise it if the fit has "
+        "not converged.",
     )
-    batchSize = setting(_DEFAULT.batch_size, validators.whole(1), "most rows in a mini-batch")
+    batchSize = setting(
+        _DEFAULT.batch_size,
+        validators.whole(1),
+        "Maximum number of rows in a mini-batch. Lower it to let workers exchange their changes "
+        "more often. L-BFGS does not use it.",
+    )
     localSteps = setting(
         None,
         validators.whole(1),
-        "mini-batches that a worker takes between two exchanges with the servers; by default as "
-        "many as make 8 exchanges a pass",
+        "Number of mini-batches that a worker takes between two exchanges with the servers. By "
+        "default a pass has at most 8 exchanges. Lower it for fresher weights, or raise it for "
+        "less traffic. L-BFGS does not use it.",
     )
     numServers = setting(
         None,
         validators.whole(1, 100_000),
-        "owners to shard the parameters over; by default one a worker",
+        "Number of servers that the parameters are sharded over. By default there is one in each "
+        "resident task, or one on the driver where they cannot live in the tasks, as for L-BFGS. "
+        "It rarely needs changing.",
     )
 
 
 class LogisticParams(ColumnParams, ClassParams, ServerParams, CheckpointParams):
+    """The params of `FetchPushLogisticRegression` and its model."""
+
     featuresCols = setting(
         None,
         validators.column_names,
-        "columns of numbers, booleans, times, arrays or vectors, in place of featuresCol",
+        "Columns of numbers, booleans, times, arrays or vectors to use as features. Set it in "
+        "place of featuresCol to do without a VectorAssembler.",
         scoring=True,
     )
-    solver = setting(_DEFAULT.solver, validators.one_of("l-bfgs", "sgd"), "l-bfgs or sgd")
+    solver = setting(
+        _DEFAULT.solver,
+        validators.one_of("l-bfgs", "sgd"),
+        "The optimiser: 'l-bfgs' is usually faster, and gives exact zeros under an L1 penalty. "
+        "Choose 'sgd' for a few passes over very many rows.",
+    )
     family = setting(
         "auto",
         validators.one_of("auto", "binomial", "multinomial"),
-        "binomial, multinomial, or auto: binomial for two classes",
+        "Whether to fit one set of coefficients for two classes ('binomial'), or a set for each "
+        "class ('multinomial'). 'auto' is binomial for two classes. Set 'binomial' for two labels "
+        "such as 1 and 2, which otherwise count as three classes.",
     )
     tol = setting(
-        _DEFAULT.tol, validators.at_least_zero, "relative gain below which training stops"
+        _DEFAULT.tol,
+        validators.at_least_zero,
+        "Training stops once the objective improves by less than this share of itself. Lower it "
+        "for more exact coefficients, or raise it for a faster fit.",
     )
-    regParam = setting(_DEFAULT.reg_param, validators.at_least_zero, "strength of the penalty")
+    regParam = setting(
+        _DEFAULT.reg_param,
+        validators.at_least_zero,
+        "Strength of the penalty on the coefficients. Raise it if the model overfits, or does not "
+        "converge.",
+    )
     elasticNetParam = setting(
-        _DEFAULT.elastic_net_param, validators.share, "the penalty's share of L1; the rest is L2"
+        _DEFAULT.elastic_net_param,
+        validators.share,
+        "Share of the penalty that is L1. The rest is L2. Raise it to make more coefficients "
+        "exactly 0.",
     )
     fitIntercept = setting(
-        _DEFAULT.fit_intercept, validators.boolean, "whether to fit an intercept"
+        _DEFAULT.fit_intercept,
+        validators.boolean,
+        "Whether to fit an intercept, which is never penalised. Turn it off only if a row of zeros "
+        "must get a margin of 0.",
     )
     standardization = setting(
         _DEFAULT.standardization,
         validators.boolean,
-        "whether the penalty is on the coefficients of features scaled to a variance of 1",
+        "Whether the penalty treats every feature as if scaled to a variance of 1. Turn it off to "
+        "penalise the coefficients in the features' own units.",
     )
     stepSize = setting(
-        _DEFAULT.step_size, validators.positive, "size of a key's first steps, for sgd"
+        _DEFAULT.step_size,
+        validators.positive,
+        "Size of each weight's first steps under solver='sgd'. Lower it if the loss jumps about, "
+        "or raise it if the loss falls slowly.",
     )
     threshold = setting(
         0.5,
         validators.share,
-        "of two classes, the second is predicted above this probability",
+        "With two classes, the second is predicted if its probability is above this value. Lower "
+        "it to predict that class more often. Setting it clears thresholds.",
         scoring=True,
     )
 
@@ -112,6 +152,7 @@ class LogisticParams(ColumnParams, ClassParams, ServerParams, CheckpointParams):
         return super()._set(**(cleared | values))
 
     def _thresholds(self, classes: int, trained: list[int]) -> list[float] | None:
+        """Return `thresholds`, or else the equivalent of `threshold` for two classes."""
         pair = [0, 1] if classes == 2 else trained
         if self.isDefined("thresholds") or len(pair) != 2:
             return super()._thresholds(classes, trained)
@@ -120,17 +161,209 @@ class LogisticParams(ColumnParams, ClassParams, ServerParams, CheckpointParams):
         return thresholds
 
 
-_SPARSE_BYTES = 1.5  # of a sparse entry, against a dense one
+class FetchPushLogisticRegressionModel(
+    FittedClassifier, LogisticParams, ProbabilisticClassificationModel
+):
+    """The model that `FetchPushLogisticRegression` fits.
+
+    It has the coefficients and the output columns of MLlib's `LogisticRegressionModel`.
+    `scoreLocal` and the `predict` methods score without Spark.
+
+    Examples
+    --------
+    >>> from spark_hist_boost import FetchPushLogisticRegression
+    >>> rows = spark.range(100).selectExpr("id % 2 as x", "int(id % 2 = 1 or id < 50) as label")
+    >>> model = FetchPushLogisticRegression(featuresCols=["x"], regParam=0.1).fit(rows)
+    >>> model.coefficients.toArray().round(1)
+    array([1.6])
+    >>> model.predict([1])
+    1.0
+    """
+
+    def __init__(
+        self,
+        classes: Classes,
+        coefficients: Coefficients,
+        multinomial: bool,
+        schema: InputSchema,
+        summary: TrainingSummary | None = None,
+    ) -> None:
+        super().__init__(schema, summary)
+        self._classes, self._coefficients, self._multinomial = classes, coefficients, multinomial
+        self._scores = partial(_checked_scores, coefficients, schema)
+        rows, height = (classes.trained, len(classes.labels)) if multinomial else ([0], 1)
+        self._for_spark = _SparkCoefficients(coefficients, rows, (height, schema.width))
+
+    @property
+    def coefficients(self) -> Vector:
+        """The coefficients of a binomial model. The vector is sparse if that is smaller."""
+        self._require_binomial("coefficientMatrix")
+        return self._for_spark.vector
+
+    @property
+    def intercept(self) -> float:
+        """The intercept of a binomial model."""
+        self._require_binomial("interceptVector")
+        return float(self.interceptVector[0])
+
+    @property
+    def coefficientMatrix(self) -> Matrix:
+        """The coefficients, with a row for each class, or only one row for a binomial model."""
+        return self._for_spark.matrix
+
+    @property
+    def interceptVector(self) -> DenseVector:
+        """An intercept for each row of `coefficientMatrix`. A class without rows has -1000."""
+        intercepts, trained = self._coefficients.intercepts, self._classes.trained
+        if not self._multinomial:
+            return DenseVector(-intercepts if trained == [0] else intercepts.copy())
+        by_class = np.full(self.numClasses, -CERTAIN)
+        by_class[trained] = intercepts
+        return DenseVector(by_class)
+
+    def __repr__(self) -> str:
+        sizes = f"numClasses={self.numClasses}, numFeatures={self.numFeatures}"
+        return f"{type(self).__name__}: uid={self.uid}, {sizes}"
+
+    def _require_binomial(self, instead: str) -> None:
+        if self._multinomial:
+            raise InputError(f"A multinomial model has a set for each class. Use {instead}.")
+
+    def _state(self) -> tuple[dict[str, Any], pa.Table]:
+        slots, values = self._coefficients.slots, self._coefficients.values
+        state = {
+            "multinomial": self._multinomial,
+            "intercepts": self._coefficients.intercepts.tolist(),
+            "slots": len(slots),
+        }
+        columns = {f"output{output}": column for output, column in enumerate(values.T)}
+        return super()._state()[0] | state, pa.table({"slot": slots} | columns)
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any], table: pa.Table) -> Self:
+        schema = InputSchema.from_state(state["features"])
+        intercepts = np.array(state["intercepts"], float)
+        columns = [table[f"output{output}"].to_numpy() for output in range(len(intercepts))]
+        coefficients = Coefficients(table["slot"].to_numpy(), np.column_stack(columns), intercepts)
+        if len(table) != state["slots"] or not coefficients.is_sound(schema.width):
+            raise ValueError("its coefficients are not those that were saved")
+        return cls(Classes(**state["classes"]), coefficients, state["multinomial"], schema)
+
+
+class FetchPushLogisticRegression(BaseEstimator, LogisticParams, ProbabilisticClassifier):
+    """Logistic regression that takes the place of MLlib's, and finds the same optimum.
+
+    Workers exchange only the weights that their rows use, so it suits very wide sparse features.
+    Features must be numeric and finite.
+
+    Parameters
+    ----------
+    **params
+        Any of the params that `explainParams()` lists. `regParam`, `elasticNetParam`, `family`,
+        `maxIter` and `tol` mean what they do in MLlib. `solver` is "l-bfgs" or "sgd".
+
+    Examples
+    --------
+    >>> from spark_hist_boost import FetchPushLogisticRegression
+    >>> rows = spark.range(100).selectExpr("id as x", "int(id >= 50) as label")
+    >>> model = FetchPushLogisticRegression(featuresCols=["x"], regParam=0.01).fit(rows)
+    >>> model.summary.converged
+    True
+    >>> model.transform(rows).where("prediction = label").count()
+    100
+    """
+
+    def _training_input(self, dataset: DataFrame) -> TrainingInput:
+        source = TrainingInput.of(dataset, self, text_labels=True)
+        if names := ", ".join(f"'{c.name}'" for c in source.inputs.columns if c.kind is Kind.TEXT):
+            raise InputError(
+                f"Logistic regression needs numeric features, but these hold strings: {names}. "
+                "Leave them out, or encode them with OneHotEncoder or FeatureHasher."
+            )
+        return source
+
+    def _trainer(self, source: TrainingInput) -> ModelTrainer:
+        return _LogisticTrainer(self, source)
+
+    def _is_multinomial(self, classes: Classes) -> bool:
+        """Resolve `family`. Labels 1 and 2 make three classes, as in MLlib, but can be binomial."""
+        family, trained = self._value("family"), len(classes.trained)
+        if family == "binomial" and trained > 2:
+            raise InputError(f"family is 'binomial', but the label has {trained} classes.")
+        counted = trained if self._value("offsetCol") else len(classes.labels)
+        multinomial = family == "multinomial" or (family == "auto" and counted > 2)
+        if multinomial and self._value("offsetCol"):
+            raise InputError(
+                "offsetCol needs the binomial family: it would shift all classes alike."
+            )
+        return multinomial
+
+
+class _LogisticTrainer(ModelTrainer):
+    """One fit of logistic regression."""
+
+    def __init__(self, estimator: FetchPushLogisticRegression, source: TrainingInput) -> None:
+        self._estimator, self._source = estimator, source
+        self._settings = estimator._as_settings(LinearSettings)
+
+    def read(self, rows: TrainingRows) -> int | None:
+        estimator, source = self._estimator, self._source
+        collector = StatsCollector(source.schema, ClassWeights, MomentFinder())
+        stats = self._stats = collector.conclude(
+            rows.once("stats", lambda: rows.aggregate(collector))
+        )
+        classes = find_classes(sorted(stats.labels.by_label), stats.rows, source.label)
+        estimator._thresholds(len(classes.labels), classes.trained)  # This validates their number.
+        self._classes, self._multinomial = classes, estimator._is_multinomial(classes)
+        self._fit = LogisticFit(self._settings, stats, source.schema, multinomial=self._multinomial)
+        return None if self._fit.is_constant else stats.entries * len(classes.trained) // 2
+
+    def plan_blocks(self, rows: TrainingRows) -> BlockPlan:
+        fit = self._fit  # Its blocks depend on the rows alone, so the plan needs no key.
+        return BlockPlan(
+            fit.to_blocks, fit.shard_bytes, needs_shuffle=fit.uses_sgd, workers_matter=fit.uses_sgd
+        )
+
+    def train(self, failover: FailoverPolicy) -> Traffic:
+        checkpoints = self._estimator._checkpoints(self._source.frame, self._stats.row_checksum)
+        return self._fit.train(failover, checkpoints)
+
+    def summary_fields(self) -> dict[str, Any]:
+        return {
+            "numRows": self._stats.rows,
+            "objectiveHistory": self._fit.objective_history,
+            "totalIterations": self._fit.iterations,
+            "converged": self._fit.converged,
+        }
+
+    def model(self, summary: TrainingSummary) -> FetchPushLogisticRegressionModel:
+        schema = self._source.input_schema(self._stats.width)
+        return FetchPushLogisticRegressionModel(
+            self._classes, self._fit.coefficients(), self._multinomial, schema, summary
+        )
+
+
+def largest_coefficients(model: FetchPushLogisticRegressionModel, count: int) -> dict[str, float]:
+    """Return the `count` coefficients of largest magnitude, by feature name, the largest first.
+
+    In a multinomial model, a feature counts with its largest coefficient over the classes.
+    """
+    slots, values = model._coefficients.slots, model._coefficients.values
+    largest = values[np.arange(len(slots)), np.abs(values).argmax(axis=1)]
+    order = np.argsort(-np.abs(largest), kind="stable")[:count]
+    return {model._space.name_of(int(slots[index])): float(largest[index]) for index in order}
 
 
 @dataclass(frozen=True)
-class _Shown:
-    """The coefficients in Spark's types, made on first use. Spark reads all of a stage's own
-    cached properties whenever it lists the params.
+class _SparkCoefficients:
+    """The coefficients in Spark's types, made on first use.
+
+    They are kept outside the model, since Spark evaluates all of a stage's cached properties
+    whenever it lists the params.
     """
 
     coefficients: Coefficients
-    rows: list[int]  # of the matrix, for each output
+    rows: list[int]  # the matrix's row for each output
     shape: tuple[int, int]
 
     @cached_property
@@ -154,155 +387,13 @@ class _Shown:
         return DenseMatrix(height, width, dense.ravel(), isTransposed=True)
 
 
-class FetchPushLogisticRegressionModel(
-    FittedClassifier, LogisticParams, ProbabilisticClassificationModel
-):
-    """The model that `FetchPushLogisticRegression` fits."""
-
-    def __init__(
-        self,
-        classes: Classes,
-        coefficients: Coefficients,
-        multinomial: bool,
-        space: InputSchema,
-        summary: TrainingSummary | None = None,
-    ) -> None:
-        super().__init__(space, summary)
-        self._classes, self._coefficients, self._multinomial = classes, coefficients, multinomial
-        self._scores = partial(_checked_scores, coefficients, space)
-        rows, height = (classes.trained, len(classes.labels)) if multinomial else ([0], 1)
-        self._shown = _Shown(coefficients, rows, (height, space.width))
-
-    @property
-    def coefficients(self) -> Vector:
-        """Sparse where that is smaller."""
-        self._require_binomial("coefficientMatrix")
-        return self._shown.vector
-
-    @property
-    def intercept(self) -> float:
-        self._require_binomial("interceptVector")
-        return float(self.interceptVector[0])
-
-    @property
-    def coefficientMatrix(self) -> Matrix:
-        """A row for each class; one row in all for the binomial family."""
-        return self._shown.matrix
-
-    @property
-    def interceptVector(self) -> DenseVector:
-        intercepts, trained = self._coefficients.intercepts, self._classes.trained
-        if not self._multinomial:
-            return DenseVector(-intercepts if trained == [0] else intercepts.copy())
-        by_class = np.full(self.numClasses, -CERTAIN)
-        by_class[trained] = intercepts
-        return DenseVector(by_class)
-
-    def __repr__(self) -> str:
-        sizes = f"numClasses={self.numClasses}, numFeatures={self.numFeatures}"
-        return f"{type(self).__name__}: uid={self.uid}, {sizes}"
-
-    def _require_binomial(self, instead: str) -> None:
-        if self._multinomial:
-            raise InputError(f"A multinomial model has a set for each class. Use {instead}.")
-
-    def _state(self) -> tuple[dict[str, Any], pa.Table]:
-        own = self._coefficients
-        slots, values, intercepts = own.slots, own.values, own.intercepts
-        ours = {
-            "multinomial": self._multinomial,
-            "intercepts": intercepts.tolist(),
-            "slots": len(slots),
-        }
-        columns = {f"output{output}": column for output, column in enumerate(values.T)}
-        return super()._state()[0] | ours, pa.table({"slot": slots} | columns)
-
-    @classmethod
-    def _from_state(cls, state: dict[str, Any], table: pa.Table) -> Self:
-        space, intercepts = (
-            InputSchema.from_state(state["features"]),
-            np.array(state["intercepts"], float),
-        )
-        columns = [table[f"output{output}"].to_numpy() for output in range(len(intercepts))]
-        coefficients = Coefficients(table["slot"].to_numpy(), np.column_stack(columns), intercepts)
-        if len(table) != state["slots"] or not coefficients.is_sound(space.width):
-            raise ValueError("its coefficients are not those that were saved")
-        return cls(Classes(**state["classes"]), coefficients, state["multinomial"], space)
-
-
-def largest_coefficients(model: FetchPushLogisticRegressionModel, count: int) -> dict[str, float]:
-    """By feature, the largest in magnitude first. Of several classes', each feature's largest."""
-    slots, values = model._coefficients.slots, model._coefficients.values
-    largest = values[np.arange(len(slots)), np.abs(values).argmax(axis=1)]
-    order = np.argsort(-np.abs(largest), kind="stable")[:count]
-    return {model._space.name_of(int(slots[place])): float(largest[place]) for place in order}
-
-
 def _checked_scores(
-    coefficients: Coefficients, space: InputSchema, features: Features
+    coefficients: Coefficients, schema: InputSchema, features: Features
 ) -> np.ndarray:
+    """Return the rows' margins, or raise an error that names a feature that is not finite."""
     numbers = features.numbers
-    if (flawed := ~np.isfinite(numbers.values)).any():
-        place = flawed.nonzero()[-1][0]
-        slot = numbers.slots[place] if isinstance(numbers, matrix.SparseMatrix) else place
-        raise InputError(not_finite(space.name_of(int(slot))))
+    if (invalid := ~np.isfinite(numbers.values)).any():
+        index = invalid.nonzero()[-1][0]
+        slot = numbers.slots[index] if isinstance(numbers, matrix.SparseMatrix) else index
+        raise InputError(not_finite(schema.name_of(int(slot))))
     return coefficients.scores(features)
-
-
-class FetchPushLogisticRegression(Resumable, LogisticParams, ProbabilisticClassifier):
-    """Takes the place of MLlib's `LogisticRegression`. `explainParams()` lists the arguments."""
-
-    def fitMultiple(self, dataset: DataFrame, paramMaps: Sequence[dict]) -> Iterator[Any]:
-        return ProbabilisticClassifier.fitMultiple(self._one_of_many(), dataset, paramMaps)
-
-    def _fit(self, dataset: DataFrame) -> FetchPushLogisticRegressionModel:
-        source, clock = self._source(dataset), PhaseClock()
-        with self._placed(source.frame) as placement:
-            with clock.phase("reading"):
-                collector = StatsCollector(source.schema, ClassWeights, MomentFinder())
-                stats = collector.conclude(placement.read(source.read, collector))
-                classes = find_classes(sorted(stats.labels.by_label), stats.rows, source.label)
-                self._thresholds(len(classes.labels), classes.trained)
-                multinomial = self._is_multinomial(classes)
-                settings = self._as_settings(LinearSettings)
-                fit = LogisticFit(settings, stats, source.schema, multinomial=multinomial)
-            with clock.phase("training"):
-                traffic = Traffic()
-                if not fit.is_constant:
-                    placement.size_for(stats.entries * len(classes.trained) // 2)
-                    failover = placement.failover(
-                        fit.to_blocks,
-                        fit.shard_bytes(),
-                        needs_shuffle=fit.shuffles,
-                        workers_matter=fit.shuffles,
-                    )
-                    traffic = fit.train(failover, self._checkpoints(dataset, stats.row_checksum))
-        summary = clock.summary(
-            fit.objective_history, stats.rows, traffic, from_start=not fit.shuffles
-        )
-        summary = replace(summary, converged=fit.converged)
-        parts = classes, fit.coefficients(), multinomial, source.space(stats.width), summary
-        return self._adopt(FetchPushLogisticRegressionModel(*parts))
-
-    def _source(self, dataset: DataFrame) -> TrainingInput:
-        with short_errors(dataset):
-            source = TrainingInput.of(dataset, self, text_labels=True)
-        if names := ", ".join(f"'{c.name}'" for c in source.inputs.columns if c.kind is Kind.TEXT):
-            raise InputError(
-                f"Logistic regression needs numeric features, but these hold strings: {names}. "
-                "Leave them out, or encode them with OneHotEncoder or FeatureHasher."
-            )
-        return source
-
-    def _is_multinomial(self, classes: Classes) -> bool:
-        """Labels such as 1 and 2 make three classes, as in MLlib, but can be fitted as two."""
-        family, trained = self._value("family"), len(classes.trained)
-        if family == "binomial" and trained > 2:
-            raise InputError(f"family is 'binomial', but the label has {trained} classes.")
-        counted = trained if self._value("offsetCol") else len(classes.labels)
-        multinomial = family == "multinomial" or (family == "auto" and counted > 2)
-        if multinomial and self._value("offsetCol"):
-            raise InputError(
-                "offsetCol needs the binomial family: it would shift all classes alike."
-            )
-        return multinomial

@@ -1,6 +1,12 @@
-"""A parameter server for your own algorithms. `docs/parameter-server.md` shows how to use it."""
+"""The parameter server's public API, which users import from `spark_hist_boost.ps`.
+
+`Vector` and `Matrix` declare tables of parameters. `ParameterServer.run` passes a DataFrame's rows
+through the pipeline of `fitting.py`, and calls the user's step on each mini-batch.
+`docs/parameter-server.md` has a whole example.
+"""
 
 from collections.abc import Mapping
+from contextlib import closing
 from typing import Any, Self
 
 import numpy as np
@@ -9,18 +15,20 @@ from numpy.typing import ArrayLike
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
-from spark_hist_boost.collective.loop import train
+from spark_hist_boost.collective.loop import FailoverPolicy, Traffic, train
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml import validators
 from spark_hist_boost.ml.columns import ResolvedColumn, quoted, require_spark
-from spark_hist_boost.ml.estimator import Trainer
-from spark_hist_boost.ml.fitting import PhaseClock, TrainingSummary
+from spark_hist_boost.ml.fitting import BlockPlan, Trainer, TrainingRows, TrainingSummary, run_fit
 from spark_hist_boost.ml.logistic import ServerParams
+from spark_hist_boost.ml.params import KeywordParams
+from spark_hist_boost.ml.persistence import Saveable
 from spark_hist_boost.ps.client import Client
 from spark_hist_boost.ps.frames import FrameAlgorithm, Measurer, Step, read_frames
 from spark_hist_boost.ps.learner import PassLearner, Schedule, ServerStrategy
 from spark_hist_boost.ps.tables import Table, tables_from, tables_to_rows
 from spark_hist_boost.spark.dataset import as_it_is
+from spark_hist_boost.spark.failures import short_errors
 from spark_hist_boost.spark.functions import Shipped
 
 __all__ = ["Client", "Matrix", "ParameterServer", "Vector"]
@@ -29,10 +37,24 @@ _TYPES = {"int": "int32", "long": "int64", "float": "float32", "double": "float6
 
 
 class Vector:
-    """A number for each key from 0 up to `size`.
+    """A table with a number for each key.
 
-    `dtype` is int, long, float or double. `push` says whether the workers' changes to a key in one
-    round are summed ("sum") or averaged ("mean"). `initial` is a number, or an array of all values.
+    Parameters
+    ----------
+    size : int
+        The keys run from 0 to `size - 1`.
+    dtype : {"double", "float", "long", "int"}
+        The type of the numbers.
+    push : {"sum", "mean"}
+        Whether the workers' changes to a key in one round are summed or averaged.
+    initial : number or array
+        The first value of every key, or an array with one for each.
+
+    Examples
+    --------
+    >>> from spark_hist_boost import ps
+    >>> ps.ParameterServer({"bias": ps.Vector(3, initial=0.5)}).collect()
+    {'bias': array([0.5, 0.5, 0.5])}
     """
 
     def __init__(
@@ -57,7 +79,23 @@ class Vector:
 
 
 class Matrix(Vector):
-    """A row of `columns` numbers for each key from 0 up to `rows`. The rest is as for `Vector`."""
+    """A table with a row of numbers for each key.
+
+    Parameters
+    ----------
+    rows : int
+        The keys run from 0 to `rows - 1`.
+    columns : int
+        The length of each key's row.
+    dtype, push, initial
+        As for `Vector`. An `initial` array has the shape (rows, columns).
+
+    Examples
+    --------
+    >>> from spark_hist_boost import ps
+    >>> ps.ParameterServer({"users": ps.Matrix(300, 4, push="mean")}).collect()["users"].shape
+    (300, 4)
+    """
 
     def __init__(
         self,
@@ -70,14 +108,34 @@ class Matrix(Vector):
         self._declare((rows, columns), dtype, push, initial)
 
 
-class ParameterServer(Trainer, ServerParams):
-    """Named vectors and matrices. `explainParams()` lists the keyword arguments."""
+class ParameterServer(KeywordParams, ServerParams, Saveable):
+    """Named tables of parameters, which a function of yours trains on a DataFrame's rows.
+
+    Parameters
+    ----------
+    tables : dict of str to Vector or Matrix
+        The tables. Their names must be valid as Python variables.
+    **params
+        Any of the params that `explainParams()` lists, such as `maxIter` (the number of passes),
+        `batchSize` and `numWorkers`.
+
+    Examples
+    --------
+    >>> from spark_hist_boost import ps
+    >>> def count(batch, servers):
+    ...     servers.push("counts", batch.key, 1)
+    >>> server = ps.ParameterServer({"counts": ps.Vector(3, "long")}, maxIter=1)
+    >>> summary = server.run(spark.range(10).selectExpr("id % 3 as key"), count)
+    >>> server.collect()
+    {'counts': array([4, 3, 3])}
+    """
 
     __module__ = "spark_hist_boost.ps"  # Spark saves this name, and imports it to load the stage.
 
     def __init__(self, tables: Mapping[str, Vector] | None = None, **params: Any) -> None:
         super().__init__(**params)
-        for name, declared in (tables := dict(tables or {})).items():
+        tables = dict(tables or {})
+        for name, declared in tables.items():
             if not (isinstance(name, str) and name.isidentifier() and isinstance(declared, Vector)):
                 raise InputError(
                     f"Table {name!r} must be a Vector or Matrix, named like a variable."
@@ -88,34 +146,45 @@ class ParameterServer(Trainer, ServerParams):
     def run(self, dataset: DataFrame, step: Step) -> TrainingSummary:
         """Call `step(batch, servers)` on each mini-batch, for `maxIter` passes.
 
-        `batch` is a pandas DataFrame, and `servers` a `Client`. The sum of what the steps return,
-        divided by the rows, is a pass's entry in `objectiveHistory`. A further run goes on from the
-        values that this one leaves; one that fails changes nothing.
+        A further run goes on from the values that this one leaves. A run that fails changes none.
+
+        Parameters
+        ----------
+        dataset : pyspark.sql.DataFrame
+            The rows, which are shuffled by their content.
+        step : callable
+            `batch` is a pandas DataFrame, and `servers` a `Client` with `fetch` and `push`. The
+            step must name all its keys in one call of `fetch`. It may return the batch's cost.
+
+        Returns
+        -------
+        TrainingSummary
+            Its `objectiveHistory` has each pass's total cost, divided by the number of rows.
+
+        Examples
+        --------
+        >>> from spark_hist_boost import ps
+        >>> def approach(batch, servers):
+        ...     errors = batch.value.to_numpy() - servers.fetch(means=batch.key)
+        ...     servers.push("means", batch.key, errors / 2)
+        ...     return errors @ errors
+        >>> rows = spark.range(2).selectExpr("id as key", "8 as value")
+        >>> server = ps.ParameterServer({"means": ps.Vector(2)}, maxIter=3)
+        >>> server.run(rows, approach).objectiveHistory
+        [64.0, 16.0, 4.0]
         """
         require_spark(dataset, "run")
         if dataset.isStreaming or not self._tables:
             raise InputError("A run needs at least one table, and a DataFrame that is no stream.")
-        clock, names = PhaseClock(), ("maxIter", "batchSize", "localSteps")
-        schedule, servers = Schedule(*map(self._value, names)), self._value("numServers")
-        algorithm = FrameAlgorithm(Shipped(step, "step"))
-        strategy = ServerStrategy(algorithm, self._tables, schedule.batch_size, servers)
-        with self._placed(_with_hashes(dataset)) as placement:
-            with clock.phase("reading"):
-                if (size := placement.read(read_frames, Measurer())) is None:
-                    raise InputError("The DataFrame is empty.")
-                rows = int(size.row_checksum[0])
-            with clock.phase("training"):
-                placement.size_for(size.nbytes // 8)
-                failover = placement.failover(
-                    as_it_is, size.nbytes, needs_shuffle=True, workers_matter=True
-                )
-                learner = PassLearner(self._values, schedule, rows, rows)
-                traffic = train(learner, strategy, failover, size.row_checksum)
-        self._values = learner.values
-        return clock.summary(learner.costs, rows, traffic, from_start=False)
+        trainer, frame = _ServerTrainer(self, step), _with_hashes(dataset)
+        config = self._execution_config()
+        with short_errors(frame), closing(TrainingRows(frame, read_frames, config)) as rows:
+            summary = run_fit(trainer, rows)
+        self._values = trainer.learner.values
+        return summary
 
     def collect(self) -> dict[str, np.ndarray]:
-        """A copy of every table, by name."""
+        """Return a copy of every table as a NumPy array, by name."""
         return {name: values.copy() for name, values in self._values.items()}
 
     def _state(self) -> tuple[dict[str, Any], pa.Table]:
@@ -128,9 +197,41 @@ class ParameterServer(Trainer, ServerParams):
         return server
 
 
+class _ServerTrainer(Trainer):
+    """One run of a user's step. `learner.values` then has the tables."""
+
+    def __init__(self, server: ParameterServer, step: Step) -> None:
+        self._values = server._values
+        self._schedule = Schedule(*map(server._value, ("maxIter", "batchSize", "localSteps")))
+        algorithm, servers = FrameAlgorithm(Shipped(step, "step")), server._value("numServers")
+        batch_size = self._schedule.batch_size
+        self._strategy = ServerStrategy(algorithm, server._tables, batch_size, servers)
+
+    def read(self, rows: TrainingRows) -> int:
+        if (size := rows.aggregate(Measurer())) is None:
+            raise InputError("The DataFrame is empty.")
+        self._size, self._row_count = size, int(size.row_checksum[0])
+        return size.nbytes // 8
+
+    def plan_blocks(self, rows: TrainingRows) -> BlockPlan:
+        self.learner = PassLearner(self._values, self._schedule, self._row_count, self._row_count)
+        return BlockPlan(as_it_is, self._size.nbytes, needs_shuffle=True, workers_matter=True)
+
+    def train(self, failover: FailoverPolicy) -> Traffic:
+        return train(self.learner, self._strategy, failover, self._size.row_checksum)
+
+    def summary_fields(self) -> dict[str, Any]:
+        return {
+            "numRows": self._row_count,
+            "objectiveHistory": self.learner.costs,
+            "totalIterations": len(self.learner.costs),
+        }
+
+
 def _with_hashes(dataset: DataFrame) -> DataFrame:
+    """Put a hash of each row in front of its columns, as `read_frames` expects."""
     cells = (
         ResolvedColumn(sql.col(quoted(field.name)), field).hashed() for field in dataset.schema
     )
-    filled = (sql.coalesce(cell, sql.lit(0)) for cell in cells)  # Spark's hash skips a null
+    filled = (sql.coalesce(cell, sql.lit(0)) for cell in cells)  # Spark's hash would skip a null.
     return dataset.select(sql.xxhash64(*filled).alias("row hash"), "*")

@@ -1,7 +1,9 @@
-"""Boosted trees for a numeric label."""
+"""Boosted trees for a numeric label. The losses themselves are in `losses/regression.py`."""
 
 import warnings
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from pyspark.ml.regression import RegressionModel, Regressor
 
@@ -12,44 +14,88 @@ from spark_hist_boost.errors import InputError
 from spark_hist_boost.losses.loss import Loss, PythonLoss
 from spark_hist_boost.ml.columns import TrainingInput
 from spark_hist_boost.ml.loss_params import RegressionLossParams
-from spark_hist_boost.ml.tree_estimator import Goal, TreeEstimator
+from spark_hist_boost.ml.tree_estimator import TreeEstimator
 from spark_hist_boost.ml.tree_model import ValueModel
+from spark_hist_boost.trees.model.ensemble import Ensemble
 from spark_hist_boost.trees.model.formats.portable import LOGARITHMIC, Task
 from spark_hist_boost.trees.train.objective import Objective
 
 
 class HistBoostRegressionModel(ValueModel, RegressionLossParams, RegressionModel):
-    """The model that `HistBoostRegressor` fits."""
+    """The model that `HistBoostRegressor` fits.
+
+    `transform` adds the column `prediction` to a DataFrame. `scoreLocal` and `predict` give the
+    same numbers without Spark.
+
+    Examples
+    --------
+    >>> from spark_hist_boost import HistBoostRegressor
+    >>> rows = spark.range(100).selectExpr("id as x", "if(id < 50, 10, 30) as label")
+    >>> model = HistBoostRegressor(featuresCols=["x"], maxIter=1, stepSize=1).fit(rows)
+    >>> model.transform(rows).first()
+    Row(x=0, label=10, prediction=10.0)
+    """
 
 
 class HistBoostRegressor(TreeEstimator, RegressionLossParams, Regressor):
-    """Gradient-boosted trees for regression. `explainParams()` lists the keyword arguments."""
+    """Gradient-boosted trees for a numeric label. Features may be missing or categorical.
+
+    Parameters
+    ----------
+    **params
+        Any of the params that `explainParams()` lists. Most fits set `featuresCols` (or
+        `featuresCol`) and `labelCol`, and tune `maxIter`, `stepSize` and `maxLeaves`. `lossType`
+        chooses what is predicted, such as a mean, a quantile or a count's rate.
+
+    Examples
+    --------
+    >>> from spark_hist_boost import HistBoostRegressor
+    >>> rows = spark.range(100).selectExpr("id as age", "if(id < 50, 1, 3) as visits")
+    >>> estimator = HistBoostRegressor(featuresCols=["age"], labelCol="visits", lossType="poisson")
+    >>> round(estimator.fit(rows).predict([70]), 2)
+    3.0
+    """
 
     _label_summary = LabelMean
     _model_class = HistBoostRegressionModel
 
-    def _goal(self, source: TrainingInput, dataset: Dataset, stats: DatasetStats) -> Goal:
+    def _build_objective(
+        self, source: TrainingInput, rows: Dataset, stats: DatasetStats, prior: Ensemble | None
+    ) -> Objective:
         loss: Loss = self._loss()
         user = f"lossType='{loss.name}'"
         refuse_labels(stats.labels.unusual, loss.refused_labels, source.schema.label_column, user)
-        task: Task = next((task for task in LOGARITHMIC if task == loss.name), "regression")
-        self._check_link(task)
+        self._check_link(loss)
         self._warn_of_unused_alpha(loss)
         if function := self._loss_function():
             loss = PythonLoss(function, loss)
-        objective = Objective.of_numbers(loss, dataset, stats, self._prior(source, stats.width))
-        return Goal(objective, partial(HistBoostRegressionModel, task=task))
+        return Objective.of_numbers(loss, rows, stats, prior)
+
+    def _model_factory(self, source: TrainingInput, stats: DatasetStats) -> Callable[..., Any]:
+        return partial(HistBoostRegressionModel, task=_task_of(self._loss()))
+
+    def _check_link(self, loss: Loss) -> None:
+        """Refuse to add logarithms to an initial model's plain scores, or the reverse."""
+        if self._initial_model is None:
+            return
+        had_link = self._initial_model._task() in LOGARITHMIC
+        if had_link != loss.has_link:
+            negation = "" if had_link else "not "
+            raise InputError(
+                f"The initial model's scores are {negation}logarithms, so "
+                f"lossType must {negation}be {', '.join(LOGARITHMIC)}."
+            )
 
     def _warn_of_unused_alpha(self, loss: Loss) -> None:
-        if self.isSet("alpha") and all(own.name != "quantile" for own in [loss, *self._metrics()]):
+        """Warn XGBoost's users, to whom `alpha` is the L1 penalty."""
+        if self.isSet("alpha") and all(use.name != "quantile" for use in [loss, *self._metrics()]):
             message = "alpha is the quantile, and is not used here. The L1 penalty is regAlpha."
             warnings.warn(message, stacklevel=2)
 
-    def _check_link(self, task: Task) -> None:
-        if self._initial_model is not None:
-            was_log = self._initial_model._task() in LOGARITHMIC
-            if was_log != (task in LOGARITHMIC):
-                raise InputError(
-                    f"The initial model's scores are {'' if was_log else 'not '}logarithms, so "
-                    f"lossType must {'' if was_log else 'not '}be {', '.join(LOGARITHMIC)}."
-                )
+
+def _task_of(loss: Loss) -> Task:
+    """Return the task that tells scoring and the exports whether scores are logarithms."""
+    if not loss.has_link:
+        return "regression"
+    # A loss that other libraries lack passes for Poisson's, which also predicts exp(score).
+    return next((task for task in LOGARITHMIC if task == loss.name), "poisson")

@@ -1,44 +1,66 @@
-"""A fit from end to end: read and survey the rows, bin them, and boost.
+"""The base of the tree estimators, and the trees' part of the fit pipeline.
 
-An estimator's initial model: kept, saved with it, and matched to the new rows' features.
+`_TreeTrainer` collects the dataset's stats, finds the bins and boosts. The classifier, regressor
+and ranker each supply the objective and the model. For a warm start, the functions at the end match
+the initial model's features to those of the new rows.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple, Self
+from functools import partial
+from typing import Any, ClassVar, Self
 
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
-from spark_hist_boost.collective.loop import train
+from spark_hist_boost.collective.loop import FailoverPolicy, Traffic
 from spark_hist_boost.data.dataset import Dataset
 from spark_hist_boost.data.labels import ClassWeights, LabelMean
 from spark_hist_boost.data.stats import DatasetStats
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.losses.metrics import Metric
-from spark_hist_boost.ml.columns import INPUT_PARAMS, TrainingInput, require_spark
-from spark_hist_boost.ml.estimator import Resumable
-from spark_hist_boost.ml.fitting import PhaseClock, Preparation, SharedFits
+from spark_hist_boost.ml.columns import TrainingInput
+from spark_hist_boost.ml.estimator import BaseEstimator, ModelTrainer
+from spark_hist_boost.ml.fitting import BlockPlan, TrainingRows, TrainingSummary
 from spark_hist_boost.ml.tree_params import TreeParams, constrained_settings
 from spark_hist_boost.serving.schema import NUMBERS, InputSchema, Kind, Match, in_words
-from spark_hist_boost.spark.failures import short_errors
 from spark_hist_boost.spark.tasks import assigned_gpu
 from spark_hist_boost.trees.cuda.strategy import move_to_gpu
 from spark_hist_boost.trees.model.ensemble import LEAF, Ensemble, translated
-from spark_hist_boost.trees.train.learner import TreeLearner
+from spark_hist_boost.trees.train.fitting import TrainingSet
 from spark_hist_boost.trees.train.objective import Objective
-from spark_hist_boost.trees.train.validation import Validation
+from spark_hist_boost.trees.train.precompile import precompile, read_while_compiling
 
 
-class Continuing(Resumable):
-    """The model is no param, since Spark saves those as JSON."""
+class TreeEstimator(BaseEstimator, TreeParams):
+    """An estimator of trees. A subclass implements `_build_objective` and `_model_factory`."""
 
     _model_class: ClassVar[Any]
-    _initial_model: Any = None
+    _label_summary: type[LabelMean] | type[ClassWeights]  # what the first pass counts of labels
+    _metrics: Callable[[], list[Metric]]  # from the subclass's loss params
+    _initial_model: Any = None  # It is not a param, since Spark saves params as JSON.
 
     def setInitialModel(self, model: Any) -> Self:
-        """Add `maxIter` iterations to this model's trees. None clears it."""
+        """Warm-start later fits: each adds `maxIter` iterations to the trees of `model`.
+
+        Parameters
+        ----------
+        model : Model or None
+            A fitted, loaded or imported model of the class that this estimator fits, with the same
+            features. It is saved with the estimator. None clears it.
+
+        Returns
+        -------
+        self
+
+        Examples
+        --------
+        >>> from spark_hist_boost import HistBoostRegressor
+        >>> rows = spark.range(100).selectExpr("id as x", "2 * id as label")
+        >>> estimator = HistBoostRegressor(featuresCols=["x"], maxIter=3)
+        >>> estimator.setInitialModel(estimator.fit(rows)).fit(rows).getNumTrees
+        6
+        """
         if model is not None and not isinstance(model, self._model_class):
             wanted, given = self._model_class.__name__, type(model).__name__
             raise InputError(f"The initial model must be a {wanted}, not a {given}.")
@@ -46,69 +68,33 @@ class Continuing(Resumable):
         return self
 
     def getInitialModel(self) -> Any:
+        """Return the model that fits start from, or None."""
         return self._initial_model
+
+    def _build_objective(
+        self, source: TrainingInput, rows: Dataset, stats: DatasetStats, prior: Ensemble | None
+    ) -> Objective:
+        """Validate the labels, and return the loss with its initial scores.
+
+        `prior` has the trees of the initial model, if there is one.
+        """
+        raise NotImplementedError
+
+    def _model_factory(self, source: TrainingInput, stats: DatasetStats) -> Callable[..., Any]:
+        """Return what makes the model from its ensemble, input schema and summary."""
+        raise NotImplementedError
+
+    def _training_input(self, dataset: DataFrame) -> TrainingInput:
+        source = TrainingInput.of(dataset, self, text_labels=self._label_summary is ClassWeights)
+        return replace(source, read=partial(read_while_compiling, source.read))
+
+    def _trainer(self, source: TrainingInput) -> ModelTrainer:
+        return _TreeTrainer(self, source)
 
     def _set(self, **values: Any) -> Self:
         if "initialModel" in values:
             self.setInitialModel(values.pop("initialModel"))
         return super()._set(**values)
-
-    def _prior(self, source: TrainingInput, width: int) -> Ensemble | None:
-        """The initial model's trees, with the slots and the codes that these rows have."""
-        if self._initial_model is None:
-            return None
-        if self._value("boostingType") == "rf":
-            raise InputError("boostingType='rf' cannot go on from an initial model.")
-        before, ensemble = self._initial_model._space, self._initial_model._ensemble
-        match, now = self._match(source, width), source.space(width)
-        used = sorted(set(ensemble.column("feature").tolist()) - {LEAF})
-        slots = dict(zip(used, match.given_slots(used), strict=True))
-        categorical = set(source.schema.categorical)
-        for old, slot in slots.items():
-            name = now.name_of(slot)
-            if match.is_renamed(old):
-                raise InputError(
-                    f"The initial model has '{before.name_of(old)}' in place of '{name}'."
-                )
-            was = _kind(before.kind_of(old), old in ensemble.vocabularies)
-            kind = _kind(now.kind_of(slot), slot in categorical)
-            if was != kind and (before.kind_of(old) or {was, kind} & {"a string", "categorical"}):
-                raise InputError(
-                    f"Feature '{name}' is {was} in the initial model, but {kind} here."
-                )
-            if old in match.recodings and old not in ensemble.vocabularies:
-                raise InputError(f"Feature '{name}' has other codes than in the initial model.")
-        codes = {old: own.completed for old, own in match.recodings.items() if old in slots}
-        return translated(ensemble, slots, codes)
-
-    def _input_schema(self, source: TrainingInput, stats: DatasetStats) -> InputSchema:
-        """That of these rows. Values that only the initial model knew get codes after theirs."""
-        width, initial = stats.width, self._initial_model
-        has_missing = stats.has_missing or (initial is not None and initial._space.has_missing)
-        # An export to XGBoost serves either sparse rows or NaN. Without NaN, fewer zeros decide.
-        are_zeros = stats.nonzeros < stats.rows * width * (1 / 2 if has_missing else 4 / 5)
-        now = replace(
-            source.space(width),
-            categorical=list(source.schema.categorical),
-            sparse=stats.has_sparse_vectors or are_zeros,
-            has_missing=has_missing,
-        )
-        if initial is None:
-            return now
-        match, known = self._match(source, width), self._initial_model._space.nominal
-        nominal = dict(now.nominal)
-        for old, slot in zip(known, match.given_slots(list(known)), strict=True):
-            if recoding := match.recodings.get(old):
-                nominal[slot] = [*nominal[slot], *(known[old][code] for code in recoding.lacked)]
-            else:
-                nominal[slot] = known[old]
-        return replace(now, nominal=nominal)
-
-    def _match(self, source: TrainingInput, width: int) -> Match:
-        before = self._initial_model._space
-        if before.width != width:
-            raise InputError(f"The initial model has {before.width} features, not {width}.")
-        return Match.of(before, source.inputs_of(width))
 
     def _state(self) -> tuple[dict[str, Any], pa.Table | None]:
         if self._initial_model is None:
@@ -122,73 +108,123 @@ class Continuing(Resumable):
         return cls(initialModel=saved and cls._model_class._from_state(saved, table))
 
 
-def _kind(kind: Kind | None, is_categorical: bool) -> str:
+class _TreeTrainer(ModelTrainer):
+    """One fit of boosted trees."""
+
+    placing_phase = "binning"
+
+    def __init__(self, estimator: TreeEstimator, source: TrainingInput) -> None:
+        self._estimator, self._source = estimator, source
+        self._settings, self._metrics = estimator._tree_settings(), estimator._metrics()
+
+    def read(self, rows: TrainingRows) -> int:
+        estimator, source, max_bins = self._estimator, self._source, self._settings.max_bins
+        precompile()  # This is for the driver's host. The reading tasks do it for theirs.
+        self._data = rows.once(
+            ("training set", max_bins),
+            lambda: TrainingSet(rows, source.schema, estimator._label_summary, max_bins),
+        )
+        stats, prior = self._data.stats, None
+        self._settings = constrained_settings(estimator, source.schema, stats.width)
+        if estimator._initial_model is not None:
+            if self._settings.is_forest:
+                raise InputError("boostingType='rf' cannot go on from an initial model.")
+            prior = _initial_trees(estimator._initial_model, source, stats.width)
+        self._objective = estimator._build_objective(source, rows, stats, prior)
+        entries = stats.entries * stats.all_rows // stats.rows  # with the validation rows'
+        return entries * len(self._objective.initial_scores)
+
+    def plan_blocks(self, rows: TrainingRows) -> BlockPlan:
+        settings = self._settings
+        learner = self._learner = self._data.learner(settings, self._objective, self._metrics)
+        if self._estimator._value("device") == "cuda":
+            under_jobs = rows.placement.starts_with_jobs(learner.shard_bytes)
+            move_to_gpu(learner, assigned_gpu, under_jobs=under_jobs)
+        return BlockPlan(
+            learner.to_blocks,
+            learner.shard_bytes,
+            needs_shuffle=learner.needs_shuffle or rows.shared,  # A later fit may need it.
+            workers_matter=settings.votes,
+            # Other settings often give the same bins, and so the same blocks.
+            key=(self._data.bins(settings).digest(), settings.by_column) if rows.shared else None,
+        )
+
+    def train(self, failover: FailoverPolicy) -> Traffic:
+        frame, row_checksum = self._source.frame, self._data.stats.row_checksum
+        return self._learner.train(failover, self._estimator._checkpoints(frame, row_checksum))
+
+    def summary_fields(self) -> dict[str, Any]:
+        losses, metrics = self._learner.objective_history, self._learner.metric_history
+        return {
+            "numRows": self._data.stats.rows,
+            "objectiveHistory": losses,
+            "totalIterations": len(losses) - 1,
+            "metricHistory": metrics.values,
+            "bestIteration": metrics.best_iteration,
+        }
+
+    def model(self, summary: TrainingSummary) -> Any:
+        source, stats = self._source, self._data.stats
+        schema = _model_schema(self._estimator._initial_model, source, stats)
+        make_model = self._estimator._model_factory(source, stats)
+        return make_model(self._learner.ensemble(), schema, summary)
+
+
+def _model_schema(initial: Any, source: TrainingInput, stats: DatasetStats) -> InputSchema:
+    """Return the new model's input schema, which is that of the training rows.
+
+    Nominal values that only the `initial` model knew get codes after those of the rows.
+    """
+    has_missing = stats.has_missing or (initial is not None and initial._space.has_missing)
+    # An export to XGBoost serves either sparse rows or NaN. Without NaN, fewer zeros decide.
+    has_many_zeros = stats.nonzeros < stats.rows * stats.width * (1 / 2 if has_missing else 4 / 5)
+    schema = replace(
+        source.input_schema(stats.width),
+        categorical=list(source.schema.categorical),
+        sparse=stats.has_sparse_vectors or has_many_zeros,
+        has_missing=has_missing,
+    )
+    if initial is None:
+        return schema
+    match, known = _match_features(initial, source, stats.width), initial._space.nominal
+    nominal = dict(schema.nominal)
+    for old, slot in zip(known, match.given_slots(list(known)), strict=True):
+        if recoding := match.recodings.get(old):
+            nominal[slot] = [*nominal[slot], *(known[old][code] for code in recoding.lacked)]
+        else:
+            nominal[slot] = known[old]
+    return replace(schema, nominal=nominal)
+
+
+def _initial_trees(initial: Any, source: TrainingInput, width: int) -> Ensemble:
+    """Return the initial model's trees, translated to the new rows' slots and category codes."""
+    match, ensemble = _match_features(initial, source, width), initial._ensemble
+    before, now = initial._space, source.input_schema(width)
+    used = sorted(set(ensemble.column("feature").tolist()) - {LEAF})
+    slots = dict(zip(used, match.given_slots(used), strict=True))
+    categorical = set(source.schema.categorical)
+    for old, slot in slots.items():
+        name = now.name_of(slot)
+        if match.is_renamed(old):
+            raise InputError(f"The initial model has '{before.name_of(old)}' in place of '{name}'.")
+        was = _describe_kind(before.kind_of(old), old in ensemble.vocabularies)
+        kind = _describe_kind(now.kind_of(slot), slot in categorical)
+        # A model that did not record the column's type, such as an imported one, takes times too.
+        if was != kind and (before.kind_of(old) or {was, kind} & {"a string", "categorical"}):
+            raise InputError(f"Feature '{name}' is {was} in the initial model, but {kind} here.")
+        if old in match.recodings and old not in ensemble.vocabularies:
+            raise InputError(f"Feature '{name}' has other codes than in the initial model.")
+    codes = {old: recoding.completed for old, recoding in match.recodings.items() if old in slots}
+    return translated(ensemble, slots, codes)
+
+
+def _match_features(initial: Any, source: TrainingInput, width: int) -> Match:
+    if initial.numFeatures != width:
+        raise InputError(f"The initial model has {initial.numFeatures} features, not {width}.")
+    return Match.of(initial._space, source.inputs_of(width))
+
+
+def _describe_kind(kind: Kind | None, is_categorical: bool) -> str:
     if kind in (*NUMBERS, None):
         return "categorical" if is_categorical else "numeric"
     return in_words(kind)
-
-
-class Goal(NamedTuple):
-    objective: Objective
-    make_model: Callable[..., Any]  # from the trees, the features and the summary
-
-
-class TreeEstimator(Continuing, TreeParams):
-    _label_summary: type[LabelMean] | type[ClassWeights]
-    _metrics: Callable[[], list[Metric]]
-
-    def fitMultiple(self, dataset: DataFrame, paramMaps: Sequence[dict]) -> Iterator[Any]:
-        """Maps that read the same columns read them once, and bin once for each distinct bins."""
-        require_spark(dataset, "fitMultiple")
-        estimators = [self._one_of_many(each) for each in paramMaps]
-        keys = [
-            repr([own._execution_config(), *map(own._value, INPUT_PARAMS)]) for own in estimators
-        ]
-
-        def fit(index: int, preparation: Callable[[], Preparation]) -> Any:
-            with short_errors(dataset):
-                return estimators[index]._fit_on(preparation())
-
-        def prepare(index: int) -> Preparation:
-            return estimators[index]._prepared(dataset, shared=keys.count(keys[index]) > 1)
-
-        return SharedFits(keys, prepare, fit)
-
-    def _goal(self, source: TrainingInput, dataset: Dataset, stats: DatasetStats) -> Goal:
-        """Checks the labels."""
-        raise NotImplementedError
-
-    def _fit(self, dataset: DataFrame) -> Any:
-        with short_errors(dataset), closing(self._prepared(dataset, shared=False)) as preparation:
-            return self._fit_on(preparation)
-
-    def _prepared(self, dataset: DataFrame, *, shared: bool) -> Preparation:
-        source = TrainingInput.of(dataset, self, text_labels=self._label_summary is ClassWeights)
-        return Preparation(source, self._execution_config(), shared=shared)
-
-    def _fit_on(self, preparation: Preparation) -> Any:
-        source, clock = preparation.source, PhaseClock()
-        settings, metrics = self._tree_settings(), self._metrics()
-        with preparation.lock:
-            with clock.phase("reading"):
-                stats = preparation.stats(self._label_summary, settings.max_bins)
-                settings = constrained_settings(self, source.schema, stats.width)
-                objective, make_model = self._goal(source, preparation.rows, stats)
-                validation = Validation.of(metrics, stats, source.schema, objective.labels)
-            with clock.phase("binning"):
-                bins = preparation.bins(stats, settings, len(objective.initial_scores))
-                learner = TreeLearner(settings, stats, bins, objective, validation)
-                if self._value("device") == "cuda":
-                    under_jobs = preparation.rows.starts_with_jobs(learner.shard_bytes)
-                    move_to_gpu(learner, assigned_gpu, under_jobs=under_jobs)
-                failover = preparation.failover(learner, bins, settings)
-        with clock.phase("training"):
-            checkpoints = self._checkpoints(source.frame, stats.row_checksum)
-            traffic = train(learner, learner.strategy, failover, stats.row_checksum, checkpoints)
-        summary = replace(
-            clock.summary(learner.objective_history, stats.rows, traffic),
-            metricHistory=learner.metric_history.values,
-            bestIteration=learner.metric_history.best_iteration,
-        )
-        schema = self._input_schema(source, stats)
-        return self._adopt(make_model(learner.ensemble(), schema, summary))

@@ -16,7 +16,7 @@ from tests.local import chunked
 
 
 def linear_sample(rows=600, width=30, classes=2, seed=0):
-    """Five dense features on very different scales, then sparse ones."""
+    """Return x and y, with five dense features on very different scales and then sparse ones."""
     rng = np.random.default_rng(seed)
     x = rng.normal(size=(rows, width))
     x[:, 5:] = (x[:, 5:] + 1) * (rng.random((rows, width - 5)) < 0.1)
@@ -41,11 +41,9 @@ class LinearFit:
 def fit_linear(
     x, y, *, transport=LocalTransport, layout=None, multinomial=False, checkpoints=None, **settings
 ):
-    """`layout` is the arguments of `chunked`."""
-    dataset, collector = (
-        chunked(x, y, **layout or {}),
-        StatsCollector(Schema(), ClassWeights, MomentFinder()),
-    )
+    """Fit logistic regression. `layout` has the further arguments of `chunked`."""
+    dataset = chunked(x, y, **layout or {})
+    collector = StatsCollector(Schema(), ClassWeights, MomentFinder())
     stats = collector.conclude(dataset.aggregate(collector))
     multinomial = multinomial or y.max() > 1
     fit = LogisticFit(LinearSettings(**settings), stats, Schema(), multinomial=multinomial)
@@ -60,6 +58,7 @@ def fit_linear(
 def objective(
     x, y, matrix, intercepts, reg=0.0, l1_share=0.0, standardized=True, weights=None, offsets=0.0
 ):
+    """Return the weighted mean log loss plus the elastic net penalty, as MLlib defines them."""
     margins = x @ matrix.T + intercepts
     if len(matrix) == 1:
         margins = np.column_stack([np.zeros(len(x)), margins[:, 0] + offsets])

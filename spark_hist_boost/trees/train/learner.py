@@ -1,4 +1,9 @@
-"""Boosting, as the driver sees it: finished trees, progress, early stopping and checkpoints."""
+"""Boosting, as the driver sees it: finished trees, progress, early stopping and checkpoints.
+
+The boosting loop itself is in `booster.py`. Where the workers can reach each other, they all run it
+and the driver asks them for some iterations at a time. Otherwise it runs on the driver, which asks
+the workers for histograms. Either way, `TreeLearner` receives an `Outcome` for each iteration.
+"""
 
 import math
 from collections.abc import Iterator
@@ -8,6 +13,8 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
+from spark_hist_boost.collective.checkpoints import Checkpoints
+from spark_hist_boost.collective.loop import FailoverPolicy, Traffic, train
 from spark_hist_boost.collective.message import Message, as_json, from_json, with_prefix
 from spark_hist_boost.collective.roles import Exchange, ParallelStrategy
 from spark_hist_boost.data.binning import Bins
@@ -23,23 +30,25 @@ from spark_hist_boost.trees.parallel.strategy import (
     booster_on_driver,
     outcomes_in,
 )
-from spark_hist_boost.trees.train import settings as limits
 from spark_hist_boost.trees.train.booster import Booster, Start
 from spark_hist_boost.trees.train.grower import row_seconds
 from spark_hist_boost.trees.train.history import History, NodeTable
 from spark_hist_boost.trees.train.objective import Objective
 from spark_hist_boost.trees.train.problem import Problem
 from spark_hist_boost.trees.train.protocol import Outcome
-from spark_hist_boost.trees.train.settings import TreeSettings
+from spark_hist_boost.trees.train.settings import TreeSettings, check_nodes, check_size
 from spark_hist_boost.trees.train.validation import MetricHistory, Validation
 
-_VISITS = 3  # how often a tree adds a row to a histogram, roughly
+# These estimates decide how many iterations the driver asks for in one round.
+_VISITS = 3  # roughly how often a tree adds a row to a histogram
 _LEAF_SECONDS = 1e-4
 _ROUND_SECONDS, _ROUND_SECONDS_A_WORKER = 0.1, 2e-3  # long enough to hide the driver's part
-_SHARE_AT_STAKE = 0.25  # of the finished iterations: the most that a lost round may cost
+_SHARE_AT_STAKE = 0.25  # A lost round may cost at most this share of the finished iterations.
 
 
 class TreeLearner:
+    """The trees' `Learner`. Make blocks with `to_blocks`, `train`, and then take `ensemble()`."""
+
     def __init__(
         self,
         settings: TreeSettings,
@@ -49,34 +58,40 @@ class TreeLearner:
         validation: Validation | None = None,
     ) -> None:
         self._settings, self._bins, self._objective = settings, bins, objective
+        self._row_checksum = stats.row_checksum
         self.problem = problem = Problem.of(settings, stats, bins, objective, validation)
-        limits.check_size(settings, problem.most_leaves, problem.outputs)
+        check_size(settings, problem.most_leaves, problem.outputs)
         self.strategy: ParallelStrategy = TreeStrategy(problem)
         binning = ColumnBinning(bins) if settings.by_column else bins
         self.to_blocks = partial(binning.blocks, coder=objective.coder())
         self.shard_bytes = problem.shard_bytes()
-        # What building an iteration's histograms takes on one CPU.
-        self.seconds = _VISITS * problem.rows * problem.outputs * row_seconds(problem)
         self.needs_shuffle = settings.needs_shuffle or isinstance(objective.loss, LambdaRank)
         self.objective_history: list[float] = []  # before any tree, then after each iteration
         self.metric_history = MetricHistory()
         self._history, self._nodes = History(np.empty((problem.outputs, 0))), NodeTable(bins)
         self._booster: Booster | None = None  # while it runs on the driver
 
+    def train(self, failover: FailoverPolicy, checkpoints: Checkpoints | None = None) -> Traffic:
+        """Grow all trees, over the transports that `failover` opens."""
+        return train(self, self.strategy, failover, self._row_checksum, checkpoints)
+
     def snapshot(self) -> Message:
+        """Return what a new shard needs to catch up: past updates, and any unfinished tree."""
         under_way = self._booster.under_way()._asdict() if self._booster else {}
         start = with_prefix("start", self._start()._asdict())
         return self._history.packed() | with_prefix("split", under_way) | start
 
     def state(self, exchange: Exchange) -> Message:
+        """Return the content of a checkpoint."""
         nodes = zip(*self._nodes.table().to_pydict().values(), strict=True)
         plain = {"bins": self._bins.digest(), "nodes": list(nodes), "loss": self.objective_history}
         return self._history.packed() | {"plain": as_json(plain | asdict(self.metric_history))}
 
     def resume(self, state: Message) -> None:
+        """Go on from a checkpoint's `state`."""
         if isinstance(plain := from_json(state["plain"]), list):  # format version 1
             bins, by_iteration, _, _, losses, metrics = plain
-            nodes = [node for own in by_iteration for node in own]
+            nodes = [node for iteration in by_iteration for node in iteration]
             plain = {"bins": bins, "nodes": nodes, "loss": losses} | metrics
         if plain["bins"] != self._bins.digest():
             raise InputError("The checkpoint is from a fit with other bins. Delete it.")
@@ -85,6 +100,7 @@ class TreeLearner:
         self._nodes = NodeTable(self._bins, [TreeNode(*node) for node in plain["nodes"]])
 
     def learn(self, exchange: Exchange) -> Iterator[Progress]:
+        """Boost until `max_iter` or early stopping, and yield after each iteration."""
         total = self._settings.max_iter
         try:
             if exchange.costs.can_link:
@@ -93,8 +109,8 @@ class TreeLearner:
                 self._booster = booster_on_driver(self.problem, exchange)
                 outcomes = self._booster.outcomes(self._start())
             for outcome in outcomes:
-                done = self._keep(outcome)
-                metrics = {name: own[-1] for name, own in self.metric_history.values.items()}
+                done = self._record(outcome)
+                metrics = {name: values[-1] for name, values in self.metric_history.values.items()}
                 yield Progress("training", done, total, self.objective_history[-1], metrics)
                 if done == total or self.metric_history.patience(self._settings, done) <= 0:
                     return
@@ -102,13 +118,14 @@ class TreeLearner:
             self._booster = None
 
     def ensemble(self) -> Ensemble:
-        stopping = self._settings.early_stopping_rounds > 0
-        kept = self.metric_history.best_iteration if stopping else None
-        kept = self._history.iterations if kept is None else kept
+        """Return the model's trees. With early stopping, they end at the best iteration."""
+        kept, best = self._history.iterations, self.metric_history.best_iteration
+        if self._settings.early_stopping_rounds > 0 and best is not None:
+            kept = best
         nodes = self._nodes.table()
         end = (self.problem.earlier_iterations + kept) * self.problem.outputs
         nodes = nodes[: nodes["tree"].to_numpy().searchsorted(end)]
-        if self._settings.is_forest:
+        if self._settings.is_forest:  # A forest predicts the mean of its trees, not their sum.
             values = pa.array(nodes["value"].to_numpy() / max(kept, 1))
             nodes = nodes.set_column(nodes.column_names.index("value"), "value", values)
         new = Ensemble.of_table(nodes, self.problem.initial_scores, self._bins.vocabularies)
@@ -121,30 +138,33 @@ class TreeLearner:
         return Start(np.array(done), np.array(unsaved), self._nodes.last_leaves, np.array(loss))
 
     def _from_workers(self, exchange: Exchange) -> Iterator[Outcome]:
-        """The first round grows no tree, so that the rows are checked before any is."""
-        workers, problem, count = exchange.costs.workers, self.problem, 1
-        seconds = self.seconds / workers + _LEAF_SECONDS * problem.most_leaves * problem.outputs
-        enough = (_ROUND_SECONDS + _ROUND_SECONDS_A_WORKER * workers) / seconds
+        """Ask the workers for whole iterations, in rounds that grow to a worthwhile length.
+
+        The first outcome has no tree, so that the rows are checked before any tree is grown.
+        """
+        workers, problem, settings = exchange.costs.workers, self.problem, self._settings
+        histogram_seconds = _VISITS * problem.rows * problem.outputs * row_seconds(problem)
+        leaf_seconds = _LEAF_SECONDS * problem.most_leaves * problem.outputs
+        iteration_seconds = histogram_seconds / workers + leaf_seconds
+        enough = (_ROUND_SECONDS + _ROUND_SECONDS_A_WORKER * workers) / iteration_seconds
+        count = 1
         while True:
             yield from outcomes_in(exchange.ask({COUNT: np.array(count)}), count, problem)
             done = self._history.iterations
-            left = (
-                self._settings.max_iter - done,
-                self.metric_history.patience(self._settings, done),
-            )
-            count = max(math.floor(min(enough, done * _SHARE_AT_STAKE, *left)), 1)
+            left = min(settings.max_iter - done, self.metric_history.patience(settings, done))
+            count = max(math.floor(min(enough, done * _SHARE_AT_STAKE, left)), 1)
 
-    def _keep(self, outcome: Outcome) -> int:
-        """Returns how many iterations are finished."""
+    def _record(self, outcome: Outcome) -> int:
+        """Keep an iteration's trees, loss and metrics, and return how many are finished."""
         if outcome.update is not None:
             overall = self.problem.earlier_iterations + self._history.iterations
             self._nodes.add(overall * self.problem.outputs, outcome.nodes, outcome.masks)
             self._history.updates.append(outcome.update)
-            limits.check_nodes(len(self._nodes))
+            check_nodes(len(self._nodes))
         done, (loss, *metrics) = self._history.iterations, outcome.figures.tolist()
         self.objective_history[done:] = [loss]
         if self.problem.validation is not None:
             self.metric_history.record(self.problem.validation, self._settings, done, metrics)
-        if outcome.scores.size:
+        if outcome.scores.size:  # The rows' scores replace all updates so far.
             self._history = History(outcome.scores, done)
         return done
