@@ -30,7 +30,11 @@ _MOST_HANDED_OVER = 1_000_000
 
 
 class LogisticFit:
-    """Make blocks with `to_blocks`, `train` unless `is_constant`, and take `coefficients()`."""
+    """A fit's solvers, set up from the dataset's stats.
+
+    The caller makes blocks with `to_blocks`, calls `train` unless the fit `is_constant`, and then
+    takes `coefficients()`.
+    """
 
     def __init__(
         self, settings: LinearSettings, stats: DatasetStats, schema: Schema, *, multinomial: bool

@@ -70,15 +70,15 @@ class HistBoostClassificationModel(
         return "binary" if self._classes.share(len(self._ensemble.initial_scores)) else "multiclass"
 
     @classmethod
-    def _of_portable(cls, found: Portable, schema: InputSchema, labels: list[Label]) -> Self:
-        indices = list(range(max(len(found.ensemble.initial_scores), 2)))
+    def _of_portable(cls, imported: Portable, schema: InputSchema, labels: list[Label]) -> Self:
+        indices = list(range(max(len(imported.ensemble.initial_scores), 2)))
         if labels and type(labels[0]) in (str, bool):
             label_type = "string" if isinstance(labels[0], str) else "boolean"
         else:
             label_type, labels = "double", [float(label) for label in labels or indices]
         if len(labels) != len(indices):
             raise InputError(f"The model has {len(indices)} outputs, but the classes {labels}.")
-        return cls(Classes(labels, indices, label_type, {}), found.ensemble, schema)
+        return cls(Classes(labels, indices, label_type, {}), imported.ensemble, schema)
 
     @classmethod
     def _of_saved(cls, state: dict[str, Any], ensemble: Ensemble, schema: InputSchema) -> Self:

@@ -181,7 +181,7 @@ class ResolvedColumn:
         return self.field.metadata.get("ml_attr", {})
 
     def plain(self, role: str, *, text: bool) -> Column:
-        """Return it as doubles, or as strings if `text` allows them. `role` names it in errors."""
+        """Return the column as doubles, or as strings if `text` allows. Errors cite `role`."""
         if isinstance(self.field.dataType, (*_NUMBER_TYPES, types.NullType)):
             return self.column.cast("double")
         if text and self.is_text:

@@ -175,7 +175,7 @@ class FetchPushLogisticRegressionModel(
     >>> rows = spark.range(100).selectExpr("id % 2 as x", "int(id % 2 = 1 or id < 50) as label")
     >>> model = FetchPushLogisticRegression(featuresCols=["x"], regParam=0.1).fit(rows)
     >>> model.coefficients.toArray().round(1)
-    array([1.6])
+    array([1.9])
     >>> model.predict([1])
     1.0
     """

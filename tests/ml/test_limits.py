@@ -1,3 +1,5 @@
+"""The largest params, classes, models and trees that a fit takes."""
+
 import numpy as np
 import pytest
 

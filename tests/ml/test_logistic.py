@@ -1,3 +1,5 @@
+"""Logistic regression on Spark: its model, its columns and its refusals."""
+
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +38,15 @@ def model(data):
     "params",
     [
         {"weightCol": "w", "regParam": 0.05, "threshold": 0.3},
-        {"family": "multinomial", "regParam": 0.02, "elasticNetParam": 0.5, "fitIntercept": False},
+        pytest.param(
+            {
+                "family": "multinomial",
+                "regParam": 0.02,
+                "elasticNetParam": 0.5,
+                "fitIntercept": False,
+            },
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_the_model_and_its_columns_are_mllibs(data, params):
@@ -59,7 +69,7 @@ def test_every_transport_gives_the_same_weights(data, solver):
     for execution, model in models.items():
         assert model.summary.transports == [execution]
         assert model.summary.totalIterations == 2
-        rounding = 0 if solver == "sgd" else 1e-5  # only SGD deals the rows by content
+        rounding = 0 if solver == "sgd" else 1e-5  # Only SGD partitions rows by content.
         np.testing.assert_allclose(model.coefficients, models["driver"].coefficients, rounding)
 
 
@@ -165,7 +175,7 @@ def test_the_threshold_holds_where_a_class_has_no_rows(spark):
     rows = spark.range(200).selectExpr("id / 200 as x", "1 + int(id % 10 < id / 20) as label")
     model = Ours(featuresCols=["x"], maxIter=5).fit(rows)
     assert model.trainedClasses == [1, 2]
-    assert [model.setThreshold(own).predict([0.5]) for own in (0.1, 0.9)] == [2, 1]
+    assert [model.setThreshold(value).predict([0.5]) for value in (0.1, 0.9)] == [2, 1]
 
 
 def test_the_largest_coefficients_keep_their_signs(model):

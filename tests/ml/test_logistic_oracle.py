@@ -28,6 +28,6 @@ def test_the_optimum_is_mllibs(spark, public_data, name):
         )
         if l1_share < 1:
             assert np.abs(ours[0] - theirs[0]).max() < 1e-4 * np.abs(theirs[0]).max()
-        else:  # the optimum need not be unique
+        else:  # The optimum need not be unique.
             values = [objective(x, data.labels, *found, 0.01, 1) for found in (ours, theirs)]
             assert values[0] == pytest.approx(values[1], abs=1e-6)

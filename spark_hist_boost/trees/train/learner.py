@@ -47,7 +47,10 @@ _SHARE_AT_STAKE = 0.25  # A lost round may cost at most this share of the finish
 
 
 class TreeLearner:
-    """The trees' `Learner`. Make blocks with `to_blocks`, `train`, and then take `ensemble()`."""
+    """The trees' `Learner`, which `fitting.TrainingSet` sets up.
+
+    The caller makes blocks with `to_blocks`, calls `train`, and then takes `ensemble()`.
+    """
 
     def __init__(
         self,

@@ -1,8 +1,12 @@
+"""The kinds of feature, label and weight columns that a fit takes, and those it refuses."""
+
+from datetime import date
+
 import numpy as np
 import pytest
 from pyspark.ml import Pipeline
 from pyspark.ml.feature import IndexToString, StringIndexer, VectorAssembler
-from pyspark.ml.functions import vector_to_array
+from pyspark.ml.functions import array_to_vector, vector_to_array
 from pyspark.ml.linalg import SparseVector
 from pyspark.sql import functions as sql
 
@@ -13,8 +17,10 @@ from spark_hist_boost import (
     HistBoostRegressor,
     InputError,
 )
-from tests.frames import frame, halves, same_trees, sample_frame
+from tests.frames import column, frame, halves, same_trees, sample_frame
 from tests.local import fit, sample
+
+MIXED_COLUMNS = ["day", "moment", "price", "pair", "vector", "shop"]
 
 
 @pytest.fixture(scope="module")
@@ -152,3 +158,65 @@ def test_weights_equal_repeated_rows(spark):
     np.testing.assert_allclose(
         weighted.treesToPandas().value, repeated.treesToPandas().value, atol=1e-12
     )
+
+
+@pytest.fixture(scope="module")
+def mixed(spark):
+    """Return rows with times, decimals, arrays, vectors and strings."""
+    drawn = {name: f"pmod(hash(id, '{name}'), 10)" for name in "abcdef"}
+    return (
+        spark.range(400)
+        .selectExpr(*(f"{value} as {name}" for name, value in drawn.items()))
+        .selectExpr(
+            "date_add(date'2024-02-25', a) as day",
+            "timestamp_micros(1700000000000000 + b * 1000) as moment",
+            "cast(c / 100 as decimal(10, 2)) as price",
+            "array(0, d) as pair",
+            "array(e, 1, 2) as vector",
+            "string(f) as shop",
+            "int(a > 4) + int(b > 4) + int(c > 4) + int(d > 4) + int(e > 4) + f % 2 as label",
+        )
+        .withColumn("vector", array_to_vector("vector"))
+    )
+
+
+@pytest.fixture(scope="module")
+def mixed_model(mixed):
+    params = {"maxIter": 30, "maxLeaves": 2, "stepSize": 1, "minInstancesPerCategory": 10}
+    return HistBoostRegressor(featuresCols=MIXED_COLUMNS, **params).fit(mixed)
+
+
+def test_every_kind_of_column_is_learned(mixed, mixed_model):
+    used = {"day", "moment", "price", "pair_1", "vector_0", "shop"}
+    assert set(mixed_model.featureNames) == used | {"pair_0", "vector_1", "vector_2"}
+    assert set(mixed_model.treesToPandas().featureName.dropna()) >= used
+    assert (
+        abs(column(mixed_model.transform(mixed), "prediction") - column(mixed, "label")).max() < 0.2
+    )
+
+
+def test_every_kind_of_column_scores_alike_without_spark(spark, mixed, mixed_model):
+    expected, table = column(mixed_model.transform(mixed), "prediction"), mixed.toPandas()
+    zone = spark.conf.get("spark.sql.session.timeZone")
+    table["moment"] = table["moment"].dt.tz_localize(zone).dt.tz_convert("Asia/Tokyo")
+    np.testing.assert_array_equal(mixed_model.scoreLocal(table)["prediction"], expected)
+    early, late = ([date(2024, month, 1), None, *[0] * 6, "1"] for month in (2, 4))
+    assert mixed_model.predict(late) - mixed_model.predict(early) == pytest.approx(1, abs=0.1)
+
+
+def test_a_ragged_array_is_refused(mixed):
+    ragged = mixed.withColumn("pair", sql.expr("if(shop = '3', array(1), pair)"))
+    with pytest.raises(InputError, match="'pair'"):
+        HistBoostRegressor(featuresCols=MIXED_COLUMNS).fit(ragged)
+
+
+@pytest.mark.slow
+def test_a_million_distinct_categories(spark):
+    rows = spark.range(0, 1_200_000, 1, 2).selectExpr(
+        "if(id % 6 = 0, concat('common ', id % 7), concat('user ', id)) as who",
+        "int(id % 6 = 0 and id % 7 < 3) as label",
+    )
+    model = HistBoostRegressor(featuresCols=["who"], maxIter=1, stepSize=1, execution="resident")
+    predictions = model.fit(rows).predict
+    assert predictions(["common 2"]) == pytest.approx(1, abs=0.01)
+    assert predictions(["common 3"]) == predictions(["user 1"]) == pytest.approx(0, abs=0.01)

@@ -18,7 +18,7 @@ from tests.local import sample
 SMALL = {"maxIter": 2, "maxLeaves": 4, "minInstancesPerNode": 1, "stepSize": 1.0}
 
 
-@pytest.fixture(params=["jobs", "resident"])
+@pytest.fixture(params=["resident", pytest.param("jobs", marks=pytest.mark.slow)])
 def execution(request):
     return request.param
 
