@@ -1,4 +1,9 @@
-"""The decorator that every Numba kernel uses, and the few machine instructions that they need."""
+"""How the package compiles with Numba: two decorators, a cache on disk, and some intrinsics.
+
+Python calls a `kernel`. A `helper` is inlined into its callers, or bound as a step (`steps.py`).
+Machine code is cached once for each host, in a folder that is named for the package's source. The
+intrinsics give kernels the few machine instructions that Numba has no words for.
+"""
 
 import fcntl
 import os
@@ -29,15 +34,37 @@ from spark_hist_boost.folders import private_folder
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_LONGEST_WAIT = 20.0  # seconds, for a process that may have frozen while it compiled
+_LONGEST_WAIT = 20.0  # seconds to wait for another process, which may freeze while it compiles
 
 _WORD = ir.IntType(64)
 _INT = ir.IntType(32)
 
 
+def kernel(function: Function) -> Function:
+    """Compile a function on first use, and cache it. `fastmath` would change the last bits."""
+    compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    compiled._cache = HostCache(function)
+    return cast(Function, compiled)
+
+
+def helper(function: Function) -> Function:
+    """Compile a function for kernels and steps only. It cannot allocate or return an array.
+
+    In return it counts no references, which would be two atomic writes for each array it is given.
+    """
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
+    compiled = numba.njit(
+        error_model="numpy", _nrt=False, pipeline_class=_HelperCompiler, **options
+    )(function)
+    # Numba would compile it once more for each constant argument, which inlining folds anyway.
+    template = compiled.get_call_template
+    compiled.get_call_template = lambda args, named: template(tuple(map(_unliteral, args)), named)
+    return cast(Function, compiled)
+
+
 @cache
 def cache_folder() -> Path:
-    """Named for all of the package's source. Numba would miss a change to what a kernel inlines."""
+    """Return a folder named for all of the source. Numba would miss a change to a helper."""
     # Executors often have no home folder, and a read-only site-packages.
     parent = Path(os.environ.get("NUMBA_CACHE_DIR") or tempfile.gettempdir())
     checksum = zlib.crc32(_sources(files("spark_hist_boost")))
@@ -46,7 +73,7 @@ def cache_folder() -> Path:
 
 def _sources(entry: Traversable) -> bytes:
     if entry.is_dir():
-        return b"".join(map(_sources, sorted(entry.iterdir(), key=lambda own: own.name)))
+        return b"".join(map(_sources, sorted(entry.iterdir(), key=lambda file: file.name)))
     return entry.read_bytes() if entry.name.endswith(".py") else b""
 
 
@@ -55,6 +82,7 @@ def _lock_path(function: Callable) -> Path:
 
 
 def is_being_compiled(function: Callable) -> bool:
+    """Say whether some process of this host holds the lock to compile a function."""
     with suppress(OSError), _lock_path(function).open() as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -80,7 +108,7 @@ class HostCache(FunctionCache):
         self._held = ExitStack()
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        """After a miss, this process holds the lock until it has saved the function."""
+        """Load the function. After a miss, hold its lock until `save_overload` has saved it."""
         if (found := self._find(signature, context)) is None:
             self._lock()
             if (found := self._find(signature, context)) is not None:
@@ -92,13 +120,13 @@ class HostCache(FunctionCache):
             super().save_overload(signature, compiled)
 
     def _find(self, signature: Any, context: Any) -> Any:
-        """Numba would first import all that compiling needs, which takes half a second."""
+        """Look in the cache, without the half second of imports that Numba would do first."""
         rtsys.initialize(context)
         with suppress(OSError):
             return self._load_overload(signature, context)
 
     def _lock(self) -> None:
-        self._held.close()  # compiling may have been interrupted
+        self._held.close()  # An earlier compilation may have been interrupted.
         deadline = time.monotonic() + _LONGEST_WAIT
         with suppress(OSError):
             file = self._held.enter_context(self._lock_path.open("w"))
@@ -109,13 +137,6 @@ class HostCache(FunctionCache):
 
     def _guard_against_spurious_io_errors(self) -> Any:
         return suppress(OSError)
-
-
-def kernel(function: Function) -> Function:
-    """Compile on first use and cache on disk. No `fastmath`: it would change the last bits."""
-    compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
-    compiled._cache = HostCache(function)
-    return cast(Function, compiled)
 
 
 class _HelperLibrary(JITCodeLibrary):
@@ -141,24 +162,9 @@ class _HelperCompiler(Compiler):
         return super().compile_extra(function)
 
 
-def helper(function: Function) -> Function:
-    """For kernels to call, or to be bound as a step. It cannot allocate or return an array.
-
-    In return it counts no references, which would be two atomic writes for each array it is given.
-    """
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
-    compiled = numba.njit(
-        error_model="numpy", _nrt=False, pipeline_class=_HelperCompiler, **options
-    )(function)
-    # Numba would compile it once more for each constant argument, which inlining folds anyway.
-    for_types = compiled.get_call_template
-    compiled.get_call_template = lambda args, named: for_types(tuple(map(_plain, args)), named)
-    return cast(Function, compiled)
-
-
-def _plain(kind: Any) -> Any:
+def _unliteral(kind: Any) -> Any:
     if isinstance(kind, types.BaseAnonymousTuple):
-        return types.Tuple(list(map(_plain, kind)))
+        return types.Tuple(list(map(_unliteral, kind)))
     return types.unliteral(kind)
 
 
@@ -168,7 +174,7 @@ def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any
 
 @intrinsic
 def use_widest_vectors(_typing: Any) -> Any:
-    """For the calling kernel. LLVM otherwise keeps to 256 bits, on CPUs that have 512."""
+    """Let the calling kernel use 512-bit vectors. LLVM otherwise keeps to 256 bits."""
 
     def emit(_context: Any, builder: Any, _signature: Any, _args: Any) -> None:
         # llvmlite's own `add` knows no attributes with values.
@@ -179,7 +185,7 @@ def use_widest_vectors(_typing: Any) -> Any:
 
 @intrinsic
 def never_inline(_typing: Any) -> Any:
-    """For the calling helper. A hot loop then has all registers to itself."""
+    """Keep the calling helper from being inlined, so that its hot loop has all registers."""
 
     def emit(_context: Any, builder: Any, _signature: Any, _args: Any) -> None:
         builder.function.attributes.discard("alwaysinline")
@@ -190,7 +196,7 @@ def never_inline(_typing: Any) -> Any:
 
 @intrinsic
 def float_bits(_typing: Any, _value: Any) -> Any:
-    """A float64's bits, as an int64."""
+    """Return a float64's bits as an int64."""
     return types.int64(types.float64), lambda _c, builder, _s, args: builder.bitcast(args[0], _WORD)
 
 
@@ -201,7 +207,7 @@ def float_from_bits(_typing: Any, _bits: Any) -> Any:
 
 @intrinsic
 def bit_length(_typing: Any, _bits: Any) -> Any:
-    """The position of the highest set bit, from 1 to 64; 0 for 0."""
+    """Return the position of the highest set bit, from 1 to 64; 0 for 0."""
 
     def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
         return builder.sub(_WORD(64), builder.ctlz(args[0], ir.IntType(1)(0)))
@@ -236,7 +242,7 @@ def _add_lanes(builder: Any, pointer: Any, lanes: Any) -> None:
 
 @intrinsic
 def add_lanes(_typing: Any, array: Any, _index: Any, lanes: Any) -> Any:
-    """`array.flat[index : index + len(lanes)] += lanes` for int64, as one vector instruction."""
+    """Do `array.flat[index : index + len(lanes)] += lanes` for int64, as one vector add."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         _add_lanes(builder, _address(context, builder, array, args[0], args[1]), args[2])
@@ -245,8 +251,9 @@ def add_lanes(_typing: Any, array: Any, _index: Any, lanes: Any) -> Any:
 
 
 def unrolled_adds(most: int, stride: int) -> Any:
-    """Gives a function that does `add_lanes` to the cell `j * stride + values[j]`, for each j below
-    a count of 1 to `most`. It jumps into a row of adds, each of which is then two instructions.
+    """Return an intrinsic that adds lanes to the cell `j * stride + values[j]` for each j < count.
+
+    The count is 1 to `most`. It jumps into a row of adds, each of which is then two instructions.
     """
 
     @intrinsic
@@ -272,7 +279,7 @@ def unrolled_adds(most: int, stride: int) -> Any:
 
 @intrinsic
 def choose(_typing: Any, _condition: Any, first: Any, _second: Any) -> Any:
-    """`first if condition else second`, which the compiler may not turn into a branch."""
+    """Return `first if condition else second`, which the compiler may not make a branch."""
 
     def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
         chosen = builder.select(*args)
@@ -285,7 +292,7 @@ def choose(_typing: Any, _condition: Any, first: Any, _second: Any) -> Any:
 
 @intrinsic
 def lowest_bit(_typing: Any, _word: Any) -> Any:
-    """The position of the lowest set bit of a uint64 that is not 0."""
+    """Return the position of the lowest set bit of a uint64 that is not 0."""
     return types.uint64(types.uint64), lambda _c, b, _s, args: b.cttz(args[0], ir.IntType(1)(1))
 
 
@@ -311,7 +318,7 @@ def _in_every_lane(builder: Any, value: Any) -> Any:
 
 @intrinsic
 def at_most_mask(_typing: Any, array: Any, _index: Any, _limit: Any) -> Any:
-    """A uint64 whose bit i says whether the float64 `array[index + i] <= limit`."""
+    """Return a uint64 whose bit i says whether the float64 `array[index + i] <= limit`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vector_type = ir.VectorType(ir.DoubleType(), 64)
@@ -325,7 +332,7 @@ def at_most_mask(_typing: Any, array: Any, _index: Any, _limit: Any) -> Any:
 
 @intrinsic
 def load_acquire(_typing: Any, array: Any, _index: Any) -> Any:
-    """An int64 that another process writes. All that it wrote before is visible afterwards."""
+    """Load an int64 that another process writes. All its earlier writes are then visible."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         pointer = _address(context, builder, signature.args[0], *args)
@@ -336,7 +343,7 @@ def load_acquire(_typing: Any, array: Any, _index: Any) -> Any:
 
 @intrinsic
 def store_release(_typing: Any, array: Any, _index: Any, _value: Any) -> Any:
-    """The counterpart of `load_acquire`."""
+    """Store an int64 for `load_acquire`, after all of this process's earlier writes."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         pointer = _address(context, builder, signature.args[0], args[0], args[1])

@@ -24,20 +24,21 @@ from numba.extending import intrinsic
 
 from spark_hist_boost.compiled import HostCache, helper, is_being_compiled
 
-# What a step may return. Nothing means GO_ON, and AGAIN asks to be called once more.
+# A step returns one of these. None means GO_ON, and AGAIN asks to be called once more.
 GO_ON, STOP, AGAIN = range(3)
 
 Step = Callable[[], int | None]
 
-_NATIVE_CALL = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)  # it releases the GIL
-_entries: dict[tuple, Any] = {}  # by the helper and its arguments' types
+_NATIVE_CALL = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)  # Calling one releases the GIL.
+_entries: dict[tuple, Any] = {}  # the compiled C functions, by helper and argument types
 _compiling = threading.Lock()
+_function: Any = None  # Each copy of `_template` finds its own helper under this name.
 
 
 class Bound:
     """A compiled step. It keeps its arrays alive, and sees what is written into them later."""
 
-    meanwhile: Callable[[], None] | None = None  # is called before each repeat, and may raise
+    meanwhile: Callable[[], None] | None = None  # It is called after each AGAIN, and may raise.
 
     def __init__(self, function: Any, arguments: tuple) -> None:
         words: list[int] = []
@@ -45,13 +46,13 @@ class Bound:
         self._words = np.array(words, np.int64)
         self.pointer = self._words.ctypes.data
 
-    def is_elsewhere(self) -> bool:
-        """Whether it would have to wait for another process to compile it."""
+    def would_wait(self) -> bool:
+        """Say whether another process is compiling this step, so that `address` would wait."""
         return self._key not in _entries and is_being_compiled(self._key[0])
 
     @cached_property
     def address(self) -> int:
-        """Of the machine code, which is compiled or loaded now."""
+        """The address of the machine code, which is compiled or loaded on first use."""
         if self._key not in _entries:
             with _compiling:
                 if self._key not in _entries:
@@ -70,44 +71,49 @@ class Bound:
 
 
 def bind(function: Callable, *arguments: Any) -> Bound:
-    """The arguments are arrays, Python's ints and floats, and tuples of those."""
+    """Make a step of a `helper` and its arguments: arrays, ints, floats and tuples of those."""
     return Bound(function, arguments)
 
 
 class Loop:
+    """A list of steps, compiled or not, that are repeated until one returns STOP."""
+
     def __init__(self, steps: Sequence[Step]) -> None:
-        """A host's processes compile side by side, since each first takes what no other has."""
         self._steps, self._table = steps, np.zeros((len(steps), 2), np.int64)
-        left = {place: step for place, step in enumerate(steps) if isinstance(step, Bound)}
-        while left:
-            place = next((own for own in left if not left[own].is_elsewhere()), min(left))
-            self._table[place] = left[place].address, left.pop(place).pointer
+        pending = {i: step for i, step in enumerate(steps) if isinstance(step, Bound)}
+        while pending:  # Taking first what no other process has, they all compile side by side.
+            index = next((i for i in pending if not pending[i].would_wait()), min(pending))
+            step = pending.pop(index)
+            self._table[index] = step.address, step.pointer
         self._next = np.zeros(1, np.int64)
         self._run_compiled = bind(_run_compiled, self._table, self._next)
 
     def run(self) -> None:
-        """From the first step, round and round, until one says STOP."""
+        """Run the steps from the first, round and round, until one returns STOP."""
         self._next[0] = 0
         while self._run_compiled() != STOP and self._steps[self._next[0]]() != STOP:
             self._next[0] = (self._next[0] + 1) % len(self._steps)
 
 
 @helper
-def _run_compiled(table: np.ndarray, place: np.ndarray) -> int:
-    """Leaves `place` at a step that Python has to call."""
-    while table[place[0], 0]:
-        status = _call_address(table[place[0], 0], table[place[0], 1])
+def _run_compiled(table: np.ndarray, next_step: np.ndarray) -> int:
+    """Run steps until one returns STOP, or until `next_step[0]` is one that Python has to call.
+
+    `table` is int64 (steps, 2): the address of each one's code, or 0, and that of its arguments.
+    """
+    while table[next_step[0], 0]:
+        status = _call_address(table[next_step[0], 0], table[next_step[0], 1])
         if status != GO_ON:
             return STOP if status == STOP else GO_ON
-        place[0] = (place[0] + 1) % len(table)
+        next_step[0] = (next_step[0] + 1) % len(table)
     return GO_ON
 
 
 def _flatten(value: Any, words: list[int]) -> Any:
-    """Append the value as Numba lays it out in memory. Returns what decides its type."""
+    """Append a value to `words` as Numba lays it out in memory, and return a key of its type."""
     if isinstance(value, np.ndarray):
-        owner = [0, 0]  # none, so that no reference is counted
-        words += *owner, value.size, value.itemsize, value.ctypes.data, *value.shape, *value.strides
+        # The first two words would name the array's owner. Without one, no reference is counted.
+        words += 0, 0, value.size, value.itemsize, value.ctypes.data, *value.shape, *value.strides
         flags = value.flags
         return value.dtype, value.ndim, flags.c_contiguous, flags.f_contiguous, flags.writeable
     if isinstance(value, tuple):
@@ -118,19 +124,19 @@ def _flatten(value: Any, words: list[int]) -> Any:
     return type(value)
 
 
-_function: Any = None  # each copy of `_template` finds its own helper under this name
-
-
 def _template(pointer: Any) -> int:
     return _status(_function(*pointer[0]))
 
 
 def _entry(function: Any, arguments_type: Any) -> CFunc:
-    """A C function of a pointer to the arguments, cached under the helper's name and file."""
+    """Compile a C function that calls a helper, given a pointer to its flattened arguments.
+
+    It is a copy of `_template` with the helper's name and file, under which Numba caches it.
+    """
     source = function.py_func
-    place = {"co_filename": source.__code__.co_filename, "co_name": source.__name__}
+    origin = {"co_filename": source.__code__.co_filename, "co_name": source.__name__}
     names = {"__name__": source.__module__, "_function": function, "_status": _status}
-    entry = FunctionType(_template.__code__.replace(**place), names)
+    entry = FunctionType(_template.__code__.replace(**origin), names)
     entry.__qualname__ = f"{source.__name__}_step"
     signature = (types.CPointer(arguments_type),), types.int64
     compiled: Any = CFunc(entry, signature, {}, {"_nrt": False, "error_model": "numpy"})
@@ -141,6 +147,8 @@ def _entry(function: Any, arguments_type: Any) -> CFunc:
 
 @intrinsic
 def _status(_typing: Any, result: Any) -> Any:
+    """Convert what a helper returns to an int64, where None becomes GO_ON."""
+
     def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
         if result == types.none:
             return context.get_constant(types.int64, GO_ON)

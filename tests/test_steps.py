@@ -64,7 +64,7 @@ def test_one_process_of_a_host_compiles_and_the_others_load(tmp_path, monkeypatc
     started = [
         subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) for _ in range(3)
     ]
-    assert sorted(own.communicate()[0] for own in started) == [b"3 0\n", b"3 0\n", b"3 1\n"]
+    assert sorted(process.communicate()[0] for process in started) == [b"3 0\n", b"3 0\n", b"3 1\n"]
 
 
 def test_a_change_to_any_source_file_takes_a_new_cache(tmp_path):
@@ -77,7 +77,7 @@ def test_a_change_to_any_source_file_takes_a_new_cache(tmp_path):
 
     before = folder()
     assert folder() == before
-    with (package / "trees" / "train" / "nodes.py").open("a") as file:
+    with (package / "trees" / "hist" / "gain.py").open("a") as file:
         file.write("# It has helpers, but no kernel.")
     assert folder() != before
 

@@ -1,3 +1,5 @@
+"""Monotone constraints, interaction constraints and the cap on a leaf's step."""
+
 import numpy as np
 import pytest
 import xgboost
@@ -22,7 +24,7 @@ def test_scores_are_monotone_in_dense_and_sparse_features(learner, loss):
         return np.diff(fitted.scores(swept).reshape(60, 41))
 
     free, bound = (
-        fit(x, y, monotone_constraints=own, **settings | learner) for own in ([], directions)
+        fit(x, y, monotone_constraints=given, **settings | learner) for given in ([], directions)
     )
     for slot, direction in directions:
         assert (direction * moves(bound, slot)).min() >= 0
@@ -57,7 +59,7 @@ def test_monotone_trees_equal_xgboosts():
 
 
 def paths(trees):
-    """The features on the way to each leaf."""
+    """Yield the features on the way to each leaf."""
     for _, tree in trees.groupby("tree"):
         used = {0: frozenset()}
         for node in tree.itertuples():

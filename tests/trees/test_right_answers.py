@@ -31,7 +31,7 @@ REGRESSION = regression_losses(level=0.9, delta=1.0, power=1.5)
 
 
 def table(*runs):
-    """Each run is a count of rows, their feature and their label."""
+    """Return x and y from runs of equal rows: their count, their feature and their label."""
     counts, x, y = np.array(runs, float).T
     return x.repeat(counts.astype(int))[:, None], y.repeat(counts.astype(int))
 
@@ -110,9 +110,8 @@ def test_every_level_of_a_stepped_label_is_reached(loss, mode):
     x = np.column_stack([levels, rng.normal(size=3000)])
     found = predictions(fit(x, y, loss=loss, **mode), x)
     for level in np.unique(levels):
-        assert np.median(found[levels == level]) == pytest.approx(
-            level, abs=2e5
-        )  # a fifth of a step
+        # The tolerance is a fifth of the distance between two levels.
+        assert np.median(found[levels == level]) == pytest.approx(level, abs=2e5)
 
 
 @pytest.mark.parametrize(
@@ -172,12 +171,12 @@ def test_a_forest_of_rare_events_predicts_their_total():
 def test_the_unit_of_the_weights_changes_nothing(kind, unit):
     x, y = sample(600)
     grades = np.clip(np.rint(y), 0, 2)
-    goal = {
+    params = {
         "classes": {"classify": True},
         "ranking": {"loss": LambdaRank(), "groups": np.arange(len(y)) // 20, "offsets": x[:, 0]},
     }.get(kind) or {"loss": REGRESSION[kind]}
-    goal |= {"max_iter": 5, "categorical": [4], "min_instances_per_category": 10}
-    plain, weighted = fit(x, grades, **goal), fit(x, grades, np.full(len(y), unit), **goal)
+    params |= {"max_iter": 5, "categorical": [4], "min_instances_per_category": 10}
+    plain, weighted = fit(x, grades, **params), fit(x, grades, np.full(len(y), unit), **params)
     np.testing.assert_allclose(weighted.scores(x), plain.scores(x), atol=1e-9)
 
 
@@ -197,8 +196,10 @@ def test_light_rows_beside_heavy_ones_are_learned(loss):
 @pytest.mark.parametrize("name", ["squared", "absolute", "poisson", "tweedie", "gamma"])
 def test_the_unit_of_the_labels_only_scales_the_model(name, unit):
     x, y = sample(600)
-    goal = {"max_iter": 5, "categorical": [4], "min_instances_per_category": 10}
-    plain, scaled = (fit(x, np.exp(y) * own, loss=REGRESSION[name], **goal) for own in (1, unit))
+    params = {"max_iter": 5, "categorical": [4], "min_instances_per_category": 10}
+    plain, scaled = (
+        fit(x, np.exp(y) * factor, loss=REGRESSION[name], **params) for factor in (1, unit)
+    )
     np.testing.assert_allclose(predictions(scaled, x) / unit, predictions(plain, x), rtol=1e-8)
 
 
@@ -258,12 +259,12 @@ def test_the_loss_falls_and_predictions_stay_within_reach(
     if kind in REGRESSION:
         y = rng.poisson(np.exp(levels)) + (kind == "gamma") * rng.gamma(2, np.exp(levels))
         y[-1] += 1
-        y, goal = y * label_unit, {"loss": REGRESSION[kind]}
+        y, params = y * label_unit, {"loss": REGRESSION[kind]}
     else:
         y = (rng.random(len(x)) < expit(levels)) * (segments.clip(1) if "four" in kind else 1.0)
         y[-1] = 1
-        y, goal = y * 1.0, {"classify": True}
-    fitted = fit(x, y, weights, max_iter=60, max_leaves=8, **goal)
+        y, params = y * 1.0, {"classify": True}
+    fitted = fit(x, y, weights, max_iter=60, max_leaves=8, **params)
     history = np.array(fitted.learner.objective_history)
     assert (np.diff(history) <= 1e-9 * history[0]).all()
     if kind in REGRESSION:

@@ -1,4 +1,4 @@
-"""Each loss and mode gives the same trees on any workers, by any learner, and after any loss."""
+"""Each loss and mode gives the same trees on any workers, by any learner, and after a fault."""
 
 from functools import cache, partial
 
@@ -21,7 +21,7 @@ def reference(name, wide=False, **settings):
 
 
 def failing(*rounds, can_link=False):
-    """Transports that are lost in these rounds, counted over all of them."""
+    """Return a maker of transports that are lost in these rounds, counted over all of them."""
     asked = []
 
     class Failing(LocalTransport):

@@ -5,13 +5,14 @@ import numpy as np
 from spark_hist_boost.losses.metrics import CLASS_METRICS, loss_metric, ndcg_metric
 from spark_hist_boost.losses.ranking import LambdaRank
 from spark_hist_boost.losses.regression import AbsoluteLoss, HuberLoss, QuantileLoss, TweedieLoss
-from tests.local import fit, sample, wide_sample
+from spark_hist_boost.trees.train.settings import TreeSettings
+from tests.local import chunked, fit, prepare, sample, wide_sample
 
 ROWS = 900
 
 
 def variant(name, wide=False):
-    """The arrays with a value for each row, and the other arguments of `fit`."""
+    """Return the arrays with a value for each row, and the other arguments of `fit`."""
     x, y = wide_sample(ROWS, 90) if wide else sample(ROWS)
     x[:40], y[:40] = x[40:80], y[40:80]  # repeated rows
     rng = np.random.default_rng(1)
@@ -81,6 +82,13 @@ NAMES = [
 
 
 def fit_variant(name, wide=False, shuffled=False, **further):
+    """Fit a variant, with `further` arguments of `fit`."""
     arrays, settings = variant(name, wide)
     order = np.random.default_rng(2).permutation(ROWS) if shuffled else np.arange(ROWS)
     return fit(**{key: array[order] for key, array in arrays.items()}, **settings | further)
+
+
+def wide_problem(**settings):
+    """Return the `Problem` of some 3,000 sparse columns."""
+    chosen = TreeSettings(min_instances_per_node=1, **settings)
+    return prepare(chunked(*wide_sample(width=3000), sparse=True), chosen)[0].problem

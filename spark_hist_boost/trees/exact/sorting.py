@@ -1,11 +1,12 @@
 """Sorting a shard's columns, once, for exact splits.
 
 Each distinct value of each column has a *rank*. A column's ranks are consecutive: its negative
-values, its positive ones, then NaN. Zeros are not stored. An *entry* is a uint64: a rank in the
-high half, and a row in the low one.
+values, its positive ones, then NaN. Zeros are not stored. An *entry* is a uint64 with a rank in the
+high half and a row in the low one, so entries sort by column and value.
 
 The entries of a frequent column are also cut into *stretches* of equal length, numbered from 1 by
-ascending value. None has values of both signs. Rows with 0 or NaN get the number 0.
+ascending value. None has values of both signs. Rows with 0 or NaN get the number 0. A stretch's
+number serves as a bin, so `hist/dense.py` can sum each stretch's gradient pairs.
 """
 
 from collections.abc import Iterator
@@ -27,9 +28,9 @@ COLUMN, NEGATIVE, POSITIVE, MISSING, STOP = range(5)
 
 
 def lay_out_sorted(block: ColumnBlock, outputs: int, store: Store) -> None:
-    entries = np.empty(
-        np.count_nonzero(block.values.cells) + np.count_nonzero(block.listing.values), np.uint64
-    )
+    """Store a block's sorted entries, each rank's value and column, and the stretches."""
+    count = np.count_nonzero(block.values.cells) + np.count_nonzero(block.listing.values)
+    entries = np.empty(count, np.uint64)
     distinct, bounds, used, ranks = [], [], 0, 0
     stretches = np.zeros(block.values.cells.shape[::-1], np.uint8)
     for part, (columns, values, rows) in enumerate(_sorted_parts(block)):
@@ -38,8 +39,8 @@ def lay_out_sorted(block: ColumnBlock, outputs: int, store: Store) -> None:
         new = _starts_a_rank(columns, values)
         distinct.append(values[new])
         bounds.append(_bounds(columns[new], distinct[-1], ranks))
-        own = new.cumsum(dtype=np.uint64) + np.uint64(ranks) - np.uint64(1)
-        entries[used : used + len(rows)] = own << RANK_SHIFT | rows.astype(np.uint64)
+        entry_ranks = new.cumsum(dtype=np.uint64) + np.uint64(ranks) - np.uint64(1)
+        entries[used : used + len(rows)] = entry_ranks << RANK_SHIFT | rows.astype(np.uint64)
         used, ranks = used + len(rows), ranks + len(distinct[-1])
     if ranks > _MOST_RANKS:
         raise FitError(f"A worker got over {_MOST_RANKS:,} distinct values. Raise numWorkers.")
@@ -54,7 +55,7 @@ def lay_out_sorted(block: ColumnBlock, outputs: int, store: Store) -> None:
 
 
 def _sorted_parts(block: ColumnBlock) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """Columns, values and rows, by column and value: a part for each tabled column, then one."""
+    """Yield sorted columns, values and rows: for each frequent column, then for all the rest."""
     for column, cells in zip(block.values.columns, block.values.cells.T, strict=True):
         rows = np.flatnonzero(cells)
         values = cells[rows]
@@ -68,6 +69,7 @@ def _sorted_parts(block: ColumnBlock) -> Iterator[tuple[np.ndarray, np.ndarray, 
 
 
 def _stretches(values: np.ndarray) -> np.ndarray:
+    """Number the stretches of a column's sorted values. Positive ones skip a number."""
     numbers = np.arange(len(values)) * (STRETCHES - 2) // max(len(values), 1) + 1 + (values > 0)
     return np.where(np.isnan(values), 0, numbers)
 
@@ -80,7 +82,7 @@ def _starts_a_rank(columns: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 
 def _bounds(columns: np.ndarray, values: np.ndarray, first_rank: int) -> np.ndarray:
-    """From each rank's column and value."""
+    """Return rows of `bounds`, given the column and the value of each rank from `first_rank`."""
     runs = run_bounds(columns)
     starts, stops = runs[:-1], runs[1:]
     positive = starts + np.add.reduceat(values < 0, starts, dtype=np.int64)

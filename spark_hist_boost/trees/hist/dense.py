@@ -1,11 +1,15 @@
-"""The hot loop: the dense part of a histogram, from a node's rows.
+"""The hot loop: building the dense part of a histogram from a node's rows.
 
-While building, a cell is updated by one add. At full precision it is a vector of 256 bits. At low
-precision it is one *word*, which holds all three sums, and is added in about half the time:
+For one slab at a time (`layout.py`), each row adds its gradient pair to one *accumulator* of each
+group, by a single instruction. At full precision an accumulator is a *vector* of four int64. At low
+precision it is one *word*, which holds all three sums and is added in about half the time:
 
     gradient (25 bits, signed) | hessian (25 bits, signed) | count (14 bits)
 
-The words are emptied into the histogram before any could overflow, so the sums are exact.
+The words are flushed into the histogram before any could overflow, so the sums are exact.
+
+In the kernels, `slab` is (all rows, groups), `pairs` is (all rows, 2), `rows` lists the node's rows
+and `wanted` the slab's groups to build. Row j of `sums` has the accumulators of group `wanted[j]`.
 """
 
 from typing import NamedTuple
@@ -16,272 +20,254 @@ from numba import int64, uint64
 from spark_hist_boost.compiled import add_lanes, helper, never_inline, prefetch, unrolled_adds
 from spark_hist_boost.steps import Step, bind
 from spark_hist_boost.trees.hist.batch import BUILDS, Batch
-from spark_hist_boost.trees.hist.gain import NOTHING, Sums, plus
+from spark_hist_boost.trees.hist.gain import EMPTY, Sums, plus_bin
 from spark_hist_boost.trees.hist.histogram import COUNT, GRADIENT, HESSIAN, Histograms
-from spark_hist_boost.trees.hist.layout import SLAB, Packing, first_from
+from spark_hist_boost.trees.hist.layout import SLAB, Packing, lower_bound
 from spark_hist_boost.trees.hist.partition import START, STOP, TREE, NodeRows
 
 _LANES = 4  # of a vector
-_STRIDE = 258  # cells from one byte-sized group to the next; 256 would crowd a few cache sets
+_STRIDE = 258  # accumulators from one byte-sized group to the next; 256 would crowd some cache sets
 _AHEAD = 48  # rows to prefetch
 
 _COUNT_BITS, _SUM_BITS = 14, 25
-_MOST_ROWS, _MOST_SUM = 2**_COUNT_BITS - 1, 2 ** (_SUM_BITS - 1) - 1
+_MAX_ROWS, _MAX_SUM = 2**_COUNT_BITS - 1, 2 ** (_SUM_BITS - 1) - 1
 
 _add_to_first_groups = unrolled_adds(SLAB, _STRIDE)
 
-
-def aligned_zeros(words: int) -> np.ndarray:
-    """int64. A cell that lies across two cache lines is slower by half."""
-    spare = np.zeros(words + 8, np.int64)
-    start = -spare.ctypes.data % 64 // 8
-    return spare[start : start + words]
+# The rows, the batch, `TreeLayouts.starts`, and the `Histograms.dense` (builds, bins, 3) to fill.
+Work = tuple[NodeRows, Batch, np.ndarray, np.ndarray]
 
 
-Work = tuple[NodeRows, Batch, np.ndarray, np.ndarray]  # and the trees' starts, and the histograms
-
-
-class DenseRows(NamedTuple):
-    """The bins of each row, and room to sum them in."""
-
-    slabs: np.ndarray
+class _DenseRows(NamedTuple):
+    slabs: np.ndarray  # (slabs, rows, groups)
     packing: Packing
-    first_place: int  # of its columns, in a tree's layout
-    cells: np.ndarray  # zeros between uses
-    places: np.ndarray
+    first_column: int  # where the slabs' columns begin in a tree's layout
+    sums: np.ndarray  # int64 (SLAB, stride * lanes); all zeros between uses
+    wanted: np.ndarray  # uint64 (SLAB,): scratch
 
 
 def building_step(
-    slabs: np.ndarray,
-    packing: Packing,
-    first_place: int,
-    work: Work,
-    *,
-    in_words: bool,
+    slabs: np.ndarray, packing: Packing, first_column: int, work: Work, *, in_words: bool
 ) -> Step:
-    """Columns that have no room in a tree's layout are not built.
+    """Return the step that builds the sampled columns' bins for each of a batch's builds.
 
-    Words give the same sums, but are fast only if most pairs are small.
+    Words give the same sums as vectors, but are fast only if most gradient pairs are small.
     """
     build, lanes = (_build_in_words, 1) if in_words else (_build_in_vectors, _LANES)
     stride = max(_STRIDE, int(packing.sizes.max(initial=0)) + 2)
-    cells = aligned_zeros(SLAB * stride * lanes).reshape(SLAB, -1)
-    dense = DenseRows(slabs, packing, first_place, cells, np.empty(SLAB, np.uint64))
+    sums = aligned_zeros(SLAB * stride * lanes).reshape(SLAB, -1)
+    dense = _DenseRows(slabs, packing, first_column, sums, np.empty(SLAB, np.uint64))
     return bind(build, dense, *work)
 
 
+def aligned_zeros(words: int) -> np.ndarray:
+    """Return int64 zeros that start a cache line. A vector across two lines is slower by half."""
+    padded = np.zeros(words + 8, np.int64)
+    start = -padded.ctypes.data % 64 // 8
+    return padded[start : start + words]
+
+
 @helper
-def sum_totals(rows: NodeRows, batch: Batch, starts: np.ndarray, out: Histograms) -> None:
-    """From the first dense column, once that is built. Without one, from the rows."""
+def sum_totals(nodes: NodeRows, batch: Batch, all_starts: np.ndarray, out: Histograms) -> None:
+    """Fill `out.totals` from the first dense column, once it is built, or else from the rows."""
     for build in range(batch.sizes[BUILDS]):
-        record, total = rows.records[batch.builds[build, 0]], NOTHING
-        tree, own = record[TREE], starts[record[TREE]]
-        if own[-1]:
-            for cell in range(own[first_from(own, 1)]):
-                total = plus(total, out.dense[build], cell)
+        record, total = nodes.records[batch.builds[build, 0]], EMPTY
+        tree, starts = record[TREE], all_starts[record[TREE]]
+        if starts[-1]:
+            for index in range(starts[lower_bound(starts, 1)]):
+                total = plus_bin(total, out.dense[build], index)
         else:
-            for row in rows.order[tree, record[START] : record[STOP]]:
-                pair = rows.gradient_pairs[tree, row]
+            for row in nodes.order[tree, record[START] : record[STOP]]:
+                pair = nodes.gradient_pairs[tree, row]
                 total = total[0] + pair[0], total[1] + pair[1], total[2] + 1
         out.totals[build, GRADIENT], out.totals[build, HESSIAN], out.totals[build, COUNT] = total
 
 
 @helper
-def _list_wanted(
-    first: int,
-    width: int,
-    members: np.ndarray,
-    bounds: np.ndarray,
-    starts: np.ndarray,
-    places: np.ndarray,
-) -> int:
-    """The places in a slab, whose groups start at `first`, of those that have a column to build."""
-    count = 0
-    for group in range(first, min(first + width, len(bounds) - 1)):
-        room = 0
-        for column in members[bounds[group] : bounds[group + 1]]:
-            room += starts[column + 1] - starts[column]
-        places[count] = group - first
-        count += room > 0
-    return count
-
-
-@helper
-def _row_at(slab: np.ndarray, rows: np.ndarray, gradient_pairs: np.ndarray, place: int) -> int:
-    ahead, width = uint64(rows[uint64(min(place + _AHEAD, len(rows) - 1))]), uint64(slab.shape[1])
-    prefetch(slab, ahead * width)
-    prefetch(slab, ahead * width + width - uint64(1))
-    prefetch(gradient_pairs, ahead * uint64(2))
-    return uint64(rows[uint64(place)])
-
-
-@helper
-def _pair_of(gradient_pairs: np.ndarray, row: int) -> tuple[int, int]:
-    return int64(gradient_pairs.flat[row + row]), int64(gradient_pairs.flat[row + row + uint64(1)])
-
-
-@helper
-def _is_plain(places: np.ndarray, cells: np.ndarray, lanes: int) -> bool:
-    return cells.shape[1] == _STRIDE * lanes and int64(places[len(places) - 1]) + 1 == len(places)
-
-
-@helper
-def _add_row(
-    values: np.ndarray, places: np.ndarray, plain: bool, cells: np.ndarray, lanes: tuple
-) -> None:
-    if plain:
-        _add_to_first_groups(cells, values, len(places), lanes)
-    else:
-        for j in range(uint64(len(places))):
-            cell = uint64(values[places[j]]) * uint64(len(lanes))
-            add_lanes(cells, j * uint64(cells.shape[1]) + cell, lanes)
-
-
-@helper
-def _margin(cells: np.ndarray, lanes: int, factor: int, digits: int, digit: int) -> int:
-    """The sum of a group's cells in which the column that is worth `factor` has this digit."""
-    total, higher = 0, digit * factor * lanes
-    while higher < len(cells):
-        for lower in range(factor):
-            total += cells[uint64(higher + lower * lanes)]
-        higher += factor * digits * lanes
-    return total
-
-
-@helper
-def _clear(cells: np.ndarray) -> None:
-    for word in range(uint64(len(cells))):
-        cells[word] = 0
-
-
-@helper
 def _build_in_vectors(
-    dense: DenseRows, nodes: NodeRows, batch: Batch, all_starts: np.ndarray, built: np.ndarray
+    dense: _DenseRows, nodes: NodeRows, batch: Batch, all_starts: np.ndarray, built: np.ndarray
 ) -> None:
-    (members, bounds, factors, sizes), cells, spare = dense.packing, dense.cells, dense.places
+    (members, bounds, factors, sizes), sums = dense.packing, dense.sums
     for build in range(batch.sizes[BUILDS]):
         record, out = nodes.records[batch.builds[build, 0]], built[build]
-        rows = nodes.order[record[TREE], record[START] : record[STOP]]
-        gradient_pairs, starts = (
-            nodes.gradient_pairs[record[TREE]],
-            all_starts[record[TREE], dense.first_place :],
-        )
+        tree = record[TREE]
+        rows = nodes.order[tree, record[START] : record[STOP]]
+        pairs, starts = nodes.gradient_pairs[tree], all_starts[tree, dense.first_column :]
         for number in range(len(dense.slabs)):
             slab, first = dense.slabs[number], number * dense.slabs.shape[2]
-            places = spare[: _list_wanted(first, slab.shape[1], members, bounds, starts, spare)]
-            if len(places):
-                _add_vectors(slab, rows, gradient_pairs, places, cells)
-            for j in range(len(places)):
-                group = first + int64(places[j])
-                own = cells[j, : sizes[group] * _LANES]
+            wanted = dense.wanted[: _list_wanted(dense, first, starts)]
+            if len(wanted):
+                _add_vectors(slab, rows, pairs, wanted, sums)
+            for j in range(len(wanted)):
+                group = first + int64(wanted[j])
+                vectors = sums[j, : sizes[group] * _LANES]
                 for column in members[bounds[group] : bounds[group + 1]]:
-                    _write_vectors(own, factors[column], out[starts[column] : starts[column + 1]])
-                _clear(own)
+                    bins = out[starts[column] : starts[column + 1]]
+                    _flush_vectors(vectors, factors[column], bins)
+                _clear(vectors)
 
 
 @helper
 def _add_vectors(
-    slab: np.ndarray,
-    rows: np.ndarray,
-    gradient_pairs: np.ndarray,
-    places: np.ndarray,
-    cells: np.ndarray,
+    slab: np.ndarray, rows: np.ndarray, pairs: np.ndarray, wanted: np.ndarray, sums: np.ndarray
 ) -> None:
     never_inline()
-    plain = _is_plain(places, cells, _LANES)
-    for place in range(len(rows)):
-        row = _row_at(slab, rows, gradient_pairs, place)
-        _add_row(slab[row], places, plain, cells, (*_pair_of(gradient_pairs, row), 1, 0))
+    unrolled = _can_unroll(wanted, sums, _LANES)
+    for i in range(len(rows)):
+        row = _prefetched_row(slab, rows, pairs, i)
+        _add_row(slab[row], wanted, unrolled, sums, (*_pair_of(pairs, row), 1, 0))
 
 
 @helper
-def _write_vectors(cells: np.ndarray, factor: int, out: np.ndarray) -> None:
-    alone = len(out) * _LANES == len(cells)
+def _flush_vectors(vectors: np.ndarray, factor: int, out: np.ndarray) -> None:
+    """Write one column's bins (n, 3) from its group's vectors."""
+    alone = len(out) * _LANES == len(vectors)
     for digit in range(len(out)):
         for lane in range(3):
             if alone:
-                out[digit, lane] = cells[uint64(digit * _LANES + lane)]
+                out[digit, lane] = vectors[uint64(digit * _LANES + lane)]
             else:
-                out[digit, lane] = _margin(cells[lane:], _LANES, factor, len(out), digit)
+                out[digit, lane] = _marginal(vectors[lane:], _LANES, factor, len(out), digit)
 
 
 @helper
 def _build_in_words(
-    dense: DenseRows, nodes: NodeRows, batch: Batch, all_starts: np.ndarray, built: np.ndarray
+    dense: _DenseRows, nodes: NodeRows, batch: Batch, all_starts: np.ndarray, built: np.ndarray
 ) -> None:
-    (members, bounds, factors, sizes), cells, spare = dense.packing, dense.cells, dense.places
+    (members, bounds, factors, sizes), sums = dense.packing, dense.sums
     for build in range(batch.sizes[BUILDS]):
         record, out = nodes.records[batch.builds[build, 0]], built[build]
-        gradient_pairs, starts = (
-            nodes.gradient_pairs[record[TREE]],
-            all_starts[record[TREE], dense.first_place :],
-        )
+        tree = record[TREE]
+        pairs, starts = nodes.gradient_pairs[tree], all_starts[tree, dense.first_column :]
         for number in range(len(dense.slabs)):
             slab, first = dense.slabs[number], number * dense.slabs.shape[2]
-            places = spare[: _list_wanted(first, slab.shape[1], members, bounds, starts, spare)]
-            rows = nodes.order[record[TREE], record[START] : record[STOP]]
-            kept = 0  # it masks what `out` held before
-            while len(places) and (len(rows) or not kept):
-                taken, is_lone = _add_words(slab, rows[:_MOST_ROWS], gradient_pairs, places, cells)
-                lone = _pair_of(gradient_pairs, uint64(rows[0])) if is_lone else (0, 0)
-                for j in range(len(places)):
-                    group = first + int64(places[j])
-                    own = cells[j, : sizes[group]]
+            wanted = dense.wanted[: _list_wanted(dense, first, starts)]
+            rows = nodes.order[tree, record[START] : record[STOP]]
+            keep = 0  # The first flush overwrites `out`, so it runs even without rows.
+            while len(wanted) and (len(rows) or not keep):
+                taken, is_outsize = _add_words(slab, rows[:_MAX_ROWS], pairs, wanted, sums)
+                outsize = _pair_of(pairs, uint64(rows[0])) if is_outsize else (0, 0)
+                for j in range(len(wanted)):
+                    group = first + int64(wanted[j])
+                    words = sums[j, : sizes[group]]
                     for column in members[bounds[group] : bounds[group + 1]]:
                         bins = out[starts[column] : starts[column + 1]]
-                        _empty_words(own, factors[column], lone, kept, bins)
-                    _clear(own)
-                rows, kept = rows[taken:], -1
+                        _flush_words(words, factors[column], outsize, keep, bins)
+                    _clear(words)
+                rows, keep = rows[taken:], -1
 
 
 @helper
 def _add_words(
-    slab: np.ndarray,
-    rows: np.ndarray,
-    gradient_pairs: np.ndarray,
-    places: np.ndarray,
-    cells: np.ndarray,
+    slab: np.ndarray, rows: np.ndarray, pairs: np.ndarray, wanted: np.ndarray, sums: np.ndarray
 ) -> tuple[int, bool]:
-    """Returns how many rows fitted. A first row that is too large is *lone*: it is only counted."""
+    """Add rows while no word can overflow. Return how many, and whether the first was *outsize*.
+
+    An outsize row's pair fits no word, so the row is only counted, and the flush adds its pair.
+    """
     never_inline()
-    plain, gradient_room, hessian_room = _is_plain(places, cells, 1), _MOST_SUM, _MOST_SUM
-    for place in range(len(rows)):
-        row = _row_at(slab, rows, gradient_pairs, place)
-        gradient, hessian = _pair_of(gradient_pairs, row)
+    unrolled, gradient_room, hessian_room = _can_unroll(wanted, sums, 1), _MAX_SUM, _MAX_SUM
+    for i in range(len(rows)):
+        row = _prefetched_row(slab, rows, pairs, i)
+        gradient, hessian = _pair_of(pairs, row)
         gradient_room, hessian_room = gradient_room - abs(gradient), hessian_room - abs(hessian)
         if gradient_room | hessian_room < 0:
-            if place == 0:
-                _add_row(slab[row], places, False, cells, (1,))
-            return max(place, 1), place == 0
+            if i == 0:
+                _add_row(slab[row], wanted, False, sums, (1,))
+            return max(i, 1), i == 0
         word = ((gradient << _SUM_BITS) + hessian << _COUNT_BITS) + 1
-        _add_row(slab[row], places, plain, cells, (word,))
+        _add_row(slab[row], wanted, unrolled, sums, (word,))
     return len(rows), False
 
 
 @helper
-def _empty_words(
-    cells: np.ndarray, factor: int, lone: tuple[int, int], kept: int, out: np.ndarray
+def _flush_words(
+    words: np.ndarray, factor: int, outsize: tuple[int, int], keep: int, out: np.ndarray
 ) -> None:
-    alone = len(out) == len(cells)
-    if alone and not (lone[0] or lone[1]):
+    """Add a group's words to one column's bins (n, 3). `keep` is -1, or 0 to overwrite those."""
+    alone = len(out) == len(words)
+    if alone and not (outsize[0] or outsize[1]):
         flat, three = out.flat, uint64(3)
-        for digit in range(uint64(len(out))):  # on vectors
-            gradient, hessian, count = _unpacked(cells[digit])
+        for digit in range(uint64(len(out))):  # This loop is vectorised.
+            gradient, hessian, count = _unpacked(words[digit])
             first = digit * three
-            flat[first] = (flat[first] & kept) + gradient
-            flat[first + uint64(1)] = (flat[first + uint64(1)] & kept) + hessian
-            flat[first + uint64(2)] = (flat[first + uint64(2)] & kept) + count
+            flat[first] = (flat[first] & keep) + gradient
+            flat[first + uint64(1)] = (flat[first + uint64(1)] & keep) + hessian
+            flat[first + uint64(2)] = (flat[first + uint64(2)] & keep) + count
         return
     for digit in range(len(out)):
-        word = cells[digit] if alone else _margin(cells, 1, factor, len(out), digit)
+        word = words[digit] if alone else _marginal(words, 1, factor, len(out), digit)
         gradient, hessian, count = _unpacked(word)
-        out[digit, GRADIENT] = (out[digit, GRADIENT] & kept) + gradient + count * lone[0]
-        out[digit, HESSIAN] = (out[digit, HESSIAN] & kept) + hessian + count * lone[1]
-        out[digit, COUNT] = (out[digit, COUNT] & kept) + count
+        out[digit, GRADIENT] = (out[digit, GRADIENT] & keep) + gradient + count * outsize[0]
+        out[digit, HESSIAN] = (out[digit, HESSIAN] & keep) + hessian + count * outsize[1]
+        out[digit, COUNT] = (out[digit, COUNT] & keep) + count
 
 
 @helper
 def _unpacked(word: int) -> Sums:
     both = word >> _COUNT_BITS
-    gradient = both + _MOST_SUM + 1 >> _SUM_BITS  # a negative hessian has borrowed from it
-    return gradient, both - (gradient << _SUM_BITS), word & _MOST_ROWS
+    gradient = both + _MAX_SUM + 1 >> _SUM_BITS  # A negative hessian has borrowed from it.
+    return gradient, both - (gradient << _SUM_BITS), word & _MAX_ROWS
+
+
+@helper
+def _list_wanted(dense: _DenseRows, first: int, starts: np.ndarray) -> int:
+    """Fill `dense.wanted` for the slab that starts at group `first`, and return its length."""
+    members, bounds, count = dense.packing.members, dense.packing.bounds, 0
+    for group in range(first, min(first + dense.slabs.shape[2], len(bounds) - 1)):
+        sampled_bins = 0
+        for column in members[bounds[group] : bounds[group + 1]]:
+            sampled_bins += starts[column + 1] - starts[column]
+        dense.wanted[count] = group - first
+        count += sampled_bins > 0
+    return count
+
+
+@helper
+def _prefetched_row(slab: np.ndarray, rows: np.ndarray, pairs: np.ndarray, i: int) -> int:
+    """Return `rows[i]`, and start loading the bins and the pair of a row further on."""
+    ahead, width = uint64(rows[uint64(min(i + _AHEAD, len(rows) - 1))]), uint64(slab.shape[1])
+    prefetch(slab, ahead * width)
+    prefetch(slab, ahead * width + width - uint64(1))
+    prefetch(pairs, ahead * uint64(2))
+    return uint64(rows[uint64(i)])
+
+
+@helper
+def _pair_of(pairs: np.ndarray, row: int) -> tuple[int, int]:
+    return int64(pairs.flat[row + row]), int64(pairs.flat[row + row + uint64(1)])
+
+
+@helper
+def _can_unroll(wanted: np.ndarray, sums: np.ndarray, lanes: int) -> bool:
+    """Say whether the wanted groups are the slab's first ones, and each fits a byte."""
+    return sums.shape[1] == _STRIDE * lanes and int64(wanted[len(wanted) - 1]) + 1 == len(wanted)
+
+
+@helper
+def _add_row(
+    values: np.ndarray, wanted: np.ndarray, unrolled: bool, sums: np.ndarray, lanes: tuple
+) -> None:
+    if unrolled:
+        _add_to_first_groups(sums, values, len(wanted), lanes)
+    else:
+        for j in range(uint64(len(wanted))):
+            offset = uint64(values[wanted[j]]) * uint64(len(lanes))
+            add_lanes(sums, j * uint64(sums.shape[1]) + offset, lanes)
+
+
+@helper
+def _marginal(sums: np.ndarray, lanes: int, factor: int, digits: int, digit: int) -> int:
+    """Sum a group's accumulators in which the column with the place value `factor` is `digit`."""
+    total, higher = 0, digit * factor * lanes
+    while higher < len(sums):
+        for lower in range(factor):
+            total += sums[uint64(higher + lower * lanes)]
+        higher += factor * digits * lanes
+    return total
+
+
+@helper
+def _clear(sums: np.ndarray) -> None:
+    for word in range(uint64(len(sums))):
+        sums[word] = 0

@@ -1,8 +1,8 @@
-"""Data-parallel training: a shard has all columns of some rows, and their histograms are summed.
+"""The data-parallel learner: a shard has all columns of some rows, and histograms are summed.
 
-Among linked workers, each sums and searches its own share of the columns, and they then take the
-best of their splits. Within a host that is two barriers a batch, and no Python. Otherwise the
-driver gets the sums, and searches them by the same steps.
+Linked workers each sum and search their own share of the columns, and then take the best of their
+splits (`DataParallel`). Within a host that takes two barriers a batch, and no Python. If they are
+not linked, the driver gets the sums and searches them by the same steps (`SumOnDriver`).
 """
 
 from collections.abc import Iterable
@@ -16,44 +16,34 @@ from spark_hist_boost.collective.roles import Store
 from spark_hist_boost.compiled import helper
 from spark_hist_boost.data.blocks import ArrayBlock, concatenate, needs_ordering, row_order
 from spark_hist_boost.steps import Step, bind
-from spark_hist_boost.trees.hist.batch import (
-    BUILDS,
-    SEARCHES,
-    Batch,
-    Splits,
-    better_splits,
-    for_one_worker,
-)
+from spark_hist_boost.trees.hist.batch import BUILDS, SEARCHES, Batch, BestSplits, better_splits
 from spark_hist_boost.trees.hist.gain import SplitParams
 from spark_hist_boost.trees.hist.histogram import Histograms, add_histograms
-from spark_hist_boost.trees.hist.layout import Share
+from spark_hist_boost.trees.hist.layout import WHOLE, Share
 from spark_hist_boost.trees.hist.pool import add_bins
-from spark_hist_boost.trees.hist.splitting import Searcher
+from spark_hist_boost.trees.hist.splitting import Splitter
 from spark_hist_boost.trees.train.booster import Shards, SplitFinder
 from spark_hist_boost.trees.train.grower import Grower
 from spark_hist_boost.trees.train.problem import Problem
-from spark_hist_boost.trees.train.shard import CpuShard, TreeShard, lay_out_columns, lay_out_state
+from spark_hist_boost.trees.train.shard import TreeShard, lay_out_columns, lay_out_state
+
+
+def lay_out(problem: Problem, blocks: Iterable[ArrayBlock], store: Store) -> None:
+    """Store a shard of rows."""
+    block = joined_rows(problem, blocks)
+    lay_out_columns(problem.layout, block, store)
+    lay_out_state(problem, block.by_row, store)  # Coming last, this reuses the bins' memory.
 
 
 def joined_rows(problem: Problem, blocks: Iterable[ArrayBlock]) -> ArrayBlock:
+    """Return a shard's blocks as one, in the order that queries and validation rows need."""
     block = concatenate(blocks, problem.empty_block)
     return block.take(row_order(block.by_row)) if needs_ordering(block.by_row) else block
 
 
-def lay_out(problem: Problem, blocks: Iterable[ArrayBlock], store: Store) -> None:
-    block = joined_rows(problem, blocks)
-    lay_out_columns(problem.layout, block, store)
-    lay_out_state(problem, block.by_row, store)  # last, to reuse the memory that the bins had
-
-
-class DataShard(CpuShard):
-    grows_without_python = True
-
-    def __init__(self, problem: Problem, store: Store) -> None:
-        super().__init__(problem, store, problem.layout)
-
-
 class DataParallel(SplitFinder):
+    """One linked worker's part. The histograms and splits lie in memory that its host shares."""
+
     def __init__(
         self,
         problem: Problem,
@@ -62,73 +52,78 @@ class DataParallel(SplitFinder):
         shard: TreeShard,
         communicator: Communicator,
     ) -> None:
-        layout, team, capacity = problem.layout, communicator.team, grower.pace.capacity
-        self._layout, self._grower, self._communicator = layout, grower, communicator
-        self._shards, self._shard = shards, shard
+        super().__init__(problem, grower, shards)
+        self._shard, self._communicator = shard, communicator
         self._split_rows = shard.splitting_step(grower.splits)
-        sizes = capacity, layout.dense_bins, layout.sparse_cells
-        self._built = Histograms.stacked(communicator.shared, *sizes)
-        self.best = Splits.stacked(communicator.shared, capacity, layout.mask_bytes)
-        # A host outside the core has no share. With several, the leader has each host's sums.
-        parts = communicator.network.core * team.size
-        first = team.host * team.size + team.rank
+        layout, batch, team = problem.layout, grower.batch, communicator.team
+        capacity, shared = grower.cost_model.capacity, communicator.shared
+        self._built = Histograms.stacked(capacity, layout.dense_bins, layout.sparse_cells, shared)
+        self.best = BestSplits.stacked(capacity, layout.mask_bytes, shared)
+        # Each worker of the network's core has one share of the columns, and the others have none.
+        parts, first = communicator.network.core * team.size, team.host * team.size + team.rank
         share = Share(min(first, parts), min(first + 1, parts), parts)
-        summed = self._built.of(slice(None if team.hosts == 1 else 1))
-        own = shard.layouts, grower.batch, summed, self.best.of(team.rank)
-        self._searcher = Searcher(layout, *own, (grower.held, grower.pool_bytes), share)
+        # With several hosts, all sums are in the leader's histograms before the pool reads them.
+        built = self._built if team.hosts == 1 else self._built.of(slice(1))
+        best = self.best.of(team.rank)
+        self._splitter = Splitter(
+            layout, shard.layouts, batch, built, best, grower.held, grower.pool_bytes, share
+        )
 
-    def begin(self, opening: Message | None) -> None:
-        if opening is None:  # the steps ask no questions, so the gradients must be right by now
+    def begin(self, result: Message | None) -> None:
+        if result is None:  # The steps send no request, so an empty one updates the gradients.
             self._shards.ask({})
-        self._searcher.redraw(self._grower.sampler.draws)
+        self._splitter.resample(self._grower.sampler.tree_samples)
 
     def end(self) -> None:
-        self._split_rows()  # for the last splits, whose children need no search
+        self._split_rows()  # No batch follows the last splits, whose children need no search.
 
     def steps(self, params: SplitParams, scale: np.ndarray) -> list[Step]:
-        communicator, batch, searcher = self._communicator, self._grower.batch, self._searcher
+        communicator, batch, splitter = self._communicator, self._grower.batch, self._splitter
         team, barrier = communicator.team, communicator.barrier
-        building = [
-            self._split_rows,
-            *self._shard.building_steps(batch, self._built.of(team.rank), scale),
-            *barrier,
-        ]
-        searching = [*searcher.summing_steps(), *searcher.searching_steps(params), *barrier]
+        building = self._shard.building_steps(batch, self._built.of(team.rank), scale)
+        steps = [self._split_rows, *building, *barrier]
         if team.hosts > 1:
-            building += [bind(_add_to_leader, batch, self._built.dense, team.rank), *barrier]
-            building += communicator.on_leader(self._sum_between_hosts)
-            searching += communicator.on_leader(self._choose_between_hosts)
-        return building + searching
+            steps += [bind(_add_to_leader, batch, self._built.dense, team.rank), *barrier]
+            steps += communicator.on_leader(self._reduce_scatter_histograms)
+        steps += [*splitter.summing_steps(), *splitter.searching_steps(params), *barrier]
+        if team.hosts > 1:
+            steps += communicator.on_leader(self._allreduce_splits)
+        return steps
 
-    def _sum_between_hosts(self) -> None:
-        """Leaves the sums of this host's share in the leader's histograms."""
-        network, layout, batch = self._communicator.network, self._layout, self._grower.batch
-        trees, own = batch.builds[: batch.sizes[BUILDS], 1], self._built.of(0)
-        no_bins, cells = np.zeros((len(trees), 2), int), (0, len(layout)) * layout.has_sparse
-        workers = map(self._built.of, range(self._communicator.team.size))
-        own.load(reduce(add_histograms, (each.packed(no_bins, cells) for each in workers)), no_bins)
+    def _reduce_scatter_histograms(self) -> None:
+        """Leave all hosts' sums of this host's share in the leader's histograms."""
+        network, layout = self._communicator.network, self._problem.layout
+        batch = self._grower.batch
+        trees, ours = batch.builds[: batch.sizes[BUILDS], 1], self._built.of(0)
+        # The host's dense bins are summed already. This adds up its totals and its cells.
+        no_bins, all_cells = np.zeros((len(trees), 2), int), layout.sparse_share(WHOLE)
+        ranks = range(self._communicator.team.size)
+        parts = (self._built.of(rank).packed(no_bins, all_cells) for rank in ranks)
+        ours.load(reduce(add_histograms, parts), no_bins)
 
-        def place(first: int, stop: int) -> tuple[np.ndarray, tuple[int, ...]]:
-            share = Share(first, stop, network.core)
-            columns = layout.sparse_share(share) * layout.has_sparse
-            return self._searcher.layouts.spans(share, trees), columns
+        def spans(first: int, stop: int) -> np.ndarray:
+            return self._splitter.layouts.spans(Share(first, stop, network.core), trees)
+
+        def part(first: int, stop: int) -> Message:
+            cells = layout.sparse_share(Share(first, stop, network.core))
+            return ours.packed(spans(first, stop), cells)
 
         def add(first: int, stop: int, theirs: Message) -> None:
-            spans, columns = place(first, stop)
-            own.load(add_histograms(own.packed(spans, columns), theirs), spans)
+            ours.load(add_histograms(part(first, stop), theirs), spans(first, stop))
 
-        network.reduce_scatter(lambda *shares: own.packed(*place(*shares)), add)
+        network.reduce_scatter(part, add)
 
-    def _choose_between_hosts(self) -> None:
+    def _allreduce_splits(self) -> None:
+        """Leave the best of all hosts' splits in place of the leader's."""
         count, network = int(self._grower.batch.sizes[SEARCHES]), self._communicator.network
-        workers = map(self.best.of, range(self._communicator.team.size))
-        ours = reduce(better_splits, (each.packed(count) for each in workers))
+        ranks = range(self._communicator.team.size)
+        ours = reduce(better_splits, (self.best.of(rank).packed(count) for rank in ranks))
         self.best.of(0).load(network.allreduce(ours, better_splits), count)
 
 
 @helper
 def _add_to_leader(batch: Batch, dense: np.ndarray, rank: int) -> None:
-    """Each of a host's workers adds up its own slice of the bins."""
+    """Sum `dense` (workers, builds, bins, 3) into worker 0's. Each rank adds a slice of bins."""
     workers, bins = dense.shape[0], dense.shape[2]
     first, stop = bins * rank // workers, bins * (rank + 1) // workers
     for build in range(batch.sizes[BUILDS]):
@@ -137,38 +132,33 @@ def _add_to_leader(batch: Batch, dense: np.ndarray, rank: int) -> None:
 
 
 class SumOnDriver(SplitFinder):
-    """The roots' histograms come with the opening, which saves a round."""
+    """The driver's part where workers are not linked: it asks for a batch's summed histograms."""
 
     def __init__(self, problem: Problem, grower: Grower, shards: Shards) -> None:
-        layout, capacity = problem.layout, grower.pace.capacity
-        self._grower, self._shards, self._trees = grower, shards, np.arange(problem.outputs)
-        built = Histograms.stacked(for_one_worker, capacity, layout.dense_bins, layout.sparse_cells)
-        self.best = Splits.stacked(for_one_worker, capacity, layout.mask_bytes)
-        own = layout.of_trees(problem.outputs), grower.batch, built, self.best.of(0)
-        self._searcher = Searcher(layout, *own, (grower.held, grower.pool_bytes))
+        super().__init__(problem, grower, shards)
+        layout, layouts = problem.layout, problem.layout.of_trees(problem.outputs)
+        built = Histograms.stacked(len(grower.batch.builds), layout.dense_bins, layout.sparse_cells)
+        best, held, pool_bytes = self.best.of(0), grower.held, grower.pool_bytes
+        self._splitter = Splitter(layout, layouts, grower.batch, built, best, held, pool_bytes)
         self._built = built.of(0)
-        self._roots: Message | None = None
+        self._roots: Message | None = None  # their histograms, if those came with the gradients
 
-    def opening_questions(self) -> Message:
-        pace = self._grower.pace
-        size = len(self._trees) * (pace.dense_bytes + pace.sparse_bytes)
-        fits = len(self._trees) == 1 or (
-            len(self._trees) < pace.capacity and size < pace.batch_bytes
-        )
-        return {"builds": np.column_stack([self._trees] * 2)} if fits else {}
+    def root_request(self) -> Message:
+        costs, trees = self._grower.cost_model, self._problem.outputs
+        size = trees * (costs.dense_bytes + costs.sparse_bytes)
+        is_one_batch = trees == 1 or (trees < costs.capacity and size < costs.batch_bytes)
+        return {"builds": np.array([[root, root] for root in range(trees)])} if is_one_batch else {}
 
-    def begin(self, opening: Message | None) -> None:
-        self._roots = opening if opening and "totals" in opening else None
-        self._searcher.redraw(self._grower.sampler.draws)
+    def begin(self, result: Message | None) -> None:
+        self._roots = result if result and "totals" in result else None
+        self._splitter.resample(self._grower.sampler.tree_samples)
 
     def steps(self, params: SplitParams, scale: np.ndarray) -> list[Step]:
-        return [
-            self._fetch,
-            *self._searcher.summing_steps(),
-            *self._searcher.searching_steps(params),
-        ]
+        summing, searching = self._splitter.summing_steps(), self._splitter.searching_steps(params)
+        return [self._fetch_histograms, *summing, *searching]
 
-    def _fetch(self) -> None:
+    def _fetch_histograms(self) -> None:
         builds = self._grower.batch.packed()["builds"]
-        sums, self._roots = self._roots or self._shards.ask({"builds": builds}), None
-        self._built.load(sums, self._searcher.layouts.spans(Share(), builds[:, 1]))
+        sums = self._roots or self._shards.ask({"builds": builds})
+        self._roots = None
+        self._built.load(sums, self._splitter.layouts.spans(WHOLE, builds[:, 1]))

@@ -1,58 +1,72 @@
-"""A shard that searches its own histograms, as under voting and the column learner."""
+"""A shard that searches its own histograms, as under voting and the column learner.
+
+It has a histogram pool of its own, but the grower plans the batches and decides what the pool
+holds. `batch_request` carries both to the shard.
+"""
 
 import numpy as np
 
 from spark_hist_boost.collective.message import Message
 from spark_hist_boost.steps import Step
-from spark_hist_boost.trees.hist.batch import Batch, Splits, for_one_worker
+from spark_hist_boost.trees.hist.batch import Batch, BestSplits
 from spark_hist_boost.trees.hist.gain import SplitParams
-from spark_hist_boost.trees.hist.splitting import Searcher
+from spark_hist_boost.trees.hist.splitting import Splitter
 from spark_hist_boost.trees.train.grower import Grower
 from spark_hist_boost.trees.train.protocol import Request
 from spark_hist_boost.trees.train.shard import CpuShard
 
-SEARCHING = "room"  # in a question: the batch's capacity, and the bytes of the shard's pool
 
-
-def search_question(grower: Grower) -> Message:
-    room = np.array([grower.pace.capacity, grower.pool_bytes])
-    nodes = len(grower.sampler.draws) + 2 * grower.splits.span[1]
-    return grower.batch.packed() | {SEARCHING: room, "held": np.flatnonzero(grower.held[:nodes])}
+def batch_request(grower: Grower) -> Message:
+    """Return what to ask a `SearchingShard` so that it searches the grower's batch."""
+    room = np.array([grower.cost_model.capacity, grower.pool_bytes])
+    held = np.flatnonzero(grower.held[: len(grower.nodes)])
+    return grower.batch.packed() | {"room": room, "held": held}
 
 
 class SearchingShard(CpuShard):
-    _ranks = 1  # how many of each node's best columns are wanted
-    _searcher: Searcher | None = None
-    _bound: tuple[bytes, list[Step], list[Step]] = b"", [], []  # for the last scale
+    """Builds and searches a requested batch. Its subclasses decide what to answer."""
+
+    grows_without_python = False
+    _splitter: Splitter | None = None
+    _bound_scale = b""  # the scale that `_summing` and `_searching` are bound to
+    _summing: list[Step]
+    _searching: list[Step]
+
+    def _top_k(self) -> int:
+        """Return how many of each node's best columns the search is to rank."""
+        return 1
 
     def _split_params(self, scale: np.ndarray) -> SplitParams:
         return self._problem.split_params(scale)
 
-    def _summed(self, request: Request) -> Searcher:
-        """With the histograms of the request's searches in its pool."""
-        searcher = self._searcher = self._searcher or self._new_searcher(request.asked)
-        searcher.redraw(request.draws)
-        searcher.batch.load(request.asked)
-        searcher.pool.held[:] = 0
-        searcher.pool.held[request.asked["held"]] = 1
-        if self._bound[0] != (key := request.scale.tobytes()):
-            building = self.building_steps(searcher.batch, self._built.of(0), request.scale)
-            searching = searcher.searching_steps(self._split_params(request.scale))
-            self._bound = key, building + searcher.summing_steps(), searching
-        for step in self._bound[1]:
+    def _build(self, request: Request) -> Splitter:
+        """Bring the histograms of the request's searches into the pool, and return its splitter."""
+        splitter = self._splitter = self._splitter or self._new_splitter(request.asked)
+        splitter.resample(request.samples)
+        splitter.batch.load(request.asked)
+        splitter.pool.held[:] = 0
+        splitter.pool.held[request.asked["held"]] = 1
+        if self._bound_scale != request.scale.tobytes():
+            building = self.building_steps(splitter.batch, self._built.of(0), request.scale)
+            self._summing = building + splitter.summing_steps()
+            self._searching = splitter.searching_steps(self._split_params(request.scale))
+            self._bound_scale = request.scale.tobytes()
+        for step in self._summing:
             step()
-        return searcher
+        return splitter
 
-    def _searched(self, request: Request) -> Searcher:
-        searcher = self._summed(request)
-        for step in self._bound[2]:
+    def _search(self, request: Request) -> Splitter:
+        """Build and search the request's batch, and return the splitter that has the results."""
+        splitter = self._build(request)
+        for step in self._searching:
             step()
-        return searcher
+        return splitter
 
-    def _new_searcher(self, asked: Message) -> Searcher:
-        (capacity, pool_bytes), layout = asked[SEARCHING].tolist(), self._layout
-        self._built = self._room_for(capacity)
-        batch = Batch.empty(capacity, asked["draws"].shape[1])
-        best = Splits.stacked(for_one_worker, capacity, layout.mask_bytes).of(0)
-        memory = np.zeros(self._problem.most_nodes, int), pool_bytes
-        return Searcher(layout, self.layouts, batch, self._built, best, memory, ranks=self._ranks)
+    def _new_splitter(self, asked: Message) -> Splitter:
+        capacity, pool_bytes = asked["room"].tolist()
+        layout, layouts, top_k = self._layout, self.layouts, self._top_k()
+        self._built = built = self._histograms(capacity)
+        batch = Batch.empty(capacity, asked["samples"].shape[1])
+        best = BestSplits.stacked(capacity, layout.mask_bytes).of(0)
+        held = np.zeros(self._problem.most_nodes, int)
+        return Splitter(layout, layouts, batch, built, best, held, pool_bytes, top_k=top_k)

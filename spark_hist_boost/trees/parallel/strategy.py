@@ -1,4 +1,8 @@
-"""The recipe that transports ship to workers, and the choice of where the boosting loop runs."""
+"""Which shard and which `SplitFinder` a fit gets, and where its boosting loop runs.
+
+Workers that can reach each other are *linked*: each runs the loop itself (`_BoostingShard`), and a
+round brings the driver a number of outcomes. Otherwise the driver runs it (`booster_on_driver`).
+"""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -24,37 +28,38 @@ from spark_hist_boost.errors import InputError
 from spark_hist_boost.trees.exact.shard import ExactShard
 from spark_hist_boost.trees.hist.histogram import add_histograms
 from spark_hist_boost.trees.parallel import column, data
-from spark_hist_boost.trees.parallel.voting import VOTES, Voting, VotingShard
+from spark_hist_boost.trees.parallel.voting import VOTES, VotingParallel, VotingShard
+from spark_hist_boost.trees.train import protocol
 from spark_hist_boost.trees.train.booster import Booster, Shards, SplitFinder, Start
 from spark_hist_boost.trees.train.grower import Grower
 from spark_hist_boost.trees.train.problem import Problem
-from spark_hist_boost.trees.train.protocol import (
-    OUTCOMES,
-    Outcome,
-    fault_report,
-    merge_reports,
-    raise_fault,
-)
-from spark_hist_boost.trees.train.shard import TreeShard
+from spark_hist_boost.trees.train.protocol import OUTCOMES, Outcome
+from spark_hist_boost.trees.train.shard import CpuShard, TreeShard
 
-COUNT = "count"  # in a request to linked shards: how many outcomes
+COUNT = "count"  # in a request to linked shards: how many outcomes are wanted
 
-_PYTHON_SECONDS = 5e-4  # what a batch costs if it passes through Python, and for each hop by TCP
+_HOP_SECONDS = 5e-4  # what a batch costs for passing through Python, and for each hop by TCP
 _BATCH_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
 class TreeStrategy(ParallelStrategy):
+    """The picklable recipe from which workers make their shards."""
+
     problem: Problem
 
     def lay_out(self, blocks: Iterable, store: Store) -> None:
-        (column if self.problem.settings.by_column else data).lay_out(self.problem, blocks, store)
+        lay_out = column.lay_out if self.problem.settings.by_column else data.lay_out
+        lay_out(self.problem, blocks, store)
 
     def shard(self, store: Store) -> TreeShard:
-        settings = self.problem.settings
-        if settings.by_column:
-            return (ExactShard if settings.exact else column.ColumnShard)(self.problem, store)
-        return (VotingShard if settings.votes else data.DataShard)(self.problem, store)
+        problem = self.problem
+        if problem.settings.exact:
+            return ExactShard(problem, store)
+        if problem.settings.by_column:
+            return column.ColumnShard(problem, store)
+        kind = VotingShard if problem.settings.votes else CpuShard
+        return kind(problem, store, problem.layout)
 
     def sharing(self, workers: int) -> Sharing:
         return Sharing(linked=True)
@@ -65,44 +70,47 @@ class TreeStrategy(ParallelStrategy):
 
     @staticmethod
     def merge(total: Message, other: Message) -> Message:
-        merged = merge_reports(total, other)
-        if column.has_splits(total):
-            return merged | column.elect(total, other)
+        merged = protocol.merge_reports(total, other)
+        if "info" in total:  # Only the column learner's shards answer with split info.
+            return merged | column.merge_splits(total, other)
         if VOTES in total:
             merged[VOTES] = np.concatenate([total.pop(VOTES), other.pop(VOTES)])
         return add_histograms(total, other) | merged
 
 
 def booster_on_driver(problem: Problem, exchange: Exchange) -> Booster:
-    """Only the driver has a pool then, since a shard may be built anew for any round."""
-    settings = problem.settings
-    is_summed_here = not (settings.by_column or settings.votes)
-    grower = Grower(problem, exchange.costs, (settings.max_memory_in_mb << 20) * is_summed_here)
+    """Return a booster that sends each request as a round."""
+    # Only the driver can keep histograms, since a shard may be built anew for any round.
+    local_search = _local_search(problem)
+    pool_bytes = 0 if local_search else problem.settings.max_memory_in_mb << 20
+    grower = Grower(problem, exchange.costs, pool_bytes)
     shards = Shards(grower, lambda request: exchange.ask(request.packed()))
-    finder = _by_questions(problem, grower, shards) or data.SumOnDriver(problem, grower, shards)
-    return Booster(problem, grower, shards, finder)
-
-
-def _by_questions(problem: Problem, grower: Grower, shards: Shards) -> SplitFinder | None:
-    if problem.settings.by_column:
-        return column.ColumnParallel(problem, grower, shards)
-    return Voting(problem, grower, shards) if problem.settings.votes else None
+    finder = local_search or data.SumOnDriver
+    return Booster(problem, grower, shards, finder(problem, grower, shards))
 
 
 def _booster_on_worker(problem: Problem, shard: TreeShard, communicator: Communicator) -> Booster:
-    team = communicator.team
-    hops = math.ceil(math.log2(team.hosts)) * 2 + (not shard.grows_without_python)
-    costs = Costs(_PYTHON_SECONDS * hops, team.workers, _BATCH_BYTES)
+    """Return a booster whose requests go to its own shard, with an allreduce of the answers."""
+    team, merge = communicator.team, TreeStrategy.merge
+    hops = 2 * math.ceil(math.log2(team.hosts)) + (0 if shard.grows_without_python else 1)
+    costs = Costs(_HOP_SECONDS * hops, team.workers, _BATCH_BYTES)
     grower = Grower(problem, costs, (problem.settings.max_memory_in_mb << 20) // team.threads)
-    merge = TreeStrategy.merge
     shards = Shards(grower, lambda request: communicator.allreduce(shard.respond(request), merge))
-    finder = _by_questions(problem, grower, shards)
-    finder = finder or data.DataParallel(problem, grower, shards, shard, communicator)
+    if local_search := _local_search(problem):
+        return Booster(problem, grower, shards, local_search(problem, grower, shards))
+    finder = data.DataParallel(problem, grower, shards, shard, communicator)
     return Booster(problem, grower, shards, finder)
 
 
+def _local_search(problem: Problem) -> type[SplitFinder] | None:
+    """Return the finder of a fit whose shards search their own histograms, or else None."""
+    if problem.settings.by_column:
+        return column.ColumnParallel
+    return VotingParallel if problem.settings.votes else None
+
+
 class _BoostingShard(Shard):
-    """It runs the boosting loop with its peers. The first of them tells the driver the outcomes."""
+    """Runs the boosting loop with its peers. The first of them tells the driver the outcomes."""
 
     def __init__(self, problem: Problem, shard: TreeShard, communicator: Communicator) -> None:
         self._problem, self._shard, self._communicator = problem, shard, communicator
@@ -114,21 +122,22 @@ class _BoostingShard(Shard):
 
     def answer(self, request: Message) -> Message:
         team, network = self._communicator.team, self._communicator.network
-        earlier, answer = network.bytes_sent, Message()
+        sent_before, answer = network.bytes_sent, Message()
         try:
-            for place, outcome in enumerate(islice(self._outcomes, int(request[COUNT]))):
-                if not (team.host or team.rank):
-                    answer |= with_prefix(f"{OUTCOMES}.{place}", outcome.packed())
+            for number, outcome in enumerate(islice(self._outcomes, int(request[COUNT]))):
+                if team.host == team.rank == 0:
+                    answer |= with_prefix(f"{OUTCOMES}.{number}", outcome.packed())
         except InputError as error:
-            answer = fault_report(error)
-        return answer | {SENT: np.array(network.bytes_sent - earlier)}
+            answer = protocol.error_report(error)
+        return answer | {SENT: np.array(network.bytes_sent - sent_before)}
 
 
 def outcomes_in(result: Message, count: int, problem: Problem) -> Iterator[Outcome]:
-    raise_fault(result)
-    for place in range(count):
+    """Unpack and check the outcomes that linked workers have sent."""
+    protocol.raise_reported_error(result)
+    for number in range(count):
         try:
-            outcome = Outcome.unpacked(under_prefix(f"{OUTCOMES}.{place}", result))
+            outcome = Outcome.unpacked(under_prefix(f"{OUTCOMES}.{number}", result))
         except (KeyError, TypeError, ValueError) as error:
             raise StateLost(f"a worker sent no whole trees: {error!r}") from error
         splits = int(np.count_nonzero(outcome.nodes["column"] >= 0))

@@ -1,10 +1,10 @@
 """From grown trees to finished ones: their nodes in preorder, and the value of each.
 
-The leaves of a random forest under a link: the logarithms of their rows' means, or odds.
-
-Boosting mends a short or long Newton step with later trees. A forest's trees all start from the
-same scores, so each leaf has to land on its value at once. One more round counts what is observed
-and what is expected in each leaf, exactly.
+A leaf's value is usually its Newton step, clipped to its bounds and shrunk by `stepSize`. Two kinds
+of leaf are refitted to their rows, by further requests. Under a robust loss a leaf moves to a
+quantile of its residuals (`robust.py`). In a random forest under a link, it moves to the logarithm
+of its rows' mean or odds: boosting mends a poor Newton step with later trees, but a forest's trees
+all start from the same scores, so each leaf has to land on its value at once.
 """
 
 from collections.abc import Callable
@@ -14,82 +14,54 @@ import numpy as np
 
 from spark_hist_boost.collective.message import Message
 from spark_hist_boost.losses.elementary import log_of_fraction
-from spark_hist_boost.losses.exact import from_digits, weighted_sum
+from spark_hist_boost.losses.exact import from_digits
 from spark_hist_boost.losses.regression import RobustLoss
 from spark_hist_boost.trees.hist.batch import NO_COLUMN
 from spark_hist_boost.trees.hist.gain import SplitParams
 from spark_hist_boost.trees.hist.splitting import ONE_AGAINST_REST_BINS
 from spark_hist_boost.trees.train.grower import Grower
-from spark_hist_boost.trees.train.problem import Problem, divided
-from spark_hist_boost.trees.train.protocol import FINISHED, SUMS
+from spark_hist_boost.trees.train.problem import Problem, child_bounds
+from spark_hist_boost.trees.train.protocol import FINISHED
 from spark_hist_boost.trees.train.robust import refitted
-
-# As digits (leaves + 1, sides, 2, digits). The last is of all rows, under the trees so far.
-COUNTS = f"{SUMS}.counts"
-
-
-def digits_of(terms: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """A shard's side. `terms` are as `LinkLoss.observed_and_expected` gives them."""
-    return np.array([[weighted_sum(own, weights).digits() for own in side] for side in terms])
-
-
-def fitted_leaves(result: Message, trees: int, unit: float, params: SplitParams) -> list[float]:
-    """The values of a new tree's leaves, where the output has this many trees already.
-
-    A mean of logarithms lies below the logarithm of the mean, by far where events are rare. So
-    the new tree also takes on the shift that the earlier ones need to predict the right total.
-    """
-    *leaves, whole = ([list(map(from_digits, side)) for side in own] for own in result[COUNTS])
-    # An observation may be far smaller than the typical one, and then a leaf's sum shows it.
-    least = min([Fraction(unit), *(side[0] for leaf in leaves for side in leaf if side[0])])
-    owed = trees * _shift(whole, least, 0.0, 0.0)
-    return [_shift(leaf, least, params.l1, params.l2) + owed for leaf in leaves]
-
-
-def _shift(sides: list[list[Fraction]], least: Fraction, l1: float, l2: float) -> float:
-    ratios = []
-    for observed, expected in sides:
-        # Where nothing is observed, half the least observation keeps the logarithm finite.
-        observed = observed or min(least, expected) / 2
-        observed += max(-Fraction(l1), min(expected - observed, Fraction(l1)))
-        ratios.append((observed + Fraction(l2)) / (expected + Fraction(l2)) if expected else 1)
-    return log_of_fraction(Fraction(ratios[0], *ratios[1:]))
-
+from spark_hist_boost.trees.train.scored_rows import COUNTS
 
 Ask = Callable[[Message], Message]
 
 
-def finished_trees(
+def finish_trees(
     problem: Problem, grower: Grower, params: SplitParams, iteration: int, ask: Ask
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """The nodes and masks of an `Outcome`, and the leaves and values of an `Update`."""
-    nodes = grower.nodes[: problem.outputs + 2 * grower.splits.span[1]]
+    """Return the nodes and masks of an `Outcome`, and the leaves and values of an `Update`."""
+    nodes = grower.nodes
     order = _in_preorder(nodes, problem.outputs)
     is_split = nodes["taken"][order] > 0
     splits, leaves = order[is_split], order[~is_split]
     if problem.refits_leaves:
-        steps = np.zeros(len(nodes))
+        values = np.zeros(len(nodes))
         for tree in range(problem.outputs):
-            own = leaves[nodes["tree"][leaves] == tree]
-            steps[own] = _refitted(problem, own, nodes["hessian"][own], params, iteration, ask)
-        _average_upwards(nodes, splits, steps)
+            in_tree = leaves[nodes["tree"][leaves] == tree]
+            if isinstance(problem.loss, RobustLoss):
+                values[in_tree] = refitted(problem.loss, in_tree, nodes["hessian"][in_tree], ask)
+            else:
+                counts, unit = ask({"counts": in_tree})[COUNTS], problem.observations.unit
+                values[in_tree] = _forest_values(counts, iteration, unit, params)
+        _average_upwards(nodes, splits, values)
     else:
-        steps = _newton_steps(problem, nodes, leaves, params)
-    values = _bounded(problem, nodes, splits, steps) * problem.settings.shrinkage
+        values = _newton_steps(problem, nodes, leaves, params)
+    values = _clipped(problem, nodes, splits, values) * problem.settings.shrinkage
     finished = np.empty(len(order), FINISHED)
     for name in "tree", "count", "threshold":
         finished[name] = nodes[name][order]
-    finished["value"], finished["cover"] = (
-        values[order],
-        nodes["hessian"][order] * params.hessian_unit,
-    )
+    finished["value"] = values[order]
+    finished["cover"] = nodes["hessian"][order] * params.hessian_unit
     finished["column"] = np.where(is_split, nodes["column"][order], NO_COLUMN)
     finished["gain"] = np.where(is_split, nodes["gain"][order], 0.0)
     return finished, grower.splits.masks[splits], leaves, values[leaves]
 
 
 def _in_preorder(nodes: np.ndarray, trees: int) -> np.ndarray:
-    children, order = (nodes["child"] * nodes["taken"]).tolist(), []
+    """List the nodes that the taken splits lead to, tree after tree."""
+    children, order = np.where(nodes["taken"], nodes["child"], 0).tolist(), []
     stack = list(reversed(range(trees)))
     while stack:
         order.append(node := stack.pop())
@@ -101,56 +73,64 @@ def _in_preorder(nodes: np.ndarray, trees: int) -> np.ndarray:
 def _newton_steps(
     problem: Problem, nodes: np.ndarray, leaves: np.ndarray, params: SplitParams
 ) -> np.ndarray:
-    """For each node, the value that minimises its penalised loss."""
-    gradients, hessians = (
-        nodes["gradient"] * params.gradient_unit,
-        nodes["hessian"] * params.hessian_unit,
-    )
+    """Return, for each node, the value that minimises its penalised loss."""
+    gradients = nodes["gradient"] * params.gradient_unit
+    hessians = nodes["hessian"] * params.hessian_unit
     l2, layout = np.full(len(nodes), float(problem.settings.reg_lambda)), problem.layout
     if problem.loss.has_link:
-        sizes = np.bincount(nodes["tree"][leaves])[nodes["tree"]]
-        l2 = np.maximum(l2, problem.observations.damping(gradients, hessians, sizes))
-    if len(layout.categorical):
+        tree_leaves = np.bincount(nodes["tree"][leaves])[nodes["tree"]]
+        l2 = np.maximum(l2, problem.observations.damping(gradients, hessians, tree_leaves))
+    if len(layout.categorical):  # The children of a split that groups categories pay a further L2.
         columns = nodes["column"][nodes["parent"][problem.outputs :]]
-        many = layout.is_categorical[columns] & (layout.sizes(columns) > ONE_AGAINST_REST_BINS)
-        l2[problem.outputs :] += params.category_l2 * many
+        grouped = layout.is_categorical[columns] & (layout.sizes(columns) > ONE_AGAINST_REST_BINS)
+        l2[problem.outputs :] += np.where(grouped, params.category_l2, 0.0)
     shrunk = np.copysign(np.maximum(np.abs(gradients) - params.l1, 0.0), gradients)
     curvatures = hessians + l2
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore"):  # Adding 0.0 turns -0.0 into 0.0.
         return np.divide(-shrunk, curvatures, np.zeros(len(nodes)), where=curvatures > 0) + 0.0
 
 
-def _refitted(
-    problem: Problem,
-    leaves: np.ndarray,
-    hessians: np.ndarray,
-    params: SplitParams,
-    trees: int,
-    ask: Ask,
-) -> np.ndarray | list[float]:
-    if isinstance(problem.loss, RobustLoss):
-        return refitted(problem.loss, leaves, hessians, ask)
-    return fitted_leaves(ask({"counted": leaves}), trees, problem.observations.unit, params)
+def _forest_values(counts: np.ndarray, trees: int, unit: float, params: SplitParams) -> list[float]:
+    """Return a new tree's leaf values from their COUNTS, in a forest that has so many `trees`.
+
+    A mean of logarithms lies below the logarithm of the mean, by far where events are rare. So
+    the new tree also takes on the shift that the earlier ones need to predict the right total.
+    """
+    *leaves, forest = ([list(map(from_digits, side)) for side in sides] for sides in counts)
+    # An observation may be far smaller than the typical one, and then a leaf's sum shows it.
+    least = min([Fraction(unit), *(side[0] for leaf in leaves for side in leaf if side[0])])
+    correction = trees * _log_ratio(forest, least, 0.0, 0.0)
+    return [_log_ratio(leaf, least, params.l1, params.l2) + correction for leaf in leaves]
 
 
-def _average_upwards(nodes: np.ndarray, splits: np.ndarray, steps: np.ndarray) -> None:
-    """Give each split the mean of its leaves' steps, by their weights."""
+def _log_ratio(sides: list[list[Fraction]], least: Fraction, l1: float, l2: float) -> float:
+    """Return log(observed / expected), minus the same of a second side where there are odds."""
+    ratios = []
+    for observed, expected in sides:
+        # Where nothing is observed, half the least observation keeps the logarithm finite.
+        observed = observed or min(least, expected) / 2
+        observed += max(-Fraction(l1), min(expected - observed, Fraction(l1)))
+        ratios.append((observed + Fraction(l2)) / (expected + Fraction(l2)) if expected else 1)
+    return log_of_fraction(Fraction(ratios[0], *ratios[1:]))
+
+
+def _average_upwards(nodes: np.ndarray, splits: np.ndarray, values: np.ndarray) -> None:
+    """Give each split the weighted mean of its leaves' values."""
     children, hessians = nodes["child"].tolist(), nodes["hessian"].tolist()
     for node in reversed(splits.tolist()):
-        share = hessians[left := children[node]] / max(hessians[node], 1)
-        steps[node] = steps[left] * share + steps[left + 1] * (1 - share)
+        left = children[node]
+        share = hessians[left] / max(hessians[node], 1)
+        values[node] = values[left] * share + values[left + 1] * (1 - share)
 
 
-def _bounded(
-    problem: Problem, nodes: np.ndarray, splits: np.ndarray, steps: np.ndarray
+def _clipped(
+    problem: Problem, nodes: np.ndarray, splits: np.ndarray, values: np.ndarray
 ) -> np.ndarray:
-    """The monotone bounds are worked out anew, since these steps can differ from the search's."""
-    directions, bounds = (
-        problem.constraints.directions,
-        np.full((len(nodes), 2), problem.step_bounds),
-    )
-    for node in splits.tolist() if len(directions) else ():
-        children = slice(nodes["child"][node], nodes["child"][node] + 2)
-        direction = directions[nodes["column"][node]]
-        bounds[children] = divided(tuple(bounds[node]), direction, tuple(steps[children]))
-    return np.minimum(np.maximum(steps, bounds[:, 0]), bounds[:, 1])
+    """Clip the values. Monotone bounds are worked out anew, since the search had other values."""
+    bounds = np.full((len(nodes), 2), problem.step_bounds)
+    if len(directions := problem.constraints.directions):
+        for node in splits.tolist():
+            children = slice(nodes["child"][node], nodes["child"][node] + 2)
+            direction = directions[nodes["column"][node]]
+            bounds[children] = child_bounds(tuple(bounds[node]), direction, tuple(values[children]))
+    return np.minimum(np.maximum(values, bounds[:, 0]), bounds[:, 1])

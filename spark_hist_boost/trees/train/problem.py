@@ -1,10 +1,11 @@
-"""What the driver and the workers all know of a fit.
+"""All that the driver and the workers know of a fit before its first tree.
 
-Monotone and interaction constraints, by column. A node's depend on its ancestors alone.
+A `Problem` joins the settings, the objective and the bins' layout, and derives from them what
+training needs: the trees' sizes, the gradients' scale, the split params and the constraints.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -34,60 +35,27 @@ from spark_hist_boost.trees.train.settings import (
 )
 from spark_hist_boost.trees.train.validation import Validation
 
-Bounds = tuple[float, float]  # of a step
-
-
-def divided(bounds: Bounds, direction: int, steps: tuple[float, float]) -> tuple[Bounds, Bounds]:
-    """The children's bounds, given their steps: under a monotone split, they meet halfway."""
-    low, high = bounds
-    left, right = min(max(steps[0], low), high), min(max(steps[1], low), high)
-    middle = min(max(left / 2 + right / 2, low), high)
-    if direction > 0:
-        return (low, middle), (middle, high)
-    return ((middle, high), (low, middle)) if direction else (bounds, bounds)
-
-
-divided_inline = helper(divided)
-
-
-@dataclass(frozen=True)
-class Constraints:
-    directions: np.ndarray  # int8, by column; empty where none is monotone
-    groups: list[frozenset[int]]  # the columns that may meet on a path; empty where all may
-
-    @classmethod
-    def of(cls, settings: TreeSettings, slots: np.ndarray) -> "Constraints":
-        """`slots` are the columns'."""
-        directions = np.zeros(len(slots) * bool(settings.monotone_constraints), np.int8)
-        for direction in -1, 1:
-            listed = (slot for slot, own in settings.monotone_constraints if own == direction)
-            directions[_columns(listed, slots)] = direction
-        groups = [frozenset(_columns(own, slots)) for own in settings.interaction_constraints]
-        return cls(directions, groups)
-
-
-def _columns(wanted: Iterable[int], slots: np.ndarray) -> list[int]:
-    listed = np.fromiter(wanted, np.int32)
-    places = SlotIndex(slots).find(listed) if len(listed) else listed
-    return places[places != ABSENT].tolist()
+Bounds = tuple[float, float]  # the least and the greatest value of a leaf, before shrinkage
 
 
 @dataclass(frozen=True)
 class Problem:
+    """The facts of a fit. They are pickled for every worker."""
+
     settings: TreeSettings
     loss: Loss
     initial_scores: np.ndarray  # one for each output
     observations: Observations
     total_weight: Fraction
-    class_weights: np.ndarray  # by the class's place; empty where all are 1
+    class_weights: np.ndarray  # by class; empty where all are 1
     earlier_iterations: int  # those of the model that is being continued
     validation: Validation | None
-    constraints: Constraints
+    constraints: "Constraints"
     layout: Layout
     empty_block: ArrayBlock
-    rows: int  # for training
-    all_rows: int
-    entries_a_row: float  # in the columns that are not dense, at most
+    rows: int  # the training rows
+    all_rows: int  # with the validation rows
+    entries_per_row: float  # an upper bound on the mean, in the columns that are not dense
 
     @classmethod
     def of(
@@ -99,6 +67,7 @@ class Problem:
         validation: Validation | None,
     ) -> "Problem":
         earlier_trees = len(objective.prior.roots) if objective.prior else 0
+        all_dense = len(bins.dense) == len(bins.slots)
         return cls(
             settings=settings,
             loss=objective.loss,
@@ -113,24 +82,24 @@ class Problem:
             empty_block=bins.empty_block(objective.coder()),
             rows=int(stats.rows),
             all_rows=stats.all_rows,
-            entries_a_row=stats.entries / stats.rows * (len(bins.dense) < len(bins.slots)),
+            entries_per_row=0.0 if all_dense else stats.entries / stats.rows,
         )
 
     @property
     def outputs(self) -> int:
-        """As many trees are grown in an iteration."""
+        """The number of scores that a row has, and so of trees in an iteration."""
         return len(self.initial_scores)
 
     @property
     def most_leaves(self) -> int:
-        """Of one tree."""
+        """The most leaves that a tree can have."""
         settings = self.settings
         leaves = min(settings.max_leaves, max(self.rows // settings.min_instances_per_node, 1))
         return leaves if settings.max_depth < 0 else min(leaves, 1 << settings.max_depth)
 
     @property
     def most_nodes(self) -> int:
-        """Of one iteration. As many leaves as a tree can have may be expanded in vain."""
+        """The most nodes in an iteration. A tree's worth of leaves may be expanded in vain."""
         return self.outputs * (4 * self.most_leaves + 1)
 
     @property
@@ -140,39 +109,40 @@ class Problem:
     @property
     def refits_leaves(self) -> bool:
         """Whether leaves get their values from their rows, in place of Newton steps."""
-        counted = self.settings.is_forest and isinstance(self.loss, LinkLoss)
-        return counted or isinstance(self.loss, RobustLoss)
+        is_forest_under_link = self.settings.is_forest and isinstance(self.loss, LinkLoss)
+        return is_forest_under_link or isinstance(self.loss, RobustLoss)
 
     @cached_property
     def allows_low_precision(self) -> bool:
-        """A robust loss refits its leaves by the hessians, which must be the exact weights."""
-        wish, is_large = self.settings.gradient_precision, self.rows >= LOW_PRECISION_ROWS
-        pays = wish == "auto" and is_large and not self.settings.exact
-        return (wish == "low" or pays) and not isinstance(self.loss, RobustLoss)
+        """Whether gradients may be coarse. A robust loss's hessians must be the exact weights."""
+        precision, is_large = self.settings.gradient_precision, self.rows >= LOW_PRECISION_ROWS
+        pays = precision == "auto" and is_large and not self.settings.exact
+        return (precision == "low" or pays) and not isinstance(self.loss, RobustLoss)
 
     def scale_for(
         self, magnitudes: list[Fraction], exponents: np.ndarray, peaks: np.ndarray
     ) -> np.ndarray:
-        """From the absolute sums of the gradients and of the hessians, and what `quantise` adds."""
+        """Return the scale for gradients and hessians with these absolute sums and exponents."""
         count = self.rows * self.outputs
         # Under a link, values far below the mean are of rows that are already fitted well.
         harmless = self.observations.unit if self.loss.has_link else 0.0
         suits = self.settings.gradient_precision == "low" or all(
-            own / count <= harmless or suits_low_precision(own / count, *sums)
-            for own, sums in zip(magnitudes, exponents.tolist(), strict=True)
+            total / count <= harmless or suits_low_precision(total / count, *sums)
+            for total, sums in zip(magnitudes, exponents.tolist(), strict=True)
         )
         if self.allows_low_precision and suits:
-            shifts = [low_scale_bits(own, count) for own in magnitudes]
+            shifts = [low_scale_bits(total, count) for total in magnitudes]
             if all(map(fits_low_precision, peaks.tolist(), shifts)):
                 return np.array([*shifts, 1])
         return np.array([*map(scale_bits, magnitudes), 0])
 
     def split_params(self, scale: np.ndarray) -> SplitParams:
+        """Return the split params for gradient pairs at this scale."""
         settings, unit, has_link = self.settings, self.observations.unit, self.loss.has_link
         min_hessian = settings.min_sum_hessian
-        if min_hessian is None:  # other losses' steps stay within reach, however light the leaf
+        if min_hessian is None:  # Known losses' steps stay within reach, however light the leaf.
             is_unknown = isinstance(self.loss, PythonLoss) and not has_link
-            min_hessian = USUAL_MIN_HESSIAN * unit * is_unknown
+            min_hessian = USUAL_MIN_HESSIAN * unit if is_unknown else 0.0
         damping = self.observations.most_damping if has_link and not self.refits_leaves else 0.0
         return SplitParams(
             gradient_unit=math.ldexp(1.0, -int(scale[0])),
@@ -192,16 +162,55 @@ class Problem:
 
     @property
     def step_bounds(self) -> Bounds:
-        """The least and the greatest value of a leaf, before shrinking."""
+        """The least and the greatest value of any leaf, before shrinkage."""
         most = self.settings.max_leaf_step or math.inf
         if self.loss.has_link and not (self.settings.max_leaf_step or self.refits_leaves):
             most = longest_step(self.settings)
         return -most, most
 
     def shard_bytes(self) -> int:
-        """Roughly what all shards take together, with each row's own state counted once."""
+        """Estimate the memory of all shards together, with each row's own state counted once."""
         bins, outputs = self.empty_block.by_row["bins"], self.outputs
         row = 2 * bins.shape[1] * bins.itemsize + 30 + 28 * outputs
         entry = 28 + 8 * outputs if self.settings.exact else 8
-        rows = self.all_rows * (row + entry * self.entries_a_row)
+        rows = self.all_rows * (row + entry * self.entries_per_row)
         return int(rows) + 48 * self.layout.sparse_cells
+
+
+@dataclass(frozen=True)
+class Constraints:
+    """The monotone and interaction constraints, by column."""
+
+    directions: np.ndarray  # int8, by column; empty where none is monotone
+    groups: list[frozenset[int]]  # the columns that may meet on a path; empty where all may
+
+    @classmethod
+    def of(cls, settings: TreeSettings, slots: np.ndarray) -> "Constraints":
+        """Translate the settings, which name feature slots, given each column's slot."""
+        monotone = settings.monotone_constraints
+        directions = np.zeros(len(slots) if monotone else 0, np.int8)
+        for sign in -1, 1:
+            wanted = [slot for slot, direction in monotone if direction == sign]
+            directions[_columns(wanted, slots)] = sign
+        groups = [frozenset(_columns(group, slots)) for group in settings.interaction_constraints]
+        return cls(directions, groups)
+
+
+def _columns(wanted: Sequence[int], slots: np.ndarray) -> list[int]:
+    """Return the columns of those of the wanted slots that have one."""
+    listed = np.fromiter(wanted, np.int32)
+    columns = SlotIndex(slots).find(listed) if len(listed) else listed
+    return columns[columns != ABSENT].tolist()
+
+
+def child_bounds(bounds: Bounds, direction: int, values: Bounds) -> tuple[Bounds, Bounds]:
+    """Return two children's bounds. Under a monotone split, they meet between their values."""
+    low, high = bounds
+    left, right = min(max(values[0], low), high), min(max(values[1], low), high)
+    middle = min(max(left / 2 + right / 2, low), high)
+    if direction > 0:
+        return (low, middle), (middle, high)
+    return ((middle, high), (low, middle)) if direction else (bounds, bounds)
+
+
+child_bounds_inline = helper(child_bounds)  # the same, for the grower's compiled steps

@@ -1,10 +1,8 @@
-"""What the boosting loop asks of the shards, and what it tells the driver.
+"""The messages of tree training: a `Request` to the shards, and an `Outcome` for the driver.
 
-An answer has the reports (`reports.py`), and whatever the parallel strategy has asked for.
-
-What shards tell the boosting loop besides splits, and what linked shards tell the driver.
-
-A report's name says how it merges: as sums, as maxima or as a sketch. Of the rest, one is kept.
+A shard's answer has whatever the `SplitFinder` asked for, and *reports* on its rows. The prefix of
+a report's name says how two shards' reports merge: as sums, as maxima or as sketches. Of any other
+report, one is kept.
 """
 
 from typing import NamedTuple
@@ -27,71 +25,36 @@ MAXIMA = f"{_REPORT}maxima"
 SCORES = f"{_REPORT}scores"
 OUTCOMES = f"{_REPORT}outcome"
 _SKETCH = f"{_REPORT}sketch"
+_ERROR = f"{_REPORT}error"
 _CAPACITY = ".capacity"
-_FAULT = f"{_REPORT}fault"  # UTF-8
 
-
-def merge_reports(total: Message, other: Message) -> Message:
-    """Takes them out of both answers."""
-    first, second = (
-        {name: own.pop(name) for name in list(own) if name.startswith(_REPORT)}
-        for own in (total, other)
-    )
-    merged = first | second
-    for name in sorted(first.keys() & second.keys()):
-        if name.startswith(SUMS):
-            merged[name] = first[name] + second[name]
-        elif name.startswith(MAXIMA):
-            merged[name] = np.maximum(first[name], second[name])
-        elif name.endswith(_CAPACITY):
-            subject, capacity = name[len(_SKETCH) + 1 : -len(_CAPACITY)], int(first[name])
-            both = merge_sketches(sketch_in(first, subject), sketch_in(second, subject), capacity)
-            merged |= sketch_report(subject, both, capacity)
-    return merged
-
-
-def sketch_report(subject: str, sketch: Sketch, capacity: int) -> Message:
-    return with_prefix(f"{_SKETCH}.{subject}", sketch._asdict() | {"capacity": np.array(capacity)})
-
-
-def sketch_in(result: Message, subject: str) -> Sketch:
-    arrays = under_prefix(f"{_SKETCH}.{subject}", result)
-    return Sketch(*(arrays[name] for name in Sketch._fields))
-
-
-def fault_report(error: InputError) -> Message:
-    """Raised in a task, it would look like a lost worker, and be tried again and again."""
-    return {_FAULT: as_text(error)}
-
-
-def raise_fault(result: Message) -> None:
-    if _FAULT in result:
-        raise InputError(from_text(result[_FAULT]))
-
-
-# A scale is int64 (3,): the shifts that turn gradients and hessians into integers, and then 1 for
-# low precision or 0 for full.
+# A *scale* is int64 (3,): the powers of two that turn gradients and hessians into integers, and
+# then 1 for low precision or 0 for full.
 IS_LOW = 2
 
-
-def any_scale(*, is_low: bool) -> np.ndarray:
-    """For gradients of which only the sums are wanted. It rounds them all away."""
-    return np.array([-1022, -1022, is_low])
+# A node of a finished tree. Trees count from the iteration's first, and a leaf has no column.
+FINISHED = np.dtype(
+    [(name, np.int64) for name in ("tree", "count", "column")]
+    + [(name, np.float64) for name in ("value", "cover", "gain", "threshold")]
+)
 
 
 class Partitions(NamedTuple):
-    """A run of an iteration's splits, as far as they tell which rows are in which node."""
+    """A run of an iteration's splits, with all that a shard needs to partition its rows by them."""
 
-    earlier: np.ndarray  # (1,): how many come before these
-    top: np.ndarray  # (1,): under GOSS, the importance from which a row is kept; 0 keeps them all
+    earlier: np.ndarray  # (1,): how many splits come before these
+    top: np.ndarray  # (1,): GOSS's threshold, from which a row is always kept; 0 keeps all rows
     nodes: np.ndarray
     columns: np.ndarray
-    lengths: np.ndarray  # of each one's part of `bitmaps`
+    lengths: np.ndarray  # the bytes that each split has in `bitmaps`
     bitmaps: np.ndarray  # uint8: a set bit sends a bin left or, under the column learner, a row
 
 
 class Update(NamedTuple):
-    """What a finished iteration adds to the scores. Splits below its leaves were tried in vain."""
+    """What a finished iteration adds to the scores: its `Partitions`, leaves and leaf values.
+
+    Splits below the leaves were speculative. Checkpoints store these fields under these names.
+    """
 
     earlier: np.ndarray
     top: np.ndarray
@@ -108,26 +71,28 @@ class Update(NamedTuple):
 
 
 class Request(NamedTuple):
-    """It names the state that it wants the shards in. Besides a batch, `asked` may have:
+    """The state that the shards must reach, and what they are `asked` there, by these keys:
 
-    opening   the sums of |gradient|, hessian and loss, the metrics, and GOSS's sketch
-    saving    all rows' scores, under the column learner
-    leaves    their residuals: a sketch within `ranges`, or the sums about `centres`
-    counted   what is observed and expected in these leaves, and by the whole forest
+    gradients  the sums of |gradient|, hessian and loss, the metrics, and GOSS's sketch
+    scores     all rows' scores, which the driver saves under the column learner
+    leaves     these leaves' residuals, as `robust.py` needs them
+    counts     what is observed and expected in these leaves of a forest (`leaves.py`)
+
+    Any other keys are a `SplitFinder`'s, and describe a batch.
     """
 
     iteration: int  # how many are finished
     scale: np.ndarray
-    draws: np.ndarray  # each tree's sample of the columns
-    partitions: Partitions  # those of this iteration that no earlier request has had
-    previous: Update | None  # when opening an iteration: the rest of the one just finished
+    samples: np.ndarray  # each tree's column sample
+    partitions: Partitions  # the splits of this iteration that no earlier request has had
+    previous: Update | None  # in an iteration's first request: the rest of the one before
     asked: Message
 
     def packed(self) -> Message:
         return {
             "iteration": np.array(self.iteration),
             "scale": self.scale,
-            "draws": self.draws,
+            "samples": self.samples,
             **with_prefix("split", self.partitions._asdict()),
             **with_prefix("previous", self.previous._asdict() if self.previous else {}),
             **with_prefix("ask", self.asked),
@@ -139,18 +104,11 @@ class Request(NamedTuple):
         return cls(
             int(message["iteration"]),
             message["scale"],
-            message["draws"],
+            message["samples"],
             Partitions(**under_prefix("split", message)),
             Update(**previous) if previous else None,
             under_prefix("ask", message),
         )
-
-
-# A finished node. Trees count from the iteration's first, and a leaf has no column.
-FINISHED = np.dtype(
-    [(name, np.int64) for name in ("tree", "count", "column")]
-    + [(name, np.float64) for name in ("value", "cover", "gain", "threshold")]
-)
 
 
 class Outcome(NamedTuple):
@@ -158,9 +116,9 @@ class Outcome(NamedTuple):
 
     update: Update | None
     nodes: np.ndarray  # FINISHED: tree after tree, each in preorder
-    masks: np.ndarray  # of those that are split
+    masks: np.ndarray  # uint8 (splits, bytes), in the same order
     figures: np.ndarray  # the mean training loss, and then the validation rows' metrics
-    scores: np.ndarray  # of all rows, if they are to replace the updates so far; else empty
+    scores: np.ndarray  # all rows' scores, if they are to replace the updates so far; else empty
 
     def packed(self) -> Message:
         arrays = self._asdict() | {"nodes": self.nodes.view(np.uint8)}
@@ -169,5 +127,50 @@ class Outcome(NamedTuple):
 
     @classmethod
     def unpacked(cls, message: Message) -> "Outcome":
-        update, rest = under_prefix("update", message), map(message.__getitem__, cls._fields[2:])
-        return cls(Update(**update) if update else None, message["nodes"].view(FINISHED), *rest)
+        fields, nodes = under_prefix("update", message), message["nodes"].view(FINISHED)
+        update = Update(**fields) if fields else None
+        return cls(update, nodes, message["masks"], message["figures"], message["scores"])
+
+
+def placeholder_scale(*, is_low: bool) -> np.ndarray:
+    """Return a scale that rounds all gradients to 0, for when only their reports are wanted."""
+    return np.array([-1022, -1022, is_low])
+
+
+def merge_reports(total: Message, other: Message) -> Message:
+    """Take the reports out of two answers, and return them merged."""
+    first, second = _pop_reports(total), _pop_reports(other)
+    merged = first | second
+    for name in sorted(first.keys() & second.keys()):
+        if name.startswith(SUMS):
+            merged[name] = first[name] + second[name]
+        elif name.startswith(MAXIMA):
+            merged[name] = np.maximum(first[name], second[name])
+        elif name.endswith(_CAPACITY):
+            subject, capacity = name[len(_SKETCH) + 1 : -len(_CAPACITY)], int(first[name])
+            both = merge_sketches(sketch_in(first, subject), sketch_in(second, subject), capacity)
+            merged |= sketch_report(subject, both, capacity)
+    return merged
+
+
+def _pop_reports(answer: Message) -> Message:
+    return {name: answer.pop(name) for name in list(answer) if name.startswith(_REPORT)}
+
+
+def sketch_report(subject: str, sketch: Sketch, capacity: int) -> Message:
+    return with_prefix(f"{_SKETCH}.{subject}", sketch._asdict() | {"capacity": np.array(capacity)})
+
+
+def sketch_in(result: Message, subject: str) -> Sketch:
+    arrays = under_prefix(f"{_SKETCH}.{subject}", result)
+    return Sketch(*(arrays[name] for name in Sketch._fields))
+
+
+def error_report(error: InputError) -> Message:
+    """Report a user's error. Raised in a task, it would look like a lost worker and be retried."""
+    return {_ERROR: as_text(error)}
+
+
+def raise_reported_error(result: Message) -> None:
+    if _ERROR in result:
+        raise InputError(from_text(result[_ERROR]))

@@ -1,6 +1,6 @@
-"""How large trees and models may be: far above real use, and below what would exhaust a driver.
+"""The params that shape the trees, under Python names, and the limits on a model's size.
 
-The params that shape the trees, under Python names. `ml/tree_params.py` documents them.
+`ml/tree_params.py` documents the params.
 """
 
 from collections.abc import Sequence
@@ -8,19 +8,26 @@ from dataclasses import dataclass
 
 from spark_hist_boost.errors import InputError
 
-LOW_PRECISION_ROWS = 100_000  # with fewer, building histograms is a small part of a fit
-USUAL_MIN_HESSIAN = 1e-3  # of one observation's
+LOW_PRECISION_ROWS = 100_000  # With fewer rows, building histograms is a small part of a fit.
+USUAL_MIN_HESSIAN = 1e-3  # as a share of one observation's hessian
+
+# These lie far above real use, and below what would exhaust a driver.
+MOST_LEAVES = 1 << 17
+MOST_DEPTH = MOST_LEAVES - 1
+MOST_NODES = 100_000_000
 
 
 @dataclass(frozen=True)
 class TreeSettings:
+    """A fit's tree params, already validated."""
+
     max_iter: int = 100
     step_size: float = 0.1
     max_leaves: int = 31
     max_depth: int = -1
     max_bins: int = 255
     min_instances_per_node: int = 20
-    min_sum_hessian: float | None = None  # None follows the unit of the hessians
+    min_sum_hessian: float | None = None  # None leaves it to `Problem.split_params`.
     min_split_gain: float = 0.0
     reg_lambda: float = 0.0
     reg_alpha: float = 0.0
@@ -76,13 +83,8 @@ class TreeSettings:
         return self.exact or self.tree_learner == "column"
 
 
-MOST_LEAVES = 1 << 17
-MOST_DEPTH = MOST_LEAVES - 1
-MOST_NODES = 100_000_000
-
-
 def check_size(settings: TreeSettings, leaves: int, outputs: int) -> None:
-    """Before any tree is grown. With early stopping, `maxIter` tells little."""
+    """Refuse a fit that could get too large. With early stopping, `maxIter` tells little."""
     iterations = min(settings.max_iter, settings.early_stopping_rounds or settings.max_iter)
     check_nodes(iterations * outputs * (2 * leaves - 1))
 

@@ -1,6 +1,9 @@
-"""A shard whose arrays lie in its store: in the worker's memory, or in scratch files.
+"""A worker's side of the boosting loop: its rows' scores, row partition and histograms.
 
-Keeps a worker's rows in step with the boosting loop, on whichever device they lie.
+`TreeShard` keeps the rows in step with the loop, on whichever device they lie, and `CpuShard` does
+the work on a CPU. All state lies in a store, in memory or in files that outlive a task. Its *stamp*
+says which iteration, GOSS threshold and scale that state reflects, so a request can come twice, and
+a shard that has missed one raises `OutOfStep`, to be restored from a snapshot.
 """
 
 from abc import abstractmethod
@@ -15,29 +18,30 @@ from spark_hist_boost.data.blocks import LENGTHS, ArrayBlock, Arrays
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.steps import Step, bind
 from spark_hist_boost.trees.hist import dense, partition, sparse
-from spark_hist_boost.trees.hist.batch import BUILDS, Batch, for_one_worker
+from spark_hist_boost.trees.hist.batch import BUILDS, Batch
 from spark_hist_boost.trees.hist.histogram import Histograms
-from spark_hist_boost.trees.hist.layout import DRAW_WORDS, Layout, Share, columns_from
+from spark_hist_boost.trees.hist.layout import SAMPLE_WORDS, WHOLE, Layout, transposed
 from spark_hist_boost.trees.hist.partition import Columns, NodeRows, SplitList
+from spark_hist_boost.trees.train import protocol
 from spark_hist_boost.trees.train.history import History
 from spark_hist_boost.trees.train.problem import Problem
-from spark_hist_boost.trees.train.protocol import (
-    IS_LOW,
-    SCORES,
-    Partitions,
-    Request,
-    Update,
-    any_scale,
-    fault_report,
-)
+from spark_hist_boost.trees.train.protocol import IS_LOW, SCORES, Partitions, Request, Update
 from spark_hist_boost.trees.train.robust import residual_report
 from spark_hist_boost.trees.train.scored_rows import ScoredRows, lay_out_rows
 
-# The stamp says which state the arrays are in. NaN matches no request.
-_ITERATION, _TOP, _SCALE = 0, 1, slice(2, 5)
+_ITERATION, _GOSS, _SCALE = 0, 1, slice(2, 5)  # the parts of a stamp; NaN matches no request
+
+
+def lay_out_columns(layout: Layout, block: ArrayBlock, store: Store) -> None:
+    """Store the bins for a `CpuShard`. They are taken out of `block`, to be freed once copied."""
+    by_column = transposed(block.by_row.pop("bins"))
+    store["by_column"], store["slabs"] = by_column, layout.packing.slabs_from(by_column)
+    if layout.has_sparse:
+        sparse.lay_out_sparse(layout, block.by_row[LENGTHS], block.by_entry.pop("cells"), store)
 
 
 def lay_out_state(problem: Problem, by_row: Arrays, store: Store) -> None:
+    """Store all that a shard has besides its bins. It must be restored before its first request."""
     lay_out_rows(problem, by_row, store)
     store["order"] = np.zeros(store["scores"].shape, np.uint32)
     store["records"] = np.zeros((problem.most_nodes, partition.FIELDS), np.int64)
@@ -45,24 +49,26 @@ def lay_out_state(problem: Problem, by_row: Arrays, store: Store) -> None:
 
 
 class TreeShard(Shard):
-    """What the shards of all strategies have in common."""
+    """What the shards of all strategies and devices have in common."""
 
-    grows_without_python = False  # whether its steps are all that a batch takes, and are compiled
-    _reports = True  # where shards have the same rows, only one of them does
+    grows_without_python = False  # whether a batch takes nothing but compiled steps
+    _sends_reports = True  # Where shards have the same rows, only one of them reports on those.
 
     def __init__(self, problem: Problem, store: Store, rows: ScoredRows, layout: Layout) -> None:
         self._problem, self._store, self._rows, self._layout = problem, store, rows, layout
-        self._stamp, (self._trees, self.rows) = store["stamp"], rows.scores.shape
-        self._records, self._applied = store["records"], store["applied"]  # it counts the splits
+        self._trees, self.rows = rows.scores.shape
+        self._stamp, self._records = store["stamp"], store["records"]
+        self._applied = store["applied"]  # (1,): how many of this iteration's splits are applied
         self.layouts = layout.of_trees(self._trees)
 
     def restore(self, snapshot: Message) -> None:
+        """Replay the finished iterations, and the splits of the one under way."""
         history = History.unpacked(snapshot)
         with self._changing() as stamp:
             self._rows.reset(history.scores)
-            self._begin(history.saved_after, stamp)
+            self._begin_iteration(history.saved_after, stamp)
             for update in history.updates:
-                self._finish(update, stamp)
+                self._finish_iteration(update, stamp)
             if under_way := under_prefix("split", snapshot):
                 self._replay(Partitions(**under_way), stamp)
 
@@ -70,164 +76,163 @@ class TreeShard(Shard):
         return self.respond(Request.unpacked(message))
 
     def respond(self, request: Request) -> Message:
-        self.layouts.redraw(request.draws)
+        """Reach the request's state, and return the reports and the answer about its batch."""
+        self.layouts.resample(request.samples)
         try:
-            reports = self._advance(request)
-            if self._reports:
-                reports |= self._answers(request.asked, request.iteration)
+            gradient_reports = self._advance(request)
+            reports = self._report(request, gradient_reports) if self._sends_reports else {}
         except InputError as error:
-            return fault_report(error) | self._for_strategy(request)
-        return (reports if self._reports else {}) | self._for_strategy(request)
+            reports = protocol.error_report(error)
+        return reports | self._answer_batch(request)
 
     @abstractmethod
     def splitting_step(self, splits: SplitList) -> Step:
-        """It parts the rows by those of the splits that are new here."""
+        """Return a step that partitions the rows by those of the splits that are new here."""
 
     @abstractmethod
-    def building_steps(self, batch: Batch, out: Histograms, scale: np.ndarray) -> list[Step]: ...
+    def building_steps(self, batch: Batch, out: Histograms, scale: np.ndarray) -> list[Step]:
+        """Return the steps that fill `out` with the histograms of the batch's builds."""
 
     @abstractmethod
     def _put_in_roots(self, bag: np.ndarray | None) -> int:
-        """Order each tree's rows with those in the bag first. Returns how many those are."""
+        """Order each tree's rows with those in the bag first, and return how many those are."""
 
     @abstractmethod
-    def _add_leaf_values(self, update: Update) -> None: ...
+    def _add_leaf_values(self, update: Update) -> None:
+        """Add each leaf's value to its rows' scores."""
 
     @abstractmethod
     def _bagged(self, node: int) -> tuple[int, np.ndarray]:
-        """Its tree, and its rows that are in the bag."""
-
-    def _for_strategy(self, request: Request) -> Message:
-        """The histograms that the driver has asked for, if any."""
-        if (builds := request.asked.get("builds")) is None:
-            return {}
-        batch, built = Batch.empty(len(builds), DRAW_WORDS), self._room_for(len(builds)).of(0)
-        batch.builds[:], batch.sizes[BUILDS] = builds, len(builds)
-        for step in self.building_steps(batch, built, request.scale):
-            step()
-        cells = (0, len(self._layout)) * self._layout.has_sparse
-        return built.packed(self.layouts.spans(Share(), builds[:, 1]), cells)
-
-    def _room_for(self, builds: int) -> Histograms:
-        cells = len(self._store["keys"]) if self._layout.has_sparse else 0
-        return Histograms.stacked(for_one_worker, builds, int(self.layouts.sizes.sum()), cells)
+        """Return a node's tree, and its rows that are in the bag."""
 
     def _advance(self, request: Request) -> Message:
-        iteration, previous, partitions = request.iteration, request.previous, request.partitions
-        if self._stamp[_ITERATION] not in (iteration, iteration - bool(previous)):
+        """Reach the request's state. Return the gradients' reports if they had to be computed."""
+        iteration, previous = request.iteration, request.previous
+        oldest = iteration - 1 if previous else iteration
+        if not oldest <= self._stamp[_ITERATION] <= iteration:
             raise OutOfStep
-        reports, opening, top = {}, "opening" in request.asked, partitions.top[0]
+        reports, goss_threshold = {}, request.partitions.top[0]
         with self._changing() as stamp:
             if previous and stamp[_ITERATION] < iteration:
-                self._finish(previous, stamp)
-            if opening or stamp[_TOP:].tolist() != [top, *request.scale.tolist()]:
-                reports = self._compute_gradients(request.scale, top, stamp)
-            self._apply(partitions)
-        return reports if opening else {}
+                self._finish_iteration(previous, stamp)
+            is_current = stamp[_GOSS:].tolist() == [goss_threshold, *request.scale.tolist()]
+            if "gradients" in request.asked or not is_current:
+                reports = self._compute_gradients(request.scale, goss_threshold, stamp)
+            self._apply(request.partitions)
+        return reports
 
-    def _answers(self, asked: Message, iteration: int) -> Message:
-        reports = self._rows.validate(iteration) if "opening" in asked else {}
-        if "saving" in asked:
+    def _report(self, request: Request, gradient_reports: Message) -> Message:
+        asked, reports = request.asked, {}
+        if "gradients" in asked:
+            reports = gradient_reports | self._rows.validate(request.iteration)
+        if "scores" in asked:
             reports[SCORES] = self._rows.scores.copy()
         if "leaves" in asked:
             parts = (self._rows.residuals(self._bagged(leaf)[1]) for leaf in asked["leaves"])
             reports |= residual_report(parts, asked)
-        if "counted" in asked:
-            leaves = [self._bagged(leaf) for leaf in asked["counted"]]
-            reports |= self._rows.count(leaves, iteration)
+        if "counts" in asked:
+            leaves = [self._bagged(leaf) for leaf in asked["counts"]]
+            reports |= self._rows.count(leaves, request.iteration)
         return reports
+
+    def _answer_batch(self, request: Request) -> Message:
+        """Return the histograms that the driver has asked for, if any."""
+        if (builds := request.asked.get("builds")) is None:
+            return {}
+        batch, built = Batch.empty(len(builds), SAMPLE_WORDS), self._histograms(len(builds)).of(0)
+        batch.builds[:], batch.sizes[BUILDS] = builds, len(builds)
+        for step in self.building_steps(batch, built, request.scale):
+            step()
+        spans = self.layouts.spans(WHOLE, builds[:, 1])
+        return built.packed(spans, self._layout.sparse_share(WHOLE))
+
+    def _histograms(self, builds: int) -> Histograms:
+        cells = len(self._store["keys"]) if self._layout.has_sparse else 0
+        return Histograms.stacked(builds, int(self.layouts.sizes.sum()), cells)
 
     @contextmanager
     def _changing(self) -> Iterator[np.ndarray]:
-        """A process that dies in here leaves a stamp that matches no request."""
+        """Yield a stamp to update. A process that dies meanwhile leaves an invalid one."""
         stamp = self._stamp.copy()
         self._stamp[_ITERATION] = np.nan
         yield stamp
-        self._stamp[_TOP:] = stamp[_TOP:]
+        self._stamp[_GOSS:] = stamp[_GOSS:]
         self._stamp[_ITERATION] = stamp[_ITERATION]
 
-    def _finish(self, update: Update, stamp: np.ndarray) -> None:
+    def _begin_iteration(self, iteration: int, stamp: np.ndarray) -> None:
+        stamp[_ITERATION], stamp[_GOSS], stamp[_SCALE] = iteration, 0, np.nan
+        self._reset_partition(self._rows.bag(iteration))
+
+    def _finish_iteration(self, update: Update, stamp: np.ndarray) -> None:
         self._replay(update.partitions, stamp)
         self._add_leaf_values(update)
-        self._begin(int(stamp[_ITERATION]) + 1, stamp)
+        self._begin_iteration(int(stamp[_ITERATION]) + 1, stamp)
 
     def _replay(self, partitions: Partitions, stamp: np.ndarray) -> None:
-        """Under GOSS, only the gradients tell which rows were in the bag."""
-        if stamp[_TOP] != partitions.top[0]:
-            self._compute_gradients(
-                any_scale(is_low=self._problem.allows_low_precision), partitions.top[0], stamp
-            )
+        if stamp[_GOSS] != partitions.top[0]:  # Only the gradients tell which rows GOSS kept.
+            scale = protocol.placeholder_scale(is_low=self._problem.allows_low_precision)
+            self._compute_gradients(scale, partitions.top[0], stamp)
         self._apply(partitions)
 
-    def _begin(self, iteration: int, stamp: np.ndarray) -> None:
-        stamp[_ITERATION], stamp[_TOP], stamp[_SCALE] = iteration, 0, np.nan
-        self._plant(self._rows.bag(iteration))
-
-    def _compute_gradients(self, scale: np.ndarray, top: float, stamp: np.ndarray) -> Message:
-        reports, bag = self._rows.compute_gradients(int(stamp[_ITERATION]), scale, top)
-        if stamp[_TOP] != top:
-            self._plant(bag)
-        stamp[_TOP], stamp[_SCALE] = top, scale
+    def _compute_gradients(self, scale: np.ndarray, threshold: float, stamp: np.ndarray) -> Message:
+        reports, bag = self._rows.compute_gradients(int(stamp[_ITERATION]), scale, threshold)
+        if stamp[_GOSS] != threshold:
+            self._reset_partition(bag)
+        stamp[_GOSS], stamp[_SCALE] = threshold, scale
         return reports
 
-    def _plant(self, bag: np.ndarray | None) -> None:
-        roots = partition.root_records(self._trees, self._put_in_roots(bag), self.rows)
-        self._records[: self._trees], self._applied[0] = roots, 0
+    def _reset_partition(self, bag: np.ndarray | None) -> None:
+        bagged = self._put_in_roots(bag)
+        self._records[: self._trees] = partition.root_records(self._trees, bagged, self.rows)
+        self._applied[0] = 0
 
     def _apply(self, partitions: Partitions) -> None:
-        """Apply those of the splits that are new here."""
-        first, count = int(partitions.earlier[0]), len(partitions.nodes)
+        """Partition the rows by those of the splits that are new here."""
+        first = int(partitions.earlier[0])
+        stop = first + len(partitions.nodes)
         if self._applied[0] < first:
             raise OutOfStep
-        if self._applied[0] < first + count:
+        if self._applied[0] < stop:
             # A checkpoint of format version 1 may have tried more splits than the grower would.
-            if (lacking := self._trees + 2 * (first + count) - len(self._records)) > 0:
+            if (lacking := self._trees + 2 * stop - len(self._records)) > 0:
                 self._store["records"] = partition.with_room(self._records, lacking)
                 self._records = self._store["records"]
-            self._split(partitions)
+            self._apply_bitmaps(partitions, first, stop)
 
-    def _split(self, partitions: Partitions) -> None:
-        first, count = int(partitions.earlier[0]), len(partitions.nodes)
-        table = np.column_stack([partitions.nodes, partitions.columns, np.arange(count)])
-        masks = partitions.bitmaps.reshape(count, -1).copy()
-        self.splitting_step(SplitList(np.array([first, first + count]), table, masks))()
-
-
-def lay_out_columns(layout: Layout, block: ArrayBlock, store: Store) -> None:
-    """Takes the bins out of `block`, so that they are freed as soon as they are copied."""
-    by_column = columns_from(block.by_row.pop("bins"))
-    store["by_column"], store["slabs"] = by_column, layout.packing.slabs_from(by_column)
-    if layout.has_sparse:
-        sparse.lay_out_sparse(layout, block.by_row[LENGTHS], block.by_entry.pop("cells"), store)
+    def _apply_bitmaps(self, partitions: Partitions, first: int, stop: int) -> None:
+        table = np.column_stack([partitions.nodes, partitions.columns, np.arange(stop - first)])
+        masks = partitions.bitmaps.reshape(stop - first, -1).copy()
+        self.splitting_step(SplitList(np.array([first, stop]), table, masks))()
 
 
 class CpuShard(TreeShard):
+    """A shard that works with the kernels of `hist/`."""
+
+    grows_without_python = True
+
     def __init__(self, problem: Problem, store: Store, layout: Layout) -> None:
         super().__init__(problem, store, ScoredRows(problem, store), layout)
-        self._order, self._spare = store["order"], np.empty(self.rows, np.uint32)
-        bins, by_cell = store["by_column"], (np.empty(0, int), np.empty(0, int), self._spare[:0])
+        self._order, self._scratch = store["order"], np.empty(self.rows, np.uint32)
+        by_cell = np.empty(0, int), np.empty(0, int), np.empty(0, np.uint32)
         if layout.has_sparse:
             self._sparse = sparse.SparseRows.of(store)
             by_cell = store["keys"], store["cell_offsets"], store["cell_rows"]
-        marks = np.zeros(self.rows * layout.has_sparse, bins.dtype)
-        spare = marks, np.empty(layout.widest, np.uint8)
-        self._columns = Columns(
-            layout.dense.astype(np.int64), bins, layout.defaults, *by_cell, *spare
-        )
+        columns, bins = layout.dense.astype(np.int64), store["by_column"]
+        marks = np.zeros(self.rows if layout.has_sparse else 0, bins.dtype)
+        goes_left = np.empty(layout.widest, np.uint8)
+        self._columns = Columns(columns, bins, layout.defaults, *by_cell, marks, goes_left)
 
     def splitting_step(self, splits: SplitList) -> Step:
-        rows = self._order, self._spare, self._records
-        return bind(partition.split_rows, self._columns, *rows, splits, self._applied)
+        order, scratch, records, applied = self._order, self._scratch, self._records, self._applied
+        return bind(partition.split_rows, self._columns, order, scratch, records, splits, applied)
 
     def building_steps(self, batch: Batch, out: Histograms, scale: np.ndarray) -> list[Step]:
-        rows = NodeRows(self._order, self._records, self._rows.gradient_pairs_at(scale))
-        starts = self.layouts.starts
-        steps = self._dense_steps((rows, batch, starts, out.dense), in_words=bool(scale[IS_LOW]))
-        steps.append(bind(dense.sum_totals, rows, batch, starts, out))
+        nodes = NodeRows(self._order, self._records, self._rows.gradient_pairs_at(scale))
+        starts, samples = self.layouts.starts, self.layouts.samples
+        steps = self._dense_steps((nodes, batch, starts, out.dense), in_words=bool(scale[IS_LOW]))
+        steps.append(bind(dense.sum_totals, nodes, batch, starts, out))
         if self._layout.has_sparse:
-            steps.append(
-                bind(sparse.build_cells, self._sparse, rows, batch, self.layouts.draws, out)
-            )
+            steps.append(bind(sparse.build_cells, self._sparse, nodes, batch, samples, out))
         return steps
 
     def _dense_steps(self, work: dense.Work, *, in_words: bool) -> list[Step]:
@@ -237,7 +242,7 @@ class CpuShard(TreeShard):
         return [dense.building_step(slabs, packing, 0, work, in_words=in_words)]
 
     def _put_in_roots(self, bag: np.ndarray | None) -> int:
-        partition.number_rows(self._order)
+        partition.reset_order(self._order)
         if bag is None:
             return self._rows.training
         bagged = int(np.count_nonzero(bag))
@@ -246,8 +251,8 @@ class CpuShard(TreeShard):
         return bagged
 
     def _add_leaf_values(self, update: Update) -> None:
-        rows = self._rows.scores, self._order, self._records
-        partition.add_leaf_values(*rows, update.leaves, update.values)
+        scores = self._rows.scores
+        partition.add_leaf_values(scores, self._order, self._records, update.leaves, update.values)
 
     def _bagged(self, node: int) -> tuple[int, np.ndarray]:
         record = self._records[node]

@@ -1,3 +1,5 @@
+"""The dense histogram kernels, against naive sums."""
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -5,17 +7,17 @@ from hypothesis import strategies as st
 
 from spark_hist_boost.trees.hist import dense, partition
 from spark_hist_boost.trees.hist.batch import BUILDS, Batch
-from spark_hist_boost.trees.hist.layout import Packing, columns_from
+from spark_hist_boost.trees.hist.layout import Packing, transposed
 
 
 def builder(bins, starts, pairs, wanted_starts, *, in_words):
-    """A function of a node's rows. It uses one step's spare room again and again."""
+    """Return a function from a node's rows to its bins. It reuses one step and its scratch."""
     packing, batch = Packing.of(starts), Batch.empty(1, 3)
     batch.sizes[BUILDS] = 1
     order, records = np.zeros((1, len(bins)), np.uint32), partition.root_records(1, 0, 0)
     out = np.full((1, wanted_starts[-1], 3), 7)
     work = partition.NodeRows(order, records, pairs[None]), batch, wanted_starts[None], out
-    slabs = packing.slabs_from(columns_from(bins))
+    slabs = packing.slabs_from(transposed(bins))
     step = dense.building_step(slabs, packing, 0, work, in_words=in_words)
 
     def build(rows):
@@ -53,8 +55,3 @@ def test_no_word_overflows_when_all_rows_share_a_bin(signs, size):
     built = builder(bins, starts, pairs, starts, in_words=True)(np.arange(rows))
     assert built[1].tolist() == [*(pair * rows), rows]
     assert not built[0].any()
-
-
-def test_narrow_columns_share_bytes():
-    sizes = [4, 256, 4, 200, 4, 4, 3]
-    assert Packing.of(np.cumsum([0, *sizes])).sizes.tolist() == [192, 4, 200, 256]

@@ -1,6 +1,6 @@
 """The column learner: the same trees from any number of workers, each with its own columns."""
 
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -19,6 +19,7 @@ from tests.local import chunked, fit, prepare, sample, wide_sample, workers
 
 SAMPLED = {"subsampling_rate": 0.6, "feature_fraction": 0.8, "feature_subset_strategy": "0.7"}
 HIST, EXACT = {"tree_learner": "column"}, {"split_method": "exact"}
+LONG = {"max_iter": 40, "max_leaves": 8, **SAMPLED}
 
 
 @settings(max_examples=30)
@@ -69,8 +70,8 @@ def test_the_shards_scores_are_the_models(method):
 def laid_out(x, y, count, **params):
     learner, blocks, _ = prepare(chunked(x, y, parts=3, sparse=True), TreeSettings(**params))
     stores = [{} for _ in range(count)]
-    for hand, store in enumerate(stores):
-        learner.strategy.lay_out([block.hash_partition(count, 0)[hand] for block in blocks], store)
+    for part, store in enumerate(stores):
+        learner.strategy.lay_out([block.hash_partition(count, 0)[part] for block in blocks], store)
     return stores
 
 
@@ -90,7 +91,7 @@ def test_a_workers_memory_for_columns_falls_with_their_number(method):
     for_rows = 36  # a label, a score, a gradient, a hessian and a place in the order
     x, y = np.random.default_rng(0).normal(size=(2000, 64)), np.arange(2000.0)
     one, eight = (
-        max(size_of(own) - own["records"].nbytes for own in laid_out(x, y, count, **method))
+        max(size_of(store) - store["records"].nbytes for store in laid_out(x, y, count, **method))
         - for_rows * len(x)
         for count in (1, 8)
     )
@@ -104,14 +105,19 @@ def test_a_round_moves_about_a_bit_a_row():
     assert traffic.bytes_moved < levels * 2 * each_way * 1.5
 
 
+@cache
+def undisturbed_nodes(**method):
+    return fit(*wide_sample(600, 100), **LONG | method).learner.ensemble().nodes
+
+
 @pytest.mark.parametrize("method", [HIST, EXACT])
 @pytest.mark.parametrize("lost_after", [0, 2, 30])
 @pytest.mark.parametrize("can_link", [False, True])
 def test_fewer_workers_take_over_after_a_loss(method, lost_after, can_link):
-    params = {"max_iter": 40, "max_leaves": 8, **SAMPLED, **method}
+    params = LONG | method
     x, y = wide_sample(600, 100)
     learner, blocks, row_checksum = prepare(chunked(x, y, parts=2), TreeSettings(**params))
-    hands = [hand for block in blocks for hand in block.hash_partition(3, 0)]
+    parts = [part for block in blocks for part in block.hash_partition(3, 0)]
     snapshots = []
 
     class Failing(LocalTransport):
@@ -120,12 +126,12 @@ def test_fewer_workers_take_over_after_a_loss(method, lost_after, can_link):
                 raise StateLost("a worker was lost")
             return super().ask(request)
 
-    def route(loss):
+    def next_transport(loss):
         snapshots.append(learner.snapshot())
-        return LocalTransport(hands, 2) if loss else Failing(blocks, 3, can_link=can_link)
+        return LocalTransport(parts, 2) if loss else Failing(blocks, 3, can_link=can_link)
 
-    train(learner, learner.strategy, route, row_checksum)
-    assert learner.ensemble().nodes == fit(x, y, **params).learner.ensemble().nodes
+    train(learner, learner.strategy, next_transport, row_checksum)
+    assert learner.ensemble().nodes == undisturbed_nodes(**method)
     assert (snapshots[1]["saved_after"] > 0) == (lost_after == 30)
     assert learner.snapshot()["bitmaps"].nbytes < 9 * len(x)
 

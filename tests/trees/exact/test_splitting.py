@@ -17,7 +17,7 @@ exact = partial(fit, split_method="exact", min_instances_per_node=1)
 
 
 def compared_nodes(x, y, *, classify, trees, depth):
-    """Compares trees in order, and stops after one with a tie that float32 settles otherwise."""
+    """Compare trees in order, and stop after one with a tie that float32 settles otherwise."""
     ours = exact(
         x,
         y,
@@ -45,7 +45,7 @@ def compared_nodes(x, y, *, classify, trees, depth):
 
 
 def agreeing_nodes(x, rows, nodes, place, theirs):
-    """Returns how many nodes agree from `place` down, and the place after them. A tie has none."""
+    """Return how many nodes agree from `place` down, and the place after them. A tie has none."""
     node = nodes[place]
     assert node.count == len(rows)
     assert node.cover == pytest.approx(theirs["cover"], rel=1e-5)
@@ -65,8 +65,8 @@ def agreeing_nodes(x, rows, nodes, place, theirs):
         later = (n for n in range(place + 1, len(nodes)) if nodes[n].depth <= node.depth)
         return 0, next(later, len(nodes))
     agreed, place = 1, place + 1
-    for side, own in zip(sides, (left, ~left), strict=True):
-        more, place = agreeing_nodes(x, rows[own], nodes, place, children[theirs[side]])
+    for side, chosen in zip(sides, (left, ~left), strict=True):
+        more, place = agreeing_nodes(x, rows[chosen], nodes, place, children[theirs[side]])
         agreed += more
     return agreed, place
 

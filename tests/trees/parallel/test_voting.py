@@ -1,3 +1,5 @@
+"""The voting learner: nearly the same model for fewer bytes, and repeatably so."""
+
 from functools import partial
 
 import numpy as np
@@ -20,11 +22,8 @@ def test_one_voter_elects_the_best_split(classes, params):
 def test_several_voters_lose_little():
     x, y = wide_sample(9000, 1500)
     train = partial(fit, x[:6000], y[:6000], sparse=True, max_iter=25, max_bins=31)
-    plain, voted = (
-        train(),
-        train(tree_learner="voting", transport=workers(2)),
-    )
-    errors = [np.mean((each.scores(x[6000:])[0] - y[6000:]) ** 2) for each in (plain, voted)]
+    plain, voted = train(), train(tree_learner="voting", transport=workers(2))
+    errors = [np.mean((fitted.scores(x[6000:])[0] - y[6000:]) ** 2) for fitted in (plain, voted)]
     assert errors[1] < 1.03 * errors[0]
 
 

@@ -1,10 +1,11 @@
+"""What a fit gives: values by their definitions, on extreme labels and on degenerate data."""
+
 import numpy as np
 import pytest
 from sklearn.metrics import log_loss
 
 from spark_hist_boost import InputError
 from spark_hist_boost.losses.classification import softmax
-from spark_hist_boost.trees.train.sampling import subset_size
 from tests.local import fit, sample
 
 
@@ -30,40 +31,6 @@ def test_the_last_objective_is_the_predictors_loss_on_all_rows(rate):
     assert len(history) == 8
     assert history[0] == pytest.approx(np.log(3), abs=1e-5)
     assert history[-1] == pytest.approx(log_loss(y, softmax(grown.scores(x))[0].T), rel=1e-12)
-
-
-@pytest.mark.parametrize("missing_label", [0.0, 1.0])
-def test_missing_values_learn_their_side(missing_label):
-    x = np.repeat([0.0, 1.0, np.nan], 50)[:, None]
-    y = np.repeat([0.0, 1.0, missing_label], 50)
-    assert fit(x, y, max_iter=1, max_leaves=2, step_size=1).scores(x)[0] == pytest.approx(y)
-
-
-def test_unseen_values_stay_with_the_present_ones_when_only_missing_is_split_off():
-    x, y = np.repeat([1.0, 2.0, np.nan], 50)[:, None], np.repeat([0.0, 0.0, 1.0], 50)
-    grown = fit(x, y, max_iter=1, step_size=1)
-    assert grown.scores(np.array([[np.inf], [-9], [np.nan]]))[0] == pytest.approx([0, 0, 1])
-
-
-@pytest.mark.parametrize("categorical", [[], [0]])
-@pytest.mark.parametrize("ones", [30, 70])
-def test_missing_values_first_seen_when_scoring_follow_the_larger_child(categorical, ones):
-    x = np.repeat([0.0, 1.0], [100 - ones, ones])[:, None]
-    grown = fit(x, x[:, 0], categorical=categorical, max_iter=1, step_size=1)
-    assert grown.scores(np.array([[np.nan]]))[0] == pytest.approx([float(ones > 50)])
-
-
-def test_one_split_parts_many_categories_from_many():
-    x = np.arange(6000.0)[:, None] % 20
-    y = np.isin(x[:, 0], [1, 4, 5, 11, 12, 17, 19]) * 1.0
-    trees = fit(x, y, categorical=[0], max_iter=1, max_leaves=2).trees
-    assert trees.categories[0] == (1, 4, 5, 11, 12, 17, 19)
-
-
-def test_more_categories_than_max_bins_are_all_learned():
-    x = np.arange(30_000.0)[:, None] % 1000
-    y = np.random.default_rng(0).integers(0, 2, 1000)[x[:, 0].astype(int)] * 1.0
-    assert ((fit(x, y, categorical=[0], max_iter=20).scores(x)[0] > 0.5) == y).all()
 
 
 def test_a_huge_label_does_not_round_the_other_rows_away():
@@ -102,53 +69,8 @@ def test_nothing_to_split_on_gives_the_mean():
     assert grown.scores(np.zeros((1, 2))).tolist() == [[24.5]]
 
 
-def test_a_pure_node_is_not_split_on_rounding_error():
-    x, _ = sample()
-    assert len(fit(x.round(1), (x[:, 0].round(1) > 0) * 0.1, max_iter=5).trees) == 5 * 3
-
-
 def test_rows_of_weight_zero_have_no_influence():
     x, y = sample()
     weights = np.arange(len(y)) % 3 * 1.0
     kept = weights > 0
     assert fit(x, y, weights, max_iter=3).same_as(fit(x[kept], y[kept], weights[kept], max_iter=3))
-
-
-def test_row_sampling_draws_repeated_rows_one_by_one():
-    x = np.repeat([0.0, 1.0], 5000)[:, None]
-    trees = fit(x, x[:, 0], max_iter=20, subsampling_rate=0.3).trees
-    counts = trees.query("node == 0")["count"]
-    assert counts.between(2800, 3200).all()
-    assert counts.nunique() > 10
-
-
-def test_features_are_sampled_by_tree_and_by_node():
-    x = np.random.default_rng(0).normal(size=(2000, 10))
-
-    def splits(**params):
-        return fit(x, 5 * x[:, 0] + x.sum(axis=1), max_iter=10, **params).trees.query(
-            "feature >= 0"
-        )
-
-    by_tree, by_node = splits(feature_fraction=0.3), splits(feature_subset_strategy="1")
-    assert by_tree.groupby("tree").feature.nunique().max() == 3 < by_tree.feature.nunique()
-    assert by_node.groupby("tree").feature.nunique().min() > 5
-    assert by_node.query("node == 0").feature.nunique() > 3
-    assert not by_tree.equals(splits(feature_fraction=0.3, seed=1))
-
-
-@pytest.mark.parametrize(
-    ("strategy", "size"),
-    {
-        "auto": 100,
-        "sqrt": 10,
-        "log2": 7,
-        "onethird": 34,
-        "0.07": 7,
-        "1.0": 100,
-        "1": 1,
-        "500": 100,
-    }.items(),
-)
-def test_subset_sizes_are_mllibs(strategy, size):
-    assert subset_size(strategy, 100) == size
