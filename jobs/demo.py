@@ -1,4 +1,4 @@
-"""Predicts late arrivals in the nycflights13 data, before departure. Run by `make demo`."""
+"""Predict late arrivals in the nycflights13 data, before departure. Run by `make demo`."""
 
 import os
 import subprocess
@@ -11,15 +11,14 @@ from typing import Any
 from pyspark.ml import PipelineModel
 
 from spark_hist_boost import HistBoostEvaluator
-from spark_hist_boost.cli.console import say
-from spark_hist_boost.cli.estimators import make_estimator
-from spark_hist_boost.cli.job import start_spark
+from spark_hist_boost.cli.job import say, start_spark
 from spark_hist_boost.cli.options import parse_train_options
-from spark_hist_boost.cli.preparing import Prepared, prepared
+from spark_hist_boost.cli.preparing import PreparedData, prepare_data
+from spark_hist_boost.cli.train import make_estimator
 
 SPARK_FLAGS = ["--properties-file", "conf/local.conf"]
 JOB_FLAGS = ["--config", "conf/flights.toml", "--set", "execution=resident", "--overwrite"]
-JOB_FLAGS += ["--no-refit"]  # the saved model is scored on the test rows, so it must not see them
+JOB_FLAGS += ["--no-refit"]  # The saved model is scored on the test rows, so it must not see them.
 TREES_TO_REPEAT = 3
 OTHER_PARTITIONS = 3
 
@@ -38,13 +37,14 @@ def main() -> None:
     os.environ["PYSPARK_SUBMIT_ARGS"] = " ".join([*SPARK_FLAGS, "pyspark-shell"])
     spark = start_spark("demo")
     pipeline = PipelineModel.load(f"{options.output}/model")
-    with prepared(spark, options) as data:
+    with prepare_data(spark, options) as data:
         evaluator = HistBoostEvaluator(metricName="auc", labelCol=data.column_params["labelCol"])
         say(f"AUC on later flights: {evaluator.evaluate(pipeline.transform(data.test)):.4f}")
         check_same_trees(pipeline.stages[-1], data)
 
 
 def unpack_flights(file: Path) -> None:
+    """Write the flights of the nycflights13 package to a CSV file."""
     # Importing nycflights13 would need pkg_resources, and Spark reads no zip files.
     archive = distribution("nycflights13").locate_file("nycflights13/data/flights.csv.zip")
     with zipfile.ZipFile(str(archive)) as files:
@@ -56,7 +56,8 @@ def unpack_flights(file: Path) -> None:
     file.write_bytes(content)
 
 
-def check_same_trees(model: Any, data: Prepared) -> None:
+def check_same_trees(model: Any, data: PreparedData) -> None:
+    """Show that another back end and another partitioning give the same trees."""
     say(
         f"\n== Growing the first {TREES_TO_REPEAT} trees again with execution=jobs, "
         f"on the rows shuffled into {OTHER_PARTITIONS} partitions"

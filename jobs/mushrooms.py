@@ -1,4 +1,4 @@
-"""Grows exact trees on the agaricus mushrooms, with their columns on one worker and on several.
+"""Grow exact trees on the agaricus mushrooms, with their columns on one worker and on several.
 
 spark-submit --properties-file conf/local.conf jobs/mushrooms.py agaricus.txt.train
 """
@@ -11,11 +11,10 @@ import pandas as pd
 from pyspark.sql import DataFrame
 
 from spark_hist_boost import FitError, HistBoostClassifier
-from spark_hist_boost.cli.console import say
 from spark_hist_boost.cli.io.reading import read_table
-from spark_hist_boost.cli.io.spelling import Spelling
-from spark_hist_boost.cli.io.table import Request
-from spark_hist_boost.cli.job import exit_code_of, start_spark
+from spark_hist_boost.cli.io.table import ReadRequest
+from spark_hist_boost.cli.job import exit_code_of, say, start_spark
+from spark_hist_boost.cli.options import ReadOptions
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.spark.failures import blaming_input
 
@@ -25,9 +24,9 @@ PARAMS = {
     "maxDepth": 3,
     "stepSize": 1.0,
     "regLambda": 1.0,
-    "maxLeafStep": 100.0,  # XGBoost does not bound its steps
+    "maxLeafStep": 100.0,  # XGBoost does not bound its steps.
     "minInstancesPerNode": 1,
-    "execution": "jobs",  # which can have more workers than there are cores
+    "execution": "jobs",  # This back end can have more workers than there are cores.
 }
 
 
@@ -37,13 +36,13 @@ def main() -> None:
     parser.add_argument("--names", help="XGBoost's feature map; by default featmap.txt beside it")
     parser.add_argument("--workers", type=int, default=3)
     options = parser.parse_args()
-    table = read_table(Request(start_spark("mushrooms"), options.data, Spelling(format="libsvm")))
-    rows = named(table.rows, options.names or map_beside(options.data))
+    request = ReadRequest(start_spark("mushrooms"), options.data, ReadOptions(format="libsvm"))
+    rows = with_names(read_table(request).rows, options.names or map_beside(options.data))
     tables = []
     for workers in (1, options.workers):
         model = HistBoostClassifier(**PARAMS, numWorkers=workers).fit(rows)
         tables.append(model.treesToPandas())
-        say(f"\n== {workers} worker{'s' * (workers > 1)}")
+        say(f"\n== {workers} {'workers' if workers > 1 else 'worker'}")
         print_trees(tables[-1])
     if not tables[0].equals(tables[1]):
         raise FitError("The trees differ.")
@@ -51,16 +50,15 @@ def main() -> None:
 
 
 def map_beside(data: str) -> str:
-    """pathlib would turn hdfs://host into hdfs:/host."""
+    """Return the feature map's default path. pathlib would turn hdfs://host into hdfs:/host."""
     return posixpath.join(posixpath.dirname(data), "featmap.txt*")
 
 
-def named(rows: DataFrame, path: str) -> DataFrame:
-    """The map's lines are `NUMBER NAME TYPE`. It counts from 0, as Spark's slots do."""
+def with_names(rows: DataFrame, path: str) -> DataFrame:
+    """Name the features by the map's lines, `NUMBER NAME TYPE`, which count from 0 like Spark."""
     with blaming_input(f"cannot read the feature names (--names) in {path}"):
-        lines = (
-            rows.sparkSession.read.csv(path, "idx int, name string", sep="\t").dropna().collect()
-        )
+        feature_map = rows.sparkSession.read.csv(path, "idx int, name string", sep="\t")
+        lines = feature_map.dropna().collect()
     if not lines:
         raise InputError(f"{path} has no line of the form NUMBER<tab>NAME.")
     width = rows.schema["features"].metadata["numFeatures"]

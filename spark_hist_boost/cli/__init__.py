@@ -1,1 +1,1 @@
-"""What the scripts in jobs/ run."""
+"""The command line: the train, predict and inspect jobs. `train.py` is the place to start."""

@@ -16,10 +16,11 @@ from importlib import import_module
 from spark_hist_boost import __version__
 
 _MODULES = {"train": "train", "predict": "predict", "inspect": "inspecting"}
-_QUIET = ["--conf", "spark.ui.showConsoleProgress=false"]  # the jobs show their own progress
+_QUIET = ["--conf", "spark.ui.showConsoleProgress=false"]  # The jobs show their own progress.
 
 
 def main() -> int:
+    """Pass the options before the job's name to Spark, and run the job with the rest."""
     argv = sys.argv[1:]
     name = next((word for word in argv if word in _MODULES), None)
     if argv in (["--help"], ["-h"], ["--version"]):
@@ -31,9 +32,9 @@ def main() -> int:
     if not (os.environ.get("JAVA_HOME") or shutil.which("java")):
         print("error: Spark needs Java 17 or 21: install it, or set JAVA_HOME", file=sys.stderr)
         return 1
-    place = argv.index(name)
+    index = argv.index(name)
     earlier = os.environ.get("PYSPARK_SUBMIT_ARGS", "pyspark-shell")
-    os.environ["PYSPARK_SUBMIT_ARGS"] = f"{shlex.join([*_QUIET, *argv[:place]])} {earlier}"
+    os.environ["PYSPARK_SUBMIT_ARGS"] = f"{shlex.join([*_QUIET, *argv[:index]])} {earlier}"
     os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
     job = import_module(f"spark_hist_boost.cli.{_MODULES[name]}")
-    return job.main(argv[place + 1 :], f"spark-hist-boost {name}")
+    return job.main(argv[index + 1 :], f"spark-hist-boost {name}")

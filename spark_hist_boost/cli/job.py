@@ -1,27 +1,31 @@
-"""What every job has: a Spark session, and an exit code."""
+"""What all jobs share: the Spark session, the exit code and the console output."""
 
 import logging
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
 
 from pyspark.sql import SparkSession
 
+from spark_hist_boost.display import showProgress
 from spark_hist_boost.errors import FitError, InputError
 from spark_hist_boost.spark.compat import is_connect
 
 _SETTINGS = {
-    # Or the cached rows would lie in spark.sql.shuffle.partitions pieces, however few they are.
+    # Without this, cached rows lie in spark.sql.shuffle.partitions pieces, however few they are.
     "spark.sql.optimizer.canChangeCachedPlanOutputPartitioning": "true",
     # A filter on n columns that are then renamed would be rewritten in 2^n ways.
     "spark.sql.constraintPropagation.enabled": "false",
-    "spark.sql.session.timeZone": "UTC",  # so that a file means the same on every machine
-    "spark.sql.ansi.enabled": "true",  # a cast that fails in --label or --where is an error
-    "spark.sql.legacy.javaCharsets": "true",  # --encoding cp1252
+    "spark.sql.session.timeZone": "UTC",  # A file must mean the same on every machine.
+    "spark.sql.ansi.enabled": "true",  # A cast that fails in --label or --where is an error.
+    "spark.sql.legacy.javaCharsets": "true",  # This allows --encoding cp1252.
     "spark.sql.legacy.timeParserPolicy": "CORRECTED",
 }
 
 
 def start_spark(job_name: str) -> SparkSession:
+    """Return a session with the jobs' settings, except where the user has configured others."""
     spark = SparkSession.builder.appName(f"spark_hist_boost {job_name}").getOrCreate()
     if is_connect(spark):
         raise InputError("the jobs need a classic Spark session, not Connect: unset SPARK_REMOTE")
@@ -35,7 +39,7 @@ def start_spark(job_name: str) -> SparkSession:
 
 
 def exit_code_of(job: Callable[[], object]) -> int:
-    """Any other error is unforeseen: it keeps its traceback, and Python exits with 1."""
+    """Run a job, and report its failure in one line. Unforeseen errors keep their traceback."""
     try:
         job()
     except KeyboardInterrupt:
@@ -45,3 +49,19 @@ def exit_code_of(job: Callable[[], object]) -> int:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     return 0
+
+
+def say(line: str) -> None:
+    print(line, flush=True)
+
+
+def warn(problem: str) -> str:
+    """Print a warning and return it, so that the caller can keep it for the report."""
+    say(f"Warning: {problem}")
+    return problem
+
+
+def showing_progress(spark: SparkSession) -> AbstractContextManager:
+    """Show a fit's progress: as a bar on a terminal, and as lines elsewhere."""
+    jvm: Any = spark._jvm  # spark-submit pipes Python's output, so only the JVM sees the terminal.
+    return showProgress(bar=sys.stdout.isatty() or jvm.System.console() is not None)

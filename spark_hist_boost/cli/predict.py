@@ -1,4 +1,4 @@
-"""jobs/predict.py: score rows with a saved model."""
+"""The predict job: score a file with a saved model, and write its rows with the predictions."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,13 +6,12 @@ from typing import Any
 from pyspark.ml.functions import vector_to_array
 from pyspark.sql import Column, DataFrame, SparkSession
 
-from spark_hist_boost.cli.cautions import warn_of_times
-from spark_hist_boost.cli.console import say
+from spark_hist_boost.cli.columns import column, unused_name
+from spark_hist_boost.cli.data_checks import warn_of_times
 from spark_hist_boost.cli.io.csv_writer import write_csv
 from spark_hist_boost.cli.io.reading import read_table
-from spark_hist_boost.cli.io.table import Request, Table
-from spark_hist_boost.cli.job import exit_code_of, start_spark
-from spark_hist_boost.cli.names import column, unused_name
+from spark_hist_boost.cli.io.table import ReadRequest, Table
+from spark_hist_boost.cli.job import exit_code_of, say, start_spark
 from spark_hist_boost.cli.options import PredictOptions, parse_predict_options
 from spark_hist_boost.cli.results import input_of, writing_results
 from spark_hist_boost.cli.saved import load_layout, load_stages
@@ -23,6 +22,8 @@ from spark_hist_boost.spark.storage import HadoopPath
 
 
 def main(argv: Sequence[str], prog: str = "predict.py") -> int:
+    """Run the job with these flags, and return its exit code."""
+
     def job() -> None:
         options = parse_predict_options(argv, prog)
         predict(start_spark("predict"), options)
@@ -31,6 +32,7 @@ def main(argv: Sequence[str], prog: str = "predict.py") -> int:
 
 
 def predict(spark: SparkSession, options: PredictOptions) -> None:
+    """Read the file as the training file was read, score it, and write Parquet or CSV."""
     given = HadoopPath(spark, options.output)
     output = HadoopPath(spark, given.absolute) if given.name in ("", "..") else given
     inputs = [
@@ -42,8 +44,8 @@ def predict(spark: SparkSession, options: PredictOptions) -> None:
     with writing_results("predict", output.parent, names, inputs, replaceable) as scratch:
         model, layout = load_stages(spark, options.model)[-1], load_layout(spark, options.model)
         _read_as_in_training(spark, model)
-        spelling = options.inheriting(layout.spelling)
-        table = read_table(Request(spark, options.data, spelling, layout))
+        options = options.with_defaults(**layout.spelling)
+        table = read_table(ReadRequest(spark, options.data, options, layout))
         is_csv = output.name.lower().endswith(".csv")
         with blaming_input(f"cannot score {options.data}"):
             warn_of_times(table.rows, layout.time_ranges, "rows")
@@ -56,36 +58,39 @@ def predict(spark: SparkSession, options: PredictOptions) -> None:
 
 
 def _read_as_in_training(spark: SparkSession, model: Any) -> None:
-    """A model in format version 1 has no zone, and this job has always matched its spelling."""
+    """Match categories in any letter case, and read times in the zone of training.
+
+    A model of format version 1 has no zone, and would otherwise match categories exactly.
+    """
     model._amend_schema(exact_categories=False)
     if TIMES.intersection(model._space.typed_slots.values()):
         spark.conf.set("spark.sql.session.timeZone", model._space.time_zone)
 
 
 def _scored(table: Table, model: Any, keeps_types: bool) -> DataFrame:
-    """The input's cells come out as written, or typed if that is wanted and loses none of them."""
-    names = [name for name, own in table.typed.items() if not (keeps_types and own.is_exact)]
+    """Score the rows. Input cells stay as written, or typed if `keeps_types` and none is lost."""
+    names = [n for n, how in table.conversions.items() if not (keeps_types and how.is_lossless)]
     prefix = unused_name("written", [name.partition(" ")[0] for name in table.cells.columns])
-    copies = {name: f"{prefix} {place}" for place, name in enumerate(names)}
+    copies = {name: f"{prefix} {index}" for index, name in enumerate(names)}
     rows = table.cells.select(*table.values, *(column(n).alias(copies[n]) for n in names))
     written = {name: column(copy) for name, copy in copies.items()}
     return model.transform(rows).withColumns(written).drop(*copies.values())
 
 
 def _with_plain_probabilities(scored: DataFrame, model: Any) -> DataFrame:
-    """A column for each class in place of the vectors, which a spreadsheet cannot use."""
+    """Replace the vectors, which a spreadsheet cannot use, with a column for each class."""
     if not isinstance(model, FittedClassifier):
         return scored
     name, raw = (model.getOrDefault(param) for param in ("probabilityCol", "rawPredictionCol"))
     probabilities = vector_to_array(column(name))
     by_class: dict[str, Column] = {}
     for index, label in enumerate(model.classes):
-        class_name = unused_name(f"{name}_{_spelt(label)}", [*scored.columns, *by_class])
+        class_name = unused_name(f"{name}_{_label_text(label)}", [*scored.columns, *by_class])
         by_class[class_name] = probabilities[index]
     return scored.withColumns(by_class).drop(name, raw)
 
 
-def _spelt(label: float | bool | str) -> str:
+def _label_text(label: float | bool | str) -> str:
     if isinstance(label, bool):
         return str(label).lower()
     return label if isinstance(label, str) else f"{label:.15g}"

@@ -1,9 +1,9 @@
-"""A job replaces only what it wrote itself, and nothing that it reads.
+"""Writing results safely: a job replaces only what it wrote itself, and nothing that it reads.
 
-Each result gets a receipt, a hidden JSON file that names the job and describes what it wrote. A
-folder's receipt lies inside it, and lists its files with their sizes: Spark's files have unique
-names, and may be too large to read again. A single file's receipt lies beside it, and has its
-digest. What has no receipt, or differs from it, is the user's.
+Each result gets a manifest, a hidden JSON file that names the job and describes what it wrote. A
+folder's manifest lies inside it, and lists its files with their sizes: Spark's files have unique
+names, and may be too large to read again. A single file's manifest lies beside it, and has its
+digest. What has no manifest, or differs from it, belongs to the user.
 
 Paths are compared by where they lead, so `..`, links, globs and URIs make no difference.
 """
@@ -27,7 +27,7 @@ from spark_hist_boost.spark.storage import HadoopPath, real_parts, replacing
 
 MODEL, METRICS, REPORT, CONFIG = "model", "metrics.json", "report.html", "resolved.toml"
 
-_RECEIPT = ".written"
+_MANIFEST = ".written"
 _FORMAT_VERSION = 1
 _UNREADABLE = (OSError, ValueError, LookupError, TypeError, AttributeError)
 _MODEL_ENTRY = re.compile(
@@ -42,23 +42,24 @@ _REPORT_FORM = re.compile(
 
 @dataclass(frozen=True)
 class Input:
-    """Something that a job reads."""
+    """The paths that a job reads for one flag."""
 
-    name: str  # for messages: the flag and its value
+    name: str  # the flag and its value, for messages
     roots: list[HadoopPath]  # files, folders or globs
     files: list[str] = field(default_factory=list)  # further absolute paths
 
 
 def input_of(spark: SparkSession, flag: str, path: str, file_format: str | None = None) -> Input:
+    """Find the paths behind a flag's value, which may be the name of a catalog table."""
     if file_format != "table":
         return Input(f"{flag} {path}", [HadoopPath(spark, path)])
     with blaming_input(f"cannot read {path} as table"):
         files = [unquote(uri) for uri in spark.read.table(path).inputFiles()]
     described = []
-    with suppress(*SPARK_ERRORS):  # a name such as parquet.`/lake` has files, but no description
+    with suppress(*SPARK_ERRORS):  # A name such as parquet.`/lake` has files, but no description.
         described = spark.sql("DESCRIBE EXTENDED IDENTIFIER(:name)", {"name": path}).collect()
     locations = [row[1] for row in described if row[0] == "Location" and ":/" in row[1]]
-    return Input(f"the table {path}", [HadoopPath(spark, own) for own in locations], files)
+    return Input(f"the table {path}", [HadoopPath(spark, uri) for uri in locations], files)
 
 
 @contextmanager
@@ -69,7 +70,7 @@ def writing_results(
     inputs: Sequence[Input],
     replaceable: Sequence[str],
 ) -> Iterator[HadoopPath]:
-    """Yields a scratch folder in which to write `names`; they move to `folder` on success.
+    """Yield a scratch folder in which to write `names`. They move to `folder` on success.
 
     Entering refuses all that would cost the user a file, so enter before any long work. Of the
     job's own earlier results, only those in `replaceable` may be replaced.
@@ -77,37 +78,44 @@ def writing_results(
 
     def check() -> None:
         for name in names:
-            _refuse_foreign(job, folder / name)
+            if problem := _why_foreign(job, folder / name):
+                remedy = "move it, or name another --output"
+                raise InputError(f"{folder / name} {problem}, so it is never replaced: {remedy}")
         for name in names:
             if name not in replaceable and (folder / name).exists():
                 raise InputError(f"{folder / name} exists already: pass --overwrite to replace it")
 
-    for own in inputs:
-        _refuse_overlap([folder / name for name in names], own)
-    moved = list(names)  # the receipts of single files join them once they are written
+    for source in inputs:
+        _refuse_overlap([folder / name for name in names], source)
+    moved = list(names)  # The manifests of single files join them once they are written.
     with replacing(folder, moved, check) as scratch:
         yield scratch
         for name in names:
-            result, receipt = scratch / name, _receipt_of(scratch / name)
+            result, manifest = scratch / name, _manifest_of(scratch / name)
             content = {"job": job, "formatVersion": _FORMAT_VERSION, "files": dict(_files(result))}
-            receipt.write_text(json.dumps(content, indent=1) + "\n")
-            moved += [] if result.is_folder() else [receipt.name]
+            manifest.write_text(json.dumps(content, indent=1) + "\n")
+            if not result.is_folder():
+                moved.append(manifest.name)
+
+
+def came_from(job: str, result: HadoopPath) -> bool:
+    """Return whether the job once wrote this, whatever has been done to it since."""
+    return result.exists() and (_written_by(job, result) is not None or _has_our_form(result))
 
 
 def _refuse_overlap(results: list[HadoopPath], source: Input) -> None:
-    """A result inside an input would be read with it next time, or keep it from being read."""
+    """Refuse a result that holds an input, or that would be read as a part of it next time."""
     read = [*source.files]
     for root in source.roots:
         for path in [root.absolute, *root.matches()]:
             read += [path, *_links_below(path)]
     places = set(map(real_parts, read))
     for result in results:
-        own = real_parts(result.absolute)
-        if any(place[: len(own)] == own for place in places):
+        parts = real_parts(result.absolute)
+        is_inside = any(parts[:depth] in places for depth in range(1, len(parts)))
+        if any(place[: len(parts)] == parts for place in places):
             problem = "is or holds what the job reads as"
-        elif any(own[:depth] in places for depth in range(1, len(own))) or any(
-            root.covers(result) for root in source.roots
-        ):
+        elif is_inside or any(root.covers(result) for root in source.roots):
             problem = "would become a part of"
         else:
             continue
@@ -115,28 +123,21 @@ def _refuse_overlap(results: list[HadoopPath], source: Input) -> None:
 
 
 def _links_below(path: str) -> Iterator[str]:
-    """A local folder's links lead to further files that Spark reads."""
+    """Yield the targets of the links in a local folder, since Spark reads those too."""
     host, *names = real_parts(path)
     waiting = [] if host else [os.path.join("/", *names)]
     seen: set[str] = set()
     while waiting:
         for parent, folders, files in os.walk(waiting.pop()):
             below = (os.path.join(parent, name) for name in [*folders, *files])
-            targets = {os.path.realpath(own) for own in below if os.path.islink(own)} - seen
+            targets = {os.path.realpath(link) for link in below if os.path.islink(link)} - seen
             seen |= targets
             waiting += targets
             yield from (f"file:{target}" for target in targets)
 
 
-def _refuse_foreign(job: str, result: HadoopPath) -> None:
-    if problem := _why_foreign(job, result):
-        raise InputError(
-            f"{result} {problem}, so it is never replaced: move it, or name another --output"
-        )
-
-
 def _why_foreign(job: str, result: HadoopPath) -> str | None:
-    """None if nothing is there, or only what the job wrote."""
+    """Return why the job must not replace `result`, or None if it is absent or the job's own."""
     if result.is_link():
         return "is a link"
     if not result.exists() or (result.is_folder() and not any(result.entries())):
@@ -152,36 +153,32 @@ def _why_foreign(job: str, result: HadoopPath) -> str | None:
     return None
 
 
-def came_from(job: str, result: HadoopPath) -> bool:
-    """Whether the job once wrote this, whatever has been done to it since."""
-    return result.exists() and (_written_by(job, result) is not None or _has_our_form(result))
-
-
-def _receipt_of(result: HadoopPath) -> HadoopPath:
-    return result / _RECEIPT if result.is_folder() else result.parent / f".{result.name}{_RECEIPT}"
+def _manifest_of(result: HadoopPath) -> HadoopPath:
+    beside = result.parent / f".{result.name}{_MANIFEST}"
+    return result / _MANIFEST if result.is_folder() else beside
 
 
 def _written_by(job: str, result: HadoopPath) -> dict[str, Any] | None:
-    """The receipt's `files`, or None if the job left no receipt."""
+    """Return the manifest's `files`, or None if the job left no manifest."""
     with suppress(*_UNREADABLE):
-        receipt = json.loads(_receipt_of(result).read_bytes())
-        if receipt["job"] == job:
-            return dict(receipt["files"])
+        manifest = json.loads(_manifest_of(result).read_bytes())
+        if manifest["job"] == job:
+            return dict(manifest["files"])
     return None
 
 
 def _files(result: HadoopPath) -> Iterator[tuple[str, int | str]]:
-    """A folder's entries with their sizes, or an empty name with a single file's digest."""
+    """Yield a folder's entries with their sizes, or an empty name with a single file's digest."""
     if result.is_folder():
-        yield from (entry for entry in result.entries() if entry[0] != _RECEIPT)
+        yield from (entry for entry in result.entries() if entry[0] != _MANIFEST)
     else:
         yield "", result.digest()
 
 
 def _has_our_form(result: HadoopPath) -> bool:
-    """Whether a result of the train job that has no receipt is known by its content.
+    """Return whether a result without a manifest has the content that the train job writes.
 
-    The job's first version wrote no receipts, and a copy may lack the hidden files. Text must be
+    The job's first version wrote no manifests, and a copy may lack the hidden files. Text must be
     laid out exactly as the job does it, which a comment or a reformatting undoes.
     """
     with suppress(*_UNREADABLE):

@@ -15,14 +15,11 @@ from sklearn.metrics import roc_auc_score
 from spark_hist_boost import FitError, HistBoostClassifier
 from spark_hist_boost.cli import inspecting, predict, train
 from tests import processes
+from tests.cli.calls import run
 
 pytestmark = pytest.mark.slow
 
 QUICK = ["--set", "maxIter=5", "--set", "stepSize=0.5"]
-
-
-def run(job, *argv):
-    return job.main([str(argument) for argument in argv])
 
 
 def metrics_of(folder):

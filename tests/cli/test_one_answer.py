@@ -10,8 +10,9 @@ import pytest
 
 from spark_hist_boost import HistBoostRegressionModel
 from spark_hist_boost.cli import predict, train
+from spark_hist_boost.cli.columns import Kind
 from spark_hist_boost.cli.io.reading import read_table
-from spark_hist_boost.cli.io.table import Kind, Layout, Request
+from spark_hist_boost.cli.io.table import Layout, ReadRequest
 from tests.frames import in_zone
 from tests.ml.test_saved_schema import ROWS, SAVED, recorded
 
@@ -19,7 +20,7 @@ pytestmark = pytest.mark.slow
 
 
 def run(job, **flags):
-    return job.main([str(part) for name, own in flags.items() for part in (f"--{name}", own)])
+    return job.main([str(part) for name, value in flags.items() for part in (f"--{name}", value)])
 
 
 def untidy_rows():
@@ -36,7 +37,7 @@ def untidy_rows():
     }
     picks = random.integers(0, 3, (len(columns), 400))
     listed = zip(columns.items(), picks, strict=True)
-    rows = pd.DataFrame({name: np.take(cells, own) for (name, cells), own in listed})
+    rows = pd.DataFrame({name: np.take(cells, pick) for (name, cells), pick in listed})
     return rows.assign(y=picks.sum(axis=0) + random.random(400))
 
 
@@ -69,7 +70,7 @@ def test_text_without_a_zone_is_in_the_sessions(spark, tmp_path):
     data = tmp_path / "rows.csv"
     data.write_text("day,moment\n2024-06-01,2024-06-01 09:00\n2024-06-02,2024-06-01T00:00Z\n")
     with in_zone(spark, "Asia/Tokyo"):
-        rows = read_table(Request(spark, str(data))).rows
+        rows = read_table(ReadRequest(spark, str(data))).rows
         found = rows.selectExpr("day", "unix_seconds(moment)").collect()
     assert found == [(date(2024, 6, day), 1717200000) for day in (1, 2)]
 

@@ -2,6 +2,7 @@ import pytest
 
 from spark_hist_boost import InputError
 from spark_hist_boost.cli.options import TrainOptions, parse_train_options
+from tests.cli.calls import options
 
 REQUIRED = ["--data", "d", "--output", "o"]
 
@@ -73,6 +74,13 @@ def test_wrong_config_files(tmp_path, text, message):
 
 def test_options_come_back_from_their_config(tmp_path):
     flags = ["--no-header", "--missing", "", "--separator", "\t", "--validation-fraction", "0.1"]
-    options = parse_train_options([*REQUIRED, *flags, "--set", 'classWeights={"a b": 2}'])
-    (tmp_path / "job.toml").write_text(options.to_toml())
-    assert parse_train_options(["--config", str(tmp_path / "job.toml")]) == options
+    parsed = parse_train_options([*REQUIRED, *flags, "--set", 'classWeights={"a b": 2}'])
+    (tmp_path / "job.toml").write_text(parsed.to_toml())
+    assert parse_train_options(["--config", str(tmp_path / "job.toml")]) == parsed
+
+
+def test_one_flag_for_the_test_rows_overrides_the_other_in_a_config(tmp_path):
+    (tmp_path / "job.toml").write_text('test-time = "day"')
+    assert options(f"--config {tmp_path}/job.toml --test new.csv").test_time is None
+    with pytest.raises(InputError, match="in one way"):
+        options("--test new.csv --test-time day")

@@ -1,79 +1,9 @@
-import datetime
-import shlex
-
 import pytest
-from pyspark.ml.linalg import Vectors
 
 from spark_hist_boost import InputError
-from spark_hist_boost.cli.doubts import refuse_doubtful
-from spark_hist_boost.cli.estimators import make_estimator
-from spark_hist_boost.cli.features import account_for_columns, choose_features
-from spark_hist_boost.cli.io.table import Kind, Table
-from spark_hist_boost.cli.labels import resolve_label
-from spark_hist_boost.cli.options import parse_train_options
-from spark_hist_boost.cli.preparing import prepared
-from spark_hist_boost.cli.tasks import infer_task_name
-
-
-def options(flags, data="unused"):
-    return parse_train_options(["--data", str(data), "--output", "unused", *shlex.split(flags)])
-
-
-@pytest.fixture(scope="module")
-def table(spark):
-    day = datetime.date(2024, 1, 1)
-    rows = [(1.0, 2, str(city), True, day, [0.5], Vectors.dense(1)) for city in [*range(30), "?"]]
-    names = ["a.b", "delay", "city", "flag", "day", "list", "vector"]
-    return Table(spark.createDataFrame(rows, names), "parquet", doubtful={"city": "looks odd"})
-
-
-def features_of(table, flags):
-    chosen = options(flags)
-    label = resolve_label(table, chosen.label)
-    features = choose_features(table, label, chosen)
-    account_for_columns(table, features)
-    refuse_doubtful(table, label, features, chosen)
-    return features.params
-
-
-def test_every_column_is_accounted_for(table, capsys):
-    flags = "--label 'DELAY > `a.b`' --set categoricalFeatures=city"
-    assert features_of(table, flags) == {"featuresCols": ["city", "flag", "day"]}
-    printed = capsys.readouterr().out
-    assert "Left out, read by the label: a.b, delay" in printed
-    assert "Features, dates or times: day" in printed
-    assert "Left out, holds vectors: list, vector" in printed
-
-
-def test_a_lone_vector_is_the_features(table):
-    flags = "--label a.b --drop city,flag,day,list --set weightCol=delay"
-    assert features_of(table, flags) == {"featuresCol": "vector"}
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        ("--label 'delay >'", "Syntax error"),
-        ("--label 1", "reads no column"),
-        ("--label day", "holds dates or times"),
-        ("--label delay --drop a.b,city,flag,day", "no column is left"),
-        ("--label delay --set featuresCols=delay", "'delay' cannot be a feature"),
-        ("--label delay", "'city' looks odd.*categoricalFeatures=city"),
-        ("--label city", "pass --task classification"),
-    ],
-)
-def test_wrong_columns(table, flags, message):
-    with pytest.raises(InputError, match=message):
-        features_of(table, flags)
-
-
-def test_the_task_is_told_only_where_it_is_plain():
-    for labels in ([0.5, 900.0], [0, 1, 2], [1.0, 2.0, 3.0]):
-        assert infer_task_name(labels, Kind.NUMBER) == "classification"
-    for labels in ([0.0, 0.5, 1.0], list(range(51))):
-        assert infer_task_name(labels, Kind.NUMBER) == "regression"
-    with pytest.raises(InputError, match="pass --task"):
-        infer_task_name([3, 4, 5, 8], Kind.NUMBER)
+from spark_hist_boost.cli.preparing import prepare_data
+from spark_hist_boost.cli.train import make_estimator
+from tests.cli.calls import options
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +15,7 @@ def data(spark, tmp_path_factory):
 
 
 def test_rows_without_a_label_are_skipped_and_counted(spark, data):
-    with prepared(spark, options("--label 'delay > 15' --where 'x < 60'", data)) as rows:
+    with prepare_data(spark, options("--label 'delay > 15' --where 'x < 60'", data)) as rows:
         train, test = ({row.x for row in side.collect()} for side in (rows.train, rows.test))
     assert sorted([*train, *test]) == list(range(2, 60))
     assert rows.row_counts == {"train": len(train), "test": len(test), "skipped": 2}
@@ -110,7 +40,7 @@ def test_rows_without_a_label_are_skipped_and_counted(spark, data):
     ],
 )
 def test_unusable_rows(spark, data, flags, message):
-    with pytest.raises(InputError, match=message), prepared(spark, options(flags, data)):
+    with pytest.raises(InputError, match=message), prepare_data(spark, options(flags, data)):
         pass
 
 
@@ -123,7 +53,7 @@ def test_unusable_rows(spark, data, flags, message):
     ],
 )
 def test_validation_rows(spark, data, flags, is_right):
-    with prepared(spark, options(f"--label delay {flags}", data)) as rows:
+    with prepare_data(spark, options(f"--label delay {flags}", data)) as rows:
         mark = rows.column_params["validationIndicatorCol"]
         marked = [row.delay for row in rows.train.where(mark).collect()]
     assert is_right(marked)
@@ -138,7 +68,7 @@ def test_ids_leaks_and_later_times_are_pointed_out(spark, tmp_path, capsys):
         table = spark.range(*ids).selectExpr(*columns).selectExpr("*", *more)
         table.write.orc(str(tmp_path / name))
     flags = f"--label LATE --validation-time day --test {tmp_path}/later"
-    with prepared(spark, options(flags, tmp_path / "rows")) as rows:
+    with prepare_data(spark, options(flags, tmp_path / "rows")) as rows:
         assert [warning.split("'")[1] for warning in rows.warnings] == ["delay", "day"]
     printed = capsys.readouterr().out
     for words in (
@@ -155,7 +85,7 @@ def test_a_nested_column_named_as_a_feature_is_left_to_the_estimator(spark, tmp_
     rows.write.parquet(str(tmp_path / "rows"))
     flags = "--label id --set featuresCols=flags,parts"
     with (
-        prepared(spark, options(flags, tmp_path / "rows")) as data,
+        prepare_data(spark, options(flags, tmp_path / "rows")) as data,
         pytest.raises(InputError, match="'parts' has type struct"),
     ):
         make_estimator(data).fit(data.train)
@@ -163,7 +93,7 @@ def test_a_nested_column_named_as_a_feature_is_left_to_the_estimator(spark, tmp_
 
 def test_an_output_cannot_take_the_name_of_a_column(spark, data):
     with (
-        prepared(spark, options("--label delay --set contributionCol=X", data)) as rows,
+        prepare_data(spark, options("--label delay --set contributionCol=X", data)) as rows,
         pytest.raises(InputError, match="--set contributionCol=ANOTHER_NAME"),
     ):
         make_estimator(rows)

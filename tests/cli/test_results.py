@@ -10,6 +10,7 @@ from spark_hist_boost import InputError
 from spark_hist_boost.cli import predict, train
 from spark_hist_boost.cli.results import input_of, writing_results
 from spark_hist_boost.spark.storage import HadoopPath
+from tests.cli.calls import run
 from tests.processes import ROOT
 
 FIRST_VERSION = ROOT / "tests/cli/saved/format-1"
@@ -30,10 +31,6 @@ def write(spark, output, text="new", data=None, overwrite=True, meanwhile=None, 
 
 def content(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
-
-
-def run(job, *argv):
-    return job.main([str(argument) for argument in argv])
 
 
 @pytest.mark.parametrize(("name", "file"), [("a.csv", "a.csv"), ("a", "a/year=2024/part-0")])

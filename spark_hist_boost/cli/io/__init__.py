@@ -1,1 +1,1 @@
-"""Reading files as people save them, and writing CSV."""
+"""File readers and the CSV writer. `reading.read_table` reads every format."""

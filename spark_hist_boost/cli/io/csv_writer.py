@@ -6,7 +6,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from spark_hist_boost.cli.names import column
+from spark_hist_boost.cli.columns import column
 from spark_hist_boost.spark.storage import HadoopPath
 
 # A spreadsheet runs such text, unless an apostrophe comes first. A signed number is harmless.
@@ -14,6 +14,7 @@ _FORMULA = r"\A(?![-+](?i:[\d.,' ]*(e[-+]?\d+|%)?|inf|infinity)$)(?=[\t\r]|\s*[-
 
 
 def write_csv(rows: DataFrame, file: HadoopPath) -> None:
+    """Write the rows in a single task. The file's folder must be a scratch folder."""
     header = [re.sub(_FORMULA, "'", name) for name in rows.columns]
     folder = file.parent / "parts"
     cells = [_as_cell(column(field.name), field.dataType) for field in rows.schema]

@@ -1,64 +1,35 @@
-"""What the readers take and give."""
+"""What the readers take, a `ReadRequest`, and what they return, a `Table`."""
 
 import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
-from enum import Enum
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import Column, DataFrame, SparkSession
-from pyspark.sql import types as T
 
-from spark_hist_boost.cli.io.spelling import Spelling
-from spark_hist_boost.cli.names import column, hint, listing, require_name
+from spark_hist_boost.cli.columns import Kind, column, hint, kinds_of, listing, require_name
+from spark_hist_boost.cli.options import ReadOptions
 from spark_hist_boost.errors import InputError
 
 _FORMAT_VERSION = 2
 
 
-class Kind(Enum):
-    """What a column holds, as far as the jobs care."""
-
-    NUMBER = "numbers"
-    BOOLEAN = "booleans"
-    TEXT = "text"
-    TIME = "dates or times"
-    VECTOR = "vectors"
-    EMPTY = "no values"
-    OTHER = "nested or binary values"
-
-
-def kind_of(data_type: T.DataType) -> Kind:
-    match data_type:
-        case T.NumericType():
-            return Kind.NUMBER
-        case T.BooleanType():
-            return Kind.BOOLEAN
-        case T.StringType():
-            return Kind.TEXT
-        case T.DateType() | T.TimestampType() | T.TimestampNTZType():
-            return Kind.TIME
-        case VectorUDT() | T.ArrayType(elementType=T.NumericType()):
-            return Kind.VECTOR
-        case T.NullType():
-            return Kind.EMPTY
-    return Kind.OTHER
-
-
 @dataclass(frozen=True)
 class Layout:
-    """What a model was trained on. Formats that carry no types are read to match it."""
+    """The columns of the training file, and how they were read. Later files are read to match.
+
+    A model keeps this as input.json, whose keys are these fields.
+    """
 
     kinds: dict[str, Kind] = field(default_factory=dict)  # the columns that must be there
-    width: int | None = None  # of libsvm's vectors
-    first_index: int = 1
+    width: int | None = None  # the size of libsvm's vectors
+    first_index: int = 1  # the index of libsvm's first feature
     positions: list[str] = field(default_factory=list)  # all columns, if no header named them
     labels: list[str] = field(default_factory=list)  # the columns that the label read
-    spelling: dict[str, Any] = field(default_factory=dict)  # the flags that other files inherit
+    spelling: dict[str, Any] = field(default_factory=dict)  # the ReadOptions that files inherit
     time_ranges: dict[str, list[float]] = field(default_factory=dict)  # in seconds since 1970
-    readings: dict[str, str] = field(default_factory=dict)  # as in `Typed`
+    readings: dict[str, str] = field(default_factory=dict)  # each column's `Conversion.reading`
 
     def to_json(self) -> str:
         kinds = {name: kind.name for name, kind in self.kinds.items()}
@@ -74,17 +45,19 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Request:
+class ReadRequest:
+    """A path to read, with all that the job knows about it beforehand."""
+
     spark: SparkSession
     path: str
-    spelling: Spelling = field(default_factory=Spelling)
-    layout: Layout = field(default_factory=Layout)  # empty, for the training data
-    label: str | None = None  # as typed: the header is the line that has its words
-    # From the file's names to those that the job asks for, each with who asks, for a message.
+    options: ReadOptions = field(default_factory=ReadOptions)
+    layout: Layout = field(default_factory=Layout)  # It is empty for the training data.
+    label: str | None = None  # The words of --label help to find the header.
+    # Given the file's columns, this returns those that flags name, each with words for an error.
     wanted: Callable[[list[str]], dict[str, str]] = lambda _: {}
 
-    def named(self, rows: DataFrame) -> DataFrame:
-        """With the columns' names in the letter case in which the job or the model has them."""
+    def match_names(self, rows: DataFrame) -> DataFrame:
+        """Check that the needed columns exist, and give them the letter case that the job uses."""
         required, wanted = list(self.layout.kinds), self.wanted(rows.columns)
         spelt = {name.lower(): name for name in [*wanted, *required]}
         names = [spelt.get(name.lower(), name) for name in rows.columns]
@@ -97,37 +70,44 @@ class Request:
         return rows.toDF(*names)
 
     def lines(self) -> DataFrame:
-        """In a column `value`. Of Spark's readers, only that of CSV takes an encoding."""
-        if not self.spelling.encoding:
+        """Return the file's lines, unparsed, in a column `value`."""
+        if not self.options.encoding:
             return self.spark.read.text(self.path)
-        reader = self.spark.read.options(encoding=self.spelling.encoding, sep="\uffff", quote="")
-        return reader.csv(self.path, "value string", multiLine=self.spelling.is_wide)
+        # The text reader takes no encoding. The CSV reader does, and is given nothing to split at.
+        reader = self.spark.read.options(encoding=self.options.encoding, sep="\uffff", quote="")
+        return reader.csv(self.path, "value string", multiLine=self.options.has_wide_encoding)
 
 
-class Typed(NamedTuple):
-    """How a column's cells become values."""
+class Conversion(NamedTuple):
+    """How a column's cells become typed values."""
 
     value: Column
-    reading: str | None = None  # a choice that the cells called for, such as the dates' pattern
-    is_exact: bool = False  # whether the values say all that the cells do
+    reading: str | None = None  # a choice that the cells called for, such as a date pattern
+    is_lossless: bool = False  # This is false where cells such as NA or 007 cannot be restored.
 
 
 @dataclass(frozen=True)
 class Table:
-    cells: DataFrame  # as the file has them
+    """A file's content: `cells` as it is written, and `rows` with typed values."""
+
+    cells: DataFrame
     format: str
-    dialect: list[str] = field(default_factory=list)  # what was understood, for people
-    width: int | None = None  # of libsvm's vectors
+    notes: list[str] = field(default_factory=list)  # what was inferred, for the user to read
+    width: int | None = None  # the size of libsvm's vectors
     first_index: int = 1
     has_names: bool = True
-    # Text columns that look like numbers or dates: what stands in the way, and the remedy.
-    doubtful: dict[str, str] = field(default_factory=dict)
-    typed: dict[str, Typed] = field(default_factory=dict)
+    # These text columns look like numbers or dates. Each has the obstacle and its remedy.
+    type_problems: dict[str, str] = field(default_factory=dict)
+    conversions: dict[str, Conversion] = field(default_factory=dict)
 
     @property
     def values(self) -> list[Column]:
-        typed = {name: own.value.alias(name) for name, own in self.typed.items()}
+        typed = {name: how.value.alias(name) for name, how in self.conversions.items()}
         return [typed.get(name, column(name)) for name in self.cells.columns]
+
+    @property
+    def readings(self) -> dict[str, str]:
+        return {name: how.reading for name, how in self.conversions.items() if how.reading}
 
     @cached_property
     def rows(self) -> DataFrame:
@@ -135,4 +115,8 @@ class Table:
 
     @cached_property
     def kinds(self) -> dict[str, Kind]:
-        return {column.name: kind_of(column.dataType) for column in self.rows.schema}
+        return kinds_of(self.rows)
+
+    def has_unread_dates(self, name: str) -> bool:
+        """Return whether a column is text only because some dates are unreadable or ambiguous."""
+        return "--date-format" in self.type_problems.get(name, "")

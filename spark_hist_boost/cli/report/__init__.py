@@ -1,1 +1,1 @@
-"""report.html: one page, with no script and nothing to fetch."""
+"""The train job's report.html: one page, with no script and nothing to fetch."""

@@ -1,4 +1,4 @@
-"""Charts as inline SVG. Every text is escaped here."""
+"""Charts as inline SVG. All text is escaped here, and `x` and `y` are the titles of the axes."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from html import escape
@@ -14,7 +14,7 @@ Series = tuple[Sequence[float] | np.ndarray, Sequence[float] | np.ndarray]
 
 
 class _Scale:
-    """From values to pixels, between round ticks."""
+    """A map from values to pixels, whose range starts and ends at round ticks."""
 
     def __init__(self, values: np.ndarray, start: float, end: float) -> None:
         finite = values[np.isfinite(values)]
@@ -31,9 +31,10 @@ class _Scale:
 
 
 def plot(series: Series, x: str, y: str, *, dots: bool = False, guide: Series | None = None) -> str:
-    everything = [series, *([guide] if guide else [])]
-    across = _Scale(np.concatenate([own[0] for own in everything]), _AXIS_MARGIN, _WIDTH - _RIGHT)
-    up = _Scale(np.concatenate([own[1] for own in everything]), _HEIGHT - _BOTTOM, _TOP)
+    """Draw a line or a scatter plot, with a dashed `guide` line behind it."""
+    drawn = [series, guide] if guide else [series]
+    across = _Scale(np.concatenate([xs for xs, _ in drawn]), _AXIS_MARGIN, _WIDTH - _RIGHT)
+    up = _Scale(np.concatenate([ys for _, ys in drawn]), _HEIGHT - _BOTTOM, _TOP)
     parts = [*_x_axis(across, x, _HEIGHT), *_y_axis(up, y)]
     if guide:
         parts.append(_line(across(guide[0]), up(guide[1]), "#999", 'stroke-dasharray="4"'))
@@ -43,21 +44,22 @@ def plot(series: Series, x: str, y: str, *, dots: bool = False, guide: Series | 
 
 
 def bars(values: Mapping[str, float], x: str) -> str:
+    """Draw a horizontal bar for each name."""
     scale, height, parts = _rows(list(values), np.array([0, *values.values()], float), x)
-    for place, value in enumerate(values.values()):
+    for index, value in enumerate(values.values()):
         left, right = sorted(scale([0, value]))
-        box = f'x="{left:.1f}" y="{_middle(place) - 7}" width="{right - left:.1f}" height="14"'
+        box = f'x="{left:.1f}" y="{_middle(index) - 7}" width="{right - left:.1f}" height="14"'
         parts.append(f'<rect {box} fill="{_INK}"><title>{value:.4g}</title></rect>')
     return _svg(parts, height, x)
 
 
 def strips(rows: Mapping[str, tuple[np.ndarray, np.ndarray]], x: str) -> str:
-    """For each name: values, and shades from 0 (blue) to 1 (red), or NaN (grey)."""
-    scale, height, parts = _rows(
-        list(rows), np.concatenate([[0], *(v for v, _ in rows.values())]), x
-    )
-    for place, (values, shades) in enumerate(rows.values()):
-        heights = _middle(place) + (np.arange(len(values)) * 0.618 % 1 - 0.5) * (_ROW - 8)
+    """Draw each name's values as dots, with shades from 0 (blue) to 1 (red), or NaN (grey)."""
+    extent = np.concatenate([[0], *(values for values, _ in rows.values())])
+    scale, height, parts = _rows(list(rows), extent, x)
+    for index, (values, shades) in enumerate(rows.values()):
+        # Steps of the golden ratio spread the dots evenly over the strip's height.
+        heights = _middle(index) + (np.arange(len(values)) * 0.618 % 1 - 0.5) * (_ROW - 8)
         parts += map(_dot, scale(values), heights, map(_shade, shades))
     return _svg(parts, height, x)
 
@@ -66,9 +68,9 @@ def _rows(names: list[str], values: np.ndarray, x: str) -> tuple[_Scale, int, li
     scale = _Scale(values, _NAME_MARGIN, _WIDTH - _RIGHT)
     height = _TOP + _ROW * len(names) + _BOTTOM
     parts = list(_x_axis(scale, x, height))
-    for place, name in enumerate(names):
+    for index, name in enumerate(names):
         short = name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 1] + "\u2026"
-        label = _text(_NAME_MARGIN - 8, _middle(place) + 4, short, "end")
+        label = _text(_NAME_MARGIN - 8, _middle(index) + 4, short, "end")
         parts.append(f"<g><title>{escape(name)}</title>{label}</g>")
     return scale, height, parts
 

@@ -4,19 +4,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spark_hist_boost import InputError
-from spark_hist_boost.cli.io.libsvm_reader import LARGEST_INDEX, parse
+from spark_hist_boost.cli.io.libsvm_reader import LARGEST_INDEX, parse_lines
 
 NUMBERS = st.floats(allow_nan=False)
 ROWS = st.lists(st.tuples(NUMBERS, st.dictionaries(st.integers(0, LARGEST_INDEX), NUMBERS)))
 
 
 def written(rows, gap=" "):
-    return [gap.join([f"{y:+}", *(f"{i}:{v}" for i, v in own.items())]) for y, own in rows]
+    return [gap.join([f"{y:+}", *(f"{i}:{v}" for i, v in row.items())]) for y, row in rows]
 
 
 def parsed(lines):
-    labels, vectors, _ = parse(pa.array(lines, pa.string()), 0, LARGEST_INDEX + 1)
-    entries = [list(zip(own["indices"], own["values"], strict=True)) for own in vectors.tolist()]
+    labels, vectors, _ = parse_lines(pa.array(lines, pa.string()), 0, LARGEST_INDEX + 1)
+    entries = [list(zip(row["indices"], row["values"], strict=True)) for row in vectors.tolist()]
     return list(zip(labels, entries, strict=True))
 
 
@@ -30,7 +30,7 @@ def naive(lines):
 
 @given(ROWS, st.sampled_from([" ", "\t", "  "]))
 def test_rows_come_back_in_order_of_index(rows, gap):
-    assert parsed(written(rows, gap)) == [(y, sorted(own.items())) for y, own in rows]
+    assert parsed(written(rows, gap)) == [(y, sorted(row.items())) for y, row in rows]
 
 
 @settings(max_examples=300)

@@ -4,9 +4,10 @@ import math
 import pytest
 
 from spark_hist_boost import InputError
+from spark_hist_boost.cli.columns import Kind
 from spark_hist_boost.cli.io.reading import read_table
-from spark_hist_boost.cli.io.spelling import Spelling
-from spark_hist_boost.cli.io.table import Kind, Layout, Request
+from spark_hist_boost.cli.io.table import Layout, ReadRequest
+from spark_hist_boost.cli.options import ReadOptions
 
 
 @pytest.fixture
@@ -14,7 +15,9 @@ def read(spark, tmp_path):
     def read_content(content, layout=None, name="data", label=None, **flags):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
         return read_table(
-            Request(spark, str(tmp_path / name), Spelling(**flags), layout or Layout(), label)
+            ReadRequest(
+                spark, str(tmp_path / name), ReadOptions(**flags), layout or Layout(), label
+            )
         )
 
     return read_content
@@ -44,13 +47,13 @@ def test_csv_types(read):
     first, second = values(table)
     assert first[:4] == (1, -math.inf, "12F", True)
     assert math.isnan(second[1])
-    assert (first[-1], list(table.doubtful)) == (1.5, ["marked"])
+    assert (first[-1], list(table.type_problems)) == (1.5, ["marked"])
 
 
-def test_rare_text_among_numbers_is_doubtful(read):
+def test_rare_text_among_numbers_is_a_type_problem(read):
     table = read("rare,codes\n" + "1.5,1\n2.5,A2\n" * 15 + "#DIV/0!,3\n")
-    assert list(table.doubtful) == ["rare"]
-    assert "'#DIV/0!'" in table.doubtful["rare"]
+    assert list(table.type_problems) == ["rare"]
+    assert "'#DIV/0!'" in table.type_problems["rare"]
 
 
 def test_csv_is_read_with_the_types_of_training(read):
@@ -92,7 +95,7 @@ def test_malformed_files_are_refused(read, content, message):
 
 def test_unreadable_paths_are_refused(spark, read, tmp_path):
     with pytest.raises(InputError, match="does not exist"):
-        read_table(Request(spark, str(tmp_path / "absent.csv")))
+        read_table(ReadRequest(spark, str(tmp_path / "absent.csv")))
     with pytest.raises(InputError, match=r"cannot read .*cut\.gz"):
         read(gzip.compress(b"a,b\n" + b"1,2\n" * 99)[:-12], name="cut.gz")
 
@@ -101,7 +104,7 @@ def test_files_of_a_folder_must_have_one_header(spark, tmp_path):
     (tmp_path / "1.csv").write_text("a,b\n1,2\n")
     (tmp_path / "2.csv").write_text("b,a\n2,1\n")
     with pytest.raises(InputError, match="header"):
-        read_table(Request(spark, str(tmp_path)))
+        read_table(ReadRequest(spark, str(tmp_path)))
 
 
 @pytest.mark.parametrize(("width", "first"), [(2, [5, 0]), (3, [5, 0, 7]), (4, [5, 0, 7, 0])])
@@ -114,7 +117,7 @@ def test_libsvm_takes_the_width_of_training(read, width, first):
 def test_folder_names_are_columns(spark, tmp_path):
     (tmp_path / "year=2024").mkdir()
     (tmp_path / "year=2024" / "part.csv").write_text("a,b\n1,x\n")
-    assert read_table(Request(spark, str(tmp_path))).rows.head().asDict() == (
+    assert read_table(ReadRequest(spark, str(tmp_path))).rows.head().asDict() == (
         {"a": 1, "b": "x", "year": 2024}
     )
 
@@ -188,9 +191,9 @@ def test_without_a_header_columns_go_by_position(read):
 
 def test_what_is_ambiguous_names_the_flag_that_settles_it(read):
     content = "size;day\n1,234;01.02.2024\n"
-    doubts = read(content).doubtful
-    assert "--decimal" in doubts["size"]
-    assert "--date-format" in doubts["day"]
+    problems = read(content).type_problems
+    assert "--decimal" in problems["size"]
+    assert "--date-format" in problems["day"]
     for mark, size in {",": 1.234, ".": 1234}.items():
         rows = read(content, decimal=mark, date_format="d.M.yyyy").rows
         assert tuple(rows.selectExpr("size", "string(date(day))").head()) == (size, "2024-02-01")
@@ -231,4 +234,7 @@ def test_queries_come_from_the_file_beside_the_data(read, tmp_path):
 
 def test_a_table_of_the_catalog(spark):
     spark.range(2).createOrReplaceTempView("two")
-    assert values(read_table(Request(spark, "two", Spelling(format="table")))) == [(0,), (1,)]
+    assert values(read_table(ReadRequest(spark, "two", ReadOptions(format="table")))) == [
+        (0,),
+        (1,),
+    ]

@@ -1,4 +1,4 @@
-"""The train job's score is one that new rows would give."""
+"""The test rows are chosen so that the train job's score is one that new rows would give."""
 
 import json
 import shlex
@@ -10,30 +10,25 @@ from pyspark.ml import PipelineModel
 
 from spark_hist_boost import InputError
 from spark_hist_boost.cli import splitting, train
-from spark_hist_boost.cli.features import Features
-from spark_hist_boost.cli.holdout import draw_rows
-from spark_hist_boost.cli.identifiers import without_ids
-from spark_hist_boost.cli.names import column
+from spark_hist_boost.cli.columns import column
+from spark_hist_boost.cli.holdout import add_split_keys
 from spark_hist_boost.cli.options import parse_train_options
-from spark_hist_boost.cli.preparing import prepared
+from spark_hist_boost.cli.preparing import prepare_data
 from spark_hist_boost.cli.splitting import split
+from tests.cli.calls import options
 
 DAY = "date_add(date'2024-01-01', int(id / 10))"
 
 
-def options(flags=""):
-    return parse_train_options(["--data", "unused", "--output", "unused", *shlex.split(flags)])
-
-
 def sides(spark, columns, flags="", times=("day",)):
     """The first and last id of each role among 1,000 rows, and how the test rows were chosen."""
-    own = {"x": "hash(id) / 7", "y": "id % 2", "day": DAY, "mark": "false"} | columns
-    rows = spark.range(0, 1000, 1, 1).selectExpr("id", *(f"{v} as {k}" for k, v in own.items()))
+    values = {"x": "hash(id) / 7", "y": "id % 2", "day": DAY, "mark": "false"} | columns
+    rows = spark.range(0, 1000, 1, 1).selectExpr("id", *(f"{v} as {k}" for k, v in values.items()))
     chosen = options(flags)
-    draw = draw_rows(rows, ["x"], "y", chosen.side_columns.get("group"), "draw")
-    made = split(rows, draw, list(times), column("mark"), chosen)
-    ids = draw.rows.select("id", made.role.alias("role")).toPandas().groupby("role").id
-    return {role: (own.min(), own.max()) for role, own in ids}, made.test_rows
+    keyed = add_split_keys(rows, ["x"], "y", chosen.side_columns.get("group"))
+    made = split(rows, keyed, list(times), column("mark"), chosen)
+    ids = keyed.rows.select("id", made.role.alias("role")).toPandas().groupby("role").id
+    return {role: (group.min(), group.max()) for role, group in ids}, made.test_rows
 
 
 def test_the_latest_fifth_is_tested_and_the_next_latest_validate(spark):
@@ -44,7 +39,7 @@ def test_the_latest_fifth_is_tested_and_the_next_latest_validate(spark):
 
 @pytest.mark.parametrize("day", ["int(id / 100)", "id", "greatest(id, 500)"])
 def test_the_cut_holds_where_times_are_too_many_to_collect(spark, monkeypatch, day):
-    monkeypatch.setattr(splitting, "_TIMES_TO_PLACE_THE_CUT", 200)
+    monkeypatch.setattr(splitting, "_MAX_TIMES_COLLECTED", 200)
     first, last = sides(spark, {"day": day}, "--test-time day")[0]["test"]
     assert (first, last) == (pytest.approx(800, abs=50), 999)
 
@@ -72,7 +67,7 @@ def test_a_query_across_the_cut_is_not_tested(spark):
     assert roles == {"train": (0, 799), "overlapping": (800, 809), "test": (810, 999)}
 
 
-def test_a_time_that_only_tells_copies_apart_is_passed_over(spark):
+def test_a_time_that_only_tells_duplicates_apart_is_passed_over(spark):
     assert sides(spark, {"x": "hash(id % 200) / 7"})[1] == {"by": "content"}
 
 
@@ -81,57 +76,14 @@ def test_a_series_for_each_shop_is_tested_on_its_future(spark):
     assert roles == {"train": (0, 799), "test": (800, 999)}
 
 
-def test_one_flag_for_the_test_rows_overrides_the_other_in_a_config(tmp_path):
-    (tmp_path / "job.toml").write_text('test-time = "day"')
-    assert options(f"--config {tmp_path}/job.toml --test new.csv").test_time is None
-    with pytest.raises(InputError, match="in one way"):
-        options("--test new.csv --test-time day")
-
-
-def kept(spark, columns, flags="", copies=1):
-    rows = spark.range(0, 600 * copies, 1, 1).selectExpr("id % 600 as n")
-    rows = rows.selectExpr("n < 300 as y", *(f"{v} as `{k}`" for k, v in columns.items()))
-    return without_ids(rows, Features(list(columns), False), "y", options(flags), True).columns
-
-
-def test_row_numbers_and_unique_text_are_left_out_but_other_unique_values_are_not(spark):
-    ids = {"line": "n + 1.0", "orderId": "hash(n)", "name": "md5(string(n))"}
-    ids |= {"filtered": "n * 4 + n % 3", "_c0": "n * 50"}
-    others = {"size": "n / 7", "income": "n * 37", "year": "n + 1400", "shop": "string(n % 300)"}
-    assert kept(spark, ids | others) == list(others)
-
-
-def test_a_row_number_is_known_among_copies(spark):
-    assert kept(spark, {"line": "n", "x": "hash(n) / 7"}, copies=3) == ["x"]
-
-
-def test_a_lone_counter_stays_unless_it_has_an_ids_name(spark):
-    assert kept(spark, {"x": "n", "id": "n", "unit": "'cm'"}) == ["x", "unit"]
-
-
-def test_an_id_stays_if_the_user_asks_for_it(spark):
-    columns = {"a": "n", "b": "-n", "c": "n + 5", "x": "n % 3"}
-    assert kept(spark, columns, "--keep a --set 'monotoneConstraints={b=1}'") == ["a", "b", "x"]
-    with pytest.raises(InputError, match="counts the features"):
-        kept(spark, {"a": "n", "x": "n % 3"}, "--set categoricalFeatures=1")
-
-
-def test_amounts_with_a_stray_cell_are_refused_and_not_taken_for_unique_text(spark, tmp_path):
-    lines = "".join(f"{n / 7 if n else '-'},{n % 3},{n % 2}\n" for n in range(300))
-    (tmp_path / "rows.csv").write_text(f"amount,x,y\n{lines}")
-    chosen = options(f"--data {tmp_path}/rows.csv --label y")
-    with pytest.raises(InputError, match=r"'amount'.*'-'"), prepared(spark, chosen):
-        pass
-
-
 def test_dropped_dates_that_cannot_be_read_are_not_passed_over_in_silence(spark, tmp_path, capsys):
     lines = "".join(f"2024-02-{n % 30 + 1:02},{n / 7},{n % 2}\n" for n in range(60))
     (tmp_path / "rows.csv").write_text(f"day,x,y\n{lines}")
     flags = f"--data {tmp_path}/rows.csv --label y --drop day"
-    with prepared(spark, options(flags)):
+    with prepare_data(spark, options(flags)):
         assert "Not testing by day" in capsys.readouterr().out
     named = options(f"{flags} --test-time day")
-    with pytest.raises(InputError, match="2024-02-30"), prepared(spark, named):
+    with pytest.raises(InputError, match="2024-02-30"), prepare_data(spark, named):
         pass
 
 
@@ -139,7 +91,7 @@ def test_no_test_row_is_a_training_row_with_a_later_stamp(spark, tmp_path):
     originals = pd.DataFrame({"x": np.arange(500) / 7, "y": np.arange(500) % 2})
     rows = pd.concat([originals, originals[:50]], ignore_index=True)
     rows.assign(seen=pd.date_range("2024", periods=550).date).to_parquet(tmp_path / "rows")
-    with prepared(spark, options(f"--data {tmp_path}/rows --label y")) as data:
+    with prepare_data(spark, options(f"--data {tmp_path}/rows --label y")) as data:
         assert data.row_counts == {"train": 440, "test": 60, "overlapping": 50, "skipped": 0}
         assert not data.warnings  # the test rows are later than the others by design
 
@@ -149,11 +101,11 @@ def test_dates_that_parquet_stores_as_text_are_tested_by_time(spark, tmp_path):
     rows = pd.DataFrame({"due": [*days[1:], "2024-02-30"], "day": days, "x": np.arange(100) / 7})
     rows.assign(y=np.arange(100) % 2).to_parquet(tmp_path / "rows")
     flags = f"--data {tmp_path}/rows --label y"
-    with prepared(spark, options(flags)) as data:
+    with prepare_data(spark, options(flags)) as data:
         assert data.test_rows == {"by": "time", "column": "day", "from": "2024-03-21 00:00:00"}
         assert data.test.agg({"x": "min"}).head()[0] == 80 / 7
     named = options(f"{flags} --test-time due")
-    with pytest.raises(InputError, match="'2024-02-30'"), prepared(spark, named):
+    with pytest.raises(InputError, match="'2024-02-30'"), prepare_data(spark, named):
         pass
 
 
@@ -165,7 +117,7 @@ def run(folder, rows, flags):
 
 
 @pytest.mark.slow
-def test_coin_flips_score_as_chance_despite_copies_and_a_telling_id(spark, tmp_path, capsys):
+def test_coin_flips_score_as_chance_despite_duplicates_and_a_telling_id(spark, tmp_path, capsys):
     random = np.random.default_rng(0)
     rows = pd.DataFrame(random.normal(size=(1000, 5))).add_prefix("x")
     rows = pd.concat([rows.assign(y=random.integers(2, size=1000))] * 5)

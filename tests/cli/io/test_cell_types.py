@@ -2,7 +2,6 @@
 
 import csv
 import json
-import shlex
 from datetime import UTC, date, datetime, timedelta
 
 import pandas as pd
@@ -11,15 +10,16 @@ import pytest
 
 from spark_hist_boost import InputError
 from spark_hist_boost.cli import predict, train
-from spark_hist_boost.cli.doubts import refuse_doubtful, with_codes
+from spark_hist_boost.cli.columns import Kind
+from spark_hist_boost.cli.data_checks import check_types, keep_codes
 from spark_hist_boost.cli.features import Features
 from spark_hist_boost.cli.io.reading import read_table
-from spark_hist_boost.cli.io.spelling import Spelling
-from spark_hist_boost.cli.io.table import Kind, Layout, Request
+from spark_hist_boost.cli.io.table import Layout, ReadRequest
 from spark_hist_boost.cli.job import start_spark
 from spark_hist_boost.cli.labels import resolve_label
-from spark_hist_boost.cli.options import parse_train_options
+from spark_hist_boost.cli.options import ReadOptions
 from spark_hist_boost.cli.splitting import time_columns
+from tests.cli.calls import options
 
 DAYS = [date(2024, 1, 1) + timedelta(days) for days in range(0, 90, 3)]
 
@@ -35,7 +35,7 @@ def read(spark, tmp_path_factory):
     def read_columns(columns, layout=None, **flags):
         path = tmp_path_factory.mktemp("cells") / "rows.csv"
         pd.DataFrame(columns).to_csv(path, index=False)
-        return read_table(Request(spark, str(path), Spelling(**flags), layout or Layout()))
+        return read_table(ReadRequest(spark, str(path), ReadOptions(**flags), layout or Layout()))
 
     return read_columns
 
@@ -94,10 +94,6 @@ def untidy(read):
     )
 
 
-def options(flags):
-    return parse_train_options(["--data", "unused", "--output", "unused", *shlex.split(flags)])
-
-
 @pytest.mark.parametrize(
     ("feature", "flags", "message"),
     [
@@ -114,12 +110,10 @@ def options(flags):
         ("term", "--label colour", "'colour' has the cell 'NA' in 10 rows.*--missing"),
     ],
 )
-def test_a_doubtful_column_is_refused_where_it_is_used(untidy, feature, flags, message):
+def test_a_type_problem_is_refused_where_it_is_used(untidy, feature, flags, message):
     chosen = options(flags)
     with pytest.raises(InputError, match=message):
-        refuse_doubtful(
-            untidy, resolve_label(untidy, chosen.label), Features([feature], False), chosen
-        )
+        check_types(untidy, resolve_label(untidy, chosen.label), Features([feature], False), chosen)
 
 
 def test_na_is_a_value_among_abbreviations(untidy):
@@ -131,13 +125,13 @@ def test_na_is_a_value_among_abbreviations(untidy):
     }
     for label in ("region", "answer"):
         features = Features(["term", "colour", "season", "children"], False)
-        refuse_doubtful(untidy, resolve_label(untidy, label), features, options(f"--label {label}"))
+        check_types(untidy, resolve_label(untidy, label), features, options(f"--label {label}"))
 
 
 def test_codes_stay_distinct_as_categories_and_as_classes(untidy):
     chosen = options("--label code --task classification --set categoricalFeatures=0,floor")
     label, features = resolve_label(untidy, "code"), Features(["version", "floor"], False)
-    rows = with_codes(untidy, label, features, chosen).rows.select("code", "version", "floor")
+    rows = keep_codes(untidy, label, features, chosen).rows.select("code", "version", "floor")
     assert set(map(tuple, rows.collect())) == {("007", "1.1", 1), ("07", "1.10", 1), ("7", None, 2)}
 
 
@@ -187,7 +181,7 @@ def test_scoring_reads_as_training_did_and_keeps_the_cells(spark, tmp_path, caps
     scores = [float(row.pop("prediction")) for row in found]
     assert scores[:2] == pytest.approx([135, 10], abs=1.5)
     assert "'day' has the cell '2024-02-30' (1 of 3 cells" in capsys.readouterr().out
-    assert found == [dict(zip(header, own, strict=True)) for own in cells]
+    assert found == [dict(zip(header, row, strict=True)) for row in cells]
 
     assert predict.main(flags.format("c", "new.csv").split()) == 0
     assert list(pq.read_table(tmp_path / "c").select(header).to_pylist()[0].values()) == (
