@@ -19,7 +19,6 @@ from benchmarks.in_process import InProcess
 from benchmarks.report import print_table
 from benchmarks.settings import Settings
 from spark_hist_boost.collective.local import LocalTransport
-from spark_hist_boost.collective.loop import train
 from spark_hist_boost.trees.cuda import histograms
 from spark_hist_boost.trees.cuda.device import Workspace
 from spark_hist_boost.trees.cuda.strategy import move_to_gpu
@@ -41,7 +40,7 @@ def fit_ours(table: pa.Table, trees: int, *, on_gpu: bool) -> TreeLearner:
         parts = threads.map(lambda rows: list(learner.to_blocks(rows)), data.rows)
         blocks: list[Any] = [block for part in parts for block in part]
     transport = LocalTransport(blocks, 1 if on_gpu else CORES)
-    train(learner, learner.strategy, lambda _: transport, data.stats.row_checksum)
+    learner.train(lambda _: transport)
     return learner
 
 

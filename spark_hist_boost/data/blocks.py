@@ -90,7 +90,7 @@ def concatenate(blocks: Iterable[ArrayBlock], empty: ArrayBlock) -> ArrayBlock:
     counts = dict.fromkeys(buffers, 0)
     for block in blocks:
         for name, array in (block.by_row | block.by_entry).items():
-            buffers[name] += array.tobytes()
+            buffers[name] += np.ascontiguousarray(array).data
             counts[name] += len(array)
 
     def filled(arrays: Arrays) -> Arrays:

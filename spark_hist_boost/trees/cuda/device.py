@@ -9,10 +9,12 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numba import cuda
+from numba.cuda.cudadrv import driver
 
 from spark_hist_boost.errors import FitError
 from spark_hist_boost.trees.cuda.translation import device_function
@@ -53,10 +55,12 @@ class Workspace:
     """Named arrays on the GPU that are used again, since allocating costs more than a small kernel.
 
     Asking for a name overwrites what was last given under it. Only an array's length may vary.
+    Copies call the driver directly, because the arrays' own methods mostly spend time on checks.
     """
 
     def __init__(self) -> None:
         self._slices: dict[str, dict[int, Any]] = {}  # by name and length; the longest owns them
+        self._pinned = np.empty(0, np.int64)  # Page-locked memory takes a copy in one transfer.
 
     def empty(self, name: str, shape: tuple[int, ...], dtype: Any) -> Any:
         """Return an array with arbitrary content."""
@@ -72,8 +76,23 @@ class Workspace:
         """Return a copy of `values`."""
         array = self.empty(name, values.shape, values.dtype)
         if values.size:
-            array.copy_to_device(np.ascontiguousarray(values))
+            driver.host_to_device(array, np.ascontiguousarray(values), values.nbytes)
         return array
+
+    def zeros(self, name: str, shape: tuple[int, ...]) -> Any:
+        """Return an int64 array of zeros."""
+        array = self.empty(name, shape, np.int64)
+        driver.device_memset(array, 0, 8 * array.size)
+        return array
+
+    def download(self, array: Any) -> np.ndarray:
+        """Return a copy of an int64 array, which the next download overwrites."""
+        if len(self._pinned) < array.size:
+            self._pinned = cuda.pinned_array(2 * array.size, np.int64)
+        values = self._pinned[: array.size].reshape(array.shape)
+        if array.size:
+            driver.device_to_host(values, array, values.nbytes)
+        return values
 
 
 def launch(kernel: Any, runs: int, longest: int, *arguments: Any) -> None:
@@ -93,12 +112,7 @@ def item_step() -> int:
     return cuda.gridDim.y * cuda.blockDim.x
 
 
-@cuda.jit
-def clear(array: Any) -> None:
-    for item in range(first_item(), len(array), item_step()):
-        array[item] = 0
-
-
+@cache
 def _gpu_at(address: str) -> Any:
     if not cuda.is_available():
         raise FitError(

@@ -27,6 +27,7 @@ from spark_hist_boost.trees.train.scored_rows import ScoredRows, opening_reports
 MAX_TERMS = 2**31 - 1  # of one sum, whose int64 digits gain less than 2**32 from each
 EXPONENT_WORDS = 3 * DIGITS  # after the digits of the gradients, the hessians and the losses
 SUM_WORDS = EXPONENT_WORDS + 8  # the last ones are as in `fixed_point.quantise`
+LANES = 32  # copies of the sums: atomic adds to one address would wait for each other
 # Link-time optimisation would run other code than the PTX that the tests read.
 _AS_TESTED = {} if cuda.config.ENABLE_CUDASIM else {"lto": False}
 
@@ -42,8 +43,9 @@ class GpuRows(ScoredRows):
     scores: Any
     gradient_pairs: Any
 
-    def __init__(self, problem: Problem, store: Store) -> None:
+    def __init__(self, problem: Problem, store: Store, workspace: device.Workspace) -> None:
         super().__init__(problem, store)
+        self._workspace = workspace
         self.scores, self.gradient_pairs = map(
             cuda.device_array_like, (self.scores, self.gradient_pairs)
         )
@@ -52,7 +54,6 @@ class GpuRows(ScoredRows):
         self._keys = cuda.to_device(store["row_keys"][: self.training])
         self._dither_keys = cuda.to_device(store["dither_keys"])
         self._no_keys = cuda.to_device(store["dither_keys"][:0])
-        self._sums = cuda.device_array(SUM_WORDS, np.int64)
         self._bag = cuda.device_array((len(self._keys), 1), np.uint8)
 
     def reset(self, saved: np.ndarray) -> None:
@@ -70,17 +71,16 @@ class GpuRows(ScoredRows):
         self, iteration: int, scale: np.ndarray, top: float
     ) -> tuple[Message, None]:
         loss = robust.searched_loss(self._problem, iteration)
-        sums = self._sums
-        sums.copy_to_device(np.zeros(SUM_WORDS, np.int64))
+        sums = self._workspace.zeros("sums", (SUM_WORDS, LANES))
         given = self._labels, self._weights, float(loss.shape), tuple(np.ldexp(1.0, scale[:IS_LOW]))
         dithers = self._dither_keys if scale[IS_LOW] else self._no_keys, self._turn(iteration)
         kernel = gradient_kernel(loss.__class__)  # type: ignore[arg-type]  # classes do hash
         device.launch(
             kernel, 1, self.training, self.scores, *given, *dithers, self.gradient_pairs, sums
         )
-        digits, exponents = np.split(sums.copy_to_host(), [EXPONENT_WORDS])
-        magnitudes = np.array([carried(row) for row in digits.reshape(-1, DIGITS)])
-        return opening_reports(magnitudes, exponents.reshape(2, 4)), None
+        digits, exponents = joined_lanes(self._workspace.download(sums))
+        magnitudes = np.array([carried(row) for row in digits])
+        return opening_reports(magnitudes, exponents), None
 
     def residuals(self, rows: Any) -> tuple[np.ndarray, np.ndarray]:
         residuals, weights = (
@@ -95,6 +95,13 @@ class GpuRows(ScoredRows):
         if not range(count)[rows]:
             return np.empty((outputs, 0))
         return np.array([self.scores[output][rows].copy_to_host() for output in range(outputs)])
+
+
+def joined_lanes(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the digits (3, DIGITS) and exponents' words (2, 4) of `sums` (SUM_WORDS, LANES)."""
+    digits, exponents = np.split(sums.sum(axis=1), [EXPONENT_WORDS])
+    exponents[3::4] = sums[EXPONENT_WORDS + 3 :: 4].max(axis=1)
+    return digits.reshape(-1, DIGITS), exponents.reshape(2, 4)
 
 
 @device_function
@@ -193,7 +200,7 @@ def gradient_kernel(kind: type) -> Any:
         """Fill the pairs of the first `len(labels)` rows. A single weight stands for all rows.
 
         `scores` is (outputs, rows), `gradient_pairs` is (outputs, rows, 2), and `sums` starts as
-        `SUM_WORDS` zeros. Without `keys`, values are rounded to the nearest integer.
+        (SUM_WORDS, LANES) zeros. Without `keys`, values are rounded to the nearest integer.
         """
         thread_sums = cuda.local.array(SUM_WORDS, np.int64)
         for word in range(SUM_WORDS):
@@ -211,11 +218,12 @@ def gradient_kernel(kind: type) -> Any:
                 thread_sums,
             )
             _add_magnitude(times(loss, weight), thread_sums, 2 * DIGITS)
+        lane = cuda.threadIdx.x % LANES
         for word in range(SUM_WORDS):
             if word > EXPONENT_WORDS and (word - EXPONENT_WORDS) % 4 == 3:
-                cuda.atomic.max(sums, word, thread_sums[word])
+                cuda.atomic.max(sums, (word, lane), thread_sums[word])
             elif thread_sums[word]:
-                cuda.atomic.add(sums, word, thread_sums[word])
+                cuda.atomic.add(sums, (word, lane), thread_sums[word])
 
     return compute_gradients
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from spark_hist_boost.trees.cuda.device import Workspace, clear, first_item, item_step, launch
+from spark_hist_boost.trees.cuda.device import Workspace, first_item, item_step
 from spark_hist_boost.trees.cuda.partition import launch_on_runs
 from spark_hist_boost.trees.cuda.translation import device_function
 
@@ -26,7 +26,7 @@ def build(
     order: Any,
     gradient_pairs: Any,
 ) -> np.ndarray:
-    """Return each run's histogram, as int64 (runs, bins, 3).
+    """Return each run's histogram, as int64 (runs, bins, 3), until the workspace's next download.
 
     All runs are of one tree, whose columns' bins begin at `starts`. A column that the tree has not
     sampled has no bins.
@@ -37,12 +37,11 @@ def build(
     spans = np.column_stack(
         [starts.searchsorted(firsts, "right") - 1, starts[:-1].searchsorted(firsts + WINDOW)]
     )
-    out = workspace.empty("histograms", (len(runs) * int(starts[-1]) * 3,), np.int64)
-    launch(clear, 1, len(out), out)
+    out = workspace.zeros("histograms", (len(runs) * int(starts[-1]) * 3,))
     layout = map(workspace.upload, ("spans", "columns", "starts"), (spans, columns, starts))
     by_window = runs.repeat(len(firsts), axis=0)
     launch_on_runs(workspace, add_rows, by_window, order, bins, gradient_pairs, *layout, out)
-    return out.copy_to_host().reshape(len(runs), -1, 3)
+    return workspace.download(out).reshape(len(runs), -1, 3)
 
 
 @device_function

@@ -72,7 +72,7 @@ class RowOrder:
             workspace, partition_rows, runs, self.rows, bins, *splits, cursors, self._spare
         )
         launch_on_runs(workspace, copy_rows, runs, self._spare, self.rows)
-        return cursors.copy_to_host()[:, 0]
+        return workspace.download(cursors)[:, 0].copy()
 
 
 @cuda.jit

@@ -33,6 +33,8 @@ _SPARE_BYTES = 1 << 29  # for a round's histograms, the kernels and their local 
 class GpuShard(TreeShard):
     """A `TreeShard` whose steps launch kernels. It takes the bins out of `store`."""
 
+    batch_seconds = 0.05  # A batch waits about 1 ms for Python, and a GPU adds up rows far faster.
+
     def __init__(self, problem: Problem, store: Store, address: str | None) -> None:
         bins, (trees, rows) = store["bins"], store["scores"].shape
         if trees * rows > MAX_TERMS:
@@ -40,8 +42,9 @@ class GpuShard(TreeShard):
         with device.using(address):
             own_bytes = rows * (_ROW_BYTES + _OUTPUT_BYTES * trees)
             device.require_memory(bins.nbytes + own_bytes + _SPARE_BYTES)
-            super().__init__(problem, store, GpuRows(problem, store), problem.layout)
             self._workspace = device.Workspace()
+            scored_rows = GpuRows(problem, store, self._workspace)
+            super().__init__(problem, store, scored_rows, problem.layout)
             self._bins, self._order = cuda.to_device(bins), RowOrder(self._workspace, trees, rows)
         self._address, store["bins"] = address, bins[:0].copy()
 

@@ -26,7 +26,7 @@ def batch_request(grower: Grower) -> Message:
 class SearchingShard(CpuShard):
     """Builds and searches a requested batch. Its subclasses decide what to answer."""
 
-    grows_without_python = False
+    batch_seconds = 5e-4  # Its batches pass through Python.
     _splitter: Splitter | None = None
     _bound_scale = b""  # the scale that `_summing` and `_searching` are bound to
     _summing: list[Step]

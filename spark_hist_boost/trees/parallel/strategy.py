@@ -38,7 +38,7 @@ from spark_hist_boost.trees.train.shard import CpuShard, TreeShard
 
 COUNT = "count"  # in a request to linked shards: how many outcomes are wanted
 
-_HOP_SECONDS = 5e-4  # what a batch costs for passing through Python, and for each hop by TCP
+_HOP_SECONDS = 5e-4  # what a batch costs for each hop by TCP
 _BATCH_BYTES = 8 << 20
 
 
@@ -92,8 +92,8 @@ def booster_on_driver(problem: Problem, exchange: Exchange) -> Booster:
 def _booster_on_worker(problem: Problem, shard: TreeShard, communicator: Communicator) -> Booster:
     """Return a booster whose requests go to its own shard, with an allreduce of the answers."""
     team, merge = communicator.team, TreeStrategy.merge
-    hops = 2 * math.ceil(math.log2(team.hosts)) + (0 if shard.grows_without_python else 1)
-    costs = Costs(_HOP_SECONDS * hops, team.workers, _BATCH_BYTES)
+    hops = 2 * math.ceil(math.log2(team.hosts))
+    costs = Costs(shard.batch_seconds + _HOP_SECONDS * hops, team.workers, _BATCH_BYTES)
     grower = Grower(problem, costs, (problem.settings.max_memory_in_mb << 20) // team.threads)
     shards = Shards(grower, lambda request: communicator.allreduce(shard.respond(request), merge))
     if local_search := _local_search(problem):

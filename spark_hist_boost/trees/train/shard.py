@@ -51,7 +51,7 @@ def lay_out_state(problem: Problem, by_row: Arrays, store: Store) -> None:
 class TreeShard(Shard):
     """What the shards of all strategies and devices have in common."""
 
-    grows_without_python = False  # whether a batch takes nothing but compiled steps
+    batch_seconds: float  # what an empty batch costs, in seconds of one CPU core's work
     _sends_reports = True  # Where shards have the same rows, only one of them reports on those.
 
     def __init__(self, problem: Problem, store: Store, rows: ScoredRows, layout: Layout) -> None:
@@ -208,7 +208,7 @@ class TreeShard(Shard):
 class CpuShard(TreeShard):
     """A shard that works with the kernels of `hist/`."""
 
-    grows_without_python = True
+    batch_seconds = 0.0  # All its steps are compiled.
 
     def __init__(self, problem: Problem, store: Store, layout: Layout) -> None:
         super().__init__(problem, store, ScoredRows(problem, store), layout)

@@ -22,7 +22,6 @@ REGRESSION = regression_losses(0.5, 1, 1.5).values()
 GRADED = [loss.graded() for loss in REGRESSION if isinstance(loss, RobustLoss)]
 LOSSES = [LogisticLoss, SoftmaxLoss, *map(type, [*REGRESSION, *GRADED])]
 SIGNATURES = [
-    (device.clear, [WORDS]),
     (binning.bin_cells, [float32[:, ::1], WORDS, WORDS, WORDS, FLOATS, BYTES]),
     (binning.bin_cells, [SCORES, WORDS, WORDS, WORDS, FLOATS, uint16[:, ::1]]),
     (gradients.draw_bag, [uint64[::1], uint64, uint64, BYTES]),
@@ -73,7 +72,7 @@ def test_gradients_round_as_on_the_cpu(loss):
         uint16[::1],
         int64,
         PAIRS,
-        WORDS,
+        TABLE,
     ]
     ptx = ptx_of(gradient_kernel(loss), types)
     assert "mul.rn.f64" in ptx

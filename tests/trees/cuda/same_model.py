@@ -14,11 +14,12 @@ from spark_hist_boost.losses.exact import ExactSum, from_digits
 from spark_hist_boost.losses.metrics import CLASS_METRICS
 from spark_hist_boost.losses.regression import AbsoluteLoss, regression_losses
 from spark_hist_boost.trees.cuda import device, histograms, partition
-from spark_hist_boost.trees.cuda.gradients import EXPONENT_WORDS, SUM_WORDS, gradient_kernel
+from spark_hist_boost.trees.cuda.gradients import LANES, SUM_WORDS, gradient_kernel, joined_lanes
 from spark_hist_boost.trees.cuda.strategy import GpuStrategy
 from tests.local import fit, sample
 
-pytestmark = pytest.mark.filterwarnings("ignore:overflow")  # 32-bit words wrap by design
+# 32-bit words wrap by design, and small leaves make small grids.
+pytestmark = pytest.mark.filterwarnings("ignore:overflow", "ignore:.*Grid size")
 
 IS_SIMULATED = cuda.config.ENABLE_CUDASIM
 ROWS = 90 if IS_SIMULATED else 200_000
@@ -113,25 +114,24 @@ def test_a_fit_moves_between_gpu_and_cpu_workers():
 def test_magnitudes_are_exact_at_every_exponent():
     exponents = np.arange(-1074, 1023, 5)
     values = np.ldexp(RANDOM.uniform(-1, 1, len(exponents)), exponents)
-    sums = cuda.to_device(np.zeros(SUM_WORDS, np.int64))
+    sums = cuda.to_device(np.zeros((SUM_WORDS, LANES), np.int64))
     given = map(cuda.to_device, (values[None], np.zeros(len(values)), np.ones(1)))
     pairs = cuda.device_array((1, len(values), 2), np.int64)
     rounding = (1.0, 1.0), cuda.device_array(0, np.uint16), 0
     device.launch(
         gradient_kernel(AbsoluteLoss), 1, len(values), *given, 0.0, *rounding, pairs, sums
     )
-    losses = from_digits(sums.copy_to_host()[:EXPONENT_WORDS].reshape(3, -1)[2])
-    assert losses == ExactSum(absolute=True).add(values).total()
+    digits, exponents = joined_lanes(sums.copy_to_host())
+    assert from_digits(digits[2]) == ExactSum(absolute=True).add(values).total()
     # The gradients are 1 or -1 unless the value is 0, and the hessians are 1.
     counts = np.count_nonzero(values), len(values)
-    exponents = sums.copy_to_host()[EXPONENT_WORDS:].reshape(2, 4)
     assert exponents.tolist() == [[count, 1023 * count, 1023**2 * count, 1023] for count in counts]
 
 
 def test_too_little_memory_is_named(monkeypatch):
     nearly_full = SimpleNamespace(free=1 << 20)
-    context = SimpleNamespace(get_memory_info=lambda: nearly_full)
-    monkeypatch.setattr(device, "cuda", SimpleNamespace(**vars(cuda)))
-    monkeypatch.setattr(device.cuda, "current_context", lambda: context)
+    manager = SimpleNamespace(deallocations=[])
+    context = SimpleNamespace(get_memory_info=lambda: nearly_full, memory_manager=manager)
+    monkeypatch.setattr(cuda, "current_context", lambda: context)
     with pytest.raises(FitError, match=r"need \d+ MB on its GPU, and 1 MB are free"):
         check(*sample(ROWS))
