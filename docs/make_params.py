@@ -20,7 +20,7 @@ model can change too. `explainParams()` and `help()` show the same texts.
 def rows_of(stage: type) -> list[str]:
     """Return a table row for each of a stage's params."""
     rows = []
-    for param in stage._settings():
+    for param in stage._declared_params():
         star = " *" if param.scoring else ""
         default = "" if param.default in (None, "") else f"`{param.default}`"
         rows.append(f"| `{param.name}`{star} | {default} | {param.doc} |")

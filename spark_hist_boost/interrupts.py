@@ -15,13 +15,13 @@ _interrupted = ContextVar("interrupted", default=False)
 
 
 def raise_if_interrupted() -> None:
-    """Raise KeyboardInterrupt if Ctrl-C was pressed within `noting_interrupts`."""
+    """Raise KeyboardInterrupt if Ctrl-C was pressed within `recording_interrupts`."""
     if _interrupted.get():
         raise KeyboardInterrupt
 
 
 @contextmanager
-def noting_interrupts() -> Iterator[None]:
+def recording_interrupts() -> Iterator[None]:
     """Record Ctrl-C within the block, and raise it at the end even if the block swallowed it."""
     previous = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(previous):

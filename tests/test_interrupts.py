@@ -3,7 +3,7 @@ from contextlib import suppress
 
 import pytest
 
-from spark_hist_boost.interrupts import noting_interrupts, raise_if_interrupted
+from spark_hist_boost.interrupts import raise_if_interrupted, recording_interrupts
 from tests.local import fit, sample
 from tests.spark.faults import after_iteration
 
@@ -24,7 +24,7 @@ def lose_an_interrupt():
 def test_a_dropped_interrupt_still_ends_the_fit():
     with (
         pytest.raises(KeyboardInterrupt),
-        noting_interrupts(),
+        recording_interrupts(),
         after_iteration(3, lambda: pytest.fail("the fit went on")),
         after_iteration(1, lose_an_interrupt),
     ):
@@ -36,5 +36,5 @@ def test_an_error_in_its_wake_is_the_interrupt():
         lose_an_interrupt()
         raise OSError
 
-    with pytest.raises(KeyboardInterrupt), noting_interrupts():
+    with pytest.raises(KeyboardInterrupt), recording_interrupts():
         fail()

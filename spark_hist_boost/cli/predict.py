@@ -63,8 +63,8 @@ def _read_as_in_training(spark: SparkSession, model: Any) -> None:
     A model of format version 1 has no zone, and would otherwise match categories exactly.
     """
     model._amend_schema(exact_categories=False)
-    if TIMES.intersection(model._space.typed_slots.values()):
-        spark.conf.set("spark.sql.session.timeZone", model._space.time_zone)
+    if TIMES.intersection(model._schema.typed_slots.values()):
+        spark.conf.set("spark.sql.session.timeZone", model._schema.time_zone)
 
 
 def _scored(table: Table, model: Any, keeps_types: bool) -> DataFrame:

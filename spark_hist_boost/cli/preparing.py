@@ -99,7 +99,7 @@ class _Source:
         return self.table.rows.where(options.where or "true").select(*values.values(), mark)
 
     def drop_ids(self, rows: DataFrame) -> None:
-        """Settle the features, and print each column's role."""
+        """Choose the features, and print each column's role."""
         has_header = self.table.has_names
         self.features = without_ids(rows, self.features, self.label.name, self.options, has_header)
         account_for_columns(self.table, self.features)

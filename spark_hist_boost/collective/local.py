@@ -45,7 +45,7 @@ class LocalTransport:
 
     def start(self, strategy: ParallelStrategy, snapshot: Snapshot) -> None:
         count, self._strategy = self.costs.workers, strategy
-        self._workers, self._peers = self._deal(strategy, count), []
+        self._workers, self._peers = self._build_workers(strategy, count), []
         if self.costs.can_link and strategy.sharing(count).linked:
             for worker, communicator in zip(self._workers, self._communicators(), strict=True):
                 worker.link([communicator])
@@ -84,7 +84,7 @@ class LocalTransport:
             self.post.close()
             self._threads.shutdown()
 
-    def _deal(self, strategy: ParallelStrategy, count: int) -> list[Worker]:
+    def _build_workers(self, strategy: ParallelStrategy, count: int) -> list[Worker]:
         """Hash-partition the blocks among `count` new workers."""
         split = [
             block.hash_partition(count, salt=0) if count > 1 else [block] for block in self._blocks

@@ -20,7 +20,7 @@ from spark_hist_boost.linear.coefficients import Coefficients
 from spark_hist_boost.linear.lbfgs import LbfgsLearner
 from spark_hist_boost.linear.problem import LinearSettings, Problem
 from spark_hist_boost.linear.sgd import SgdLearner
-from spark_hist_boost.linear.space import find_space
+from spark_hist_boost.linear.space import build_key_space
 from spark_hist_boost.losses.classification import CERTAIN, LogisticLoss, SoftmaxLoss
 from spark_hist_boost.progress import logger
 
@@ -47,7 +47,7 @@ class LogisticFit:
         self.is_constant = len(labels) == 1  # With one class there is nothing to learn.
         self.uses_sgd = settings.solver == "sgd"
         total = float(sum(by_class))
-        self._space, spreads = find_space(
+        self._space, key_stats = build_key_space(
             stats.features, total, schema, centring=settings.fit_intercept
         )
         self.to_blocks = partial(self._space.blocks, classes=labels)
@@ -61,13 +61,15 @@ class LogisticFit:
             float(settings.fit_intercept),
             len(intercepts),
         )
-        self._lbfgs = partial(LbfgsLearner, settings, problem, spreads, total_weight=total)
+        self._lbfgs = partial(LbfgsLearner, settings, problem, key_stats, total_weight=total)
         self._hands_over = self.uses_sgd and start.size <= _MOST_HANDED_OVER
         self._learners: list[SgdLearner | LbfgsLearner] = []  # in the order in which they run
         if self.uses_sgd:
             if self._hands_over:  # SGD may stop early, since L-BFGS finishes the work.
                 settings = replace(settings, tol=math.sqrt(settings.tol))
-            self._learners.append(SgdLearner(settings, problem, spreads, start, total, stats.rows))
+            self._learners.append(
+                SgdLearner(settings, problem, key_stats, start, total, stats.rows)
+            )
         else:
             self._learners.append(self._lbfgs(start))
 

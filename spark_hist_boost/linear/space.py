@@ -1,9 +1,9 @@
 """The features of a linear model: their statistics, and the keys of their weights.
 
 While the rows are read, `MomentFinder` finds the weighted mean and variance of each feature in use.
-From those, `find_space` gives each weight a key on the parameter server. Key 0 is the intercept.
-The dense features follow, then the sparse ones. A constant feature has no key, and so a coefficient
-of 0, as in MLlib. With an intercept, dense features are centred.
+From those, `build_key_space` gives each weight a key on the parameter server. Key 0 is the
+intercept. The dense features follow, then the sparse ones. A constant feature has no key, and so a
+coefficient of 0, as in MLlib. With an intercept, dense features are centred.
 """
 
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ from spark_hist_boost.data.rows import Rows
 from spark_hist_boost.data.stats import Schema
 from spark_hist_boost.errors import InputError
 
-# The columns of `Moments.sums`. They cover a feature's nonzero values; `find_space` adds the zeros.
+# The columns of `Moments.sums`. They cover nonzero values, and `build_key_space` adds the zeros.
 _WEIGHT, _MEAN, _SQUARES = range(3)  # The squares are of the deviations from the mean.
 
 _DENSE_SHARE = 0.25  # A feature in less of the weight has a small mean, and needs no centring.
@@ -122,7 +122,7 @@ class KeySpace:
         return SlotIndex(self.sparse_slots)
 
 
-def find_space(
+def build_key_space(
     moments: Moments, total_weight: float, schema: Schema, *, centring: bool
 ) -> tuple[KeySpace, KeyStats]:
     """Give each feature that varies a key, and return the keys with their statistics."""
@@ -158,10 +158,10 @@ def _check_finite(moments: Moments, schema: Schema) -> None:
         if np.isfinite(moments.sums[first, _MEAN]):
             raise InputError(f"Feature '{name}' is too large to be squared. Scale it down.")
         more = f" So have {others:,} more." if others else ""
-        raise InputError(f"In '{schema.features_column}': {not_finite(name)}{more}")
+        raise InputError(f"In '{schema.features_column}': {not_finite_message(name)}{more}")
 
 
-def not_finite(feature: str) -> str:
+def not_finite_message(feature: str) -> str:
     """Return the message that refuses a feature, in `fit` or in `transform`."""
     return f"Feature '{feature}' has null, NaN or infinite values, which a linear model cannot use."
 

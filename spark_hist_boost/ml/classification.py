@@ -19,11 +19,11 @@ from spark_hist_boost.data.stats import DatasetStats
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.columns import TrainingInput, find_classes
 from spark_hist_boost.ml.fitting import TrainingSummary
-from spark_hist_boost.ml.loss_params import ClassLossParams
 from spark_hist_boost.ml.model import FittedClassifier
 from spark_hist_boost.ml.params import ClassParams
 from spark_hist_boost.ml.tree_estimator import TreeEstimator
 from spark_hist_boost.ml.tree_model import TreeModel
+from spark_hist_boost.ml.tree_params import ClassLossParams
 from spark_hist_boost.serving.classes import Classes
 from spark_hist_boost.serving.schema import InputSchema
 from spark_hist_boost.trees.model.ensemble import Ensemble

@@ -164,7 +164,7 @@ class BaseEstimator(KeywordParams, ExecutionParams, Saveable, CheckpointParams):
 
     def _identity(self) -> dict[str, Any]:
         """Return what a checkpoint must agree on, besides the rows, for this fit to resume it."""
-        names = [p.name for p in self._settings() if not p.scoring or p.name in INPUT_PARAMS]
+        names = [p.name for p in self._declared_params() if not p.scoring or p.name in INPUT_PARAMS]
         return {
             "the estimator": type(self).__name__,
             "the initial model": self._initial_digest(),

@@ -40,9 +40,9 @@ from spark_hist_boost.losses.metrics import (
 from spark_hist_boost.losses.regression import RegressionLoss, regression_losses
 from spark_hist_boost.ml import validators
 from spark_hist_boost.ml.columns import ResolvedColumn, find_column, require_spark
-from spark_hist_boost.ml.loss_params import NDCG, LossShapes, is_among, regression_metrics
-from spark_hist_boost.ml.params import KeywordParams, setting
+from spark_hist_boost.ml.params import KeywordParams, declare_param
 from spark_hist_boost.ml.persistence import Saveable
+from spark_hist_boost.ml.tree_params import NDCG, LossShapes, is_among, regression_metrics
 from spark_hist_boost.serving.schema import find_names
 from spark_hist_boost.spark.tasks import guarded
 
@@ -98,27 +98,29 @@ class HistBoostEvaluator(KeywordParams, LossShapes, Saveable, Evaluator):
     0.75
     """
 
-    metricName = setting(
+    metricName = declare_param(
         "auc",
         _metric_name,
         f"The metric to compute: {', '.join(_metric_names())}. The default suits two classes, so "
         "change it for more classes, for regression and for ranking.",
     )
-    labelCol = setting(
+    labelCol = declare_param(
         "label", validators.text, "The column of true labels. Use the estimator's labelCol."
     )
-    predictionCol = setting(
+    predictionCol = declare_param(
         "prediction",
         validators.text,
         "The model's column of predictions, which all metrics but auc, aucpr and logloss read.",
     )
-    probabilityCol = setting(
+    probabilityCol = declare_param(
         "probability",
         validators.text,
         "The model's column of probability vectors, which auc, aucpr and logloss read.",
     )
-    groupCol = setting("group", validators.text, "The column of query ids, which only ndcg reads.")
-    weightCol = setting(
+    groupCol = declare_param(
+        "group", validators.text, "The column of query ids, which only ndcg reads."
+    )
+    weightCol = declare_param(
         None,
         validators.text,
         "The column of row weights. Set it for a weighted metric. Rows of weight 0 are left out.",

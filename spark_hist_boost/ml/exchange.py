@@ -212,7 +212,7 @@ class Exchangeable(Fitted):
         raise NotImplementedError
 
     def _portable(self) -> Portable:
-        schema = self._space
+        schema = self._schema
         return Portable(
             self._ensemble,
             self._task(),

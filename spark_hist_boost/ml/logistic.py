@@ -24,7 +24,7 @@ from spark_hist_boost.errors import InputError
 from spark_hist_boost.linear.coefficients import Coefficients
 from spark_hist_boost.linear.fitting import LogisticFit
 from spark_hist_boost.linear.problem import LinearSettings
-from spark_hist_boost.linear.space import MomentFinder, not_finite
+from spark_hist_boost.linear.space import MomentFinder, not_finite_message
 from spark_hist_boost.losses.classification import CERTAIN
 from spark_hist_boost.ml import validators
 from spark_hist_boost.ml.columns import TrainingInput, find_classes
@@ -36,7 +36,7 @@ from spark_hist_boost.ml.params import (
     ClassParams,
     ColumnParams,
     ExecutionParams,
-    setting,
+    declare_param,
 )
 from spark_hist_boost.serving.classes import Classes
 from spark_hist_boost.serving.schema import InputSchema, Kind
@@ -48,94 +48,95 @@ _SPARSE_BYTES = 1.5  # the size of a sparse entry, relative to a dense one
 class ServerParams(ExecutionParams):
     """The params of every algorithm that runs on the parameter server."""
 
-    maxIter = setting(
+    maxIter = declare_param(
         _DEFAULT.max_iter,
         validators.whole(0),
         "Maximum number of passes over the rows, or of L-BFGS iterations. Raise it if the fit has "
         "not converged.",
     )
-    batchSize = setting(
+    batchSize = declare_param(
         _DEFAULT.batch_size,
         validators.whole(1),
         "Maximum number of rows in a mini-batch. Lower it to let workers exchange their changes "
         "more often. L-BFGS does not use it.",
     )
-    localSteps = setting(
+    localSteps = declare_param(
         None,
         validators.whole(1),
         "Number of mini-batches that a worker takes between two exchanges with the servers. By "
         "default a pass has at most 8 exchanges. Lower it for fresher weights, or raise it for "
         "less traffic. L-BFGS does not use it.",
     )
-    numServers = setting(
+    numServers = declare_param(
         None,
         validators.whole(1, 100_000),
-        "Number of servers that the parameters are sharded over. By default there is one in each "
-        "resident task, or one on the driver where they cannot live in the tasks, as for L-BFGS. "
-        "It rarely needs changing.",
+        "Number of servers that the parameters are divided among. By default there is one in "
+        "every worker, or just one if the servers live on the driver, as they do under l-bfgs, "
+        "under 'jobs' and where workers cannot reach each other. It never changes the model, and "
+        "rarely needs setting.",
     )
 
 
 class LogisticParams(ColumnParams, ClassParams, ServerParams, CheckpointParams):
     """The params of `FetchPushLogisticRegression` and its model."""
 
-    featuresCols = setting(
+    featuresCols = declare_param(
         None,
         validators.column_names,
         "Columns of numbers, booleans, times, arrays or vectors to use as features. Set it in "
         "place of featuresCol to do without a VectorAssembler.",
         scoring=True,
     )
-    solver = setting(
+    solver = declare_param(
         _DEFAULT.solver,
         validators.one_of("l-bfgs", "sgd"),
         "The optimiser: 'l-bfgs' is usually faster, and gives exact zeros under an L1 penalty. "
         "Choose 'sgd' for a few passes over very many rows.",
     )
-    family = setting(
+    family = declare_param(
         "auto",
         validators.one_of("auto", "binomial", "multinomial"),
         "Whether to fit one set of coefficients for two classes ('binomial'), or a set for each "
         "class ('multinomial'). 'auto' is binomial for two classes. Set 'binomial' for two labels "
         "such as 1 and 2, which otherwise count as three classes.",
     )
-    tol = setting(
+    tol = declare_param(
         _DEFAULT.tol,
         validators.at_least_zero,
         "Training stops once the objective improves by less than this share of itself. Lower it "
         "for more exact coefficients, or raise it for a faster fit.",
     )
-    regParam = setting(
+    regParam = declare_param(
         _DEFAULT.reg_param,
         validators.at_least_zero,
         "Strength of the penalty on the coefficients. Raise it if the model overfits, or does not "
         "converge.",
     )
-    elasticNetParam = setting(
+    elasticNetParam = declare_param(
         _DEFAULT.elastic_net_param,
         validators.share,
         "Share of the penalty that is L1. The rest is L2. Raise it to make more coefficients "
         "exactly 0.",
     )
-    fitIntercept = setting(
+    fitIntercept = declare_param(
         _DEFAULT.fit_intercept,
         validators.boolean,
         "Whether to fit an intercept, which is never penalised. Turn it off only if a row of zeros "
         "must get a margin of 0.",
     )
-    standardization = setting(
+    standardization = declare_param(
         _DEFAULT.standardization,
         validators.boolean,
         "Whether the penalty treats every feature as if scaled to a variance of 1. Turn it off to "
         "penalise the coefficients in the features' own units.",
     )
-    stepSize = setting(
+    stepSize = declare_param(
         _DEFAULT.step_size,
         validators.positive,
         "Size of each weight's first steps under solver='sgd'. Lower it if the loss jumps about, "
         "or raise it if the loss falls slowly.",
     )
-    threshold = setting(
+    threshold = declare_param(
         0.5,
         validators.share,
         "With two classes, the second is predicted if its probability is above this value. Lower "
@@ -351,7 +352,7 @@ def largest_coefficients(model: FetchPushLogisticRegressionModel, count: int) ->
     slots, values = model._coefficients.slots, model._coefficients.values
     largest = values[np.arange(len(slots)), np.abs(values).argmax(axis=1)]
     order = np.argsort(-np.abs(largest), kind="stable")[:count]
-    return {model._space.name_of(int(slots[index])): float(largest[index]) for index in order}
+    return {model._schema.name_of(int(slots[index])): float(largest[index]) for index in order}
 
 
 @dataclass(frozen=True)
@@ -395,5 +396,5 @@ def _checked_scores(
     if (invalid := ~np.isfinite(numbers.values)).any():
         index = invalid.nonzero()[-1][0]
         slot = numbers.slots[index] if isinstance(numbers, matrix.SparseMatrix) else index
-        raise InputError(not_finite(schema.name_of(int(slot))))
+        raise InputError(not_finite_message(schema.name_of(int(slot))))
     return coefficients.scores(features)

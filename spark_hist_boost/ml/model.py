@@ -2,31 +2,45 @@
 
 A subclass sets `_scores`, its function from features to raw scores. `_scorer` joins that with the
 current params into a `Scorer`, which does the work of `transform`, `scoreLocal` and `predict`.
+
+`transform` applies the scorer through one UDF. Only the features and offsets leave the JVM, as one
+struct, and the outputs come back as another. From PySpark 4.1 the UDF takes Arrow batches. Before
+that they pass through pandas.
 """
 
-from collections.abc import Callable, Sequence
+import uuid
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from pyspark.ml.linalg import DenseVector, Vector
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.ml.functions import array_to_vector
+from pyspark.ml.linalg import DenseVector, Vector, VectorUDT
+from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import functions as sql
+from pyspark.sql.pandas.types import to_arrow_type
+from pyspark.sql.types import DoubleType, StructField, StructType
 
-from spark_hist_boost.data.features import Features
+from spark_hist_boost.data.features import DENSE_VECTOR, Features
 from spark_hist_boost.data.labels import Label
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.ml.columns import is_distributed
+from spark_hist_boost.ml.columns import FeatureColumns, find_column, is_distributed, require_spark
 from spark_hist_boost.ml.fitting import TrainingSummary
 from spark_hist_boost.ml.params import ClassParams, ColumnParams
 from spark_hist_boost.ml.persistence import Saveable
-from spark_hist_boost.ml.transform import transform
 from spark_hist_boost.serving.classes import Classes
-from spark_hist_boost.serving.conversion import FeatureReader
+from spark_hist_boost.serving.conversion import Conversion, FeatureReader
 from spark_hist_boost.serving.local import LocalReader
 from spark_hist_boost.serving.schema import InputSchema
 from spark_hist_boost.serving.scorer import Explanations, Scorer
+from spark_hist_boost.spark.compat import VERSION
+from spark_hist_boost.spark.tasks import Task, guarded
+
+_CLASS_OUTPUTS = ["rawPrediction", "probability", "prediction", "predictedLabel"]
+_DOUBLE_OUTPUTS = {"prediction", "predictedLabel"}  # The other outputs are vectors.
 
 
 class Fitted(ColumnParams, Saveable):
@@ -42,17 +56,17 @@ class Fitted(ColumnParams, Saveable):
     @property
     def numFeatures(self) -> int:
         """The number of features. Each slot of a vector counts as one."""
-        return self._space.width
+        return self._schema.width
 
     @property
     def featureNames(self) -> list[str]:
         """The features' names, which are `f0`, `f1`, ... if training gave none."""
-        return [self._space.name_of(slot) for slot in range(self.numFeatures)]
+        return [self._schema.name_of(slot) for slot in range(self.numFeatures)]
 
     @property
     def textFeatures(self) -> list[str]:
         """The names of the features that were strings in training."""
-        return [self._space.name_of(slot) for slot in self._space.text_slots]
+        return [self._schema.name_of(slot) for slot in self._schema.text_slots]
 
     @property
     def hasSummary(self) -> bool:
@@ -136,21 +150,21 @@ class Fitted(ColumnParams, Saveable):
         """Refuse a Spark DataFrame, and warn of times that the session may have written."""
         if is_distributed(data):
             raise InputError("This takes a pandas DataFrame. For one of Spark's, use transform.")
-        if isinstance(data, pd.DataFrame) and self._space.timestamp_slots:
+        if isinstance(data, pd.DataFrame) and self._schema.timestamp_slots:
             spark = SparkSession.getActiveSession()
             if spark and (zone := spark.conf.get("spark.sql.session.timeZone")):
                 self._local_reader().warn_of_session_zone(data, zone)
 
     @property
-    def _space(self) -> InputSchema:
+    def _schema(self) -> InputSchema:
         return self._reader.schema
 
     def _amend_schema(self, **fields: Any) -> None:
         """Record what only the jobs know of the input, such as how its file was written."""
-        self._reader = replace(self._reader, schema=replace(self._space, **fields))
+        self._reader = replace(self._reader, schema=replace(self._schema, **fields))
 
     def _state(self) -> tuple[dict[str, Any], pa.Table | None]:
-        return {"features": self._space.to_state()}, None
+        return {"features": self._schema.to_state()}, None
 
 
 class FittedClassifier(Fitted, ClassParams):
@@ -210,3 +224,110 @@ class FittedClassifier(Fitted, ClassParams):
     def _state(self) -> tuple[dict[str, Any], pa.Table | None]:
         state, table = super()._state()
         return state | {"classes": asdict(self._classes)}, table
+
+
+def transform(scorer: Scorer, dataset: DataFrame, params: ColumnParams) -> DataFrame:
+    """Append the outputs that the params give a column name. This starts no job."""
+    require_spark(dataset, "transform", ", or use scoreLocal")
+    features = FeatureColumns.of(dataset, params, scoring=True)
+    conversion = scorer.local_reader.reader.conversion(features.inputs)
+    inputs = list(features.columns)
+    if scorer.offset_column:
+        inputs.append(find_column(dataset, params, "offsetCol").plain("Offset column", text=False))
+    # Given a columnar scan, Spark 4.3 fails to carry vector columns past an Arrow UDF. A
+    # projection in between hands it rows, and the optimiser keeps one that is used twice.
+    marker = f"marker_{uuid.uuid4().hex}"
+    marked = dataset.withColumn(marker, inputs[0].isNull().cast("int"))
+    inputs.append(sql.col(marker) + sql.col(marker))
+    struct = sql.struct(*(column.alias(f"f{index}") for index, column in enumerate(inputs)))
+
+    names = [*(_CLASS_OUTPUTS if scorer.classes else ["prediction"]), *scorer.explanations]
+    fields = [StructField(n, DoubleType() if n in _DOUBLE_OUTPUTS else VectorUDT()) for n in names]
+    task = partial(_score_batches, scorer, conversion, names)
+    scored = _apply(task, marked, struct, StructType(fields))
+    outputs: dict[str, tuple[Column, dict]] = {name: (scored[name], {}) for name in names}
+    if scorer.classes:
+        outputs |= _class_columns(scorer.classes, scored)
+    return marked.select("*", *_named(outputs, params, dataset.columns)).drop(marker)
+
+
+def _score_batches(
+    scorer: Scorer, conversion: Conversion, names: list[str], batches: Iterator[pa.Array]
+) -> Iterator[pa.Array]:
+    for batch in batches:
+        *columns, _marker = batch.flatten()
+        outputs = scorer.score_batch(conversion, columns)
+        yield pa.StructArray.from_arrays([outputs[name] for name in names], names)
+
+
+def _class_columns(classes: Classes, scored: Column) -> dict[str, tuple[Column, dict]]:
+    """Return a classifier's outputs with the metadata that MLlib and `HistBoostEvaluator` read."""
+    ours = {"spark_hist_boost": {"classes": classes.labels}}
+    if values := classes.label_attribute.get("vals"):
+        ours["spark_hist_boost"]["values"] = values
+    vector = ours | {"ml_attr": {"num_attrs": len(classes.labels)}}
+    nominal = ours | ({"ml_attr": classes.label_attribute} if classes.label_attribute else {})
+    labels = sql.lit(classes.labels).cast(f"array<{classes.label_type}>")
+    return {
+        "rawPrediction": (scored.rawPrediction, vector),
+        "probability": (scored.probability, vector),
+        "prediction": (scored.prediction, nominal),
+        "predictedLabel": (labels[scored.predictedLabel.cast("int")], {}),
+    }
+
+
+def _named(
+    outputs: dict[str, tuple[Column, dict]], params: ColumnParams, existing: list[str]
+) -> Iterator[Column]:
+    """Yield the outputs whose params give them a name, which must be a new one."""
+    taken = {name.lower() for name in existing}
+    for output, (column, metadata) in outputs.items():
+        if name := params._value(f"{output}Col"):
+            if name.lower() in taken:
+                raise InputError(f"Column '{name}' exists already. Drop it, or change {output}Col.")
+            taken.add(name.lower())
+            yield column.alias(name, metadata=metadata)
+
+
+def _apply(task: Task, frame: DataFrame, struct: Column, returned: StructType) -> Column:
+    """Apply a task that maps Arrow batches of `frame`'s `struct` to batches of type `returned`."""
+    if VERSION >= (4, 1):
+        return _udf(sql.arrow_udf, task, pa.Array, returned)(struct)
+    given = to_arrow_type(frame.select(struct).schema[0].dataType)
+
+    def through_pandas(tables: Iterator[pd.DataFrame]) -> Iterator[pd.DataFrame]:
+        for scored in task(_from_pandas(table, given) for table in tables):
+            columns = zip(returned.names, scored.flatten(), strict=True)
+            yield pd.DataFrame({name: _to_pandas(column) for name, column in columns})
+
+    # These versions cannot return a vector within a struct, so it travels as its plain fields.
+    vectors = {field.name for field in returned if isinstance(field.dataType, VectorUDT)}
+    plain = [StructField(f.name, VectorUDT.sqlType()) if f.name in vectors else f for f in returned]
+    scored = _udf(sql.pandas_udf, through_pandas, pd.DataFrame, StructType(plain))(struct)
+    fields = ((_vector(scored[n]) if n in vectors else scored[n]).alias(n) for n in returned.names)
+    return sql.struct(*fields)
+
+
+def _udf(declare: Any, task: Task, batch_type: Any, returned: StructType) -> Any:
+    run = guarded(task)
+    # Spark tells the kind of UDF from the annotations.
+    run.__annotations__ = dict.fromkeys(["batches", "return"], Iterator[batch_type])
+    return declare(run, returned)
+
+
+def _vector(fields: Column) -> Column:
+    """Rebuild a vector. JSON is the JVM's only way to a sparse one, and it keeps every bit."""
+    holder = StructType([StructField("vector", VectorUDT())])
+    sparse = sql.from_json(sql.to_json(sql.struct(fields.alias("vector"))), holder)["vector"]
+    is_dense = fields["type"] == DENSE_VECTOR
+    return sql.when(is_dense, array_to_vector(fields["values"])).otherwise(sparse)
+
+
+def _from_pandas(table: pd.DataFrame, kind: pa.StructType) -> pa.Array:
+    columns = [pa.array(table[field.name], field.type, from_pandas=True) for field in kind]
+    return pa.StructArray.from_arrays(columns, list(table))
+
+
+def _to_pandas(column: pa.Array) -> Any:
+    is_vector = pa.types.is_struct(column.type)  # Spark takes an inner struct as a dict.
+    return pd.Series(column.to_pylist(), dtype=object) if is_vector else column.to_numpy()

@@ -24,9 +24,9 @@ from spark_hist_boost.ml.logistic import ServerParams
 from spark_hist_boost.ml.params import KeywordParams
 from spark_hist_boost.ml.persistence import Saveable
 from spark_hist_boost.ps.client import Client
-from spark_hist_boost.ps.frames import FrameAlgorithm, Measurer, Step, read_frames
+from spark_hist_boost.ps.frames import FrameAlgorithm, SizeCollector, Step, read_frames
 from spark_hist_boost.ps.learner import PassLearner, Schedule, ServerStrategy
-from spark_hist_boost.ps.tables import Table, tables_from, tables_to_rows
+from spark_hist_boost.ps.tables import Table, tables_from_rows, tables_to_rows
 from spark_hist_boost.spark.dataset import as_it_is
 from spark_hist_boost.spark.failures import short_errors
 from spark_hist_boost.spark.functions import Shipped
@@ -193,7 +193,7 @@ class ParameterServer(KeywordParams, ServerParams, Saveable):
     @classmethod
     def _from_state(cls, state: dict[str, Any], table: pa.Table) -> Self:
         server = cls()
-        server._tables, server._values = tables_from(state, table)
+        server._tables, server._values = tables_from_rows(state, table)
         return server
 
 
@@ -208,7 +208,7 @@ class _ServerTrainer(Trainer):
         self._strategy = ServerStrategy(algorithm, server._tables, batch_size, servers)
 
     def read(self, rows: TrainingRows) -> int:
-        if (size := rows.aggregate(Measurer())) is None:
+        if (size := rows.aggregate(SizeCollector())) is None:
             raise InputError("The DataFrame is empty.")
         self._size, self._row_count = size, int(size.row_checksum[0])
         return size.nbytes // 8

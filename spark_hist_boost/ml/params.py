@@ -1,6 +1,6 @@
 """How params are declared, and the params that all estimators share.
 
-`setting` declares a Spark `Param` once, with its default, its type converter and its text.
+`declare_param` declares a Spark `Param` once, with its default, its type converter and its text.
 `StageParams` derives the getter, the setter and their `help()` from that declaration, and
 `docs/make_params.py` the reference page. The mixins at the end group the shared params.
 """
@@ -67,7 +67,9 @@ _FOREIGN_NAMES = {
 }
 
 
-def setting(default: Any, converter: Converter, doc: str, *, scoring: bool = False) -> Param[Any]:
+def declare_param(
+    default: Any, converter: Converter, doc: str, *, scoring: bool = False
+) -> Param[Any]:
     """Declare a Spark Param, which takes the name of the class attribute that it is assigned to.
 
     `default` is None if there is none. `doc` says what the param does and when to change it.
@@ -103,15 +105,17 @@ class StageParams(Params):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         is_model = not hasattr(cls, "setParams")
-        for param in cls._settings():
+        for param in cls._declared_params():
             _add_accessors(cls, param, settable=param.scoring or not is_model)
 
     def __init__(self) -> None:
         super().__init__()
-        self._setDefault(**{p.name: p.default for p in self._settings() if p.default is not None})
+        self._setDefault(
+            **{p.name: p.default for p in self._declared_params() if p.default is not None}
+        )
 
     @classmethod
-    def _settings(cls) -> list[_DeclaredParam]:
+    def _declared_params(cls) -> list[_DeclaredParam]:
         """Return the declared params, in alphabetical order."""
         members = (getattr(cls, name, None) for name in dir(cls))
         return [member for member in members if isinstance(member, _DeclaredParam)]
@@ -132,7 +136,7 @@ class StageParams(Params):
 
     def _set(self, **values: Any) -> Self:
         """Set params. None clears one, since PySpark would save it and then fail to load it."""
-        names = [param.name for param in self._settings()]
+        names = [param.name for param in self._declared_params()]
         for name, value in values.items():
             if name not in names:
                 hint = _suggest(name, names)
@@ -193,33 +197,33 @@ class KeywordParams(StageParams):
 class ColumnParams(StageParams, HasWeightCol):  # OneVsRest passes weights only to a HasWeightCol.
     """The input columns, and the column of predictions."""
 
-    featuresCol = setting(
+    featuresCol = declare_param(
         "features",
         validators.text,
         "Column that holds all features, as vectors or numeric arrays.",
         scoring=True,
     )
-    featuresCols = setting(
+    featuresCols = declare_param(
         None,
         validators.column_names,
         "Feature columns of numbers, booleans, strings, times, arrays or vectors. Set it instead "
         "of featuresCol to train without an indexer, imputer or assembler.",
         scoring=True,
     )
-    labelCol = setting(
+    labelCol = declare_param(
         "label", validators.text, "Column of labels. It must have no missing values."
     )
-    weightCol = setting(
+    weightCol = declare_param(
         None, validators.text, "Column of row weights. Rows of weight 0 are left out."
     )
-    offsetCol = setting(
+    offsetCol = declare_param(
         None,
         validators.text,
         "Column that is added to the raw score in fit and transform. Use it for a known effect, "
         "such as the log of an exposure. It does not work with more than two classes.",
         scoring=True,
     )
-    predictionCol = setting(
+    predictionCol = declare_param(
         "prediction",
         validators.text,
         "Output column of predictions. Set it to '' to omit it.",
@@ -230,25 +234,25 @@ class ColumnParams(StageParams, HasWeightCol):  # OneVsRest passes weights only 
 class ClassParams(StageParams):
     """A classifier's further output columns, and its thresholds."""
 
-    rawPredictionCol = setting(
+    rawPredictionCol = declare_param(
         "rawPrediction",
         validators.text,
         "Output column of each class's raw score (margin). Set it to '' to omit it.",
         scoring=True,
     )
-    probabilityCol = setting(
+    probabilityCol = declare_param(
         "probability",
         validators.text,
         "Output column of each class's probability. Set it to '' to omit it.",
         scoring=True,
     )
-    predictedLabelCol = setting(
+    predictedLabelCol = declare_param(
         "",
         validators.text,
         "Output column of predictions in the label's own type. Set it to get strings back.",
         scoring=True,
     )
-    thresholds = setting(
+    thresholds = declare_param(
         None,
         validators.thresholds,
         "One threshold for each class. The class with the greatest probability / threshold is "
@@ -267,20 +271,20 @@ class ClassParams(StageParams):
 class ExecutionParams(StageParams):
     """Where a fit runs, and on how many workers."""
 
-    execution = setting(
+    execution = declare_param(
         "auto",
         validators.one_of("auto", "jobs", "resident", "driver"),
         "Where the workers run: in threads on the 'driver', in 'resident' tasks that last for the "
         "whole fit, or in new Spark 'jobs' for every round. 'auto' chooses by the data's size and "
         "the cluster. Set 'jobs', the slowest, if tasks must not hold slots or open ports.",
     )
-    numWorkers = setting(
+    numWorkers = declare_param(
         None,
         validators.whole(1, 100_000),
         "Number of workers that share the data. By default it follows from the data's size and "
         "the cluster's task slots. Set it to leave slots free for other jobs.",
     )
-    aggregationDepth = setting(
+    aggregationDepth = declare_param(
         2,
         validators.whole(1),
         "Depth of the tree in which Spark merges the tasks' results, as in treeAggregate. Raise "
@@ -295,13 +299,13 @@ class ExecutionParams(StageParams):
 class CheckpointParams(StageParams):
     """Where and how often a fit saves its state."""
 
-    checkpointDir = setting(
+    checkpointDir = declare_param(
         None,
         validators.path,
         "Folder for checkpoints, on any of Spark's file systems. Set it for a long fit: if the "
         "driver dies, the same call resumes from the last checkpoint.",
     )
-    checkpointInterval = setting(
+    checkpointInterval = declare_param(
         10,
         validators.interval,
         "Iterations between checkpoints, or -1 for none. Raise it if writing them slows the fit.",

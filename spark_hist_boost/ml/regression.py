@@ -13,9 +13,9 @@ from spark_hist_boost.data.stats import DatasetStats
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.losses.loss import Loss, PythonLoss
 from spark_hist_boost.ml.columns import TrainingInput
-from spark_hist_boost.ml.loss_params import RegressionLossParams
 from spark_hist_boost.ml.tree_estimator import TreeEstimator
 from spark_hist_boost.ml.tree_model import ValueModel
+from spark_hist_boost.ml.tree_params import RegressionLossParams
 from spark_hist_boost.trees.model.ensemble import Ensemble
 from spark_hist_boost.trees.model.formats.portable import LOGARITHMIC, Task
 from spark_hist_boost.trees.train.objective import Objective

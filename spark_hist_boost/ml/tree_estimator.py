@@ -175,7 +175,7 @@ def _model_schema(initial: Any, source: TrainingInput, stats: DatasetStats) -> I
 
     Nominal values that only the `initial` model knew get codes after those of the rows.
     """
-    has_missing = stats.has_missing or (initial is not None and initial._space.has_missing)
+    has_missing = stats.has_missing or (initial is not None and initial._schema.has_missing)
     # An export to XGBoost serves either sparse rows or NaN. Without NaN, fewer zeros decide.
     has_many_zeros = stats.nonzeros < stats.rows * stats.width * (1 / 2 if has_missing else 4 / 5)
     schema = replace(
@@ -186,7 +186,7 @@ def _model_schema(initial: Any, source: TrainingInput, stats: DatasetStats) -> I
     )
     if initial is None:
         return schema
-    match, known = _match_features(initial, source, stats.width), initial._space.nominal
+    match, known = _match_features(initial, source, stats.width), initial._schema.nominal
     nominal = dict(schema.nominal)
     for old, slot in zip(known, match.given_slots(list(known)), strict=True):
         if recoding := match.recodings.get(old):
@@ -199,7 +199,7 @@ def _model_schema(initial: Any, source: TrainingInput, stats: DatasetStats) -> I
 def _initial_trees(initial: Any, source: TrainingInput, width: int) -> Ensemble:
     """Return the initial model's trees, translated to the new rows' slots and category codes."""
     match, ensemble = _match_features(initial, source, width), initial._ensemble
-    before, now = initial._space, source.input_schema(width)
+    before, now = initial._schema, source.input_schema(width)
     used = sorted(set(ensemble.column("feature").tolist()) - {LEAF})
     slots = dict(zip(used, match.given_slots(used), strict=True))
     categorical = set(source.schema.categorical)
@@ -221,7 +221,7 @@ def _initial_trees(initial: Any, source: TrainingInput, width: int) -> Ensemble:
 def _match_features(initial: Any, source: TrainingInput, width: int) -> Match:
     if initial.numFeatures != width:
         raise InputError(f"The initial model has {initial.numFeatures} features, not {width}.")
-    return Match.of(initial._space, source.inputs_of(width))
+    return Match.of(initial._schema, source.inputs_of(width))
 
 
 def _describe_kind(kind: Kind | None, is_categorical: bool) -> str:

@@ -64,8 +64,8 @@ class TreeModel(Exchangeable, TreeParams):
     def textCategories(self) -> dict[str, list[str]]:
         """The strings that the trees know, by feature name. Other strings count as missing."""
         known = self._ensemble.vocabularies
-        slots = (slot for slot in self._space.text_slots if slot in known)
-        return {self._space.name_of(slot): known[slot].to_pylist() for slot in slots}
+        slots = (slot for slot in self._schema.text_slots if slot in known)
+        return {self._schema.name_of(slot): known[slot].to_pylist() for slot in slots}
 
     @property
     def featureImportances(self) -> SparseVector:
@@ -103,7 +103,7 @@ class TreeModel(Exchangeable, TreeParams):
         >>> model.predictLeaf([80])
         DenseVector([1.0])
         """
-        return describe.trees_table(self._ensemble, self._space.name_of)
+        return describe.trees_table(self._ensemble, self._schema.name_of)
 
     def importancesToPandas(self) -> pd.DataFrame:
         """List the importance of each feature that the trees split on.

@@ -1,17 +1,39 @@
-"""The params of the tree estimators and their models, apart from losses and metrics.
+"""The params of the tree estimators and their models: the trees' shape, the loss and the metrics.
 
 Each param that shapes the trees has a field of the same name in `TreeSettings`, which holds its
 default and carries it to the training code. `constrained_settings` makes that object for a fit.
+The mixins at the end turn `lossType` and `metricName` into the objects of `losses/`.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from spark_hist_boost.data.features import name_of
 from spark_hist_boost.data.stats import Schema
 from spark_hist_boost.errors import InputError
+from spark_hist_boost.losses.loss import Function
+from spark_hist_boost.losses.metrics import (
+    CLASS_METRICS,
+    Metric,
+    custom_metric,
+    loss_metric,
+    ndcg_metric,
+    ndcg_positions,
+)
+from spark_hist_boost.losses.ranking import LambdaRank
+from spark_hist_boost.losses.regression import RegressionLoss, regression_losses
 from spark_hist_boost.ml import validators
 from spark_hist_boost.ml.columns import slots_of
-from spark_hist_boost.ml.params import CheckpointParams, ColumnParams, ExecutionParams, setting
+from spark_hist_boost.ml.params import (
+    CheckpointParams,
+    ColumnParams,
+    ExecutionParams,
+    StageParams,
+    declare_param,
+)
+from spark_hist_boost.ml.validators import CUSTOM
+from spark_hist_boost.spark.functions import Shipped
 from spark_hist_boost.trees.train.settings import (
     LOW_PRECISION_ROWS,
     MOST_DEPTH,
@@ -21,25 +43,27 @@ from spark_hist_boost.trees.train.settings import (
 )
 
 _DEFAULT = TreeSettings()
+NDCG = "ndcg@K"  # in a list of metric names, this stands for every K
+_LOSS_FUNCTION = "a function of labels and scores that returns gradients and hessians"
 
 
 class TreeParams(ColumnParams, ExecutionParams, CheckpointParams):
     """The params that the classifier, the regressor and the ranker share."""
 
     # Boosting
-    maxIter = setting(
+    maxIter = declare_param(
         _DEFAULT.max_iter,
         validators.whole(0),
         "Number of boosting iterations. Each adds a tree, or one for each class if there are more "
         "than two. Raise it while the validation metric still improves.",
     )
-    stepSize = setting(
+    stepSize = declare_param(
         _DEFAULT.step_size,
         validators.positive,
         "Learning rate, which scales every tree. Lower it and raise maxIter for a more accurate "
         "model that takes longer to train.",
     )
-    boostingType = setting(
+    boostingType = declare_param(
         _DEFAULT.boosting_type,
         validators.one_of("gbdt", "goss", "rf"),
         "'gbdt' is ordinary gradient boosting. 'goss' trains each iteration on a sample that "
@@ -47,45 +71,45 @@ class TreeParams(ColumnParams, ExecutionParams, CheckpointParams):
     )
 
     # The size of a tree, and its regularisation
-    maxLeaves = setting(
+    maxLeaves = declare_param(
         _DEFAULT.max_leaves,
         validators.whole(2, MOST_LEAVES),
         "Maximum leaves in a tree. Raise it for large data, and lower it if the model overfits.",
     )
-    maxDepth = setting(
+    maxDepth = declare_param(
         _DEFAULT.max_depth,
         validators.whole(-1, MOST_DEPTH),
         "Maximum splits from the root to a leaf, or -1 for no limit. Set it if the model "
         "overfits. maxLeaves still applies.",
     )
-    minInstancesPerNode = setting(
+    minInstancesPerNode = declare_param(
         _DEFAULT.min_instances_per_node,
         validators.whole(1),
         "Minimum rows in a leaf. Raise it if the model overfits, and lower it for small data.",
     )
-    minSumHessian = setting(
+    minSumHessian = declare_param(
         USUAL_MIN_HESSIAN,
         validators.at_least_zero,
         "Minimum sum of hessians in a leaf. Set it to forbid leaves with little weight. The "
         "default applies only to a regressor's custom loss, and is scaled by the typical row "
         "weight.",
     )
-    minSplitGain = setting(
+    minSplitGain = declare_param(
         _DEFAULT.min_split_gain,
         validators.at_least_zero,
         "Gain that a split must exceed, summed over the node's rows. Raise it to drop weak splits.",
     )
-    regLambda = setting(
+    regLambda = declare_param(
         _DEFAULT.reg_lambda,
         validators.at_least_zero,
         "L2 penalty on leaf values. Raise it if small leaves overfit.",
     )
-    regAlpha = setting(
+    regAlpha = declare_param(
         _DEFAULT.reg_alpha,
         validators.at_least_zero,
         "L1 penalty on leaf values. Raise it to shrink weak leaves to exactly 0.",
     )
-    maxLeafStep = setting(
+    maxLeafStep = declare_param(
         _DEFAULT.max_leaf_step,
         validators.at_least_zero,
         "Maximum absolute value of a leaf, before stepSize is applied. Set it for more cautious "
@@ -94,65 +118,65 @@ class TreeParams(ColumnParams, ExecutionParams, CheckpointParams):
     )
 
     # Sampling
-    subsamplingRate = setting(
+    subsamplingRate = declare_param(
         _DEFAULT.subsampling_rate,
         validators.fraction,
         "Fraction of the rows that each iteration samples. Lower it if the model overfits.",
     )
-    featureFraction = setting(
+    featureFraction = declare_param(
         _DEFAULT.feature_fraction,
         validators.fraction,
         "Fraction of the features that each tree samples. Lower it if the model overfits.",
     )
-    featureSubsetStrategy = setting(
+    featureSubsetStrategy = declare_param(
         _DEFAULT.feature_subset_strategy,
         validators.subset_strategy,
         "How many of its tree's features each node samples: 'all' (or 'auto'), 'sqrt', 'log2', "
         "'onethird', a fraction or a count. Lower it if a few features dominate every tree.",
     )
-    topRate = setting(
+    topRate = declare_param(
         _DEFAULT.top_rate,
         validators.between(0, 1),
         "Fraction of the rows that 'goss' keeps because their gradients are the largest. Raise it "
         "if sampling costs accuracy.",
     )
-    otherRate = setting(
+    otherRate = declare_param(
         _DEFAULT.other_rate,
         validators.between(0, 1),
         "Fraction of all rows that 'goss' draws at random from those that topRate leaves. Raise "
         "it if sampling costs accuracy.",
     )
-    seed = setting(
+    seed = declare_param(
         _DEFAULT.seed,
         validators.whole(-(2**63), 2**63 - 1),
         "Seed for sampling rows and features. Change it to draw other samples.",
     )
 
     # Categorical features. A feature with over three categories is split into two groups of them.
-    categoricalFeatures = setting(
+    categoricalFeatures = declare_param(
         None,
         validators.slots_or_names,
         "Indices or names of numeric features to treat as categories. Set it for codes that have "
         "no order. Strings and features with nominal metadata are categorical anyway.",
     )
-    maxCategoriesPerSplit = setting(
+    maxCategoriesPerSplit = declare_param(
         _DEFAULT.max_categories_per_split,
         validators.whole(1),
         "Maximum categories that a split separates from the rest. Lower it if categories overfit.",
     )
-    minInstancesPerCategory = setting(
+    minInstancesPerCategory = declare_param(
         _DEFAULT.min_instances_per_category,
         validators.whole(1),
         "Minimum rows on each side of a split that groups categories, and between two groupings "
         "that are tried. Raise it if categories overfit, and lower it for small data.",
     )
-    categorySmoothing = setting(
+    categorySmoothing = declare_param(
         _DEFAULT.category_smoothing,
         validators.at_least_zero,
         "Amount added to a category's hessian when categories are ranked for a split. A category "
         "with fewer rows than this is not ranked. Raise it if rare categories overfit.",
     )
-    categoryRegLambda = setting(
+    categoryRegLambda = declare_param(
         _DEFAULT.category_reg_lambda,
         validators.at_least_zero,
         "L2 penalty added to regLambda for a split that groups categories. Raise it if categories "
@@ -160,32 +184,32 @@ class TreeParams(ColumnParams, ExecutionParams, CheckpointParams):
     )
 
     # Constraints and validation
-    monotoneConstraints = setting(
+    monotoneConstraints = declare_param(
         None,
         validators.directions,
         "Forces the score to only rise (1) or only fall (-1) as a feature grows; 0 leaves it "
         "free. Give a list with a value for each feature, or a dict by feature name.",
     )
-    interactionConstraints = setting(
+    interactionConstraints = declare_param(
         None,
         validators.feature_groups,
         "Limits which features may interact. Give lists of indices or names: features share a "
         "path from root to leaf only if one list has them all.",
     )
-    validationIndicatorCol = setting(
+    validationIndicatorCol = declare_param(
         None,
         validators.text,
         "Boolean column that marks validation rows, which are measured after each iteration and "
         "not trained on. Set it for early stopping or for the model's metricHistory.",
     )
-    earlyStoppingRounds = setting(
+    earlyStoppingRounds = declare_param(
         _DEFAULT.early_stopping_rounds,
         validators.whole(0),
         "Stops the fit once the first validation metric has not improved for this many "
         "iterations, and keeps the trees up to the best. 0 turns it off. Set it instead of tuning "
         "maxIter.",
     )
-    validationTol = setting(
+    validationTol = declare_param(
         _DEFAULT.validation_tol,
         validators.at_least_zero,
         "Minimum relative improvement that resets early stopping: a metric must beat the best by "
@@ -193,19 +217,19 @@ class TreeParams(ColumnParams, ExecutionParams, CheckpointParams):
     )
 
     # How splits are found
-    maxBins = setting(
+    maxBins = declare_param(
         _DEFAULT.max_bins,
         validators.whole(2, 65535),
         "Maximum bins for a numeric feature, besides the bin for missing values. Raise it for "
         "finer thresholds, and lower it for speed.",
     )
-    splitMethod = setting(
+    splitMethod = declare_param(
         _DEFAULT.split_method,
         validators.one_of("hist", "exact"),
         "'hist' tries thresholds between bins. 'exact' tries them between any two values, which "
         "is slower and implies treeLearner='column'. Use it if bins are too coarse.",
     )
-    treeLearner = setting(
+    treeLearner = declare_param(
         _DEFAULT.tree_learner,
         validators.one_of("data", "column", "voting"),
         "How workers share the work. With 'data' each holds some rows, and all histograms are "
@@ -213,12 +237,12 @@ class TreeParams(ColumnParams, ExecutionParams, CheckpointParams):
         "the features that the workers elect, so the model depends on the number of workers. The "
         "last two send less over the network on very wide data.",
     )
-    topK = setting(
+    topK = declare_param(
         _DEFAULT.top_k,
         validators.whole(1, 10_000),
         "Maximum features that 'voting' elects for a node. Raise it if voting costs accuracy.",
     )
-    gradientPrecision = setting(
+    gradientPrecision = declare_param(
         _DEFAULT.gradient_precision,
         validators.one_of("auto", "full", "low"),
         "'low' rounds gradients to about 11 bits, which is faster; set 'full' to prevent that. "
@@ -226,12 +250,12 @@ class TreeParams(ColumnParams, ExecutionParams, CheckpointParams):
         "huge gradients would drown the rest. The absolute, Huber and quantile losses never "
         "round.",
     )
-    device = setting(
+    device = declare_param(
         "cpu",
         validators.one_of("cpu", "cuda"),
         "Set it to 'cuda' to train on NVIDIA GPUs. It never changes the model.",
     )
-    maxMemoryInMB = setting(
+    maxMemoryInMB = declare_param(
         _DEFAULT.max_memory_in_mb,
         validators.whole(0),
         "Memory in which each process keeps histograms for subtraction. Raise it to speed up "
@@ -239,13 +263,13 @@ class TreeParams(ColumnParams, ExecutionParams, CheckpointParams):
     )
 
     # Further output columns
-    leafCol = setting(
+    leafCol = declare_param(
         "",
         validators.text,
         "Output column of the leaf that a row reaches in each tree. Set it to add the column.",
         scoring=True,
     )
-    contributionCol = setting(
+    contributionCol = declare_param(
         "",
         validators.text,
         "Output column of each feature's SHAP value, and then the bias. Set it to explain scores.",
@@ -318,3 +342,143 @@ def _slots(features: list[int | str], schema: Schema, width: int, param: str) ->
     if max(slots, default=0) >= width:
         raise InputError(f"{param} has slot {max(slots)}, but there are {width} features.")
     return slots
+
+
+def regression_metrics(losses: dict[str, RegressionLoss]) -> dict[str, Metric]:
+    """Return the metrics of these losses, by name."""
+    return {metric.name: metric for metric in map(loss_metric, losses.values())}
+
+
+def is_among(name: str, names: list[str]) -> bool:
+    """Return whether a metric's name is in the list, or is an NDCG that the list allows."""
+    return name != NDCG and (name in names or (NDCG in names and ndcg_positions(name) is not None))
+
+
+def _declare_metric_param(names: Callable[[], list[str]], default: str) -> Any:
+    accepted = ", ".join(map(repr, names()))
+    return declare_param(
+        None,
+        validators.metrics(lambda name: is_among(name, names()), accepted),
+        f"What is measured on the validation rows: {accepted}, a function of labels and "
+        "predictions that returns each row's loss, or a list of these. Early stopping follows the "
+        f"first, so put the one that you care about there. The default is {default}.",
+    )
+
+
+class LossParams(StageParams):
+    """The reading of `lossType` and `metricName`, either of which may hold a Python function."""
+
+    def _loss_function(self) -> Function | None:
+        return self._function(self._value("lossType"), "lossType")
+
+    def _metrics_by(self, default: str, look_up: Callable[[str], Metric]) -> list[Metric]:
+        """Return the metrics in `metricName`, in order and with distinct names."""
+        wanted = self._value("metricName") or default
+        metrics: dict[str, Metric] = {}
+        for item in wanted if isinstance(wanted, list) else [wanted]:
+            if function := self._function(item, "metricName"):
+                name = getattr(item, "__name__", "")
+                name = name if name.isidentifier() else CUSTOM
+                if name in metrics:
+                    name += f"_{len(metrics)}"
+                metrics[name] = custom_metric(name, function)
+            else:
+                metrics.setdefault(item, look_up(item))
+        return list(metrics.values())
+
+    def _function(self, value: Any, param: str) -> Function | None:
+        if value == CUSTOM:
+            raise InputError(f"{param}='{CUSTOM}' only stands for a Python function. Pass that.")
+        return Shipped(value, param) if callable(value) else None
+
+
+class LossShapes(StageParams):
+    """The params of the regression losses and their metrics, which the evaluator also has."""
+
+    alpha = declare_param(
+        0.9,
+        validators.between(0, 1),
+        "The quantile that the quantile loss predicts and its metric measures. Use 0.5 for the "
+        "median, or 0.9 for a value that 90% of labels stay below. The L1 penalty is regAlpha.",
+    )
+    huberDelta = declare_param(
+        1.0,
+        validators.positive,
+        "The error, in the label's units, at which the Huber loss and metric turn from squared to "
+        "linear. Set it near the largest ordinary error, and lower to give outliers less weight.",
+    )
+    variancePower = declare_param(
+        1.5,
+        validators.between(1, 2),
+        "The power of the mean that the labels' variance grows with, under the Tweedie loss and "
+        "metric. Move it towards 1 for labels like counts, and towards 2 for skewed amounts.",
+    )
+
+    def _regression_losses(self) -> dict[str, RegressionLoss]:
+        return regression_losses(*map(self._value, ("alpha", "huberDelta", "variancePower")))
+
+
+class RegressionLossParams(LossParams, LossShapes):
+    """The loss and the metrics of a regressor."""
+
+    lossType = declare_param(
+        "squared",
+        lambda value: validators.name_or_function(*regression_losses())(value),
+        f"The loss that training minimises: {', '.join(regression_losses())}, or {_LOSS_FUNCTION}. "
+        "Use absolute or huber if the labels have outliers, poisson for counts, gamma for positive "
+        "amounts, and tweedie for amounts that are often 0.",
+    )
+    metricName = _declare_metric_param(
+        lambda: list(regression_metrics(regression_losses())), "the metric of the loss"
+    )
+
+    def _loss(self) -> RegressionLoss:
+        """Return the loss. If `lossType` is a function, return the one whose value is reported."""
+        name = "squared" if self._loss_function() else self._value("lossType")
+        return self._regression_losses()[name]
+
+    def _metrics(self) -> list[Metric]:
+        known = regression_metrics(self._regression_losses())
+        return self._metrics_by(loss_metric(self._loss()).name, known.__getitem__)
+
+
+class ClassLossParams(LossParams):
+    """The loss, the metrics and the class weights of a classifier."""
+
+    lossType = declare_param(
+        "logistic",
+        validators.name_or_function("logistic"),
+        "The loss that training minimises. The default is the log loss, for any number of classes. "
+        f"For another, such as the focal loss, pass {_LOSS_FUNCTION}.",
+    )
+    metricName = _declare_metric_param(lambda: list(CLASS_METRICS), "logloss")
+    classWeights = declare_param(
+        None,
+        validators.class_weights,
+        "Multiplies each training row's weight by a factor for its class: a dict by label, a list "
+        "in the order of the classes, or 'balanced', which gives every class the same total. Set "
+        "it if missing a rare class costs more. It shifts the predicted probabilities.",
+    )
+
+    def _metrics(self) -> list[Metric]:
+        return self._metrics_by("logloss", CLASS_METRICS.__getitem__)
+
+
+class RankingLossParams(LossParams):
+    """The queries, the loss and the metrics of a ranker."""
+
+    groupCol = declare_param(
+        "group",
+        validators.text,
+        "The column of query ids, of any type. Rows are ranked only against rows with the same id.",
+    )
+    maxPosition = declare_param(
+        LambdaRank.positions,
+        validators.whole(1),
+        "Training improves the NDCG of this many top positions in each query. Set it a little "
+        "above the number of results that you show.",
+    )
+    metricName = _declare_metric_param(lambda: [NDCG], "ndcg@10")
+
+    def _metrics(self) -> list[Metric]:
+        return self._metrics_by("ndcg@10", ndcg_metric)

@@ -49,7 +49,7 @@ class Size(NamedTuple):
     nbytes: int
 
 
-class Measurer:
+class SizeCollector:
     """Adds up the blocks' row checksums and bytes."""
 
     def summarise(self, block: FrameBlock) -> Size:

@@ -136,7 +136,7 @@ def tables_to_rows(
     return {"tables": {name: asdict(t) for name, t in tables.items()}, "values": len(rows)}, rows
 
 
-def tables_from(
+def tables_from_rows(
     state: dict[str, Any], rows: pa.Table
 ) -> tuple[dict[str, Table], dict[str, np.ndarray]]:
     """Return the declarations and the values that `tables_to_rows` was given."""

@@ -14,7 +14,7 @@ from pyspark.sql import DataFrame
 
 from spark_hist_boost.collective.roles import StateLost
 from spark_hist_boost.errors import FitError, InputError
-from spark_hist_boost.interrupts import noting_interrupts
+from spark_hist_boost.interrupts import recording_interrupts
 from spark_hist_boost.spark.compat import is_stopped
 
 SPARK_ERRORS = (Py4JError, PySparkException)
@@ -62,7 +62,7 @@ def as_loss(error: BaseException) -> FitError | StateLost:
 def short_errors(rows: DataFrame) -> Iterator[None]:
     """Turn any failure of Spark during a fit on these rows into a one-line FitError."""
     try:
-        with noting_interrupts():
+        with recording_interrupts():
             yield
     except AttributeError:
         if is_stopped(rows.sparkSession):  # This is how PySpark then fails.

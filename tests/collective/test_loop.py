@@ -66,7 +66,7 @@ def test_a_shard_can_be_rebuilt_before_any_round(data, method):
             self.snapshot = snapshot
 
         def gather(self, request):
-            self._workers = self._deal(self._strategy, 1)
+            self._workers = self._build_workers(self._strategy, 1)
             self._workers[0].restore(self.snapshot())
             super().gather(request)  # Answering twice is harmless.
             return super().gather(request)

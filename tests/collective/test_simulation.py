@@ -79,7 +79,9 @@ class Faulty(LocalTransport):
             case "slow":
                 worker.answer = partial(after_a_pause, worker.answer)
             case "kill worker":
-                new = self._deal(self._strategy, len(self._workers))[self._workers.index(worker)]
+                new = self._build_workers(self._strategy, len(self._workers))[
+                    self._workers.index(worker)
+                ]
                 new.restore(self._snapshot())
                 worker._shards = new._shards
         result = super().ask(request)

@@ -72,8 +72,10 @@ def test_workers_with_different_features_agree():
     x[:700, 5:200], x[700:, 200:] = 0, 0
 
     class InOrder(LocalTransport):
-        def _deal(self, strategy, count):
-            return [LocalTransport([block])._deal(strategy, 1)[0] for block in self._blocks]
+        def _build_workers(self, strategy, count):
+            return [
+                LocalTransport([block])._build_workers(strategy, 1)[0] for block in self._blocks
+            ]
 
     train = partial(fit, x, y, sparse=True, max_iter=3, min_instances_per_node=3)
     assert train(parts=2, transport=partial(InOrder, threads=2)).same_as(train())

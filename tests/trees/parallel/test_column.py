@@ -141,10 +141,10 @@ def test_a_block_that_one_worker_lacks_is_an_error(can_link):
     learner, blocks, row_checksum = prepare(chunked(*sample(), parts=2), TreeSettings(**EXACT))
 
     class Lossy(LocalTransport):
-        def _deal(self, strategy, count):
-            whole = super()._deal(strategy, count)
+        def _build_workers(self, strategy, count):
+            whole = super()._build_workers(strategy, count)
             self._blocks = blocks.chunks[:1]
-            return [whole[0], super()._deal(strategy, count)[1]]
+            return [whole[0], super()._build_workers(strategy, count)[1]]
 
     with pytest.raises(FitError, match="not deterministic"):
         train(
