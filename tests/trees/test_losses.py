@@ -3,6 +3,8 @@
 import lightgbm
 import numpy as np
 import pytest
+from scipy.optimize import brentq
+from scipy.special import huber
 
 from spark_hist_boost import InputError
 from spark_hist_boost.losses.loss import PythonLoss
@@ -88,7 +90,7 @@ def test_ranking_scores_equal_lightgbms():
     np.testing.assert_allclose(fitted.scores(X)[0], expected, atol=1e-4)  # it tabulates the sigmoid
 
 
-@pytest.mark.parametrize("loss", [AbsoluteLoss(), QuantileLoss(0.75), HuberLoss(0.8)])
+@pytest.mark.parametrize("loss", [AbsoluteLoss(), QuantileLoss(0.75)])
 def test_leaves_are_exact_quantiles_of_their_residuals(loss):
     x, y = sample(20_000)
     weights, offsets = np.arange(len(y)) % 3 + 1, np.cos(np.arange(len(y)))
@@ -102,11 +104,23 @@ def test_leaves_are_exact_quantiles_of_their_residuals(loss):
     leaves, values = leaves_of(fitted, x, 0), fitted.trees.query("feature < 0").value
     for leaf, value in enumerate(values):
         residuals, repeats = (y - (start + offsets))[leaves == leaf], weights[leaves == leaf]
-        step = quantile(residuals, repeats)
-        if isinstance(loss, HuberLoss):
-            step += np.average((residuals - step).clip(-0.8, 0.8), weights=repeats)
-        assert value == pytest.approx(0.1 * step, rel=1e-12)
+        assert value == pytest.approx(0.1 * quantile(residuals, repeats), rel=1e-12)
     assert len(values) == 5
+
+
+@pytest.mark.parametrize("delta", [0.01, 1.0, 100.0])
+def test_huber_reaches_its_minimum_on_skewed_labels(delta):
+    rng, segments = np.random.default_rng(0), np.arange(3000) % 3
+    y = rng.gamma(0.5, 4, 3000) * np.array([1, -1, 3])[segments] + 20 * segments
+    weights = rng.integers(1, 4, 3000) * 1.0
+    fitted = fit(segments[:, None] * 1.0, y, weights, loss=HuberLoss(delta), step_size=0.3)
+
+    def slope(score, rows):
+        return weights[rows] @ (y[rows] - score).clip(-delta, delta)
+
+    best = [brentq(slope, -99, 99, args=(segments == segment,)) for segment in range(3)]
+    least = np.average(huber(delta, y - np.array(best)[segments]), weights=weights)
+    assert fitted.learner.objective_history[-1] == pytest.approx(least, rel=1e-6)
 
 
 @pytest.mark.parametrize("loss", [SquaredLoss(), PoissonLoss(), GammaLoss(), TweedieLoss()])

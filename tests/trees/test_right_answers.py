@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from scipy.optimize import brentq
 from scipy.special import expit, softmax
@@ -240,6 +240,7 @@ def test_no_tree_is_kept_if_each_harms_the_validation_rows(warm):
 
 
 @settings(max_examples=40)
+@example(kind="huber", seed=205627, skew=1.0, label_unit=1.0, weight_unit=1e-9)
 @given(
     kind=st.sampled_from([*REGRESSION, "two classes", "four classes"]),
     seed=st.integers(0, 2**32),

@@ -24,7 +24,7 @@ import numpy as np
 
 from spark_hist_boost.collective.message import Message
 from spark_hist_boost.data.sketch import Sketch, find_quantiles, sketch_within
-from spark_hist_boost.losses.exact import from_digits, weighted_sum
+from spark_hist_boost.losses.exact import DIGITS, from_digits, weighted_sum
 from spark_hist_boost.losses.loss import Loss
 from spark_hist_boost.losses.regression import AbsoluteLoss, HuberLoss, QuantileLoss, RobustLoss
 from spark_hist_boost.trees.train.problem import Bounds, Problem
@@ -43,7 +43,7 @@ def refitted(
 ) -> np.ndarray:
     """Return each leaf's step: the quantile of its residuals. `ask` queries all shards.
 
-    Under Huber's loss it is Friedman's step: the median, plus the mean clipped deviation from it.
+    Under Huber's loss the median is only the start for `_huber_step`.
     """
 
     def sketch_of(places: np.ndarray, ranges: np.ndarray) -> Sketch:
@@ -51,11 +51,27 @@ def refitted(
 
     steps = find_quantiles(sketch_of, len(leaves), loss.level)
     if isinstance(loss, HuberLoss):
-        sums = ask({"leaves": leaves, "centres": steps, "reach": np.array(loss.delta)})
-        for leaf, digits in enumerate(sums[_DEVIATIONS]):
+        sums = ask({"leaves": leaves, "medians": steps, "reach": np.array(loss.delta)})
+        for leaf, pair in enumerate(sums[_DEVIATIONS]):
             weight = Fraction(max(int(hessians[leaf]), 1), 2**_WEIGHT_BITS)
-            steps[leaf] += float(from_digits(digits) / weight)
+            steps[leaf] = _huber_step(steps[leaf], *(float(from_digits(d) / weight) for d in pair))
     return steps
+
+
+def _huber_step(median: float, from_zero: float, from_median: float) -> float:
+    """Return a leaf's step, given its residuals' mean clipped deviations from 0 and the median.
+
+    The best step is where that deviation is 0. Friedman's step, `median + from_median`, misses it
+    if the residuals are skewed, and would keep moving a leaf that is right. But adding a deviation
+    to its centre never passes the best step, so the two sums narrow down where it lies.
+    """
+    estimates = [from_zero, median + from_median]
+    if min(from_zero, from_median) > 0:
+        return max(estimates)
+    if max(from_zero, from_median) < 0:
+        return min(estimates)
+    interpolated = from_zero and median * (from_zero / (from_zero - from_median))
+    return min(max(interpolated, min(estimates)), max(estimates))
 
 
 def residual_report(parts: Iterable[tuple[np.ndarray, np.ndarray]], asked: Message) -> Message:
@@ -64,11 +80,12 @@ def residual_report(parts: Iterable[tuple[np.ndarray, np.ndarray]], asked: Messa
         sketch = sketch_within(parts, asked["ranges"], _CAPACITY)
         return sketch_report(_RESIDUALS, sketch, _CAPACITY)
     reach = float(asked["reach"])
-    sums = (
+    sums = [
         weighted_sum((residuals - centre).clip(-reach, reach), weights * 2.0**-_WEIGHT_BITS)
-        for (residuals, weights), centre in zip(parts, asked["centres"], strict=True)
-    )
-    return {_DEVIATIONS: np.array([total.digits() for total in sums])}
+        for (residuals, weights), median in zip(parts, asked["medians"], strict=True)
+        for centre in (0.0, median)
+    ]
+    return {_DEVIATIONS: np.array([total.digits() for total in sums]).reshape(-1, 2, DIGITS)}
 
 
 def searched_loss(problem: Problem, iteration: int) -> Loss:
