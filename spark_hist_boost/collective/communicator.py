@@ -7,7 +7,7 @@ same calls in the same order.
 Between hosts, a collective takes a number of steps that is logarithmic in the hosts. The *core* is
 the first hosts, as many as the largest power of two allows. Each other host sends its message to a
 partner in the core. Within the core, hosts pair up by one bit of their numbers after another:
-recursive doubling for `allreduce`, and recursive halving for `reduce_scatter`.
+recursive doubling for `allreduce` and `gather_back`, and recursive halving for `reduce_scatter`.
 """
 
 import math
@@ -15,7 +15,7 @@ import mmap
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import reduce
 from typing import Any, BinaryIO, NamedTuple
@@ -33,7 +33,7 @@ SendReceive = Callable[[dict[int, Message], Iterable[int]], dict[int, Message]]
 _NARROWED_FROM = 256  # the fewest rows of a table that is sent in narrow integers
 _LANE = "#"  # It separates a table's name from the number of one of its columns.
 # A worker's control words fill two cache lines, so that no other worker's share one with them.
-_ARRIVALS, _IS_WAITING, _LENGTH, _RESULT_LENGTH, _CONTROL_WORDS = 0, 8, 9, 10, 16
+_ARRIVALS, _IS_WAITING, _LENGTHS, _CONTROL_WORDS = 0, 8, 9, 16  # There is a length for each box.
 # A waiting worker first offers its CPU to others, for longer than a sleeper takes to wake. It then
 # sleeps, since a container may pay for every cycle, and about ten times a second it asks Python
 # whether the peers are still alive.
@@ -65,7 +65,7 @@ class Communicator:
         self.team, self.network = team, network
         self._memory, self._used = memory, 0
         self._control = self.shared((_CONTROL_WORDS,), np.int64)
-        self._boxes = {box: self.shared((0,), np.uint8) for box in (_LENGTH, _RESULT_LENGTH)}
+        self._boxes, self._turn = [self.shared((0,), np.uint8) for _ in range(2)], 0
         barrier = bind(_barrier, self._control, team.rank)
         barrier.meanwhile = check
         self.barrier: list[Step] = [barrier] if team.size > 1 else []
@@ -91,32 +91,37 @@ class Communicator:
         if self.team.size == 1:
             return self.network.allreduce(message, merge)
         if self.team.rank:
-            self._publish(message, _LENGTH)
-            self._publish(None, _RESULT_LENGTH)
-            return self._read(0, _RESULT_LENGTH)
-        self._publish(None, _LENGTH)
-        others = (self._read(rank, _LENGTH) for rank in range(1, self.team.size))
+            self._publish(message)
+            return decode(self._publish(None)[0].copy())
+        others = (decode(content.copy()) for content in self._publish(None)[1:])
         message = self.network.allreduce(reduce(merge, others, message), merge)
-        self._publish(message, _RESULT_LENGTH)
+        self._publish(message)
         return message
 
-    def _publish(self, message: Message | None, box: int) -> None:
-        """Write a message to shared memory, and wait until all workers of the host have.
+    def share(self, message: Message) -> Iterator[Message]:
+        """Return the messages of this host's workers, by rank.
 
-        One box holds the inputs and one the result, so each is read before it is written again.
+        They are views of shared memory, which must not be changed, and last until the next call.
         """
-        content = np.frombuffer(b"" if message is None else b"".join(encode(message)), np.uint8)
-        self._control[self.team.rank, box] = len(content)
-        while True:
-            if len(content) <= (room := self._boxes[box].shape[1]):
-                self._boxes[box][self.team.rank, : len(content)] = content
-            self.barrier[0]()
-            if (longest := max(self._control[:, box].tolist())) <= room:
-                return
-            self._boxes[box] = self.shared((max(2 * longest, _LEAST_BOX_BYTES),), np.uint8)
+        return iter([message]) if self.team.size == 1 else map(decode, self._publish(message))
 
-    def _read(self, rank: int, box: int) -> Message:
-        return decode(self._boxes[box][rank, : self._control[rank, box]].copy())
+    def _publish(self, message: Message | None) -> list[np.ndarray]:
+        """Write a message to shared memory, and return all workers' bytes once they are there.
+
+        Two boxes are used in turn, so each is read before it is written again.
+        """
+        self._turn = turn = 1 - self._turn
+        parts = [] if message is None else [np.asarray(part) for part in encode(message)]
+        self._control[self.team.rank, _LENGTHS + turn] = length = sum(map(len, parts))
+        while True:
+            box = self._boxes[turn]
+            if 0 < length <= box.shape[1]:
+                np.concatenate(parts, out=box[self.team.rank, :length])
+            self.barrier[0]()
+            lengths = self._control[:, _LENGTHS + turn].tolist()
+            if max(lengths) <= box.shape[1]:
+                return [row[:used] for row, used in zip(box, lengths, strict=True)]
+            self._boxes[turn] = self.shared((max(2 * max(lengths), _LEAST_BOX_BYTES),), np.uint8)
 
 
 class Network:
@@ -159,6 +164,26 @@ class Network:
             (first, stop), given = (lower, upper) if self._host < partner else (upper, lower)
             add(first, stop, self._exchange(partner, part(*given)))
 
+    def gather_back(
+        self, message: Message, split: Callable[[Message], tuple[Message, Message]]
+    ) -> Message:
+        """Retrace `reduce_scatter`, to bring each host what it needs of all shares.
+
+        `message` is about this host's share. `split` is called once for each call of `add`, the
+        last first, and returns the parts for this host and for the partner. Arrays are joined in
+        the order of the shares.
+        """
+        if self._across is not None and self._host >= self.core:
+            return self._exchange(self._across, None)
+        for partner in self._within:
+            ours, theirs = split(message)
+            both = [ours, self._exchange(partner, theirs)]
+            message = joined(both if self._host < partner else both[::-1])
+        if self._across is not None:
+            message, theirs = split(message)
+            self._send(self._across, theirs)
+        return message
+
     def _send(self, partner: int, message: Message) -> None:
         self._send_receive(self._outgoing(partner, message), [])
 
@@ -177,6 +202,11 @@ def partners(host: int, hosts: int) -> list[int]:
     core = _core_size(hosts)
     within = [host ^ (1 << bit) for bit in range(core.bit_length() - 1)] if host < core else []
     return [*within, host ^ core] if host ^ core < hosts else within
+
+
+def joined(messages: list[Message]) -> Message:
+    """Concatenate the arrays of each name."""
+    return {name: np.concatenate([part[name] for part in messages]) for name in messages[0]}
 
 
 def memory_file(name: str) -> BinaryIO:
