@@ -1,7 +1,7 @@
 """The `driver` transport: all workers are threads of this process, and a round is a function call.
 
-Workers and reducers are placed as under `resident`, and bytes are counted in the same way. So tests
-and benchmarks also use it to stand in for a cluster.
+Workers are linked as under `resident`, and bytes are counted in the same way. So tests and
+benchmarks also use it to stand in for a cluster.
 """
 
 import queue
@@ -19,14 +19,7 @@ from spark_hist_boost.collective.channel import POLL_SECONDS
 from spark_hist_boost.collective.communicator import Communicator, Network, Team, memory_file
 from spark_hist_boost.collective.message import Message, size_of
 from spark_hist_boost.collective.roles import Block, Costs, ParallelStrategy, Snapshot
-from spark_hist_boost.collective.worker import (
-    DriverReducers,
-    PeerWorker,
-    Worker,
-    colocated_reducers,
-    combine_peer_results,
-    map_in_threads,
-)
+from spark_hist_boost.collective.worker import DriverReducer, Worker, divide, map_in_threads
 
 
 class LocalTransport:
@@ -44,40 +37,29 @@ class LocalTransport:
         self.bytes_moved = self.bytes_to_driver = 0
 
     def start(self, strategy: ParallelStrategy, snapshot: Snapshot) -> None:
-        count, self._strategy = self.costs.workers, strategy
-        self._workers, self._peers = self._build_workers(strategy, count), []
-        if self.costs.can_link and strategy.sharing(count).linked:
+        self._strategy, self._reducer = strategy, DriverReducer(strategy, self.costs)
+        self._workers = self._build_workers(strategy, self.costs.workers)
+        if self.costs.can_link:
             for worker, communicator in zip(self._workers, self._communicators(), strict=True):
                 worker.link([communicator])
         state = snapshot()
         self._map(lambda worker: worker.restore(state), self._workers)
-        if self.costs.can_link and count > 1 and colocated_reducers(strategy, count):
-            self._peers = [
-                PeerWorker(strategy, worker, rank, count, partial(self.post.send_receive, rank))
-                for rank, worker in enumerate(self._workers)
-            ]
-        else:
-            self._reducers = DriverReducers(strategy, count)
 
     def ask(self, request: Message) -> Message:
-        self.bytes_moved += size_of(request) * len(self._workers)
-        if not self._peers:
-            return self._reducers.reduce(request, self.gather(request))
-        results = self._map(lambda peer: peer.run_round(request), self._peers)
-        return combine_peer_results(self._strategy, self._counted(results))
+        return self._reducer.reduce(request, self.gather(request))
 
     def gather(self, request: Message) -> list[Message]:
         """Return every worker's answer."""
-        asked = [(worker, worker.fetch(request, self._serve)) for worker in self._workers]
+        parts = divide(request, len(self._workers))
+        self.bytes_moved += sum(map(size_of, parts))
+        asked = [
+            (worker, worker.fetch(part, self._serve))
+            for worker, part in zip(self._workers, parts, strict=True)
+        ]
         return self._counted(self._map(lambda pair: Worker.answer(*pair), asked))
 
     def consult(self, message: Message) -> Message:
-        if not self._peers:
-            return self._reducers.consult(message)
-        self.bytes_moved += size_of(message)
-        shares = colocated_reducers(self._strategy, len(self._peers))
-        replies = map(PeerWorker.consult, self._peers, self._strategy.cut({}, message, shares))
-        return self._strategy.combine(self._counted(list(replies)))
+        return self._reducer.consult(message)
 
     def close(self) -> None:
         with self._files:
@@ -104,7 +86,7 @@ class LocalTransport:
                 yield Communicator(team, memory, network, self.post.check)
 
     def _serve(self, keys: Message) -> Message:
-        served = self._reducers.serve(*self._counted([keys]))
+        served = self._reducer.serve(*self._counted([keys]))
         self.bytes_moved += size_of(served)
         return served
 

@@ -108,4 +108,5 @@ class _CheckedExchange:
         return result
 
     def consult(self, message: Message) -> Message:
-        return self._transport.consult(message)
+        """Linked workers hold the parameters, and answer as to any request."""
+        return (self._transport.ask if self.costs.can_link else self._transport.consult)(message)

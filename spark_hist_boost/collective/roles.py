@@ -1,16 +1,17 @@
 """The roles in a round of training, which trees and the parameter server each implement.
 
-learner --request--> shards --answers, cut and merged--> reducers --results, combined--> learner
-                        ^---------------fetch--------------'
+learner --request--> shards --answers, merged--> reducer --result--> learner
+                        ^----------fetch------------'
 
-A `ParallelStrategy` makes the shards and reducers, and a `Transport` carries their messages. No
-other role knows of Spark or sockets. Shards that can reach each other may be *linked* by a
-communicator. They then sum their histograms among themselves, and a round can cover many trees.
+A `ParallelStrategy` makes the shards and the reducer, and a `Transport` carries their messages. No
+other role knows of Spark or sockets. Shards that can reach each other are *linked* by a
+communicator. They then sum histograms or hold the parameters among themselves, so the driver needs
+no reducer, and a round can cover many trees.
 """
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, Self
+from typing import Protocol, Self
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from spark_hist_boost.progress import Progress
 # likely next one]. Equal ids stand for equal keys. The fetched values reach a shard under FETCHED.
 FETCH = "fetch"
 FETCHED = "fetched"
+DIVIDED = "divided"  # in a request: the prefix of arrays of which each shard gets only some rows
 SENT = "sent"  # in an answer or a result: the bytes that workers sent to each other for it
 ROW_CHECKSUM = "row_checksum"  # in every answer and result: which rows it covers
 
@@ -80,31 +82,23 @@ class Shard(Protocol):
 
 
 class Reducer:
-    """Holds a share of the keys: of the features, or of the parameters. It starts empty."""
+    """Holds the parameters on the driver, for shards that are not linked. It starts empty."""
 
     def serve(self, keys: Message) -> Message:
         """Return the values that a shard has asked to fetch."""
         return {}
 
     def reduce(self, request: Message, merged: Message, /) -> Message:
-        """Turn this share of the merged answers into what the learner needs to know."""
+        """Turn the merged answers into what the learner needs to know."""
         return merged
 
-    def consult(self, part: Message) -> Message:
-        """Reply to this share of a direct message from the learner, such as a read of weights."""
+    def consult(self, message: Message) -> Message:
+        """Reply to a direct message from the learner, such as a read of weights."""
         return {}
 
 
-class Sharing(NamedTuple):
-    """How many reducers a strategy wants, and whether it wants its shards linked."""
-
-    in_tasks: int = 0  # where tasks can reach each other; 0 keeps the reducers on the driver
-    on_driver: int = 1
-    linked: bool = False
-
-
 class ParallelStrategy(Protocol):
-    """The picklable recipe for an algorithm's shards and reducers."""
+    """The picklable recipe for an algorithm's shards and reducer."""
 
     def lay_out(self, blocks: Iterable, store: Store) -> None:
         """Write one shard's rows and first state. There may be no block."""
@@ -119,25 +113,15 @@ class ParallelStrategy(Protocol):
         """Return the strategy for tasks that answer one round, and keep only their store."""
         return self
 
-    def sharing(self, workers: int) -> Sharing: ...
-
-    def reducer(self, share: int, shares: int) -> Reducer:
+    def reducer(self) -> Reducer:
         return Reducer()
 
     @staticmethod
     def merge(total: Message, other: Message) -> Message:
-        """Merge answers, keys or what was served. It may consume `total`.
+        """Merge answers or keys. It may consume `total`.
 
         Workers are merged in a fixed order, so float sums repeat on the same shards and transport.
         """
-
-    def cut(self, request: Message, message: Message, shares: int) -> list[Message]:
-        """Return each reducer's part of an answer or, with no request, of any other message."""
-        return [message]
-
-    def combine(self, results: list[Message]) -> Message:
-        """Combine the reducers' results, which come in order, into one."""
-        return results[0]
 
 
 @dataclass(frozen=True)
@@ -156,10 +140,10 @@ class Exchange(Protocol):
     costs: Costs
 
     def ask(self, request: Message) -> Message:
-        """Run one round, and return the reducers' result."""
+        """Run one round, and return its result."""
 
     def consult(self, message: Message) -> Message:
-        """Send a message straight to the reducers, and return their reply."""
+        """Send a message to whatever holds the parameters, and return the reply."""
 
 
 class Learner(Protocol):

@@ -1,8 +1,7 @@
-"""Workers and reducers as every transport runs them.
+"""Workers, and the driver's end of their rounds, as every transport runs them.
 
-A `Worker` is one task's shards, one for each of its CPUs, which answer as one. The reducers are
-either all on the driver (`DriverReducers`), or *colocated*: one in each of the first workers, which
-then exchange fetches and answers directly (`PeerWorker`).
+A `Worker` is one task's shards, one for each of its CPUs, which answer as one. `DriverReducer`
+serves the workers' fetches and turns their answers into a round's result.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,15 +11,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from spark_hist_boost.collective.communicator import Communicator, SendReceive
-from spark_hist_boost.collective.message import Merge, Message, add_into, size_of, with_prefix
+from spark_hist_boost.collective.communicator import Communicator
+from spark_hist_boost.collective.message import Merge, Message, add_into, with_prefix
 from spark_hist_boost.collective.roles import (
+    DIVIDED,
     FETCH,
     FETCHED,
     ROW_CHECKSUM,
-    SENT,
     Block,
+    Costs,
     ParallelStrategy,
+    Reducer,
     Shard,
     Store,
 )
@@ -74,7 +75,8 @@ class Worker:
         return request | with_prefix(FETCHED, serve(self.wants(int(request[FETCH][0]))))
 
     def answer(self, request: Message) -> Message:
-        answers = self._map(lambda shard: shard.answer(request))
+        parts = dict(zip(self._shards, divide(request, len(self._shards)), strict=True))
+        answers = self._map(lambda shard: shard.answer(parts[shard]))
         return reduce(self._strategy.merge, answers) | {ROW_CHECKSUM: self._row_checksum.copy()}
 
     def _map(self, work: Callable[[Shard], Any]) -> list:
@@ -85,85 +87,26 @@ class Worker:
             threads.shutdown(wait=False)
 
 
-class DriverReducers:
-    """All reducers, on the driver, behind the interface of one."""
+class DriverReducer:
+    """The strategy's reducer, or for linked workers one that passes their merged answers on."""
 
-    def __init__(self, strategy: ParallelStrategy, workers: int) -> None:
-        shares = strategy.sharing(workers).on_driver
-        self._strategy = strategy
-        self._reducers = [strategy.reducer(share, shares) for share in range(shares)]
-
-    def serve(self, keys: Message) -> Message:
-        served = (reducer.serve(part) for reducer, part in self._cut({}, keys))
-        return reduce(self._strategy.merge, served)
+    def __init__(self, strategy: ParallelStrategy, costs: Costs) -> None:
+        self._merge = partial(merge_answers, strategy.merge)
+        self._reducer = Reducer() if costs.can_link else strategy.reducer()
+        self.serve, self.consult = self._reducer.serve, self._reducer.consult
 
     def reduce(self, request: Message, answers: Iterable[Message]) -> Message:
         """Return a round's result from the answers, which come in the workers' order."""
-        merged = reduce(partial(merge_answers, self._strategy.merge), answers)
+        merged = reduce(self._merge, answers)
         row_checksum = merged.pop(ROW_CHECKSUM)
-        results = [reducer.reduce(request, part) for reducer, part in self._cut(request, merged)]
-        return self._strategy.combine(results) | {ROW_CHECKSUM: row_checksum}
-
-    def consult(self, message: Message) -> Message:
-        replies = [reducer.consult(part) for reducer, part in self._cut({}, message)]
-        return self._strategy.combine(replies)
-
-    def _cut(self, request: Message, message: Message) -> Iterable:
-        parts = self._strategy.cut(request, message, len(self._reducers))
-        return zip(self._reducers, parts, strict=True)
+        return self._reducer.reduce(request, merged) | {ROW_CHECKSUM: row_checksum}
 
 
-class PeerWorker:
-    """A worker that sends its fetches and answers to its peers, and may hold a reducer."""
-
-    def __init__(
-        self, strategy: ParallelStrategy, worker: Worker, rank: int, count: int, link: SendReceive
-    ) -> None:
-        self._strategy, self._worker, self._send_receive = strategy, worker, link
-        self._rank, self._count = rank, count
-        self._shares = colocated_reducers(strategy, count)
-        self._reducer = strategy.reducer(rank, self._shares) if rank < self._shares else None
-
-    def run_round(self, request: Message) -> Message:
-        """Take part in one round, and return this worker's input to `combine_peer_results`."""
-        self._sent = 0
-        answer = self._worker.answer(self._worker.fetch(request, self._serve))
-        row_checksum = answer.pop(ROW_CHECKSUM)
-        parts = self._all_to_all(self._strategy.cut(request, answer, self._shares))
-        del answer
-        result = {}
-        if self._reducer is not None:
-            result = self._reducer.reduce(request, reduce(self._strategy.merge, parts))
-        return result | {ROW_CHECKSUM: row_checksum, SENT: np.array(self._sent)}
-
-    def consult(self, part: Message) -> Message:
-        assert self._reducer is not None
-        return self._reducer.consult(part)
-
-    def _serve(self, keys: Message) -> Message:
-        asked = self._all_to_all(self._strategy.cut({}, keys, self._shares))
-        replies = [] if self._reducer is None else list(map(self._reducer.serve, asked))
-        return reduce(self._strategy.merge, self._all_to_all(replies)[: self._shares])
-
-    def _all_to_all(self, parts: list[Message]) -> list[Message]:
-        """Send part i to worker i, and return each worker's part for this one."""
-        outgoing = {rank: parts[rank] if rank < len(parts) else {} for rank in range(self._count)}
-        kept = outgoing.pop(self._rank)
-        self._sent += sum(map(size_of, outgoing.values()))
-        received = self._send_receive(outgoing, outgoing.keys())
-        return [received.get(rank, kept) for rank in range(self._count)]
-
-
-def colocated_reducers(strategy: ParallelStrategy, workers: int) -> int:
-    """Return how many of the workers would hold a reducer, or 0 if those stay on the driver."""
-    return min(strategy.sharing(workers).in_tasks, workers)
-
-
-def combine_peer_results(strategy: ParallelStrategy, results: list[Message]) -> Message:
-    """Return a round's result from the results of all `PeerWorker`s."""
-    counts = [{name: result.pop(name) for name in (ROW_CHECKSUM, SENT)} for result in results]
-    totals = reduce(add_into, counts)
-    return strategy.combine(results[: colocated_reducers(strategy, len(results))]) | totals
+def divide(request: Message, count: int) -> list[Message]:
+    """Return the request for each of `count` receivers, with its own rows of what is `DIVIDED`."""
+    names = [name for name in request if name.startswith(DIVIDED)]
+    pieces = {name: np.array_split(request[name], count) for name in names}
+    return [request | {name: pieces[name][part] for name in names} for part in range(count)]
 
 
 def merge_answers(merge: Merge, total: Message, answer: Message) -> Message:

@@ -25,7 +25,7 @@ from spark_hist_boost.losses.classification import CERTAIN, LogisticLoss, Softma
 from spark_hist_boost.progress import logger
 
 _WEIGHT_RANGE = 1e150  # The total weight gets squared, which must not overflow or vanish.
-# L-BFGS takes over from SGD only up to this many weights: each takes 250 bytes of the driver.
+# L-BFGS takes over from SGD only up to this many weights: each takes 200 bytes of the servers.
 _MOST_HANDED_OVER = 1_000_000
 
 

@@ -1,51 +1,45 @@
 """Logistic regression by L-BFGS, and under an L1 penalty by OWL-QN (Andrew and Gao, 2007).
 
-The optimiser, `_Lbfgs`, runs on the driver. Each evaluation of the objective is one round of the
-parameter server, in which every shard fetches the weights that it uses and pushes its gradient. The
-servers live on the driver, because it needs the whole gradient.
+The solver is *vector-free*. All its vectors are divided among the servers (`vectors.py`), and the
+driver knows only their dot products. From those it finds the direction as a combination of the
+vectors, and runs the line search. Each trial of that search is one round of the parameter server,
+in which every shard fetches the weights that it uses and pushes its gradient (`gradient.py`).
 """
 
-from collections import deque
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from spark_hist_boost.collective.message import Message
-from spark_hist_boost.collective.roles import Exchange
-from spark_hist_boost.compiled import kernel
-from spark_hist_boost.linear.problem import (
-    Examples,
-    LinearAlgorithm,
-    LinearSettings,
-    Problem,
-    add_gradients,
-    add_products,
-    penalties,
-)
+from spark_hist_boost.collective.roles import Exchange, expected
+from spark_hist_boost.linear import vectors
+from spark_hist_boost.linear.gradient import GradientStep
+from spark_hist_boost.linear.problem import LinearSettings, Problem
 from spark_hist_boost.linear.space import KeyStats
-from spark_hist_boost.losses.classification import LogisticLoss, SoftmaxLoss
+from spark_hist_boost.linear.vectors import HISTORY, ROWS, LbfgsStrategy, Scaling
 from spark_hist_boost.progress import Progress
-from spark_hist_boost.ps.client import Client
-from spark_hist_boost.ps.learner import ServerStrategy, run_round
-from spark_hist_boost.ps.tables import Table, read_tables, write_tables
-
-_Function = Callable[[np.ndarray], tuple[float, np.ndarray]]  # value and gradient, without the L1
+from spark_hist_boost.ps.client import COST
+from spark_hist_boost.ps.learner import SnapshotTimer, read_tables, run_round, write_tables
 
 _WHOLE_SHARD = 1 << 62  # a batch size
-_CHUNK_CELLS = 1 << 16  # This many float64 values stay in the CPU's cache.
-_LOSS_CURVATURE = 0.25  # the log loss's greatest second derivative, at a margin of 0
-_HISTORY = 10  # how many correction pairs approximate the inverse Hessian
 _ARMIJO = 1e-4  # the share of the predicted decrease that a step must achieve
 _MAX_TRIALS = 25  # in one line search
 _PATIENCE = 3  # how many iterations must together gain less than the tolerance
 _FLAT = 1e-3  # a curvature below which a valley can hide its gain for longer
 _EPSILON = 2.0**-52
+# Up to this many weights, a snapshot has the correction pairs, which take 80 bytes for each. Beyond
+# it, a fit that loses a worker goes on from the weights alone, and the driver stays small.
+_MOST_WITH_PAIRS = 100_000
+_FLAG = np.empty(0)
 
 
 class LbfgsLearner:
-    """Minimises over the weights divided by `_scales`, in which all have about equal curvature."""
+    """Runs the solver, and now and then takes a snapshot of its state to recover from.
+
+    A state holds `place` (the flat variables), `values` (the objective at the start and after each
+    iteration), `pairs` (float32 (pairs, 2, variables), from the oldest) and `converged`.
+    """
 
     def __init__(
         self,
@@ -57,227 +51,185 @@ class LbfgsLearner:
         earlier_iterations: int = 0,
     ) -> None:
         """The earlier iterations led to `start`, and count towards `max_iter`."""
-        tables = dict.fromkeys(["weights", "gradient"], Table(start.shape))
-        self.strategy = ServerStrategy(
-            _Gradient(problem), tables, _WHOLE_SHARD, settings.num_servers, servers_on_driver=True
+        step, tables = GradientStep(problem), vectors.declare_tables(start.shape)
+        self.strategy = LbfgsStrategy(
+            step, tables, _WHOLE_SHARD, settings.num_servers, settings, total_weight
         )
-        self._shape, self._max_iter = start.shape, settings.max_iter
-        self._total_weight, self._earlier = total_weight, earlier_iterations
-        l1, l2 = (array.repeat(problem.outputs) for array in penalties(settings, stats))
-        self._scales = (_LOSS_CURVATURE * stats.mean_squares.repeat(problem.outputs) + l2) ** -0.5
-        self._gradient_scales = self._scales / total_weight
-        self._l2 = l2 * self._scales**2
-        scaled_l1 = l1 * self._scales if l1.any() else None
-        min_l2 = self._l2[problem.outputs :].min(initial=1.0)  # The intercepts have none.
-        self._solver = _Lbfgs(start.ravel() / self._scales, scaled_l1, settings.tol, min_l2)
+        self._settings, self._shape, self._earlier = settings, start.shape, earlier_iterations
+        self._stats = {"variances": stats.variances, "mean_squares": stats.mean_squares}
+        scales, _, l2 = Scaling.of(settings, **self._stats)
+        self._is_flat = l2[1:].min(initial=1.0) < _FLAT  # The intercepts have no penalty.
+        self._saved = {"place": (start / scales[:, None]).ravel(), "values": np.empty(0)}
+        self._solver: _Solver | None = None  # while `learn` runs
 
     @property
     def weights(self) -> np.ndarray:
-        return (self._solver.x * self._scales).reshape(self._shape)
+        scales = Scaling.of(self._settings, **self._stats).scales
+        return self._saved["place"].reshape(self._shape) * scales[:, None]
 
     @property
     def objective_history(self) -> list[float]:
-        return self._solver.values
+        return self._saved["values"].tolist()
 
     @property
     def converged(self) -> bool:
-        return self._solver.converged
+        return bool(self._saved.get("converged", False))
 
     def learn(self, exchange: Exchange) -> Iterator[Progress]:
-        """Iterate until convergence or `max_iter`, and yield after each iteration."""
-        values = self._solver.values
-        while self._earlier + len(values) <= self._max_iter and not self._solver.converged:
-            self._solver.advance(partial(self._evaluate, exchange))
-            yield Progress("training", self._earlier + len(values) - 1, self._max_iter, values[-1])
+        """Go on from the last snapshot until convergence or `max_iter`. Yield each iteration."""
+        total, timer = self._settings.max_iter, SnapshotTimer()
+        solver = self._solver = _Solver(self.strategy, self._is_flat)
+        solver.load(exchange, self._saved, self._stats)
+        if not self.objective_history:
+            yield Progress("training", self._earlier, total, solver.values[-1])
+        while self._earlier + len(solver.values) <= total and not solver.converged:
+            timer.take_if_due(lambda: self._take_snapshot(exchange))
+            solver.advance(exchange)
+            done = self._earlier + len(solver.values) - 1
+            yield Progress("training", done, total, solver.values[-1])
+        self._saved, self._solver = solver.state(exchange, with_pairs=False), None
 
     def snapshot(self) -> Message:
         return {}  # Shards have no state to restore.
 
     def state(self, exchange: Exchange) -> Message:
-        return self._solver.state()
+        if self._solver is None:
+            return self._saved
+        state = self._solver.state(exchange, with_pairs=True)
+        self._saved = {name: state[name] for name in state if name != "pairs" or self._keeps_pairs}
+        return state
 
     def resume(self, state: Message) -> None:
-        self._solver.resume(state)
+        self._saved, self._solver = state, None
 
-    def _evaluate(self, exchange: Exchange, x: np.ndarray) -> tuple[float, np.ndarray]:
-        """Run one round, and return the mean loss plus the L2 penalty, with its gradient."""
-        weights = (x * self._scales).reshape(self._shape)
-        write_tables(exchange, {"weights": weights, "gradient": np.broadcast_to(0.0, self._shape)})
-        loss = run_round(exchange, len(self._solver.values)) / self._total_weight
-        gradient = read_tables(exchange, "gradient")["gradient"].ravel()
-        l2_gradient = self._l2 * x
-        gradient *= self._gradient_scales
-        gradient += l2_gradient
-        return loss + l2_gradient @ x / 2, gradient
+    @property
+    def _keeps_pairs(self) -> bool:
+        return self._saved["place"].size <= _MOST_WITH_PAIRS
+
+    def _take_snapshot(self, exchange: Exchange) -> None:
+        assert self._solver is not None
+        self._saved = self._solver.state(exchange, with_pairs=self._keeps_pairs)
 
 
-class _Gradient(LinearAlgorithm):
-    """The workers' step: fetch the weights of a whole shard, and push the gradient of its loss."""
+class _Trial(NamedTuple):
+    """What the driver learns of a point."""
 
-    shuffles = False
-
-    def step(self, batch: Examples, servers: Client) -> float:
-        weights = servers.fetch(weights=batch.keys)
-        gradient = np.zeros(weights.shape)
-        size = max(_CHUNK_CELLS // (batch.dense.shape[1] + self.problem.outputs + 8), 64)
-        chunks = (batch.slice(start, start + size) for start in range(0, batch.num_rows, size))
-        loss = sum(self._accumulate(chunk, weights, gradient) for chunk in chunks)
-        servers.push("gradient", batch.keys, gradient)
-        return loss
-
-    def _accumulate(self, rows: Examples, weights: np.ndarray, gradient: np.ndarray) -> float:
-        """Add the rows' gradient to `gradient`, and return their weighted loss."""
-        problem, dense = self.problem, slice(1, 1 + rows.dense.shape[1])
-        centred = rows.dense - problem.centres
-        margins = centred @ weights[dense] + problem.bias * weights[0]
-        if len(rows.indices):
-            add_products(rows.indptr, rows.indices, rows.values, weights, margins)
-        if len(rows.offsets):
-            margins += rows.offsets[:, None]
-        loss = LogisticLoss() if problem.outputs == 1 else SoftmaxLoss()
-        derivatives, _, losses = loss.derivatives(margins.T, rows.labels)
-        if len(rows.weights):
-            derivatives, losses = derivatives * rows.weights, losses * rows.weights
-        gradient[0] += problem.bias * derivatives.sum(axis=1)
-        gradient[dense] += (derivatives @ centred).T
-        if len(rows.indices):
-            by_row = np.ascontiguousarray(derivatives.T)
-            add_gradients(rows.indptr, rows.indices, rows.values, by_row, gradient)
-        return float(losses.sum())
+    value: float
+    predicted: float  # the change of the value, by the gradient at the accepted point
+    gradient_norm: float
+    products: np.ndarray  # see `vectors.PRODUCTS`
 
 
-class _Point(NamedTuple):
-    x: np.ndarray
-    value: float  # with the L1 penalty
-    gradient: np.ndarray  # without it
+class _Solver:
+    """Minimises the function whose vectors the servers hold. Its curvature should be near 1."""
 
-
-class _Pair(NamedTuple):
-    """A correction pair. It only shapes the direction, so float32 is enough, and twice as fast."""
-
-    s: np.ndarray  # the change of x in one iteration
-    y: np.ndarray  # the change of the gradient
-    curvature: float  # s @ y
-
-
-class _Lbfgs:
-    """Minimises a smooth function plus `l1 @ abs(x)`. Its curvature should be near 1.
-
-    An iteration changes nothing until it has succeeded, so one that raised can be run again.
-    """
-
-    def __init__(
-        self, start: np.ndarray, l1: np.ndarray | None, tolerance: float, min_curvature: float
-    ) -> None:
-        """The function is known to have at least `min_curvature` in every direction."""
-        self.x = start
+    def __init__(self, strategy: LbfgsStrategy, is_flat: bool) -> None:
         self.values: list[float] = []  # at the start, and after each iteration
         self.converged = False
-        self._l1, self._tolerance = l1, tolerance
-        self._pairs: deque[_Pair] = deque(maxlen=_HISTORY)
+        self._settings, self._total_weight = strategy.settings, strategy.total_weight
+        self._shape = strategy.tables["place"].shape
+        self._slots: list[int] = []  # of the correction pairs, from the oldest
+        self._by_y = np.zeros((ROWS, HISTORY + 1))  # each row times the y of no older slot
+        self._unsent: Message = {}  # a command that goes with the next message
         # In a narrow valley the gradient is tiny, and so are the gains until the pairs have found
         # the valley's direction.
-        self._patience = _HISTORY if min_curvature < _FLAT else _PATIENCE
-        self._gradient_tolerance = 0.0 if min_curvature < _FLAT else tolerance
+        self._patience = HISTORY if is_flat else _PATIENCE
+        self._gradient_tolerance = 0.0 if is_flat else self._settings.tol
 
-    def advance(self, function: _Function) -> None:
-        """Evaluate the start on the first call, and try an iteration on each later one."""
-        if not self.values:
-            self._accept(self._evaluate(function, self.x))
-        elif (point := self._line_search(function)) is not None:
-            self._add_pair(point)
-            self._accept(point)
+    def load(self, exchange: Exchange, state: Message, stats: Message) -> None:
+        """Give a state to new servers, and evaluate its point."""
+        pairs = state.get("pairs", np.empty(0))
+        rows = enumerate(pairs.reshape(2 * len(pairs), *self._shape))
+        history = {f"history{row}": vector for row, vector in rows}
+        write_tables(exchange, stats | history | {"place": state["place"].reshape(self._shape)})
+        self._slots, self.values = list(range(len(pairs))), state["values"][:-1].tolist()
+        result = self._run_round(exchange, {vectors.BEGIN: _FLAG})
+        products = expected(result[vectors.Y_PRODUCTS], np.float64, (ROWS, len(pairs)))
+        self._by_y[:, self._slots] = products
+        self._accept(self._trial_in(result))
+        self.converged |= bool(state.get("converged", False))
+
+    def state(self, exchange: Exchange, *, with_pairs: bool) -> Message:
+        if self._unsent:
+            exchange.consult(self._unsent)
+            self._unsent = {}
+        place = read_tables(exchange, "place")["place"].ravel()
+        state = {"place": place, "values": np.array(self.values)}
+        if with_pairs:
+            state["pairs"] = pairs = np.empty((len(self._slots), 2, len(place)), np.float32)
+            for pair, slot in zip(pairs, self._slots, strict=True):
+                rows = read_tables(exchange, f"history{2 * slot}", f"history{2 * slot + 1}")
+                pair[0], pair[1] = (vector.ravel() for vector in rows.values())
+        return state | {"converged": np.array(self.converged)}
+
+    def advance(self, exchange: Exchange) -> None:
+        """Try an iteration."""
+        if (trial := self._line_search(exchange)) is not None:
+            self._add_pair(trial)
+            self._accept(trial)
         else:  # Restart from steepest descent, unless that is what has just failed.
-            self.converged = not self._pairs
-            self._pairs.clear()
+            self.converged = not self._slots
+            self._slots = []
 
-    def state(self) -> Message:
-        """Return what a checkpoint holds. `advance` must have been called."""
-        return {
-            "place": self.x,
-            "gradient": self._point.gradient,
-            "values": np.array(self.values),
-            "pairs": np.array([(pair.s, pair.y) for pair in self._pairs], np.float32),
-            "curvatures": np.array([pair.curvature for pair in self._pairs]),
-        }
+    @property
+    def _spare(self) -> int:
+        return min(set(range(HISTORY + 1)).difference(self._slots))
 
-    def resume(self, state: Message) -> None:
-        *self.values, value = state["values"].tolist()
-        self._accept(_Point(state["place"], value, state["gradient"]))
-        for (s, y), curvature in zip(state["pairs"], state["curvatures"].tolist(), strict=True):
-            self._pairs.append(_Pair(s, y, curvature))
+    def _run_round(self, exchange: Exchange, command: Message) -> Message:
+        command = command | self._unsent | {vectors.SLOTS: np.array([*self._slots, self._spare])}
+        self._unsent = {}
+        return run_round(exchange, len(self.values), command=command)
 
-    def _evaluate(self, function: _Function, x: np.ndarray) -> _Point:
-        value, gradient = function(x)
-        return _Point(x, value + (0 if self._l1 is None else self._l1 @ np.abs(x)), gradient)
+    def _trial_in(self, result: Message) -> _Trial:
+        penalty, squares, predicted = expected(result[vectors.FIGURES], np.float64, (3,)).tolist()
+        value = float(result[COST][0]) / self._total_weight + penalty
+        products = expected(result[vectors.PRODUCTS], np.float64, (ROWS, 2))
+        return _Trial(value, predicted, squares**0.5, products)
 
-    def _accept(self, point: _Point) -> None:
-        """Move to the point, and test for convergence."""
-        self._point, self.x = point, point.x
-        self._gradient = self._pseudo_gradient(point)
-        self.values.append(float(point.value))
+    def _accept(self, trial: _Trial) -> None:
+        """Move to the trial, and test for convergence."""
+        self._unsent, self._by_gradient = {vectors.ACCEPT: _FLAG}, trial.products[:, 1]
+        self.values.append(trial.value)
         recent = self.values[-1 - self._patience :]
-        is_slow = recent[0] - recent[-1] <= self._tolerance * recent[-1]
-        is_level = np.sqrt(self._gradient @ self._gradient) <= self._gradient_tolerance
-        self.converged = bool((is_slow and len(recent) > self._patience) or is_level)
+        is_slow = recent[0] - recent[-1] <= self._settings.tol * recent[-1]
+        is_level = trial.gradient_norm <= self._gradient_tolerance
+        self.converged = (is_slow and len(recent) > self._patience) or is_level
 
-    def _pseudo_gradient(self, point: _Point) -> np.ndarray:
-        """Return the gradient with the L1 penalty. At 0, take the subgradient nearest to 0."""
-        if self._l1 is None:
-            return point.gradient
-        at_zero = point.gradient - point.gradient.clip(-self._l1, self._l1)
-        return np.where(point.x == 0, at_zero, point.gradient + np.sign(point.x) * self._l1)
-
-    def _line_search(self, function: _Function) -> _Point | None:
+    def _line_search(self, exchange: Exchange) -> _Trial | None:
         """Backtrack from the full step until the value falls enough. Return None if it doesn't."""
-        direction, start, length = self._direction(), self._point, 1.0
+        command, start, length = {vectors.DIRECTION: self._direction()}, self.values[-1], 1.0
         for _ in range(_MAX_TRIALS):
-            x = self._step(direction, length)
-            predicted = self._gradient @ (x - start.x)
-            if self._l1 is None and not predicted < -_EPSILON * start.value:
+            result = self._run_round(exchange, command | {vectors.LENGTH: np.array(length)})
+            trial, command, vertex = self._trial_in(result), {}, 0.0
+            if not self._settings.has_l1 and not trial.predicted < -_EPSILON * start:
                 break
-            if predicted < 0:
-                point = self._evaluate(function, x)
-                if point.value <= start.value + _ARMIJO * predicted:
-                    return point
-                vertex = -predicted / (2 * (point.value - start.value - predicted))  # of a parabola
-            length *= min(vertex, 0.5) if predicted < 0 and vertex > 0.1 else 0.1
+            if (predicted := trial.predicted) < 0:
+                if trial.value <= start + _ARMIJO * predicted:
+                    return trial
+                vertex = -predicted / (2 * (trial.value - start - predicted))  # of a parabola
+            length *= min(vertex, 0.5) if vertex > 0.1 else 0.1
         return None
 
-    def _step(self, direction: np.ndarray, length: float) -> np.ndarray:
-        x = self.x + np.float64(length) * direction
-        if self._l1 is not None:  # A penalised variable stops at 0, and leaves it only downhill.
-            orthant = np.where(self.x == 0, -self._gradient, self.x)
-            x[(x * orthant <= 0) & (self._l1 > 0)] = 0
-        return x
-
     def _direction(self) -> np.ndarray:
-        """Return the quasi-Newton direction, by the two-loop recursion."""
-        direction, alphas = -self._gradient.astype(np.float32), []
-        for s, y, curvature in reversed(self._pairs):
-            alphas.append(float(s @ direction) / curvature)
-            _axpy(-alphas[-1], y, direction)
-        if self._pairs:
-            newest = self._pairs[-1]
-            direction *= newest.curvature / float(newest.y @ newest.y)
-        for s, y, curvature in self._pairs:
-            _axpy(alphas.pop() - float(y @ direction) / curvature, s, direction)
-        return direction
+        """Return the quasi-Newton direction's factors, by the two-loop recursion on products."""
+        slots = np.array(self._slots, int)
+        s, y = 2 * slots, 2 * slots + 1
+        s_by_y, y_by_y = self._by_y[np.ix_(s, slots)], np.triu(self._by_y[np.ix_(y, slots)])
+        y_by_y += np.triu(y_by_y, 1).T
+        of_s, of_y = np.zeros((2, len(slots)))  # the factors; that of the gradient is -scale
+        for i in reversed(range(len(slots))):
+            along_s = s_by_y[i, i + 1 :] @ of_y[i + 1 :] - self._by_gradient[s[i]]
+            of_y[i] = -along_s / s_by_y[i, i]
+        scale = s_by_y[-1, -1] / y_by_y[-1, -1] if len(slots) else 1.0
+        along_y = scale * (y_by_y @ of_y - self._by_gradient[y])
+        for i in range(len(slots)):
+            of_s[i] = -of_y[i] - (along_y[i] + of_s[:i] @ s_by_y[:i, i]) / s_by_y[i, i]
+        factors = np.append(np.zeros(ROWS), -scale)
+        factors[s], factors[y] = of_s, scale * of_y
+        return factors
 
-    def _add_pair(self, point: _Point) -> None:
-        s, y = np.empty((2, len(self.x)), np.float32)
-        np.subtract(point.x, self.x, out=s)
-        np.subtract(point.gradient, self._point.gradient, out=y)
-        if self._l1 is not None:  # The curvature that counts is among the variables that can move.
-            y[s == 0] = 0
-        curvature = float(s @ y)
-        if curvature > 1e-30 and y @ y > 1e-30:
-            self._pairs.append(_Pair(s, y, curvature))
-
-
-@kernel
-def _axpy(factor: float, vector: np.ndarray, total: np.ndarray) -> None:
-    """Do `total += factor * vector` in float32, without a temporary array."""
-    narrow = np.float32(factor)
-    for i in range(len(total)):
-        total[i] += narrow * vector[i]
+    def _add_pair(self, trial: _Trial) -> None:
+        slot = self._spare
+        self._by_y[:, slot] = trial.products[:, 0]
+        if (self._by_y[2 * slot : 2 * slot + 2, slot] > 1e-30).all():  # s @ y and y @ y
+            self._slots = [*self._slots, slot][-HISTORY:]

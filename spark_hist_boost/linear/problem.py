@@ -16,7 +16,6 @@ from spark_hist_boost.collective.roles import Store
 from spark_hist_boost.compiled import kernel, prefetch
 from spark_hist_boost.data.arrays import numbered, offsets_of
 from spark_hist_boost.data.blocks import HASHES, LENGTHS, ArrayBlock, concatenate
-from spark_hist_boost.linear.space import KeyStats
 from spark_hist_boost.ps.learner import shuffled_order
 
 _AHEAD = 32  # how many entries ahead the kernels prefetch
@@ -39,10 +38,14 @@ class LinearSettings:
     local_steps: int | None = None
     num_servers: int | None = None
 
+    @property
+    def has_l1(self) -> bool:
+        return self.reg_param * self.elastic_net_param > 0
 
-def penalties(settings: LinearSettings, stats: KeyStats) -> tuple[np.ndarray, np.ndarray]:
+
+def penalties(settings: LinearSettings, variances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return each key's l1 and l2: a weight w costs l1 |w| + l2 w² / 2. The intercept's are 0."""
-    scales = stats.variances if settings.standardization else np.sign(stats.variances)
+    scales = variances if settings.standardization else np.sign(variances)
     l1 = settings.reg_param * settings.elastic_net_param
     return l1 * np.sqrt(scales), (settings.reg_param - l1) * scales
 

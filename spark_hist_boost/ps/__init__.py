@@ -1,8 +1,9 @@
 """A synchronous parameter server: tables of numbers that workers fetch and push by key.
 
 `docs/parameter-server.md` shows how to use it. Inside, `learner.py` is the driver's side of a
-round, `client.py` a worker's and `tables.py` a server's. The public names are imported on first
-use, because `ParameterServer` is a Spark ML stage and the rest of this package needs no PySpark.
+round, `client.py` a worker's and `tables.py` a server's, and `routing.py` links the last two. The
+public names are imported on first use, because `ParameterServer` is a Spark ML stage and the rest
+of this package needs no PySpark.
 """
 
 from importlib import import_module

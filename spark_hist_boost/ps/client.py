@@ -15,11 +15,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from spark_hist_boost.collective.message import Message, as_text, under_prefix, with_prefix
-from spark_hist_boost.collective.roles import FETCH, FETCHED, Shard, Store
+from spark_hist_boost.collective.roles import FETCHED, Shard, Store
 from spark_hist_boost.data.arrays import distinct, is_set, numbered
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ps.tables import COUNTS, KEYS, REPORT, VALUES, Table, add_rows
 
+SLICE = "/slice"  # in a request: the id of the slice whose steps are to run
 COST = f"{REPORT}.cost"  # the sum of what the steps returned
 ERROR = f"{REPORT}.error"  # why a step failed, as UTF-8; running it again would not help
 
@@ -206,7 +207,7 @@ class StepShard(Shard):
         client = Client(self._tables, under_prefix(FETCHED, request), int(request["iteration"]))
         report = {COST: np.zeros(1)}
         try:
-            for batch in self._batches(int(request[FETCH][0])):
+            for batch in self._batches(int(request[SLICE])):
                 report[COST] += float(self._algorithm.step(batch, client) or 0.0)
         except Exception as error:
             report[ERROR] = as_text(_describe(error))

@@ -2,40 +2,53 @@
 
 In a round, every worker fetches the keys of one slice of its rows, runs the steps of that slice,
 and pushes their changes. The servers apply the pushes once all have arrived. `PassLearner` asks for
-the rounds, and `ServerStrategy` tells a transport how to make the shards and the servers, and how
-to route messages between them.
+the rounds, and `ServerStrategy` tells a transport how to make the shards and the servers. Linked
+workers hold the servers (`routing.py`). For other workers there is one server, on the driver.
 """
 
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from spark_hist_boost.collective.communicator import Communicator
 from spark_hist_boost.collective.message import (
     Message,
     add_into,
     from_text,
+    size_of,
     under_prefix,
     with_prefix,
 )
-from spark_hist_boost.collective.roles import FETCH, Exchange, ParallelStrategy, Sharing, Store
+from spark_hist_boost.collective.roles import (
+    DIVIDED,
+    FETCH,
+    SENT,
+    Exchange,
+    ParallelStrategy,
+    Shard,
+    Store,
+)
 from spark_hist_boost.data.hashing import mix, number_repeats
 from spark_hist_boost.errors import FitError
 from spark_hist_boost.progress import Progress
-from spark_hist_boost.ps.client import COST, ERROR, Algorithm, StepShard, make_slice_id
+from spark_hist_boost.ps.client import COST, ERROR, SLICE, Algorithm, StepShard, make_slice_id
+from spark_hist_boost.ps.routing import Router, ServingShard
 from spark_hist_boost.ps.tables import (
+    ALL_KEYS,
     KEYS,
+    READ,
     REPORT,
     VALUES,
     Server,
+    Span,
     Table,
-    merge_rows,
-    read_tables,
-    write_tables,
+    merge_tables,
 )
 
+_WRITE_BYTES = 8 << 20  # how much of the tables the driver sends in one message
 _MAX_ROUNDS_PER_PASS = 8  # unless the local steps are given
 _SNAPSHOT_SECONDS = 10.0  # the least time between snapshots
 _SNAPSHOT_SHARE = 0.05  # the largest share of the time that snapshots may take
@@ -56,6 +69,18 @@ class Schedule:
         return math.ceil(batches / self.local_steps)
 
 
+class SnapshotTimer:
+    """Spaces out a learner's snapshots, so that they take a small share of the time."""
+
+    def __init__(self) -> None:
+        self._due = time.monotonic() + _SNAPSHOT_SECONDS
+
+    def take_if_due(self, take: Callable[[], object]) -> None:
+        if (now := time.monotonic()) >= self._due:
+            take()
+            self._due = now + max(_SNAPSHOT_SECONDS, (time.monotonic() - now) / _SNAPSHOT_SHARE)
+
+
 class PassLearner:
     """Runs the passes, and now and then takes a snapshot of the tables to recover from.
 
@@ -74,12 +99,11 @@ class PassLearner:
         write_tables(exchange, self.values)
         costs = self._running_costs = list(self.costs)
         rounds = self._schedule.rounds_per_pass(self._rows, exchange.costs.workers)
-        passes, due = self._schedule.passes, time.monotonic() + _SNAPSHOT_SECONDS
+        passes, timer = self._schedule.passes, SnapshotTimer()
         while len(costs) < passes and not self._stops_early(costs):
-            if (now := time.monotonic()) >= due:
-                self._take_snapshot(exchange)
-                due = now + max(_SNAPSHOT_SECONDS, (time.monotonic() - now) / _SNAPSHOT_SHARE)
-            cost = sum(run_round(exchange, len(costs), index, rounds) for index in range(rounds))
+            timer.take_if_due(lambda: self._take_snapshot(exchange))
+            results = (run_round(exchange, len(costs), index, rounds) for index in range(rounds))
+            cost = sum(float(result[COST][0]) for result in results)
             costs.append(cost / self._total_weight)
             yield Progress("training", len(costs), passes, costs[-1])
         self._take_snapshot(exchange)
@@ -101,13 +125,48 @@ class PassLearner:
         self.values, self.costs = read_tables(exchange, *self.values), list(self._running_costs)
 
 
-def run_round(exchange: Exchange, iteration: int, index: int = 0, slices: int = 1) -> float:
-    """Run the steps of one slice of every shard's rows, and return the sum of their costs."""
+def run_round(
+    exchange: Exchange,
+    iteration: int,
+    index: int = 0,
+    slices: int = 1,
+    command: Message | None = None,
+) -> Message:
+    """Run the steps of one slice of every shard's rows, and return the summed reports.
+
+    The servers are consulted with the `command` first. For linked workers that is no extra trip.
+    """
     this_and_next = np.array([make_slice_id(i % slices, slices) for i in (index, index + 1)])
-    result = exchange.ask({FETCH: this_and_next, "iteration": np.array(iteration)})
+    request = {SLICE: np.array(this_and_next[0]), "iteration": np.array(iteration)}
+    if exchange.costs.can_link:
+        result = exchange.ask(request | (command or {}))
+    else:
+        result = exchange.consult(command or {}) | exchange.ask(request | {FETCH: this_and_next})
     if ERROR in result:
         raise FitError(from_text(result[ERROR]))
-    return float(result[COST][0])
+    return result
+
+
+def write_tables(exchange: Exchange, values: Mapping[str, np.ndarray]) -> None:
+    """Fill the tables of new servers. Those hold zeros, so only other rows travel."""
+    parts = size_of(dict(values)) // _WRITE_BYTES + 1
+    for part in range(parts):
+        rows: Message = {}
+        for name, array in values.items():
+            start, stop = (len(array) * edge // parts for edge in (part, part + 1))
+            keys = start + np.flatnonzero(array[start:stop].any(axis=tuple(range(1, array.ndim))))
+            rows |= {f"{name}.{KEYS}": keys, f"{name}.{VALUES}": array[keys]}
+        exchange.consult(with_prefix(DIVIDED, rows))
+
+
+def read_tables(exchange: Exchange, *names: str) -> dict[str, np.ndarray]:
+    """Copy whole tables from the servers to the driver."""
+    reply = exchange.consult(with_prefix(READ, dict.fromkeys(names, np.empty(0))))
+    ranges = {name: under_prefix(f"{READ}.{name}", reply) for name in names}
+    return {
+        name: np.concatenate([rows[first_key] for first_key in sorted(rows, key=int)])
+        for name, rows in ranges.items()
+    }
 
 
 def shuffled_order(hashes: np.ndarray) -> np.ndarray:
@@ -122,8 +181,7 @@ class ServerStrategy(ParallelStrategy):
     algorithm: Algorithm
     tables: Mapping[str, Table]
     batch_size: int
-    servers: int | None  # None for one in each worker, or one on the driver if they live there
-    servers_on_driver: bool = False  # whether they live there even if the workers could host them
+    servers: int | None  # the most that linked workers hold; None for no limit
 
     def lay_out(self, blocks: Iterable, store: Store) -> None:
         self.algorithm.lay_out(blocks, store)
@@ -131,38 +189,23 @@ class ServerStrategy(ParallelStrategy):
     def shard(self, store: Store) -> StepShard:
         return StepShard(self.algorithm, self.tables, self.batch_size, store)
 
-    def sharing(self, workers: int) -> Sharing:
-        in_workers = 0 if self.servers_on_driver else self.servers or workers
-        return Sharing(in_workers, self.servers or 1)
+    def linked(self, shard: Shard, communicator: Communicator) -> Shard:
+        router = Router(communicator, self.tables, self.servers)
+        return ServingShard(shard, self.server(router.span), router)
 
-    def reducer(self, share: int, shares: int) -> Server:
-        return Server(self.tables, share, shares)
+    def reducer(self) -> Server:
+        return self.server(ALL_KEYS)
+
+    def server(self, span: Span) -> Server:
+        return Server(self.tables, span)
 
     @staticmethod
     def merge(total: Message, other: Message) -> Message:
         """Add up two messages' reports, and their rows by key. The first one's error wins."""
         errors = [part.pop(ERROR) for part in (total, other) if ERROR in part]
-        merged = {ERROR: errors[0]} if errors else {}
-        report = add_into(under_prefix(REPORT, total), under_prefix(REPORT, other))
-        merged |= with_prefix(REPORT, report)
-        for table in [name.removesuffix(f".{KEYS}") for name in total if name.endswith(f".{KEYS}")]:
-            rows = merge_rows(under_prefix(table, total), under_prefix(table, other))
-            merged |= with_prefix(table, rows)
-        return merged
-
-    def cut(self, request: Message, message: Message, shares: int) -> list[Message]:
-        """Give each server its range of the keys, and a copy of what belongs to no table."""
-        rest = {name: a for name, a in message.items() if name.split(".")[0] not in self.tables}
-        parts = [{name: array.copy() for name, array in rest.items()} for _ in range(shares)]
-        for name, table in self.tables.items():
-            ranges = table.split(under_prefix(name, message), shares)
-            for part, rows in zip(parts, ranges, strict=True):
-                part |= with_prefix(name, rows)
-        return parts
-
-    def combine(self, results: list[Message]) -> Message:
-        """Join the ranges of the tables that were read. All servers have the same report."""
-        if len(results) == 1:
-            return results[0]
-        read = [name for name in results[0] if name.endswith(f".{VALUES}")]
-        return results[0] | {name: np.concatenate([r[name] for r in results]) for name in read}
+        sums = [
+            {name: part[name] for name in part if name == SENT or name.startswith(REPORT)}
+            for part in (total, other)
+        ]
+        merged = total | other | add_into(*sums) | merge_tables(total, other)
+        return merged | ({ERROR: errors[0]} if errors else {})

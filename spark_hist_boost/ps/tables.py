@@ -2,12 +2,12 @@
 
 Each server holds one range of every table's keys. A message carries some rows of a table NAME as
 `NAME.keys` (ascending) and `NAME.values`. Pushes that are to be averaged also have `NAME.counts`:
-how many shards pushed to each key. Values without keys are the whole table.
+how many shards pushed to each key.
 """
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from itertools import pairwise
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -15,14 +15,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from spark_hist_boost.collective.message import Message, under_prefix, with_prefix
-from spark_hist_boost.collective.roles import Exchange, Reducer
+from spark_hist_boost.collective.roles import DIVIDED, Reducer
 from spark_hist_boost.data.arrays import union
 
 KEYS, VALUES, COUNTS = "keys", "values", "counts"
 
 # These prefixes start with a slash, which no table's name can.
-REPORT = "/report"  # what shards tell the learner, through the servers
-_READ = "/read"  # the tables that the learner wants to read
+REPORT = "/report"  # what shards and servers tell the learner; it is summed over them
+READ = "/read"  # the tables that the learner wants, and in a reply their rows as NAME.FIRST_KEY
+
+Span = tuple[Fraction, Fraction]  # a range of every table's keys, as shares of their number
+ALL_KEYS = Fraction(0), Fraction(1)
 
 # A saved value is in the column "whole" if its table holds integers, and otherwise in "real".
 _SAVED_SCHEMA = pa.schema(
@@ -45,68 +48,66 @@ class Table:
     def zeros(self, rows: int) -> np.ndarray:
         return np.zeros((rows, *self.shape[1:]), self.dtype)
 
-    def bounds(self, servers: int) -> list[int]:
-        """Return each server's first key, and then the number of keys."""
-        return [self.shape[0] * server // servers for server in range(servers + 1)]
-
-    def split(self, rows: Message, servers: int) -> list[Message]:
-        """Return each server's part of this table's arrays in a message."""
-        bounds = self.bounds(servers)
-        if KEYS in rows:
-            bounds = rows[KEYS].searchsorted(np.array(bounds, rows[KEYS].dtype)).tolist()
-        return [{name: array[a:b] for name, array in rows.items()} for a, b in pairwise(bounds)]
+    def keys_in(self, span: Span) -> range:
+        return range(*(self.shape[0] * edge.numerator // edge.denominator for edge in span))
 
 
 class Server(Reducer):
     """Holds one range of each table's keys, serves fetches from it and applies pushes to it."""
 
-    def __init__(self, tables: Mapping[str, Table], rank: int, servers: int) -> None:
-        self._first_key: dict[str, int] = {}
-        self._rows: dict[str, np.ndarray] = {}
-        for name, table in tables.items():
-            start, stop = table.bounds(servers)[rank : rank + 2]
-            self._first_key[name], self._rows[name] = start, table.zeros(stop - start)
+    def __init__(self, tables: Mapping[str, Table], span: Span) -> None:
+        self._keys = {name: table.keys_in(span) for name, table in tables.items()}
+        self._rows = {name: table.zeros(len(self._keys[name])) for name, table in tables.items()}
 
     def serve(self, keys: Message) -> Message:
         """Return the fetched keys with their rows."""
         return keys | {
-            f"{name}.{VALUES}": rows.take(keys[f"{name}.{KEYS}"] - self._first_key[name], axis=0)
-            for name, rows in self._rows.items()
+            f"{name}.{VALUES}": self._rows[name].take(self._indices(name, keys), axis=0)
+            for name in tables_in(keys)
         }
 
     def reduce(self, request: Message, merged: Message) -> Message:
         """Apply all shards' pushes of a round, and pass their report on to the learner."""
-        for name, rows in self._rows.items():
-            pushed = under_prefix(name, merged)
+        for name in tables_in(merged):
+            pushed, rows = under_prefix(name, merged), self._rows[name]
             changes = (pushed[VALUES].T / pushed[COUNTS]).T if COUNTS in pushed else pushed[VALUES]
-            indices = pushed[KEYS] - self._first_key[name]
-            add_rows(rows, indices, changes.astype(rows.dtype, copy=False))
+            add_rows(rows, self._indices(name, merged), changes.astype(rows.dtype, copy=False))
         return with_prefix(REPORT, under_prefix(REPORT, merged))
 
-    def consult(self, part: Message) -> Message:
-        """Carry out this server's part of `read_tables` or `write_tables`."""
-        reply = {f"{name}.{VALUES}": self._rows[name].copy() for name in under_prefix(_READ, part)}
-        for name, rows in self._rows.items():
-            if f"{name}.{VALUES}" in part:
-                rows[:] = part[f"{name}.{VALUES}"]
-        return reply
+    def consult(self, message: Message) -> Message:
+        """Store the rows that the learner writes, and return those that it reads."""
+        written = under_prefix(DIVIDED, message)
+        for name in tables_in(written):
+            self._rows[name][self._indices(name, written)] = written[f"{name}.{VALUES}"]
+        return {
+            f"{READ}.{name}.{self._keys[name].start}": self._rows[name].copy()
+            for name in under_prefix(READ, message)
+            if self._keys[name]
+        }
+
+    def _indices(self, name: str, rows: Message) -> np.ndarray:
+        return rows[f"{name}.{KEYS}"] - self._keys[name].start
 
 
-def write_tables(exchange: Exchange, values: Mapping[str, np.ndarray]) -> None:
-    """Overwrite whole tables on the servers, from the driver."""
-    exchange.consult({f"{name}.{VALUES}": array for name, array in values.items()})
+def tables_in(message: Message) -> list[str]:
+    """Return the names of the tables of which a message carries rows or keys."""
+    return [name.removesuffix(f".{KEYS}") for name in message if name.endswith(f".{KEYS}")]
 
 
-def read_tables(exchange: Exchange, *names: str) -> dict[str, np.ndarray]:
-    """Copy whole tables from the servers to the driver."""
-    reply = exchange.consult(with_prefix(_READ, dict.fromkeys(names, np.empty(0))))
-    return {name: reply[f"{name}.{VALUES}"] for name in names}
+def merge_tables(first: Message, second: Message) -> Message:
+    """Return the rows of two messages, added up by table and key. Neither is changed."""
+    merged: Message = {}
+    for name in tables_in(first):
+        rows = _merge_rows(under_prefix(name, first), under_prefix(name, second))
+        merged |= with_prefix(name, rows)
+    return merged
 
 
-def merge_rows(first: Message, second: Message) -> Message:
-    """Return the rows of two messages about one table, added up where their keys agree."""
+def _merge_rows(first: Message, second: Message) -> Message:
     if not (len(first[KEYS]) and len(second[KEYS])):
         return first if len(first[KEYS]) else second
+    if np.array_equal(first[KEYS], second[KEYS]):
+        return first | {name: first[name] + second[name] for name in first if name != KEYS}
     keys, first_indices, second_indices = union(first[KEYS], second[KEYS])
     merged = {KEYS: keys}
     for name in first.keys() - {KEYS}:

@@ -31,7 +31,7 @@ from spark_hist_boost.collective.roles import (
     ParallelStrategy,
     Snapshot,
 )
-from spark_hist_boost.collective.worker import DriverReducers, Worker, merge_answers
+from spark_hist_boost.collective.worker import DriverReducer, Worker, merge_answers
 from spark_hist_boost.spark.compat import is_stopped
 from spark_hist_boost.spark.dataset import CELL, ROWS, SparkDataset
 from spark_hist_boost.spark.failures import SPARK_ERRORS, as_loss
@@ -63,7 +63,7 @@ class _Reply:
 
 
 class JobsTransport:
-    """Runs each round as a Spark job over the persisted blocks. The reducers are on the driver."""
+    """Runs each round as a Spark job over the persisted blocks. The reducer is on the driver."""
 
     name = "jobs"
 
@@ -82,7 +82,7 @@ class JobsTransport:
 
     def start(self, strategy: ParallelStrategy, snapshot: Snapshot) -> None:
         self._merge, self._snapshot = partial(_merge_replies, strategy.merge), snapshot
-        self._reducers = DriverReducers(strategy, self.costs.workers)
+        self._reducer = DriverReducer(strategy, self.costs)
         self._strategy = self._runner.broadcast(strategy.for_short_tasks())
 
     def ask(self, request: Message) -> Message:
@@ -91,14 +91,14 @@ class JobsTransport:
             fetch_id, next_id = request[FETCH].tolist()
             if fetch_id != self._fetch_id:
                 self._call_all(_Call(self._fit_id, fetch_id=fetch_id))
-            fetched = request | with_prefix(FETCHED, self._reducers.serve(self._keys))
+            fetched = request | with_prefix(FETCHED, self._reducer.serve(self._keys))
             call = _Call(self._fit_id, fetched, None if next_id == fetch_id else next_id)
         answer = self._call_all(call)
         assert answer is not None
-        return self._reducers.reduce(request, [answer])
+        return self._reducer.reduce(request, [answer])
 
     def consult(self, message: Message) -> Message:
-        return self._reducers.consult(message)
+        return self._reducer.consult(message)
 
     def close(self) -> None:
         if is_stopped(self._runner.spark):

@@ -5,7 +5,7 @@ conversation, and `ResidentTask` the tasks':
 
 1. Each task joins the driver's tracker, and loads its blocks.
 2. If the tasks work with each other, they connect. For that, the driver passes lines of text from
-   each to all. It will then get only results: finished trees, or what the reducers report.
+   each to all. It will then get only results: finished trees, or what the servers report.
 3. Each task says that it is ready, with an empty message, and receives the snapshot.
 4. A round is one message each way, until the driver closes the connection.
 """
@@ -39,8 +39,6 @@ from spark_hist_boost.collective.message import (
     as_text,
     from_text,
     size_of,
-    under_prefix,
-    with_prefix,
 )
 from spark_hist_boost.collective.roles import FETCH, Costs, ParallelStrategy, Snapshot, StateLost
 from spark_hist_boost.collective.tracker import (
@@ -50,13 +48,7 @@ from spark_hist_boost.collective.tracker import (
     Tracker,
     TrackerAddress,
 )
-from spark_hist_boost.collective.worker import (
-    DriverReducers,
-    PeerWorker,
-    Worker,
-    colocated_reducers,
-    combine_peer_results,
-)
+from spark_hist_boost.collective.worker import DriverReducer, Worker, divide
 from spark_hist_boost.errors import FitError
 from spark_hist_boost.spark.compat import inheriting_thread, is_stopped
 from spark_hist_boost.spark.dataset import CELL, Batches, Convert, SparkDataset, chunks_in
@@ -67,7 +59,6 @@ from spark_hist_boost.spark.tasks import task_threads, this_task
 _LINES = "lines"  # UTF-8: a task's line for all others, or all tasks' lines
 _UNREACHABLE = "unreachable"  # UTF-8: why a task could not listen or reach its peers
 _REFUSED = "refused"  # UTF-8: why a task cannot hold its shard
-_TO_REDUCER = "reducer"  # the prefix of a direct message to a task's reducer
 
 # Until a task joins we hold no slot, so waiting in Spark's queue harms nobody. After that we do,
 # and the rest must follow soon, or two fits could each hold half the cluster for ever.
@@ -102,8 +93,7 @@ class ResidentTransport:
 
     def start(self, strategy: ParallelStrategy, snapshot: Snapshot) -> None:
         workers, settings = self.costs.workers, self._runner.settings
-        self._strategy = strategy
-        self._colocated = colocated_reducers(strategy, workers) if self.costs.can_link else 0
+        self._reducer = DriverReducer(strategy, self.costs)
         try:
             tracker = Tracker(settings, range(workers))
         except OSError as error:
@@ -114,28 +104,20 @@ class ResidentTransport:
         self._channels = [self._joined[rank] for rank in range(workers)]
         with self._talking():
             self._relay_lines_until_ready()
-            if not self._colocated:
-                self._reducers = DriverReducers(strategy, workers)
             self._send(self._channels, snapshot())
 
     def ask(self, request: Message) -> Message:
         with self._talking():
-            self._send(self._channels, request)
-            if self._colocated:
-                return combine_peer_results(self._strategy, list(self._receive()))
+            parts = divide(request, len(self._channels))
+            for channel, part in zip(self._channels, parts, strict=True):
+                self._send([channel], part)
             if FETCH in request:
                 for channel, keys in zip(self._channels, list(self._receive()), strict=True):
-                    self._send([channel], self._reducers.serve(keys))
-            return self._reducers.reduce(request, self._receive())
+                    self._send([channel], self._reducer.serve(keys))
+            return self._reducer.reduce(request, self._receive())
 
     def consult(self, message: Message) -> Message:
-        if not self._colocated:
-            return self._reducers.consult(message)
-        with self._talking():
-            parts = self._strategy.cut({}, message, self._colocated)
-            for channel, part in zip(self._channels, parts, strict=False):
-                self._send([channel], with_prefix(_TO_REDUCER, part))
-            return self._strategy.combine(list(self._receive(self._colocated)))
+        return self._reducer.consult(message)
 
     def close(self) -> None:
         for channel in self._joined.values():
@@ -203,10 +185,10 @@ class ResidentTransport:
         send_to_each(channels, message)
         self.bytes_moved += size_of(message) * len(channels)
 
-    def _receive(self, count: int | None = None) -> Iterator[Message]:
-        """Yield a message from each task, or from each of the first `count`."""
+    def _receive(self) -> Iterator[Message]:
+        """Yield a message from each task."""
         timeout = self._runner.settings.timeout
-        for message in receive_from_each(self._channels[:count], timeout, self._check_job):
+        for message in receive_from_each(self._channels, timeout, self._check_job):
             self.bytes_moved += size_of(message)
             self.bytes_to_driver += size_of(message)
             yield message
@@ -223,31 +205,23 @@ class ResidentTask:
 
     def run(self, rank: int, blocks: Iterable, threads: int) -> None:
         """Join the driver and answer its requests. End quietly when it or a peer is gone."""
-        strategy, workers, can_link = self.strategy, self.costs.workers, self.costs.can_link
         with closing(self.tracker.connect(rank)) as driver:
             try:
-                worker = Worker.in_memory(strategy, blocks, threads)
+                worker = Worker.in_memory(self.strategy, blocks, threads)
             except FitError as error:
                 driver.send({_REFUSED: as_text(error)})
                 return
             peers = PeerConnections(rank, driver, self.settings, self.tracker.token)
             with suppress(ConnectionError, TimeoutError, StateLost), peers:
-                colocated = can_link and colocated_reducers(strategy, workers)
                 try:
-                    if colocated:
-                        peers.connect(set(range(workers)) - {rank}, partial(_allgather, driver))
-                    elif can_link and strategy.sharing(workers).linked:
+                    if self.costs.can_link:
                         worker.link(_communicators(driver, peers, rank, threads))
                 except OSError as error:  # The driver hangs up when it reads this.
                     driver.send({_UNREACHABLE: as_text(error)})
                     return
                 driver.send({})
                 worker.restore(driver.receive())
-                if colocated:
-                    peer = PeerWorker(strategy, worker, rank, workers, peers.send_receive)
-                    _answer_with_peers(driver, peer)
-                else:
-                    _answer_driver(driver, worker)
+                _answer_driver(driver, worker)
 
 
 class BackgroundJob:
@@ -290,13 +264,6 @@ def _answer_driver(driver: Channel, worker: Worker) -> None:
 
     while True:
         driver.send(worker.answer(worker.fetch(driver.receive(), serve)))
-
-
-def _answer_with_peers(driver: Channel, peer: PeerWorker) -> None:
-    while True:
-        message = driver.receive()
-        direct = under_prefix(_TO_REDUCER, message)
-        driver.send(peer.consult(direct) if direct else peer.run_round(message))
 
 
 def _allgather(driver: Channel, line: str) -> list[str]:

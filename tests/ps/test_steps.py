@@ -57,7 +57,7 @@ def test_every_row_pushes_once_a_pass(dtype, shape, workers, servers, batch_size
 
 @pytest.mark.parametrize(
     ("servers", "can_link", "expected"),
-    [(None, True, 3), (None, False, 1), (2, True, 2), (5, True, 3), (5, False, 5)],
+    [(None, True, 3), (None, False, 1), (2, True, 2), (5, True, 3), (5, False, 1)],
 )
 def test_by_default_each_worker_has_a_server_or_the_driver_has_one(
     servers, can_link, expected, monkeypatch
@@ -65,7 +65,8 @@ def test_by_default_each_worker_has_a_server_or_the_driver_has_one(
     made = Mock(wraps=passes.Server)
     monkeypatch.setattr(passes, "Server", made)
     run(count, workers=3, servers=servers, transport=partial(LocalTransport, can_link=can_link))
-    assert made.call_count == expected
+    spans = [call.args[1] for call in made.call_args_list]
+    assert sum(start < stop for start, stop in spans) == expected
 
 
 def test_a_mean_is_over_the_workers_that_pushed_to_the_key():
@@ -105,7 +106,7 @@ def test_a_push_counts_once_however_often_it_is_computed(monkeypatch):
                 raise StateLost
             return result
 
-    learner = run(count, schedule=(6, 100, 1), transport=Unreliable)
+    learner = run(count, schedule=(6, 100, 1), transport=partial(Unreliable, can_link=False))
     assert (learner.values["counts"] == 6 * np.bincount(KEYS, minlength=50)).all()
     assert learner.costs == [1] * 6
 

@@ -13,7 +13,7 @@ from spark_hist_boost.collective import tracker
 from spark_hist_boost.collective.communicator import memory_file
 from spark_hist_boost.collective.loop import train
 from spark_hist_boost.collective.roles import StateLost
-from spark_hist_boost.collective.worker import DriverReducers, Worker
+from spark_hist_boost.collective.worker import DriverReducer, Worker
 from spark_hist_boost.spark import resident
 from spark_hist_boost.spark.dataset import SparkDataset
 from spark_hist_boost.spark.resident import PeersUnreachable, ResidentTransport
@@ -148,7 +148,7 @@ def test_a_loss_keeps_the_error_that_caused_it(monkeypatch):
         return InThreads(blocks, 1)
 
     learner, blocks, row_checksum = prepare(chunked(*sample(100)), TreeSettings())
-    monkeypatch.setattr(DriverReducers, "reduce", reduce)
+    monkeypatch.setattr(DriverReducer, "reduce", reduce)
     with pytest.raises(StateLost, match=r"lost: KeyError\('totals'\)") as lost:
         train(learner, learner.strategy, failover, row_checksum)
     assert isinstance(lost.value.__cause__, KeyError)

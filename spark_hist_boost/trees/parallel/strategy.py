@@ -19,7 +19,6 @@ from spark_hist_boost.collective.roles import (
     Exchange,
     ParallelStrategy,
     Shard,
-    Sharing,
     StateLost,
     Store,
     expected,
@@ -60,9 +59,6 @@ class TreeStrategy(ParallelStrategy):
             return column.ColumnShard(problem, store)
         kind = VotingShard if problem.settings.votes else CpuShard
         return kind(problem, store, problem.layout)
-
-    def sharing(self, workers: int) -> Sharing:
-        return Sharing(linked=True)
 
     def linked(self, shard: Shard, communicator: Communicator) -> Shard:
         assert isinstance(shard, TreeShard)

@@ -1,0 +1,214 @@
+"""The servers' part in L-BFGS: each holds one range of every vector, and reports dot products.
+
+The solver's variables are the weights divided by `scales`, in which all have about equal curvature.
+A server holds the accepted point and a trial point. Workers fetch the trial's weights and push
+their gradients. The server then measures the trial as if it were accepted, so that an iteration
+whose first trial succeeds takes one round.
+
+The history has a *slot* for each correction pair, and a spare one for the trial's. Slot i is the
+rows 2i (s, the change of the point) and 2i + 1 (y, the change of the gradient). The pairs only
+shape the direction, so float32 is enough. Their products are summed in float64.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from spark_hist_boost.collective.message import Message, under_prefix, with_prefix
+from spark_hist_boost.collective.roles import Store
+from spark_hist_boost.compiled import kernel
+from spark_hist_boost.linear.problem import LinearSettings, penalties
+from spark_hist_boost.ps.client import StepShard
+from spark_hist_boost.ps.learner import ServerStrategy
+from spark_hist_boost.ps.tables import REPORT, VALUES, Server, Span, Table
+
+HISTORY = 10  # how many correction pairs approximate the inverse Hessian
+ROWS = 2 * (HISTORY + 1)  # of the history
+
+# A command holds some of these. A server carries them out in this order.
+BEGIN = "/begin"  # The tables are written. Make `place` the trial, and report `Y_PRODUCTS`.
+ACCEPT = "/accept"  # Make the trial the accepted point.
+SLOTS = "/slots"  # those in use, from the oldest, and then the spare one
+DIRECTION = "/direction"  # the factors of the history's rows, and last that of the gradient
+LENGTH = "/length"  # Make a trial this far along the direction.
+
+Y_PRODUCTS = f"{REPORT}.y_products"  # (ROWS, slots in use): each row times each y
+PRODUCTS = f"{REPORT}.products"  # (ROWS, 2): each row times the trial's y, and times its gradient
+# The trial's penalty, its gradient's squared norm, and the change that the old gradient predicts.
+FIGURES = f"{REPORT}.figures"
+
+_LOSS_CURVATURE = 0.25  # the log loss's greatest second derivative, at a margin of 0
+_LANES = 512  # The kernels go through the history in blocks of this many columns.
+
+
+class Scaling(NamedTuple):
+    """Each key's scale, and the penalties on its variable."""
+
+    scales: np.ndarray
+    l1: np.ndarray
+    l2: np.ndarray
+
+    @classmethod
+    def of(
+        cls, settings: LinearSettings, variances: np.ndarray, mean_squares: np.ndarray
+    ) -> "Scaling":
+        l1, l2 = penalties(settings, variances)
+        scales = (_LOSS_CURVATURE * mean_squares + l2) ** -0.5
+        l1 *= scales
+        l2 *= scales**2
+        return cls(scales, l1, l2)
+
+
+def declare_tables(shape: tuple[int, ...]) -> dict[str, Table]:
+    """Return the tables that the learner and the workers can reach, for weights of this shape."""
+    history = {f"history{row}": Table(shape, "float32") for row in range(ROWS)}
+    by_key = dict.fromkeys(["variances", "mean_squares"], Table(shape[:1]))
+    return dict.fromkeys(["weights", "place"], Table(shape)) | by_key | history
+
+
+@dataclass(frozen=True)
+class LbfgsStrategy(ServerStrategy):
+    """Its workers see only the weights, and its servers do the solver's arithmetic."""
+
+    settings: LinearSettings
+    total_weight: float
+
+    def shard(self, store: Store) -> StepShard:
+        tables = {"weights": self.tables["weights"]}
+        return StepShard(self.algorithm, tables, self.batch_size, store)
+
+    def server(self, span: Span) -> Server:
+        return _VectorServer(self.tables, span, self.settings, self.total_weight)
+
+
+class _Point(NamedTuple):
+    x: np.ndarray
+    smooth: np.ndarray  # the gradient of the mean loss and the L2 penalty
+    gradient: np.ndarray  # with the L1 penalty; at 0, the subgradient that is nearest to 0
+
+
+class _VectorServer(Server):
+    """Its vectors are flat, with all outputs of a key side by side."""
+
+    def __init__(
+        self, tables: Mapping[str, Table], span: Span, settings: LinearSettings, total_weight: float
+    ) -> None:
+        super().__init__(tables, span)
+        self._settings, self._total_weight = settings, total_weight
+        self._shape = self._rows["weights"].shape
+        self._history = np.zeros((ROWS, self._rows["weights"].size), np.float32)
+        for row, vector in enumerate(self._history):
+            self._rows[f"history{row}"] = vector.reshape(self._shape)
+        self._point: _Point | None = None
+
+    def consult(self, message: Message) -> Message:
+        if ACCEPT in message:
+            self._point = self._trial
+            self._rows["place"] = self._point.x.reshape(self._shape)
+        if SLOTS in message:
+            self._used = (2 * message[SLOTS][:, None] + [0, 1]).ravel()
+        if DIRECTION in message:
+            assert self._point is not None
+            factors, gradient = message[DIRECTION], self._point.gradient
+            self._direction = factors[-1] * gradient
+            _add_rows(self._history, self._used[:-2], factors, self._direction)
+        if LENGTH in message:
+            self._try(self._step(float(message[LENGTH])))
+        return self._begin() if BEGIN in message else super().consult(message)
+
+    def reduce(self, request: Message, merged: Message) -> Message:
+        """Take the pushes as the gradient of the trial's summed loss, and measure the trial."""
+        x, (scales, l1, l2) = self._x, self._scaling
+        pushed = np.zeros(self._shape)
+        pushed[self._indices("weights", merged)] = merged[f"weights.{VALUES}"]
+        gradient = smooth = pushed.ravel()
+        smooth *= scales
+        smooth /= self._total_weight
+        l2_gradient = l2 * x
+        smooth += l2_gradient
+        penalty = l2_gradient @ x / 2
+        if self._settings.has_l1:
+            penalty += l1 @ np.abs(x)
+            gradient = np.where(x == 0, smooth - smooth.clip(-l1, l1), smooth + np.sign(x) * l1)
+        self._trial = _Point(x, smooth, gradient)
+        predicted = self._write_pair()
+        products = _products(self._history, self._used, self._history[self._used[-1]], gradient)
+        figures = np.array([penalty, gradient @ gradient, predicted])
+        report = with_prefix(REPORT, under_prefix(REPORT, merged))
+        return report | {PRODUCTS: products, FIGURES: figures}
+
+    def _begin(self) -> Message:
+        rows, history = self._rows, self._history
+        scaling = Scaling.of(self._settings, rows.pop("variances"), rows.pop("mean_squares"))
+        self._scaling = Scaling(*(array.repeat(self._shape[1]) for array in scaling))
+        self._try(rows["place"].ravel())
+        products = np.zeros((ROWS, len(self._used) // 2 - 1))
+        for pair, row in enumerate(self._used[1:-2:2]):
+            products[:, pair] = _products(history, self._used, history[row], self._x)[:, 0]
+        return {Y_PRODUCTS: products}
+
+    def _try(self, x: np.ndarray) -> None:
+        self._x = x
+        np.multiply(x, self._scaling.scales, out=self._rows["weights"].reshape(-1))
+
+    def _step(self, length: float) -> np.ndarray:
+        assert self._point is not None
+        start = self._point
+        x = length * self._direction
+        x += start.x
+        if self._settings.has_l1:  # A penalised variable stops at 0, and leaves it only downhill.
+            orthant = np.where(start.x == 0, -start.gradient, start.x)
+            x[(x * orthant <= 0) & (self._scaling.l1 > 0)] = 0
+        return x
+
+    def _write_pair(self) -> float:
+        """Fill the spare slot from the trial, and return the change that the gradient predicts."""
+        if self._point is None:
+            return 0.0
+        s, y = (self._history[row] for row in self._used[-2:])
+        step = self._trial.x - self._point.x
+        with np.errstate(over="ignore"):  # A trial that is so far off will be refused.
+            s[:] = step
+            np.subtract(self._trial.smooth, self._point.smooth, out=y)
+        if self._settings.has_l1:  # The curvature that counts is among the variables that can move.
+            y[s == 0] = 0
+        return float(self._point.gradient @ step)
+
+
+@kernel
+def _add_rows(
+    history: np.ndarray, rows: np.ndarray, factors: np.ndarray, total: np.ndarray
+) -> None:
+    """Do `total += factors[rows] @ history[rows]` in float64."""
+    for start in range(0, len(total), _LANES):
+        block = total[start : start + _LANES]
+        for row in rows:
+            factor, values = factors[row], history[row, start : start + _LANES]
+            for i in range(len(block)):
+                block[i] += factor * values[i]
+
+
+@kernel
+def _products(
+    history: np.ndarray, rows: np.ndarray, first: np.ndarray, second: np.ndarray
+) -> np.ndarray:
+    """Return (len(history), 2): these rows' dot products with two vectors, and 0 for other rows.
+
+    Each lane has a sum of its own, which lets the loop be vectorised without reordering any sum.
+    """
+    lanes = np.zeros((len(history), 2, min(len(first), _LANES)))
+    for start in range(0, len(first), _LANES):
+        firsts, seconds = first[start : start + _LANES], second[start : start + _LANES]
+        for row in rows:
+            values, sums = history[row, start : start + _LANES], lanes[row]
+            for i in range(len(values)):
+                sums[0, i] += np.float64(values[i]) * firsts[i]
+                sums[1, i] += np.float64(values[i]) * seconds[i]
+    products = np.zeros((len(history), 2))
+    for row in rows:
+        for i in range(lanes.shape[2]):
+            products[row, 0] += lanes[row, 0, i]
+            products[row, 1] += lanes[row, 1, i]
+    return products
