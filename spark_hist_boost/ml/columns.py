@@ -31,6 +31,7 @@ from spark_hist_boost.serving.schema import (
     Kind,
     find_features,
 )
+from spark_hist_boost.spark.refusals import session_zone
 
 _NUMBER_TYPES = (types.NumericType, types.BooleanType)
 _TEXT_TYPES = (types.StringType, types.CharType, types.VarcharType)
@@ -137,7 +138,7 @@ class FeatureColumns:
             resolved = find_columns(frame, written, "featuresCols")
         kinds, zone = list(map(_kind, resolved)), "UTC"
         if TIMES.intersection(kinds):
-            zone = frame.sparkSession.conf.get("spark.sql.session.timeZone") or zone
+            zone = session_zone(frame.sparkSession)
         title = "featuresCols" if names else resolved[0].field.name
         described = map(partial(_describe, zone=zone), names or [title], kinds, resolved)
         inputs = Inputs(list(described), title, assembled=names is None)

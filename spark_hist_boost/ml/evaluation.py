@@ -44,9 +44,11 @@ from spark_hist_boost.ml.params import KeywordParams, declare_param
 from spark_hist_boost.ml.persistence import Saveable
 from spark_hist_boost.ml.tree_params import NDCG, LossShapes, is_among, regression_metrics
 from spark_hist_boost.serving.schema import find_names
+from spark_hist_boost.spark.session import runner_for
 from spark_hist_boost.spark.tasks import guarded
 
 _SCORE_RANGES = 4096  # probabilities are shuffled in this many equal ranges
+_ROUNDING = 1e-6  # the most by which two orders of adding up the weights differ, as a share
 
 Batches = Iterable[pa.RecordBatch]
 
@@ -140,12 +142,10 @@ class HistBoostEvaluator(KeywordParams, LossShapes, Saveable, Evaluator):
         rows = self._select(dataset, metric)
         if not isinstance(metric, AreaMetric):
             return metric.value(self._checked_totals(rows, metric).sums)
-        rows.persist()  # An area takes several passes, and the model should score the rows once.
-        try:
+        with runner_for(dataset.sparkSession) as runner:
+            runner.persist(rows)  # An area takes three passes, and one scoring is enough.
             positive = _positive_class(self._checked_totals(rows, metric).classes)
             return _area(metric, rows, positive)
-        finally:
-            rows.unpersist()
 
     def _select(self, dataset: DataFrame, metric: Metric) -> DataFrame:
         """Return the columns that the metric reads, each under the name of its param."""
@@ -291,27 +291,39 @@ def _area(metric: AreaMetric, rows: DataFrame, positive: int) -> float:
         above[key], total = total, total + weights
     distinct = points.groupBy("range", "score").agg(*sums).repartition("range")
     ordered = distinct.sortWithinPartitions(F.desc("score")).drop("score")
-    area, mass = _aggregate(ordered, partial(_area_totals, metric, above, total[1])).sums
+    bounds = dict(zip(above, pairwise([*above.values(), total]), strict=True))
+    totals = _aggregate(ordered, partial(_area_totals, metric, bounds, total[1]))
+    if totals.counts["changed"] or totals.counts["unchanged"] != len(bounds):
+        raise InputError(
+            "The DataFrame is not deterministic: its scores differed between two passes. "
+            "Write it out, and evaluate that."
+        )
+    area, mass = totals.sums
     return float(area / mass)
 
 
 def _area_totals(
-    metric: AreaMetric, above: dict[int, np.ndarray], positives: float, batches: Batches
+    metric: AreaMetric, bounds: dict[int, tuple], positives: float, batches: Batches
 ) -> Iterator[_Totals]:
     """Sum a partition's distinct scores, which descend, and fill whole ranges.
 
-    `above` has the weights of the negative and the positive rows in all higher ranges, by range.
+    For each range, `bounds` has the weights of the negative and the positive rows in all higher
+    ranges, and then those with its own. A range that ends elsewhere is counted as "changed".
     """
-    reached = dict(above)  # A range may go on in the next batch.
+    reached: dict[int, np.ndarray] = {}  # A range may go on in the next batch.
     for batch in batches:
         ranges = batch["range"].to_numpy()
         weights = np.array([to_floats(batch["negatives"]), to_floats(batch["positives"])])
         running = np.empty_like(weights)
         for start, stop in pairwise(run_bounds(ranges).tolist()):
             key = ranges[start]
-            running[:, start:stop] = reached[key][:, None] + weights[:, start:stop].cumsum(axis=1)
+            before = reached.get(key, bounds[key][0] if key in bounds else np.zeros(2))
+            running[:, start:stop] = before[:, None] + weights[:, start:stop].cumsum(axis=1)
             reached[key] = running[:, stop - 1].copy()
         yield _Totals(sums=mean_sums(*metric.terms(weights, running, positives)))
+    for key, end in reached.items():
+        is_same = key in bounds and np.allclose(end, bounds[key][1], rtol=_ROUNDING, atol=0)
+        yield _Totals(Counter(["unchanged" if is_same else "changed"]))
 
 
 def _probabilities(output: ResolvedColumn) -> Column:

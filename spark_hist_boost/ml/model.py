@@ -37,6 +37,7 @@ from spark_hist_boost.serving.local import LocalReader
 from spark_hist_boost.serving.schema import InputSchema
 from spark_hist_boost.serving.scorer import Explanations, Scorer
 from spark_hist_boost.spark.compat import VERSION
+from spark_hist_boost.spark.refusals import session_zone
 from spark_hist_boost.spark.tasks import Task, guarded
 
 _CLASS_OUTPUTS = ["rawPrediction", "probability", "prediction", "predictedLabel"]
@@ -152,8 +153,8 @@ class Fitted(ColumnParams, Saveable):
             raise InputError("This takes a pandas DataFrame. For one of Spark's, use transform.")
         if isinstance(data, pd.DataFrame) and self._schema.timestamp_slots:
             spark = SparkSession.getActiveSession()
-            if spark and (zone := spark.conf.get("spark.sql.session.timeZone")):
-                self._local_reader().warn_of_session_zone(data, zone)
+            if spark:
+                self._local_reader().warn_of_session_zone(data, session_zone(spark))
 
     @property
     def _schema(self) -> InputSchema:

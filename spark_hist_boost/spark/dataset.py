@@ -3,6 +3,9 @@
 The JVM converts to Arrow one value at a time, so reading the user's columns is slow even from its
 cache. `CachedRows` therefore reads them once, and in later passes the cells cross as plain bytes.
 Cells are pickles, which travel only through Spark's own channels.
+
+Where the session has no cache, every job that needs the cells reads the user's rows again. If those
+have changed, the row checksum ends the fit at its first round.
 """
 
 import pickle
@@ -26,6 +29,8 @@ from spark_hist_boost.data.dataset import (
     merged,
     summary_of,
 )
+from spark_hist_boost.data.rows import InvalidRows
+from spark_hist_boost.errors import FitError
 from spark_hist_boost.progress import logger
 from spark_hist_boost.spark.compat import to_arrow
 from spark_hist_boost.spark.failures import is_loss
@@ -96,9 +101,26 @@ class SparkDataset:
         return self._map(split)._shuffle(partitions)
 
     def persist(self) -> "SparkDataset":
-        """Have Spark cache the dataset until its runner is closed."""
-        self.runner.on_exit(self.frame.persist().unpersist)
+        """Have Spark cache the dataset until its runner is closed, if the session has a cache."""
+        self.runner.persist(self.frame)
         return self
+
+    def materialize(self) -> "SparkDataset":
+        """Persist the dataset, and run a job that fills the cache."""
+        self.persist()
+        if self.runner.has_cache:
+            self.frame.select(ROWS).collect()
+        return self
+
+    def unpersist(self) -> None:
+        if self.runner.has_cache:
+            self.frame.unpersist()
+
+    def without_cells(self) -> DataFrame:
+        """Return a cheap DataFrame with as many partitions, which run where these are cached."""
+        if self.runner.has_cache:
+            return self.frame.select(ROWS)
+        return self.runner.spark.range(0, self.partitions, 1, self.partitions)
 
     def collect(self) -> LocalDataset:
         return LocalDataset(list(chunks_in(to_arrow(self.frame.select(CELL)).to_batches())))
@@ -121,12 +143,15 @@ class CachedRows(Generic[Summary]):
     def __init__(
         self, runner: JobRunner, source: DataFrame, read: Convert, summariser: Summariser[Summary]
     ) -> None:
-        self._runner, self._source = runner, source
+        self._runner, self._source, self._convert = runner, source, read
         self._read_task = partial(_read_partition, read, summariser, runner.settings.timeout)
         self._spill = SpillFiles(uuid.uuid4().hex, self._spilling_partitions())
+        self.dataset = self._read(self._spill)
+        if not runner.has_cache:  # Nothing would keep the files' names.
+            self._spill = replace(self._spill, partitions=0)
+            self.dataset = self._read(self._spill)
         self._has_spilled = self._spill.partitions > 0  # until the reading says otherwise
         runner.on_exit(self._remove_spill_files)
-        self.dataset = self._read(self._spill)
         merge = partial(_merge_readings, summariser)
         reading = runner.run(
             lambda: self.dataset.merge_summaries(merge), self._recover, has_deadline=False
@@ -134,6 +159,8 @@ class CachedRows(Generic[Summary]):
         summary, rows, self._has_spilled = reading or _Reading(None, {}, has_spilled=False)
         self.summary: Summary | None = summary
         self.sizes = np.array([rows.get(n, 0) for n in range(max(rows, default=0) + 1)])
+        if not runner.has_cache:
+            self.dataset = self._read_again()
         self.dataset = replace(self.dataset, partitions=len(self.sizes))
 
     def run_pass(self, action: Callable[[SparkDataset], Result]) -> Result:
@@ -150,6 +177,11 @@ class CachedRows(Generic[Summary]):
         frame = self._source.mapInArrow(self._runner.ship(partial(self._read_task, spill)), _SCHEMA)
         return SparkDataset(frame, self._runner, partitions).persist()
 
+    def _read_again(self) -> SparkDataset:
+        """Return the chunks for later jobs to compute, without the work of summarising them."""
+        task = self._runner.ship(partial(_reread_partition, self._convert))
+        return SparkDataset(self._source.mapInArrow(task, _SCHEMA), self._runner)
+
     def _spilling_partitions(self) -> int:
         """On a cluster, only the first wave of a job's tasks is sure to return to its executors."""
         if self._runner.settings.encrypts_disk:
@@ -161,7 +193,7 @@ class CachedRows(Generic[Summary]):
         if SpillFileLost.__name__ not in str(error):
             return is_loss(error)
         logger.warning("Reading the rows again: a task could not reach its scratch files")
-        self.dataset.frame.unpersist()
+        self.dataset.unpersist()
         self.dataset = self._read(replace(self._spill, partitions=0), self.dataset.partitions)
         return True
 
@@ -204,6 +236,16 @@ def _read_partition(
             yield _row(reference or packed, rows=chunk.row_count)
         reading = _Reading(summaries.total(), {this_task().partitionId(): rows}, has_spilled)
         yield _row(pack(reading), _SUMMARY)
+
+
+def _reread_partition(read: Convert, batches: Batches) -> Batches:
+    for chunk in read(batches):
+        if isinstance(chunk, InvalidRows):  # The first reading had none.
+            raise FitError(
+                "The DataFrame is not deterministic: it has invalid rows now, and had none at "
+                "first. This session has no cache, so write it to a table, and train on that."
+            )
+        yield _row(pack(chunk), rows=chunk.row_count)
 
 
 def _merge_readings(summariser: Summariser, first: _Reading, second: _Reading) -> _Reading:

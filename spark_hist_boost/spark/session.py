@@ -15,7 +15,7 @@ import time
 import uuid
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from types import SimpleNamespace
@@ -28,9 +28,10 @@ from pyspark.sql import functions as sql
 
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.progress import latest, logger
-from spark_hist_boost.spark.compat import VERSION, is_stopped, to_arrow
+from spark_hist_boost.spark.compat import VERSION, is_connect, is_stopped, to_arrow
 from spark_hist_boost.spark.failures import SPARK_ERRORS, cause_of
 from spark_hist_boost.spark.recovery import DeadlineMissed, Retries, deadline
+from spark_hist_boost.spark.refusals import try_persist
 from spark_hist_boost.spark.settings import ClusterSettings, task_slots
 from spark_hist_boost.spark.tasks import Task, guarded, shorten_collections, this_task
 
@@ -49,6 +50,7 @@ class JobRunner(ExitStack):
     def __init__(self, spark: SparkSession, settings: ClusterSettings, merge_depth: int) -> None:
         super().__init__()
         self.spark, self.settings = spark, settings
+        self.has_cache = True  # until the session refuses `persist`
         self._merge_depth, self._longest_job = merge_depth, 0.0
 
     def run(
@@ -81,6 +83,12 @@ class JobRunner(ExitStack):
 
     def on_exit(self, release: Callable[[], object]) -> None:
         self.callback(lambda: is_stopped(self.spark) or release())
+
+    def persist(self, frame: DataFrame) -> None:
+        """Have Spark cache a DataFrame until this runner is closed, if the session has a cache."""
+        self.has_cache = self.has_cache and try_persist(frame)
+        if self.has_cache:
+            self.on_exit(frame.unpersist)
 
     def ship(self, task: Task) -> Task:
         """Prepare a task. A large one is broadcast here, or Spark would do so and keep it."""
@@ -197,17 +205,17 @@ class ConnectRunner(JobRunner):
     def labelled(self) -> Iterator[str]:
         # Connect describes its jobs itself, but the UI also shows their tags.
         tags = _new_tag(), _description().replace(",", "")
-        for tag in tags:
-            self.spark.addTag(tag)
-        try:
+        with ExitStack() as added:
+            with suppress(*SPARK_ERRORS):  # Where tags are refused, a job cannot be cancelled.
+                for tag in tags:
+                    self.spark.addTag(tag)
+                    added.callback(self.spark.removeTag, tag)
             yield tags[0]
-        finally:
-            for tag in tags:
-                self.spark.removeTag(tag)
 
     def cancel(self, tag: str) -> None:
         if not is_stopped(self.spark):
-            self.spark.interruptTag(tag)
+            with suppress(*SPARK_ERRORS):
+                self.spark.interruptTag(tag)
 
     @cached_property
     def _default_parallelism(self) -> int:
@@ -215,6 +223,10 @@ class ConnectRunner(JobRunner):
 
     def _count_partitions(self, frame: DataFrame) -> int:
         return _PARTITIONS_PER_SLOT * self.usable_slots()
+
+
+def runner_for(spark: SparkSession, merge_depth: int = 2) -> JobRunner:
+    return (ConnectRunner if is_connect(spark) else ClassicRunner)(spark, merge_depth)
 
 
 def pack(value: object) -> bytes:
