@@ -33,7 +33,7 @@ from spark_hist_boost.collective.roles import (
 )
 from spark_hist_boost.collective.worker import DriverReducer, Worker, merge_answers
 from spark_hist_boost.spark.compat import is_stopped
-from spark_hist_boost.spark.dataset import CELL, ROWS, SparkDataset
+from spark_hist_boost.spark.dataset import CELL, SparkDataset
 from spark_hist_boost.spark.failures import SPARK_ERRORS, as_loss
 from spark_hist_boost.spark.scratch import FileStore, locked_folder, remove_scratch
 from spark_hist_boost.spark.session import merge_present, pack
@@ -70,7 +70,7 @@ class JobsTransport:
     def __init__(self, blocks: SparkDataset) -> None:
         partitions, settings = blocks.partitions, blocks.runner.settings
         self._blocks, self._runner = blocks.frame, blocks.runner
-        self._without_cells = blocks.frame.select(ROWS)
+        self._without_cells = blocks.without_cells()
         self._all_partitions = frozenset(range(partitions))
         self._fit_id = None if settings.encrypts_disk else uuid.uuid4().hex
         self._has_scratch = False

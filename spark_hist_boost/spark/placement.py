@@ -17,7 +17,7 @@ from spark_hist_boost.collective.loop import FailoverPolicy
 from spark_hist_boost.data.dataset import LocalDataset, SharedSummariser, Summariser, Summary
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.spark.compat import is_connect
-from spark_hist_boost.spark.dataset import ROWS, CachedRows, Convert, SparkDataset
+from spark_hist_boost.spark.dataset import CachedRows, Convert, SparkDataset
 from spark_hist_boost.spark.failover import SparkFailover
 from spark_hist_boost.spark.resident import ResidentTransport
 from spark_hist_boost.spark.session import ClassicRunner, ConnectRunner, JobRunner
@@ -135,16 +135,17 @@ class Placement:
         transport, shards = self._plan(nbytes)
         sizes = self._rows.sizes
         balanced = len(sizes) == shards and sizes.max() <= _IMBALANCE * sizes.mean()
-        in_place = balanced and not (shuffle and shards > 1)
+        # Without a cache, only a shuffle gives a partition the same rows in every job.
+        in_place = balanced and self._runner.has_cache and not (shuffle and shards > 1)
 
         def place(rows: SparkDataset) -> SparkDataset:
             if in_place:
                 blocks = rows.flat_map(to_blocks)
             else:
                 blocks = rows.hash_partition(to_blocks, shards)
-            blocks.persist().frame.select(ROWS).collect()  # This job fills the cache.
+            blocks.materialize()
             if not self._reused:
-                rows.frame.unpersist()
+                rows.unpersist()
             return blocks
 
         placed = cache(lambda: self._rows.run_pass(place))

@@ -7,6 +7,7 @@ from pyspark.sql import SparkSession
 
 from spark_hist_boost.collective.tracker import NetworkSettings
 from spark_hist_boost.errors import InputError
+from spark_hist_boost.spark.refusals import read_conf
 
 _DISK_ENCRYPTION = "spark.io.encryption.enabled"
 _CONNECT_RESULT_BYTES = 1 << 27  # the most in one gRPC message
@@ -47,7 +48,7 @@ class ClusterSettings(NetworkSettings):
     @classmethod
     def of_connect(cls, spark: SparkSession) -> "ClusterSettings":
         """Read the settings of a Connect client, which has no port that executors could reach."""
-        encrypts_disk = str(spark.conf.get(_DISK_ENCRYPTION, "false")).lower() == "true"
+        encrypts_disk = read_conf(spark, _DISK_ENCRYPTION, "false").lower() == "true"
         return cls("", "", range(0), _timeout(spark), False, encrypts_disk, _CONNECT_RESULT_BYTES)
 
 
@@ -62,7 +63,7 @@ def _timeout(spark: SparkSession) -> float:
 
 
 def _number(spark: SparkSession, key: str, default: str, least: int, most: int) -> float:
-    text = str(spark.conf.get(key, default))
+    text = read_conf(spark, key, default)
     if not (text.isdecimal() and least <= int(text) <= most):
         raise InputError(f"{key} must be a whole number from {least} to {most}, not '{text}'.")
     return int(text)

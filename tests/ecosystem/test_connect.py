@@ -12,6 +12,7 @@ from spark_hist_boost import (
     HistBoostEvaluator,
     InputError,
 )
+from tests.ecosystem.serverless import as_a_restricted_client
 from tests.frames import same_trees
 from tests.processes import run_apart
 
@@ -39,6 +40,7 @@ def over_connect(folder):
     server.config(map={f"spark.connect.grpc.{key}": value for key, value in conf.items()})
     server.config("spark.plugins", "org.apache.spark.sql.connect.SparkConnectPlugin").getOrCreate()
     run_apart(as_a_client, folder, port)
+    run_apart(as_a_restricted_client, port)
 
 
 def as_a_client(folder, port):
