@@ -6,6 +6,7 @@ A frame is its length (8 bytes) and an encoded message. A frame of length 0 is a
 import os
 import selectors
 import socket
+import ssl
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,21 +16,26 @@ from contextlib import ExitStack, suppress
 import numpy as np
 
 from spark_hist_boost.collective.message import Message, decode, encode
+from spark_hist_boost.collective.tls import TlsSession
+from spark_hist_boost.progress import logger
 
 _LENGTH_BYTES = 8
 _LONGEST_FRAME = 1 << 34
-_BEATS_IN_A_TIMEOUT = 5
+NOTICE_SECONDS = 10.0  # A fit that has waited for so long says what for.
+_BEATS_IN_A_TIMEOUT, _LONGEST_BEAT_SECONDS = 5, NOTICE_SECONDS / 3
 POLL_SECONDS = 0.1
 _PARTS_AT_ONCE = 512  # buffers in one write, which is within every system's limit
 
 
 class Heartbeat:
-    """A thread that shows this process to be alive, by calling `beat` five times in a timeout."""
+    """A thread that shows this process to be alive, by calling `beat` often within a timeout."""
 
     def __init__(self, beat: Callable[[], object], timeout: float) -> None:
+        seconds = min(timeout / _BEATS_IN_A_TIMEOUT, _LONGEST_BEAT_SECONDS)
+
         def run() -> None:
             with suppress(OSError):  # The listener is gone, which the next message will reveal.
-                while not self._stopped.wait(timeout / _BEATS_IN_A_TIMEOUT):
+                while not self._stopped.wait(seconds):
                     beat()
 
         self._stopped = threading.Event()
@@ -41,13 +47,34 @@ class Heartbeat:
         self._thread.join()
 
 
+class Connection:
+    """A socket's bytes, which are encrypted if there is a `context`. That takes a handshake."""
+
+    def __init__(self, plain: socket.socket, context: ssl.SSLContext | None = None) -> None:
+        plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.socket, self.peer_host = plain, plain.getpeername()[0]
+        self._tls = context and TlsSession(
+            context, lambda length: _read(plain, length).tobytes(), plain.sendall
+        )
+
+    def outgoing(self, parts: list[memoryview]) -> list[memoryview]:
+        """Return what to write to the socket for these bytes."""
+        return self._tls.encrypt(parts) if self._tls else parts
+
+    def sendall(self, content: bytes) -> None:
+        self.socket.sendall(b"".join(self.outgoing([memoryview(content)])))
+
+    def read(self, length: int) -> np.ndarray:
+        return _read(self._tls or self.socket, length)
+
+
 class Channel:
     """A connection on which every failure is an OSError, also a silent peer or a bad frame."""
 
-    def __init__(self, connection: socket.socket, timeout: float) -> None:
-        connection.settimeout(timeout)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._connection = connection
+    def __init__(self, connection: Connection, timeout: float) -> None:
+        connection.socket.settimeout(timeout)
+        self._socket, self.peer_host = connection.socket, connection.peer_host
+        self._outgoing, self._read = connection.outgoing, connection.read
         self._sending = threading.Lock()
         self._checking = threading.Lock()
         self._timeout, self._last_heard = timeout, time.monotonic()
@@ -55,20 +82,20 @@ class Channel:
         self._heartbeat = Heartbeat(lambda: self._send([memoryview(bytes(_LENGTH_BYTES))]), timeout)
 
     def fileno(self) -> int:
-        return self._connection.fileno()
+        return self._socket.fileno()
 
     @property
     def local_host(self) -> str:
-        return self._connection.getsockname()[0]
+        return self._socket.getsockname()[0]
 
     def send(self, message: Message) -> None:
         self._send(_frame(message))
 
     def start_send(self, message: Message, threads: Executor) -> Future | None:
         """Send what the socket takes at once, and leave any rest to one of the `threads`."""
-        parts = _frame(message)
         with ExitStack() as held:
             held.enter_context(self._sending)
+            parts = self._outgoing(_frame(message))
             with suppress(BlockingIOError):
                 parts = _unsent(parts, os.writev(self.fileno(), parts[:_PARTS_AT_ONCE]))
             return threads.submit(self._finish, parts, held.pop_all()) if parts else None
@@ -110,27 +137,19 @@ class Channel:
     def close(self) -> None:
         self._closed = True
         with suppress(OSError):
-            self._connection.shutdown(socket.SHUT_RDWR)  # This wakes a heartbeat stuck in send.
+            self._socket.shutdown(socket.SHUT_RDWR)  # This wakes a heartbeat stuck in send.
         self._heartbeat.close()
-        self._connection.close()
+        self._socket.close()
 
     def _send(self, parts: list[memoryview]) -> None:
         with self._sending:
+            parts = self._outgoing(parts)
             while parts:
                 parts = self._write(parts)
 
     def _write(self, parts: list[memoryview]) -> list[memoryview]:
         """Send some bytes and return the rest. `sendall` would time out on a large message."""
-        return _unsent(parts, self._connection.sendmsg(parts[:_PARTS_AT_ONCE]))
-
-    def _read(self, length: int) -> np.ndarray:
-        buffer = np.empty(length, np.uint8)
-        rest = buffer.data
-        while rest:
-            if not (count := self._connection.recv_into(rest)):
-                raise ConnectionError("the peer closed the connection")
-            rest = rest[count:]
-        return buffer
+        return _unsent(parts, self._socket.sendmsg(parts[:_PARTS_AT_ONCE]))
 
 
 def send_to_each(channels: Sequence[Channel], message: Message) -> None:
@@ -146,6 +165,7 @@ def receive_from_each(
     """Read messages as they arrive, and yield them in order. `check` may raise to stop waiting."""
     heard = dict.fromkeys(channels, time.monotonic())  # only those still awaited
     arrived: dict[Channel, Message] = {}
+    named: set[str] = set()
     with selectors.PollSelector() as selector:
         for channel in channels:
             selector.register(channel, selectors.EVENT_READ, channel)
@@ -159,9 +179,26 @@ def receive_from_each(
                         selector.unregister(key.data)
                         del heard[key.data]
                         arrived[key.data] = message
-                if polled - min(heard.values(), default=polled) > timeout:
-                    raise TimeoutError(f"it was silent for {timeout:g} s")
+                silence = polled - min(heard.values(), default=polled)
+                if silence > min(timeout, NOTICE_SECONDS):
+                    host = min(heard, key=heard.__getitem__).peer_host
+                    if silence > timeout:
+                        raise TimeoutError(f"it was silent for {timeout:g} s, on {host}")
+                    if host not in named:
+                        named.add(host)
+                        words = "Waiting for a silent worker on %s. It counts as lost after %g s"
+                        logger.warning(words, host, timeout)
             yield arrived.pop(channel)
+
+
+def _read(source: socket.socket | TlsSession, length: int) -> np.ndarray:
+    buffer = np.empty(length, np.uint8)
+    rest = buffer.data
+    while rest:
+        if not (count := source.recv_into(rest)):
+            raise ConnectionError("the peer closed the connection")
+        rest = rest[count:]
+    return buffer
 
 
 def _frame(message: Message) -> list[memoryview]:

@@ -67,8 +67,13 @@ class Checkpoints:
             with suppress(OSError):
                 file.unlink()
 
+    @property
+    def due(self) -> int:
+        """The number of iterations after which the next checkpoint is to be written."""
+        return self._done + self._interval
+
     def is_due(self, progress: Progress) -> bool:
-        return self._done + self._interval <= progress.done < progress.total
+        return self.due <= progress.done < progress.total
 
     def save(self, done: int, state: Message) -> None:
         """Write the state after `done` iterations. A failure only logs a warning."""

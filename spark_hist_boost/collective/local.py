@@ -18,11 +18,11 @@ import numpy as np
 from spark_hist_boost.collective.channel import POLL_SECONDS
 from spark_hist_boost.collective.communicator import Communicator, Network, Team, memory_file
 from spark_hist_boost.collective.message import Message, size_of
-from spark_hist_boost.collective.roles import Block, Costs, ParallelStrategy, Snapshot
+from spark_hist_boost.collective.roles import Block, Costs, ParallelStrategy, Snapshot, Transport
 from spark_hist_boost.collective.worker import DriverReducer, Worker, divide, map_in_threads
 
 
-class LocalTransport:
+class LocalTransport(Transport):
     """Runs a worker in each thread. `hosts` and `can_link` make the threads imitate a cluster."""
 
     name = "driver"

@@ -3,31 +3,44 @@
 The loop opens a transport and lets the learner run its rounds, with checkpoints and progress
 reports in between. If a round is lost, it opens the next transport, and the learner goes on from
 its snapshot.
+
+Where the workers cannot call the driver, the loop is *delegated*: one of them runs it for a
+*segment* of the fit, and hands the learner back. The driver then reports that segment's progress,
+writes any checkpoint, and starts the next segment.
 """
 
-from collections.abc import Callable, Iterable
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
 from spark_hist_boost.collective.checkpoints import Checkpoints
-from spark_hist_boost.collective.message import Message
+from spark_hist_boost.collective.message import Message, size_of
 from spark_hist_boost.collective.roles import (
     ROW_CHECKSUM,
     SENT,
     Learner,
     ParallelStrategy,
+    Paused,
     StateLost,
     Transport,
     expected,
 )
 from spark_hist_boost.errors import FitError
 from spark_hist_boost.interrupts import raise_if_interrupted
-from spark_hist_boost.progress import report
+from spark_hist_boost.progress import Progress, report
 
-# It returns the first transport (for None), and the next one after each loss. It raises to give up.
-FailoverPolicy = Callable[[StateLost | None], Transport]
+# A segment trains for this many seconds at least, and for this many times its start-up. One that
+# ends for a checkpoint may be shorter.
+_SEGMENT_SECONDS, _SEGMENT_STARTUPS, _CHECKPOINT_STARTUPS = 10.0, 10, 3
+
+# After an iteration: the progress and, where it can be had, a way to get the learner's state.
+_Iteration = tuple[Progress, Callable[[], Message] | None]
 
 
 @dataclass
@@ -38,6 +51,73 @@ class Traffic:
     rounds: int = 0
     bytes_moved: int = 0
     bytes_to_driver: int = 0
+
+    def add(self, other: "Traffic") -> None:
+        self.transports += [name for name in other.transports if [name] != self.transports[-1:]]
+        self.rounds += other.rounds
+        self.bytes_moved += other.bytes_moved
+        self.bytes_to_driver += other.bytes_to_driver
+
+
+@dataclass
+class Segment:
+    """A part of a fit that a worker runs in the driver's place. It travels there and back."""
+
+    learner: Learner
+    strategy: ParallelStrategy
+    row_checksum: np.ndarray
+    checkpoint_due: float  # the iterations after which the next checkpoint is due
+    last_startup: float  # the seconds that the segment before spent on anything but training
+    most_state_bytes: int
+    progress: list[Progress] = field(default_factory=list)
+    traffic: Traffic = field(default_factory=Traffic)
+    training_seconds: float = 0.0
+    state: Message | None = None  # the learner's, if the segment paused
+    loss: StateLost | None = None
+
+    def run(self, transport: Transport) -> None:
+        """Train until the fit ends, a round is lost, or it is time to report."""
+        exchange = _CheckedExchange(transport, self.row_checksum)
+        started, can_pause = time.monotonic(), True
+        try:
+            for progress in exchange.run(self.learner, self.strategy):
+                if not self.progress:
+                    startup = max(time.monotonic() - started, self.last_startup)
+                    started = time.monotonic()
+                self.progress.append(progress)
+                self.training_seconds = time.monotonic() - started
+                if can_pause and self._has_lasted(startup) and progress.done < progress.total:
+                    state = self.learner.state(exchange)
+                    if can_pause := size_of(state) <= self.most_state_bytes:
+                        self.state = state
+                        return
+                    del state
+        except StateLost as loss:
+            self.loss = loss
+        finally:
+            self.traffic = exchange.traffic()
+
+    def _has_lasted(self, startup: float) -> bool:
+        if self.progress[-1].done >= self.checkpoint_due:
+            return self.training_seconds > _CHECKPOINT_STARTUPS * self.last_startup
+        return self.training_seconds > max(_SEGMENT_SECONDS, _SEGMENT_STARTUPS * startup)
+
+
+class Delegate(ABC):
+    """Has a worker run a segment, over a transport of that worker's own."""
+
+    most_result_bytes: int
+
+    @abstractmethod
+    def run(self, segment: Segment) -> Segment:
+        """Return a copy of the segment that has been run, or raise StateLost."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+# It returns the first transport (for None), and the next one after each loss. It raises to give up.
+FailoverPolicy = Callable[[StateLost | None], Transport | Delegate]
 
 
 def train(
@@ -53,47 +133,97 @@ def train(
     `successors` then run on the same blocks. Until they end, `learner`'s checkpoints are kept.
     """
     traffic = Traffic()
+    with nullcontext() if checkpoints is None else checkpoints.resuming(learner):
+        _Loop(learner, strategy, row_checksum, checkpoints, traffic).run(failover)
+        for successor, its_strategy in successors:
+            _Loop(successor, its_strategy, row_checksum, None, traffic).run(failover)
+    return traffic
 
-    def run(learner: Learner, strategy: ParallelStrategy, checkpoints: Checkpoints | None) -> None:
-        loss, furthest = None, 0
+
+@dataclass
+class _Loop:
+    """One learner's training, over as many transports as it takes."""
+
+    learner: Learner
+    strategy: ParallelStrategy
+    row_checksum: np.ndarray
+    checkpoints: Checkpoints | None
+    traffic: Traffic
+    last_startup: float = 0.0
+
+    def run(self, failover: FailoverPolicy) -> None:
+        loss, furthest, reported = None, 0, None
         while True:
-            with closing(failover(loss)) as transport:
+            with closing(failover(loss)) as opened:
                 loss = None  # Its traceback holds the memory of the last attempt.
-                exchange = _CheckedExchange(transport, row_checksum, traffic)
                 before = furthest
+                attempt = (
+                    self._through(opened) if isinstance(opened, Delegate) else self._over(opened)
+                )
                 try:
-                    transport.start(strategy, learner.snapshot)
-                    for progress in learner.learn(exchange):
+                    for progress, state in attempt:
                         furthest = max(furthest, progress.done)
-                        if checkpoints is not None and checkpoints.is_due(progress):
-                            checkpoints.save(progress.done, learner.state(exchange))
-                        report(progress)
+                        if state and self.checkpoints and self.checkpoints.is_due(progress):
+                            self.checkpoints.save(progress.done, state())
+                        if progress != reported:  # An attempt starts where the last one ended.
+                            report(reported := progress)
                         raise_if_interrupted()
                     return
                 except StateLost as error:
                     raise_if_interrupted()
                     loss = error
                     loss.after_progress = furthest > before
-                finally:
-                    traffic.bytes_moved += transport.bytes_moved
-                    traffic.bytes_to_driver += transport.bytes_to_driver
 
-    with nullcontext() if checkpoints is None else checkpoints.resuming(learner):
-        run(learner, strategy, checkpoints)
-        for successor, its_strategy in successors:
-            run(successor, its_strategy, None)
-    return traffic
+    def _over(self, transport: Transport) -> Iterator[_Iteration]:
+        exchange = _CheckedExchange(transport, self.row_checksum)
+        state, paused = partial(self.learner.state, exchange), None
+        try:
+            for progress in exchange.run(self.learner, self.strategy):
+                yield progress, state
+                if progress.done < progress.total and transport.wants_pause(progress):
+                    paused = state()
+                    break
+        finally:
+            self.traffic.add(exchange.traffic())
+        self._pause(paused)
+
+    def _through(self, delegate: Delegate) -> Iterator[_Iteration]:
+        started, due = time.monotonic(), self.checkpoints.due if self.checkpoints else math.inf
+        work = self.learner, self.strategy, self.row_checksum
+        segment = delegate.run(
+            Segment(*work, due, self.last_startup, delegate.most_result_bytes // 3)
+        )
+        self.last_startup = time.monotonic() - started - segment.training_seconds
+        vars(self.learner).update(vars(segment.learner))  # Our caller holds this object.
+        self.traffic.add(segment.traffic)
+        for progress in segment.progress:
+            has_state = segment.state is not None and progress is segment.progress[-1]
+            yield progress, partial(dict, segment.state or {}) if has_state else None
+        if segment.loss is not None:
+            raise segment.loss
+        self._pause(segment.state)
+
+    def _pause(self, state: Message | None) -> None:
+        """Unless the fit has ended, make the learner go on from this state with new workers."""
+        if state is not None:
+            self.learner.resume(state)
+            raise Paused
 
 
 class _CheckedExchange:
     """A transport as the learner sees it: each round's rows are checked, and its bytes counted."""
 
-    def __init__(self, transport: Transport, row_checksum: np.ndarray, traffic: Traffic) -> None:
-        self._transport, self._row_checksum, self._traffic = transport, row_checksum, traffic
+    def __init__(self, transport: Transport, row_checksum: np.ndarray) -> None:
+        self._transport, self._row_checksum = transport, row_checksum
         self.costs = transport.costs
+        self._rounds = self._bytes_between_workers = 0
+
+    def run(self, learner: Learner, strategy: ParallelStrategy) -> Iterator[Progress]:
+        self._transport.start(strategy, learner.snapshot)
+        return learner.learn(self)
 
     def ask(self, request: Message) -> Message:
-        result, traffic = self._transport.ask(request), self._traffic
+        result = self._transport.ask(request)
         answered = expected(result.pop(ROW_CHECKSUM), np.uint64, (2,))
         if answered.tolist() != self._row_checksum.tolist():
             raise FitError(
@@ -101,12 +231,15 @@ class _CheckedExchange:
                 f"rows now, {self._row_checksum[0]:,} at first). The DataFrame is not "
                 "deterministic: checkpoint it or write it out before fitting."
             )
-        traffic.rounds += 1
-        traffic.bytes_moved += int(expected(result.pop(SENT, np.array(0)), np.int64, ()))
-        if traffic.transports[-1:] != [self._transport.name]:
-            traffic.transports.append(self._transport.name)
+        self._rounds += 1
+        self._bytes_between_workers += int(expected(result.pop(SENT, np.array(0)), np.int64, ()))
         return result
 
     def consult(self, message: Message) -> Message:
         """Linked workers hold the parameters, and answer as to any request."""
         return (self._transport.ask if self.costs.can_link else self._transport.consult)(message)
+
+    def traffic(self) -> Traffic:
+        transport, names = self._transport, [self._transport.name] if self._rounds else []
+        moved = transport.bytes_moved + self._bytes_between_workers
+        return Traffic(names, self._rounds, moved, transport.bytes_to_driver)

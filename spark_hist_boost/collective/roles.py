@@ -34,6 +34,21 @@ class StateLost(Exception):
     after_progress = False  # whether the fit has got further since the loss before
 
 
+class TooFewTasks(StateLost):
+    """Only some of the workers' tasks started."""
+
+    def __init__(self, joined: int, wanted: int) -> None:
+        super().__init__(joined, wanted)
+        self.joined = joined
+
+    def __str__(self) -> str:
+        return "{} of {} tasks joined, and the rest found no free slot".format(*self.args)
+
+
+class Paused(StateLost):
+    """A transport has ended between two iterations on purpose, so no work is lost."""
+
+
 def expected(array: np.ndarray, dtype: type, shape: tuple[int, ...]) -> np.ndarray:
     """Return a worker's array if it has this type and shape, since kernels check no bounds."""
     if array.dtype != dtype or array.shape != shape:
@@ -176,6 +191,10 @@ class Transport(Exchange, Protocol):
     bytes_to_driver: int
 
     def start(self, strategy: ParallelStrategy, snapshot: Snapshot) -> None: ...
+
+    def wants_pause(self, progress: Progress) -> bool:
+        """Return whether the fit should now go on over another transport, such as a larger one."""
+        return False
 
     def close(self) -> None:
         """Release everything, also after a `start` that failed."""

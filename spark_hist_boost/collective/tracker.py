@@ -2,24 +2,35 @@
 
 A tracker is a listening socket that waits for workers of known ranks. A worker's first bytes are a
 secret token and its rank, and nothing else is read until the token has matched. Each attempt at
-training has its own token, so a worker left over from an earlier attempt cannot join a later one.
+training has its own credentials, so a worker left over from an earlier one cannot join a later one.
 """
 
 import hmac
-import secrets
-import selectors
+import queue
 import socket
+import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, field, replace
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
 
-from spark_hist_boost.collective.channel import POLL_SECONDS, Channel, receive_from_each
+from spark_hist_boost.collective.channel import (
+    NOTICE_SECONDS,
+    POLL_SECONDS,
+    Channel,
+    Connection,
+    receive_from_each,
+)
 from spark_hist_boost.collective.message import Message
+from spark_hist_boost.collective.tls import TOKEN_BYTES, Credentials
+from spark_hist_boost.progress import logger
 
-_TOKEN_BYTES = 32
-_HELLO_BYTES = _TOKEN_BYTES + 4
+CONNECT_SECONDS = 5.0  # Linux sends the first packet three times within this.
+_RANK_BYTES = 4
+# Until a task joins, a fit holds no slot, so waiting in Spark's queue harms nobody. After that it
+# does, and the rest must follow soon, or two fits could each hold half the cluster for ever.
+FIRST_JOIN_TIMEOUTS, NEXT_JOIN_TIMEOUTS = 10.0, 0.25
 
 # All workers call it together. It takes a line of text from each, and returns them all, by rank.
 Allgather = Callable[[str], list[str]]
@@ -34,6 +45,10 @@ class NetworkSettings:
     ports: range  # tried in turn
     timeout: float  # seconds of silence after which a peer counts as lost
 
+    def at(self, host: str) -> "NetworkSettings":
+        """Return the settings for a tracker on another host."""
+        return NetworkSettings(host, host, self.ports, self.timeout)
+
 
 @dataclass(frozen=True)
 class TrackerAddress:
@@ -42,100 +57,144 @@ class TrackerAddress:
     host: str
     port: int
     timeout: float
-    token: bytes = field(repr=False)
+    credentials: Credentials
+
+    def __str__(self) -> str:
+        return f"{self.host} port {self.port}"
+
+    def moved_to(self, line: str) -> "TrackerAddress":
+        """Return the address of another tracker of this attempt, from that one's `str`."""
+        host, _, port = line.split()
+        return replace(self, host=host, port=int(port))
 
     def connect(self, rank: int) -> Channel:
-        connection = socket.create_connection((self.host, self.port), min(self.timeout, 10))
-        connection.sendall(self.token + rank.to_bytes(4, "little"))
+        with ExitStack() as on_failure:
+            plain = socket.create_connection((self.host, self.port), CONNECT_SECONDS)
+            on_failure.enter_context(plain).settimeout(self.timeout)
+            connection = Connection(plain, self.credentials.caller_context())
+            connection.sendall(self.credentials.token + rank.to_bytes(_RANK_BYTES, "little"))
+            on_failure.pop_all()
         return Channel(connection, self.timeout)
 
 
 class Tracker:
-    """Admits each of the given ranks once. Without a `token`, it draws a new one."""
+    """Admits each of the given ranks once. Each caller gets a thread, so none delays another."""
 
-    def __init__(self, settings: NetworkSettings, ranks: Collection[int], token: bytes = b""):
+    def __init__(
+        self, settings: NetworkSettings, ranks: Collection[int], credentials: Credentials
+    ) -> None:
+        self._context = credentials.listener_context()
         self._listener = _listen(settings, len(ranks))
-        self._listener.setblocking(False)
-        self._awaited = set(ranks)
-        self._selector = selectors.DefaultSelector()
-        self._selector.register(self._listener, selectors.EVENT_READ)
-        token = token or secrets.token_bytes(_TOKEN_BYTES)
+        self._listener.settimeout(POLL_SECONDS)
         port = self._listener.getsockname()[1]
-        self.address = TrackerAddress(settings.host, port, settings.timeout, token)
+        self.address = TrackerAddress(settings.host, port, settings.timeout, credentials)
+        self._ranks, self._awaited = frozenset(ranks), set(ranks)
+        self._admitted: queue.SimpleQueue[tuple[int, Channel]] = queue.SimpleQueue()
+        self._callers: dict[socket.socket, threading.Thread] = {}  # who have yet to say hello
+        self._lock, self._is_closed = threading.Lock(), False
+        self._acceptor = threading.Thread(target=self._accept, daemon=True)
+        self._acceptor.start()
 
-    def admit(self, seconds: float) -> Iterator[tuple[int, Channel]]:
-        """Wait at most `seconds`, and yield the rank and channel of each worker that has joined."""
-        for key, _ in self._selector.select(seconds):
-            if key.data is None:
-                self._accept()
-            elif joined := self._read_hello(*key.data):
-                yield joined
+    def admit(
+        self,
+        joined: dict[int, Channel],
+        first_seconds: float,
+        next_seconds: float,
+        check: Callable[[], None] = lambda: None,
+    ) -> bool:
+        """Add the workers to `joined` as they come, and return whether all have.
+
+        The wait for the first, and for each further one, is limited. `check` may raise to end it.
+        """
+        deadline, notice = (time.monotonic() + wait for wait in (first_seconds, NOTICE_SECONDS))
+        while not self._ranks <= joined.keys():
+            check()
+            try:
+                rank, joined[rank] = self._admitted.get(timeout=POLL_SECONDS)
+                deadline = time.monotonic() + next_seconds
+            except queue.Empty:
+                if (now := time.monotonic()) > deadline:
+                    return False
+                if now > notice:
+                    notice += self.address.timeout
+                    words = "Waiting for Spark to start the workers: %d of %d have a task slot"
+                    logger.warning(words, len(joined), len(self._ranks))
+        return True
 
     def close(self) -> None:
-        for key in list((self._selector.get_map() or {}).values()):  # The map is None once closed.
-            (key.data[0] if key.data else self._listener).close()
-        self._selector.close()
+        """Stop listening, and hang up on all callers that `admit` has not handed over."""
+        self._is_closed = True
+        _shut_down(self._listener)
+        self._acceptor.join()
+        self._listener.close()
+        with self._lock:
+            threads = list(self._callers.values())
+            for caller in self._callers:
+                _shut_down(caller)
+        for thread in threads:
+            thread.join()
+        while not self._admitted.empty():
+            self._admitted.get()[1].close()
 
     def _accept(self) -> None:
-        try:
-            connection, _ = self._listener.accept()
-        except (BlockingIOError, ConnectionError):  # The caller has gone already.
-            return
-        connection.setblocking(False)
-        self._selector.register(connection, selectors.EVENT_READ, (connection, bytearray()))
+        while not self._is_closed:
+            with suppress(OSError):  # Nobody has called, or the caller has gone already.
+                caller, _ = self._listener.accept()
+                with self._lock:
+                    self._callers[caller] = threading.Thread(target=self._greet, args=[caller])
+                    self._callers[caller].daemon = True
+                    self._callers[caller].start()
 
-    def _read_hello(self, caller: socket.socket, hello: bytearray) -> tuple[int, Channel] | None:
-        try:
-            received = caller.recv(_HELLO_BYTES - len(hello))
-        except OSError:
-            received = b""
-        hello += received
-        if received and len(hello) < _HELLO_BYTES:
-            return None
-        self._selector.unregister(caller)
-        rank = int.from_bytes(hello[_TOKEN_BYTES:], "little")
-        has_token = hmac.compare_digest(hello[:_TOKEN_BYTES], self.address.token)
-        if not (received and has_token and rank in self._awaited):
-            caller.close()
-            return None
-        self._awaited.remove(rank)
-        return rank, Channel(caller, self.address.timeout)
+    def _greet(self, caller: socket.socket) -> None:
+        rank = None
+        with suppress(OSError):
+            caller.settimeout(self.address.timeout)
+            connection = Connection(caller, self._context)
+            hello = connection.read(TOKEN_BYTES + _RANK_BYTES).tobytes()
+            if hmac.compare_digest(hello[:TOKEN_BYTES], self.address.credentials.token):
+                rank = int.from_bytes(hello[TOKEN_BYTES:], "little")
+        with self._lock:
+            del self._callers[caller]
+            if rank in self._awaited:
+                self._awaited.remove(rank)
+                self._admitted.put((rank, Channel(connection, self.address.timeout)))
+            else:
+                caller.close()
 
 
 class PeerConnections(ExitStack):
     """One worker's connections to other workers. Every failure is an OSError.
 
-    The worker listens on the address from which it reaches the driver. Leaving the `with` block
-    closes all connections.
+    The worker listens on the address from which it reaches the driver, whose tracker is at
+    `address`. Leaving the `with` block closes all connections.
     """
 
-    def __init__(self, rank: int, driver: Channel, settings: NetworkSettings, token: bytes) -> None:
+    def __init__(
+        self, rank: int, driver: Channel, settings: NetworkSettings, address: TrackerAddress
+    ) -> None:
         super().__init__()
-        self._rank, self._driver, self._token = rank, driver, token
-        self._settings = replace(settings, host=driver.local_host, bind_host=driver.local_host)
+        self._rank, self._driver, self._address = rank, driver, address
+        self._settings = settings.at(driver.local_host)
         self._peers: dict[int, Channel] = {}
 
     def connect(self, peers: Collection[int], allgather: Allgather) -> None:
         """Call the peers of lower rank, and admit those of higher rank."""
         self._senders = self.enter_context(ThreadPoolExecutor(len(peers) + 1))
-        callers, timeout = [peer for peer in peers if peer > self._rank], self._settings.timeout
+        self.callback(self._hang_up)  # This comes first at the end, and frees the senders.
+        callers = [peer for peer in peers if peer > self._rank]
         with ExitStack() as listening:
-            address = ""
             if callers:
-                tracker = Tracker(self._settings, callers, self._token)
+                tracker = Tracker(self._settings, callers, self._address.credentials)
                 listening.enter_context(closing(tracker))
-                address = f"{tracker.address.host} {tracker.address.port}"
-            addresses = allgather(address)
+            addresses = allgather(str(tracker.address) if callers else "")
             for peer in sorted(set(peers).difference(callers)):
-                host, port = addresses[peer].split()
-                channel = TrackerAddress(host, int(port), timeout, self._token).connect(self._rank)
-                self._peers[peer] = self.enter_context(closing(channel))
-            deadline = time.monotonic() + timeout / 4
-            while len(self._peers) < len(peers):
-                if time.monotonic() > deadline:
-                    raise TimeoutError("some tasks did not call")
-                for peer, channel in tracker.admit(POLL_SECONDS):
-                    self._peers[peer] = self.enter_context(closing(channel))
+                self._peers[peer] = self._address.moved_to(addresses[peer]).connect(self._rank)
+            if callers and not tracker.admit(self._peers, 2 * CONNECT_SECONDS, CONNECT_SECONDS):
+                raise TimeoutError(f"no call came to {tracker.address}")
+
+    def _hang_up(self) -> None:
+        for channel in self._peers.values():
+            channel.close()
 
     def send_receive(
         self, outgoing: dict[int, Message], ranks: Iterable[int]
@@ -162,3 +221,9 @@ def _listen(settings: NetworkSettings, workers: int) -> socket.socket:
             if port == settings.ports[-1]:
                 raise
     raise AssertionError("the range of ports is never empty")
+
+
+def _shut_down(connection: socket.socket) -> None:
+    """Wake any thread that waits on the socket."""
+    with suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)

@@ -1,59 +1,112 @@
 """Which transport a fit on Spark starts with, and which it takes after each loss.
 
-After a loss, `resident` is started again on the slots that are left. If that keeps failing, or no
-task can join, the fit moves to `jobs`. `recovery.py` says how many attempts it gets.
+`resident` needs less of the network at each step down this list, and `jobs` needs nothing:
+
+1. The tasks call the driver and each other. If only the driver can be reached, it merges for them.
+2. The tasks call only each other, and the driver loop is delegated to one of them.
+3. `jobs`.
+
+After a lost worker, the same step is started again on the slots that there are now. If that keeps
+failing, or no task can start, the fit moves to `jobs`. `recovery.py` counts the attempts.
 """
 
-import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 
-from spark_hist_boost.collective.roles import StateLost, Transport
+from spark_hist_boost.collective.loop import Delegate
+from spark_hist_boost.collective.resident import DriverUnreachable, PeersUnreachable
+from spark_hist_boost.collective.roles import Paused, StateLost, TooFewTasks, Transport
 from spark_hist_boost.progress import logger
 from spark_hist_boost.spark.dataset import SparkDataset, as_it_is
+from spark_hist_boost.spark.delegate import SparkDelegate
+from spark_hist_boost.spark.failures import is_loss
+from spark_hist_boost.spark.growth import Growth
 from spark_hist_boost.spark.jobs import JobsTransport
 from spark_hist_boost.spark.recovery import Retries
-from spark_hist_boost.spark.resident import PeersUnreachable, ResidentTransport, TooFewTasks
+from spark_hist_boost.spark.resident import SparkResident, WorkerInput
+from spark_hist_boost.spark.session import JobRunner
 
 
+@dataclass
 class SparkFailover:
-    """The `FailoverPolicy` on Spark. `blocks` persists a partition for each shard, once.
+    """The `FailoverPolicy` on Spark. `blocks` persists a partition for each of `workers`, once.
 
-    A `shortcut` makes the first transport, whose tasks build their own blocks from the rows. That
-    saves a trip through Spark's cache, since `blocks` is then called only after a loss.
+    From a `shortcut`, the first tasks build their own blocks from the rows. That saves a trip
+    through Spark's cache, since `blocks` is then called only if the workers have to start again.
     """
 
-    def __init__(
-        self,
-        blocks: Callable[[], SparkDataset],
-        transport: str,
-        shortcut: Callable[[], Transport] | None = None,
-    ) -> None:
-        self._blocks, self._transport, self._shortcut = blocks, transport, shortcut
-        self._most_workers, self._can_link = sys.maxsize, True
+    runner: JobRunner
+    blocks: Callable[[], SparkDataset]
+    transport: str
+    workers: int
+    wanted: int  # the workers that the fit would use if there were slots for them
+    shortcut: WorkerInput | None = None
+    _can_link: bool = True
+    _busy_slots: int = 0  # those that other jobs were found to hold
+    _repartitioned: SparkDataset | None = None
 
-    def __call__(self, loss: StateLost | None) -> Transport:
+    def __call__(self, loss: StateLost | None) -> Transport | Delegate:
+        if loss is None:
+            self._delegates = not self.runner.settings.listens_on_driver
         if loss is None or loss.after_progress:
             self._retries = Retries("Training on Spark")
         if loss is not None:
-            logger.debug("Where the round was lost:", exc_info=loss)
             self._adapt_to(loss)
-            logger.warning("Going on with %s from the last snapshot: %s", self._transport, loss)
-        elif self._shortcut is not None:
-            return self._shortcut()
-        blocks = self._blocks()
-        if self._transport == "jobs":
-            return JobsTransport(blocks)
-        if (workers := self._most_workers) < blocks.partitions:
-            blocks = SparkDataset(blocks.frame.coalesce(workers), blocks.runner, workers)
-        return ResidentTransport(blocks, as_it_is, can_link=self._can_link)
+        if self.transport == "jobs":
+            return JobsTransport(self.blocks())
+        source = self.shortcut or WorkerInput(self._blocks_of_workers(), as_it_is)
+        wanted = self.workers if self._busy_slots else self.wanted
+        growth = Growth(self.runner, self.workers, wanted, self._available)
+        if self._delegates:
+            return SparkDelegate(source, growth)
+        return SparkResident(source, growth, can_link=self._can_link)
 
     def _adapt_to(self, loss: StateLost) -> None:
+        logger.debug("Where the round was lost:", exc_info=loss)
+        if isinstance(loss, DriverUnreachable):
+            self._delegates = True
+            remedy = "spark.histBoost.listenOnDriver=false saves this attempt"
+            logger.warning(
+                "Going on with resident, without a port on the driver: %s. %s", loss, remedy
+            )
+            return
         if isinstance(loss, PeersUnreachable):
             self._can_link = False
-            return
-        self._retries.record(str(loss))
-        # The wait for the blocks gives Spark time to replace an executor.
-        slots = self._blocks().runner.usable_slots()
-        self._most_workers = loss.joined if isinstance(loss, TooFewTasks) else slots
-        if not self._most_workers or self._retries.is_half_used:
-            self._transport = "jobs"
+            self.transport = "jobs" if self._delegates else self.transport
+        else:
+            self._resize_after(loss)
+        if not isinstance(loss, Paused):
+            logger.warning("Going on with %s from the last snapshot: %s", self.transport, loss)
+
+    def _resize_after(self, loss: StateLost) -> None:
+        if not isinstance(loss, Paused):
+            self._retries.record(str(loss))
+        self.runner.await_executors()
+        self.shortcut, before = None, self.workers
+        self.blocks()  # The wait for the blocks gives Spark time to replace an executor.
+        if isinstance(loss, TooFewTasks):
+            self._busy_slots = max(self.runner.usable_slots() - loss.joined, 0)
+        elif not isinstance(loss, Paused):
+            self._busy_slots = 0
+        self.workers = self._available()
+        if self._retries.is_half_used or (isinstance(loss, TooFewTasks) and not loss.joined):
+            self.transport = "jobs"
+        elif self.workers > before:
+            logger.info("Going on with %d workers in place of %d", self.workers, before)
+
+    def _available(self) -> int:
+        return max(min(self.runner.slots() - self._busy_slots, self.wanted), 1)
+
+    def _blocks_of_workers(self) -> SparkDataset:
+        """Return the blocks in a partition for each worker. Segments use the same ones again."""
+        if (blocks := self.blocks()).partitions == self.workers:
+            return blocks
+        if not self._delegates:
+            return blocks.hash_partition(as_it_is, self.workers)
+        if self._repartitioned is not None and self._repartitioned.partitions != self.workers:
+            self._repartitioned.unpersist()
+            self._repartitioned = None
+        if self._repartitioned is None:
+            self._repartitioned = blocks.hash_partition(as_it_is, self.workers)
+            self.runner.run(self._repartitioned.materialize, is_loss)
+        return self._repartitioned

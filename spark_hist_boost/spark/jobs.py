@@ -30,6 +30,7 @@ from spark_hist_boost.collective.roles import (
     OutOfStep,
     ParallelStrategy,
     Snapshot,
+    Transport,
 )
 from spark_hist_boost.collective.worker import DriverReducer, Worker, merge_answers
 from spark_hist_boost.spark.compat import is_stopped
@@ -62,7 +63,7 @@ class _Reply:
     bytes_sent: int = 0
 
 
-class JobsTransport:
+class JobsTransport(Transport):
     """Runs each round as a Spark job over the persisted blocks. The reducer is on the driver."""
 
     name = "jobs"

@@ -8,24 +8,23 @@ params, and decides what they leave open: the transport and the number of worker
 import math
 import os
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 
 from pyspark.sql import DataFrame
 
 from spark_hist_boost.collective.local import LocalTransport
 from spark_hist_boost.collective.loop import FailoverPolicy
 from spark_hist_boost.data.dataset import LocalDataset, SharedSummariser, Summariser, Summary
-from spark_hist_boost.errors import InputError
-from spark_hist_boost.spark.compat import is_connect
+from spark_hist_boost.progress import logger
 from spark_hist_boost.spark.dataset import CachedRows, Convert, SparkDataset
 from spark_hist_boost.spark.failover import SparkFailover
-from spark_hist_boost.spark.resident import ResidentTransport
-from spark_hist_boost.spark.session import ClassicRunner, ConnectRunner, JobRunner
+from spark_hist_boost.spark.resident import WorkerInput
+from spark_hist_boost.spark.session import runner_for
 
 _DRIVER_CELLS = 2_000_000  # `auto` trains on the driver up to this many cells.
 # With less of both, a worker's histograms cost more to merge than to build.
 _ROWS_PER_WORKER, _CELLS_PER_WORKER = 100_000, 2_000_000
-_RESIDENT_BYTES = 4 << 30  # `auto` holds no more than this in a worker's memory.
+_RESIDENT_BYTES = 4 << 30  # the most that `auto` gives a worker that may write no files
 _JOBS_BYTES = 1 << 30  # the largest shard under `jobs`
 _IMBALANCE = 1.15  # the largest partition against the mean, past which a shuffle pays
 
@@ -48,17 +47,9 @@ class ExecutionConfig:
         workers = self.workers or 1
         return workers if workers_matter else min(workers, os.cpu_count() or 1)
 
-    def on_spark(self, runner: JobRunner, rows: int, cells: int, nbytes: int) -> tuple[str, int]:
-        """Return the first transport and the number of shards, which need `nbytes` together."""
-        slots = runner.usable_slots()
-        wanted = math.ceil(max(rows / _ROWS_PER_WORKER, cells / _CELLS_PER_WORKER))
-        workers = self.workers or min(slots, wanted)
-        resident_workers = min(workers, slots)
-        fits = nbytes <= _RESIDENT_BYTES * resident_workers or self.on_gpus
-        may_listen = runner.settings.ports and not runner.settings.encrypts_network
-        if self.execution == "resident" or (self.execution == "auto" and fits and may_listen):
-            return "resident", resident_workers
-        return "jobs", max(workers, math.ceil(nbytes / _JOBS_BYTES))
+    def wanted_workers(self, rows: int, cells: int) -> int:
+        """Return how many workers the fit would use if the cluster had slots for them."""
+        return self.workers or math.ceil(max(rows / _ROWS_PER_WORKER, cells / _CELLS_PER_WORKER))
 
 
 class Placement:
@@ -68,14 +59,7 @@ class Placement:
     """
 
     def __init__(self, source: DataFrame, config: ExecutionConfig, *, reused: bool = False) -> None:
-        spark = source.sparkSession
-        if is_connect(spark) and config.execution == "resident":
-            raise InputError(
-                "execution='resident' needs a port on the driver, which Spark Connect does not "
-                "have. Use 'auto' or 'jobs'."
-            )
-        runner_class = ConnectRunner if is_connect(spark) else ClassicRunner
-        self._runner = runner_class(spark, config.aggregation_depth)
+        self._runner = runner_for(source.sparkSession, config.aggregation_depth)
         self._source, self._config, self._reused = source, config, reused
         self._collected: LocalDataset | None = None  # the rows, if the fit runs on the driver
 
@@ -128,11 +112,24 @@ class Placement:
         threads = self._config.driver_threads(workers_matter)
         return lambda _loss: LocalTransport(blocks, threads)
 
-    def _plan(self, nbytes: int) -> tuple[str, int]:
-        return self._config.on_spark(self._runner, int(self._rows.sizes.sum()), self._cells, nbytes)
+    def _plan(self, nbytes: int) -> tuple[str, int, int]:
+        """Return the first transport, its workers, and the workers that the fit could use."""
+        config, slots = self._config, self._runner.usable_slots()
+        wanted = config.wanted_workers(int(self._rows.sizes.sum()), self._cells)
+        workers = min(wanted, slots)
+        is_too_large = self._runner.settings.encrypts_disk and nbytes > _RESIDENT_BYTES * workers
+        if config.execution == "jobs" or (config.execution == "auto" and is_too_large):
+            return "jobs", max(config.workers or workers, math.ceil(nbytes / _JOBS_BYTES)), wanted
+        return "resident", workers, wanted
 
     def _spark_failover(self, to_blocks: Convert, nbytes: int, shuffle: bool) -> FailoverPolicy:
-        transport, shards = self._plan(nbytes)
+        transport, shards, wanted = self._plan(nbytes)
+        if transport == "jobs" != self._config.execution:
+            logger.warning(
+                "Training with jobs, which is slow: a worker's share is over 4 GiB, and under "
+                "spark.io.encryption.enabled it cannot go to files. Add executors, or set "
+                "execution='resident' if they have the memory."
+            )
         sizes = self._rows.sizes
         balanced = len(sizes) == shards and sizes.max() <= _IMBALANCE * sizes.mean()
         # Without a cache, only a shuffle gives a partition the same rows in every job.
@@ -149,8 +146,9 @@ class Placement:
             return blocks
 
         placed = cache(lambda: self._rows.run_pass(place))
+        policy = SparkFailover(self._runner, placed, transport, shards, wanted)
         if in_place and transport == "resident" and not self._reused:
-            shortcut = partial(ResidentTransport, self._rows.dataset, to_blocks)
-            return SparkFailover(placed, transport, shortcut)
-        placed()
-        return SparkFailover(placed, transport)
+            policy.shortcut = WorkerInput(self._rows.dataset, to_blocks)
+        else:
+            placed()
+        return policy

@@ -15,7 +15,7 @@ import time
 import uuid
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from types import SimpleNamespace
@@ -30,6 +30,7 @@ from spark_hist_boost.errors import InputError
 from spark_hist_boost.progress import latest, logger
 from spark_hist_boost.spark.compat import VERSION, is_connect, is_stopped, to_arrow
 from spark_hist_boost.spark.failures import SPARK_ERRORS, cause_of
+from spark_hist_boost.spark.monitor import Monitor
 from spark_hist_boost.spark.recovery import DeadlineMissed, Retries, deadline
 from spark_hist_boost.spark.refusals import try_persist
 from spark_hist_boost.spark.settings import ClusterSettings, task_slots
@@ -77,6 +78,7 @@ class JobRunner(ExitStack):
         """Call `action`, and raise DeadlineMissed if its jobs take longer than `seconds`."""
         started = time.monotonic()
         with self.labelled() as tag, deadline(seconds, partial(self.cancel, tag)):
+            self.awaits(tag)
             result = action()
         self._longest_job = max(self._longest_job, time.monotonic() - started)
         return result
@@ -90,12 +92,15 @@ class JobRunner(ExitStack):
         if self.has_cache:
             self.on_exit(frame.unpersist)
 
-    def ship(self, task: Task) -> Task:
-        """Prepare a task. A large one is broadcast here, or Spark would do so and keep it."""
+    def ship(self, task: Task, until: ExitStack | None = None) -> Task:
+        """Prepare a task. A large one is broadcast here, or Spark would do so and keep it.
+
+        The broadcast is destroyed when `until`, or else this runner, is closed.
+        """
 
         def broadcast(packed: bytes) -> Any:
             shared = self.broadcast(packed)
-            self.on_exit(shared.destroy)
+            (until or self).callback(lambda: is_stopped(self.spark) or shared.destroy())
             return shared
 
         return guarded(task, broadcast)
@@ -124,6 +129,12 @@ class JobRunner(ExitStack):
         """Return the slots, or 1 if there is none: under dynamic allocation, a task brings one."""
         return max(self.slots(), 1)
 
+    def awaits(self, tag: str) -> None:
+        """Note that the fit now waits for the jobs with this tag."""
+
+    def await_executors(self) -> None:
+        """Wait until Spark knows which executors there are, so that `slots` is up to date."""
+
     @abstractmethod
     def slots(self) -> int:
         """Return how many tasks can run at once, which is 0 while there is no executor."""
@@ -151,6 +162,13 @@ class ClassicRunner(JobRunner):
     def __init__(self, spark: SparkSession, merge_depth: int) -> None:
         super().__init__(spark, ClusterSettings.of(spark), merge_depth)
         self._context = spark.sparkContext
+        self._monitor = self.enter_context(closing(Monitor(spark, self.settings)))
+
+    def awaits(self, tag: str) -> None:
+        self._monitor.awaited = tag
+
+    def await_executors(self) -> None:
+        self._monitor.await_executors()
 
     def tree_aggregate(self, cells: DataFrame, merge: Merge, partitions: int) -> Any:
         def add(total: _PendingMerge, row: Any) -> _PendingMerge:
@@ -197,6 +215,9 @@ class ConnectRunner(JobRunner):
 
     def slots(self) -> int:
         return self._default_parallelism  # It is the nearest thing that a client can learn.
+
+    def await_executors(self) -> None:
+        vars(self).pop("_default_parallelism", None)
 
     def broadcast(self, value: object) -> Any:
         return SimpleNamespace(value=value, destroy=lambda: None)

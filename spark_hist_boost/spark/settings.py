@@ -22,9 +22,11 @@ _NETWORK_ENCRYPTION = (
 class ClusterSettings(NetworkSettings):
     """Where the driver may listen, and what else a fit needs of Spark's configuration."""
 
+    listens_on_driver: bool
     encrypts_network: bool
     encrypts_disk: bool
     max_result_bytes: int
+    allocates_dynamically: bool
     is_local: bool = False  # whether all tasks run in the driver's JVM
 
     @classmethod
@@ -32,24 +34,36 @@ class ClusterSettings(NetworkSettings):
         context: Any = spark.sparkContext._jsc.sc()
         conf = context.conf()
         host = conf.get("spark.driver.host")
-        port = int(_number(spark, "spark.histBoost.port", "0", 0, 65535))
-        last_port = min(port + conf.getInt("spark.port.maxRetries", 16), 65535) if port else 0
         return cls(
             host.strip("[]"),
             conf.get("spark.driver.bindAddress", host).strip("[]"),
-            range(port, last_port + 1),
+            _ports(spark),
             _timeout(spark),
+            _flag(spark, "spark.histBoost.listenOnDriver", "true"),
             any(conf.getBoolean(key, False) for key in _NETWORK_ENCRYPTION),
             conf.getBoolean(_DISK_ENCRYPTION, False),
             conf.getSizeAsBytes("spark.driver.maxResultSize", "1g") or 1 << 40,
+            context.executorAllocationManager().isDefined(),
             context.isLocal(),
         )
 
     @classmethod
     def of_connect(cls, spark: SparkSession) -> "ClusterSettings":
-        """Read the settings of a Connect client, which has no port that executors could reach."""
-        encrypts_disk = read_conf(spark, _DISK_ENCRYPTION, "false").lower() == "true"
-        return cls("", "", range(0), _timeout(spark), False, encrypts_disk, _CONNECT_RESULT_BYTES)
+        """Read the settings of a Connect client, which has no address that executors could reach.
+
+        A server may hide that it encrypts its network, so the fit's connections always are.
+        """
+        return cls(
+            "",
+            "",
+            _ports(spark),
+            _timeout(spark),
+            listens_on_driver=False,
+            encrypts_network=True,
+            encrypts_disk=_flag(spark, _DISK_ENCRYPTION, "false"),
+            max_result_bytes=_CONNECT_RESULT_BYTES,
+            allocates_dynamically=_flag(spark, "spark.dynamicAllocation.enabled", "false"),
+        )
 
 
 def task_slots(spark: SparkSession) -> int:
@@ -58,8 +72,20 @@ def task_slots(spark: SparkSession) -> int:
     return context.maxNumConcurrentTasks(context.resourceProfileManager().defaultResourceProfile())
 
 
+def _ports(spark: SparkSession) -> range:
+    port = int(_number(spark, "spark.histBoost.port", "0", 0, 65535))
+    retries = int(_number(spark, "spark.port.maxRetries", "16", 0, 2**31)) if port else 0
+    return range(port, min(port + retries, 65535) + 1)
+
+
 def _timeout(spark: SparkSession) -> float:
     return _number(spark, "spark.histBoost.timeout", "60", 1, 86400)
+
+
+def _flag(spark: SparkSession, key: str, default: str) -> bool:
+    if (text := read_conf(spark, key, default).strip().lower()) not in ("true", "false"):
+        raise InputError(f"{key} must be true or false, not '{text}'.")
+    return text == "true"
 
 
 def _number(spark: SparkSession, key: str, default: str, least: int, most: int) -> float:

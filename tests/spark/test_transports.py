@@ -11,9 +11,11 @@ import pytest
 from pyspark.sql import functions as sql
 
 from spark_hist_boost import FitError, HistBoostClassifier, InputError
+from spark_hist_boost.collective.tls import Credentials
 from spark_hist_boost.spark import placement
+from spark_hist_boost.spark.background import BackgroundJob
 from spark_hist_boost.spark.dataset import _partition_keys
-from spark_hist_boost.spark.resident import BackgroundJob
+from spark_hist_boost.spark.growth import _hold_slot
 from spark_hist_boost.spark.session import ClassicRunner
 from spark_hist_boost.spark.settings import ClusterSettings
 from tests.frames import frame, same_trees, vector_rows
@@ -91,12 +93,18 @@ def test_auto_leaves_the_driver_for_larger_data(fit, monkeypatch):
     assert fit("auto") == ["resident"]
 
 
-def test_auto_keeps_to_sparks_encryption_and_needs_no_gpu_then(spark, fit, configure, caplog):
+def test_sparks_encryption_is_kept_to(spark, fit, configure, monkeypatch, caplog):
+    issued, new = [], Credentials.new
+    monkeypatch.setattr(Credentials, "new", lambda **kind: issued.append(new(**kind)) or issued[-1])
+    monkeypatch.setattr(placement, "_DRIVER_CELLS", 0)
     configure(encrypts_network=True, encrypts_disk=True)
+    assert fit("auto") == ["resident"]
+    assert [bool(credentials.certificate) for credentials in issued] == [True]
+    monkeypatch.setattr(placement, "_RESIDENT_BYTES", 0)
     with after_iteration(1, lambda: scratch_folders(spark)) as seen:
         assert fit("auto", device="cuda") == ["jobs"]
     assert seen == [[]]
-    assert caplog.text.count("Training on the CPU") == 1
+    assert caplog.text.count("Training on the CPU") == caplog.text.count("Training with jobs") == 1
 
 
 def test_jobs_needs_no_gpu_and_names_the_phase_and_iteration_in_sparks_ui(spark, fit, caplog):
@@ -184,26 +192,42 @@ def test_resident_goes_on_after_a_worker_freezes(fit, configure, caplog):
     assert "silent for 3 s" in caplog.text
 
 
-def test_a_driver_without_a_port_falls_back_to_jobs(fit, configure):
+def test_with_no_port_anywhere_the_fit_takes_jobs_and_says_why(fit, configure, caplog):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        configure(ports=range(port, port + 1))
+        configure(ports=range(port, port + 1), host="127.0.0.1", bind_host="127.0.0.1")
         assert fit("resident") == ["jobs"]
+    assert "Going on with jobs from the last snapshot: the tasks cannot reach each" in caplog.text
+
+
+def test_tasks_that_cannot_call_the_driver_run_its_loop_themselves(fit, configure, caplog):
+    configure(host="127.0.0.2", bind_host="127.0.0.1")  # Nothing listens where the tasks call.
+    with after_iteration(2, lambda: None):
+        assert fit("resident") == ["resident"]
+    assert "without a port on the driver: the tasks cannot reach the driver at" in caplog.text
+
+
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_delegated_fit_writes_checkpoints(fit, configure, tmp_path, workers):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    configure(listens_on_driver=False, encrypts_network=True)
+    params = {"checkpointDir": str(tmp_path), "checkpointInterval": 2, "numWorkers": workers}
+    with pytest.raises(KeyboardInterrupt), after_iteration(2, interrupt):
+        fit("resident", **params)
+    with pytest.raises(InputError, match="differs in: stepSize"):
+        fit("driver", stepSize=0.2, **params)
+    assert fit("resident", **params) == ["resident"]
 
 
 @pytest.mark.slow
-def test_a_busy_slot_leaves_fewer_workers(spark, fit, configure, caplog):
-    configure(timeout=8)
-    sleeper = spark.range(0, 1, 1, 1).selectExpr(
-        "java_method('java.lang.Thread', 'sleep', 600000L)"
-    )
-    spark.sparkContext.setInterruptOnCancel(True)
-    hog = BackgroundJob(ClassicRunner(spark, 2), sleeper.collect)
-    spark.sparkContext.setInterruptOnCancel(False)
-    try:
+@pytest.mark.parametrize("listens", [True, False])
+def test_a_busy_slot_leaves_fewer_workers(spark, fit, configure, caplog, listens):
+    configure(timeout=8, listens_on_driver=listens)
+    with ClassicRunner(spark, 2) as runner:
+        runner.callback(BackgroundJob(runner, spark.range(0, 1, 1, 1), _hold_slot).stop)
         assert fit("resident") == ["resident"]
-    finally:
-        hog.stop(0)
     assert "1 of 2 tasks joined" in caplog.text
 
 

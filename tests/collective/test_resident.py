@@ -3,20 +3,20 @@
 import itertools
 import socket
 import threading
+import time
 from functools import partial
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from spark_hist_boost.collective import tracker
+from spark_hist_boost.collective import resident, tracker
 from spark_hist_boost.collective.communicator import memory_file
 from spark_hist_boost.collective.loop import train
+from spark_hist_boost.collective.resident import PeersUnreachable, ResidentTask, ResidentTransport
 from spark_hist_boost.collective.roles import StateLost
+from spark_hist_boost.collective.tls import Credentials
+from spark_hist_boost.collective.tracker import Tracker
 from spark_hist_boost.collective.worker import DriverReducer, Worker
-from spark_hist_boost.spark import resident
-from spark_hist_boost.spark.dataset import SparkDataset
-from spark_hist_boost.spark.resident import PeersUnreachable, ResidentTransport
 from spark_hist_boost.trees.train.protocol import OUTCOMES
 from spark_hist_boost.trees.train.scored_rows import MAGNITUDES
 from spark_hist_boost.trees.train.settings import TreeSettings
@@ -26,42 +26,33 @@ SETTINGS = tracker.NetworkSettings("127.0.0.1", "127.0.0.1", range(1), timeout=2
 
 
 class InThreads(ResidentTransport):
-    def __init__(self, blocks, workers, can_link=True):
-        chunks = SparkDataset(None, SimpleNamespace(settings=SETTINGS), workers)
-        super().__init__(chunks, None, can_link=can_link)
-        self._blocks = blocks
+    def __init__(self, blocks, workers, can_link=True, encrypted=False):
+        super().__init__(workers, SETTINGS.timeout, can_link=can_link)
+        self._blocks, self._threads = blocks, []
+        self._credentials = Credentials.new(encrypted=encrypted)
 
-    def _launch(self, task):
-        return Threads(self._blocks, task)
+    def _launch(self, strategy):
+        listener = Tracker(SETTINGS, range(self.costs.workers), self._credentials)
+        self._start_tasks(ResidentTask(listener.address, SETTINGS, self.costs.can_link), strategy)
+        return listener
 
+    def _start_tasks(self, task, strategy):
+        split = [block.hash_partition(self.costs.workers, 0) for block in self._blocks]
+        for rank, parts in enumerate(zip(*split, strict=True)):
+            build = partial(Worker.in_memory, strategy, parts, 1)
+            self._threads.append(threading.Thread(target=task.run, args=(rank, build, 1)))
+            self._threads[-1].start()
 
-class Threads:
-    """A stand-in for the tasks' `BackgroundJob`."""
-
-    error = None
-
-    def __init__(self, blocks, task):
-        split = [block.hash_partition(task.costs.workers, 0) for block in blocks]
-        self._threads = [
-            threading.Thread(target=task.run, args=(rank, parts, 1))
-            for rank, parts in enumerate(zip(*split, strict=True))
-        ]
-        for thread in self._threads:
-            thread.start()
-
-    @property
-    def running(self):
-        return any(thread.is_alive() for thread in self._threads)
-
-    def stop(self, grace_seconds):
+    def close(self):
+        super().close()
         for thread in self._threads:
             thread.join(20)
-        assert not self.running
+            assert not thread.is_alive()
 
 
-@pytest.mark.parametrize("params", [{}, {"split_method": "exact"}])
+@pytest.mark.parametrize(("params", "encrypted"), [({}, True), ({"split_method": "exact"}, False)])
 @pytest.mark.parametrize("hosts", [[0, 0, 0], [0, 1, 2], [0, 1, 0, 2, 1], range(7)])
-def test_tasks_on_any_hosts_give_the_one_worker_model(hosts, params, monkeypatch):
+def test_tasks_on_any_hosts_give_the_one_worker_model(hosts, params, encrypted, monkeypatch):
     """A task cannot open the file of one on another host, which has another name here."""
     find, found = resident._share_memory, {}
 
@@ -78,7 +69,9 @@ def test_tasks_on_any_hosts_give_the_one_worker_model(hosts, params, monkeypatch
 
     monkeypatch.setattr(resident, "_share_memory", on_its_host)
     grow = partial(fit, *wide_sample(), max_iter=3, **params)
-    assert grow(transport=partial(InThreads, workers=len(hosts))).same_as(grow())
+    assert grow(transport=partial(InThreads, workers=len(hosts), encrypted=encrypted)).same_as(
+        grow()
+    )
     assert found[0] == [str(hosts.index(host)) for host in hosts]
 
 
@@ -159,23 +152,23 @@ def test_a_caller_that_is_no_task_of_this_attempt_is_refused_and_the_fit_goes_on
     addresses, hung_up = [], []
 
     class Disturbed(InThreads):
-        def _launch(self, task):
+        def _start_tasks(self, task, strategy):
             addresses.append(address := task.tracker)
-            if len(addresses) == 1 and intrusion == "stale attempt":
-                raise StateLost
             if not hung_up:
                 hello = {
                     "no token": b"GET / HTTP/1.1\r\n".ljust(36),
                     "wrong token": bytes(36),
-                    "stale attempt": addresses[0].token + bytes(4),
-                    "oversized": address.token + bytes(4) + b"\xff" * 8,
+                    "stale attempt": Credentials.new(encrypted=False).token + bytes(4),
+                    "oversized": address.credentials.token + bytes(4) + b"\xff" * 8,
                 }[intrusion]
                 hung_up.append(socket.create_connection((address.host, address.port), 5))
                 hung_up[0].sendall(hello)
-            return super()._launch(task)
+                if intrusion == "oversized":  # It has a rank, and must get it before the task does.
+                    time.sleep(0.2)
+            super()._start_tasks(task, strategy)
 
     grow = partial(fit, *wide_sample(300, 20), max_iter=2)
     assert grow(transport=partial(Disturbed, workers=2)).same_as(grow())
-    assert len(addresses) == 1 + (intrusion in ("stale attempt", "oversized"))
+    assert len(addresses) == 1 + (intrusion == "oversized")
     with hung_up[0] as connection:
         assert connection.recv(100) == b""

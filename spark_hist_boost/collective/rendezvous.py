@@ -1,0 +1,92 @@
+"""A meeting point for workers that cannot call the driver, in a process of its own on an executor.
+
+It has to outlive the short task that starts it, since the workers learn its address from that
+task's result. Once all workers have joined, it passes one line from the first to the others, which
+tells them where to go on. It ends when it has answered every worker, or when none has called
+for a long time.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from contextlib import closing, suppress
+
+import numpy as np
+
+from spark_hist_boost.collective.channel import Channel
+from spark_hist_boost.collective.message import Message, as_text, from_text
+from spark_hist_boost.collective.roles import StateLost, TooFewTasks
+from spark_hist_boost.collective.tls import Credentials
+from spark_hist_boost.collective.tracker import (
+    FIRST_JOIN_TIMEOUTS,
+    NEXT_JOIN_TIMEOUTS,
+    NetworkSettings,
+    Tracker,
+    TrackerAddress,
+)
+
+_LINE, _JOINED = "line", "joined"
+
+
+def start(settings: NetworkSettings, workers: int, credentials: Credentials) -> TrackerAddress:
+    """Start the process on this host, and return its address. Raise OSError if it cannot listen."""
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
+    pipes: dict = dict.fromkeys(["stdin", "stdout"], subprocess.PIPE)
+    process = subprocess.Popen([sys.executable, "-m", __name__], env=variables, **pipes)
+    threading.Thread(target=process.wait, daemon=True).start()
+    assert process.stdin is not None
+    assert process.stdout is not None
+    with process.stdin, process.stdout:  # Unlike arguments, a pipe hides the token from others.
+        pickle.dump((settings, workers, credentials), process.stdin)
+        process.stdin.flush()
+        port = process.stdout.readline().decode().strip()
+    if not port.isdecimal():
+        raise OSError(f"cannot listen on {settings.host}: {port}")
+    return TrackerAddress(settings.host, int(port), settings.timeout, credentials)
+
+
+def meet(channel: Channel, workers: int, line: str) -> str:
+    """Wait for all workers, and return the first one's line. The others' lines are not used."""
+    with suppress(OSError):
+        channel.send({_LINE: as_text(line)})
+        if _JOINED in (reply := channel.receive()):
+            raise TooFewTasks(int(reply[_JOINED]), workers)
+        if reply[_LINE].size:
+            return from_text(reply[_LINE])
+    raise StateLost("a worker was lost while they met")
+
+
+def _serve(tracker: Tracker, workers: int) -> None:
+    timeout, joined = tracker.address.timeout, dict[int, Channel]()
+    answered, reply = set[int](), Message()
+
+    def answer() -> None:
+        for rank in sorted(joined.keys() - answered):
+            answered.add(rank)
+            with closing(joined[rank]) as channel, suppress(OSError):
+                message = channel.receive()
+                reply.update({} if reply else message)
+                channel.send(reply)
+
+    if not tracker.admit(joined, timeout * FIRST_JOIN_TIMEOUTS, timeout * NEXT_JOIN_TIMEOUTS):
+        reply[_JOINED] = np.array(len(joined))
+    if joined:  # A task that starts too late is told so, or it would suspect a firewall.
+        tracker.admit(joined, timeout, timeout, answer)
+        answer()
+
+
+def _main() -> None:
+    settings, workers, credentials = pickle.load(sys.stdin.buffer)
+    try:
+        tracker = Tracker(settings, range(workers), credentials)
+    except OSError as error:
+        return print(error)
+    with closing(tracker):
+        print(tracker.address.port, flush=True)
+        _serve(tracker, workers)
+
+
+if __name__ == "__main__":
+    _main()

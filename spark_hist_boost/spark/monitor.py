@@ -1,0 +1,127 @@
+"""A thread that watches Spark during a fit in a classic session, and says what the fit waits for.
+
+A host that drops off the network closes no connection. Spark goes on sending tasks to its executor,
+and asking it for blocks, until `spark.network.timeout` has passed. So the monitor asks each
+executor a trivial question every few seconds, and has Spark drop one that stays silent for our own
+timeout. It makes the same two calls as Spark's `HeartbeatReceiver`; there is no public API.
+"""
+
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from pyspark.sql import SparkSession
+
+from spark_hist_boost.collective.channel import NOTICE_SECONDS, POLL_SECONDS
+from spark_hist_boost.progress import logger
+from spark_hist_boost.spark.failures import SPARK_ERRORS
+from spark_hist_boost.spark.settings import ClusterSettings, task_slots
+
+# Waits are counted in polls, so that a pause of the driver itself counts as one.
+_POLL_SECONDS = 2.0
+_NOTICE_POLLS = NOTICE_SECONDS // _POLL_SECONDS
+
+
+@dataclass
+class _Ping:
+    reply: Any  # a Scala future
+    polls: int = 0
+
+
+class Monitor:
+    """Runs from its creation until `close`. `awaited` is the tag of the fit's latest job."""
+
+    def __init__(self, spark: SparkSession, settings: ClusterSettings) -> None:
+        context: Any = spark.sparkContext
+        self._spark, self._jvm, self._context = spark, context._jvm, context._jsc.sc()
+        self._timeout, self._is_local = max(settings.timeout, NOTICE_SECONDS), settings.is_local
+        self.awaited, self._idle_polls = "", 0
+        self._pings: dict[str, _Ping] = {}  # by executor
+        self._lock, self._stopped = threading.Lock(), threading.Event()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def await_executors(self) -> None:
+        """Wait until every executor has answered or has been dropped, as it must after a loss."""
+        deadline = time.monotonic() + self._timeout + 3 * _POLL_SECONDS
+        with suppress(*SPARK_ERRORS):
+            for ping in self._ping_executors().values():
+                while not ping.reply.isCompleted() and time.monotonic() < deadline:
+                    if ping not in list(self._pings.values()):
+                        break
+                    time.sleep(POLL_SECONDS)
+
+    def close(self) -> None:
+        self._stopped.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        while not self._stopped.wait(_POLL_SECONDS):
+            for poll in (self._poll_queue, self._poll_executors):
+                try:
+                    poll()
+                except SPARK_ERRORS:  # Spark has stopped, or its vendor has changed these calls.
+                    logger.debug("The monitor could not ask Spark:", exc_info=True)
+
+    def _poll_queue(self) -> None:
+        tracker = self._context.statusTracker()
+        jobs = set(tracker.getJobIdsForTag(self.awaited)) & set(tracker.getActiveJobIds())
+        infos = (tracker.getJobInfo(job) for job in jobs)
+        ids = (stage for info in infos if info.isDefined() for stage in info.get().stageIds())
+        stages = (stage.get() for stage in map(tracker.getStageInfo, ids) if stage.isDefined())
+        is_idle = bool(jobs) and not any(stage.numActiveTasks() for stage in stages)
+        self._idle_polls = self._idle_polls + 1 if is_idle else 0
+        if self._idle_polls == _NOTICE_POLLS:
+            slots = task_slots(self._spark)
+            cause = f"all {slots} are busy" if slots else "there is no executor"
+            logger.warning("Waiting for Spark to give the fit a task slot: %s", cause)
+
+    def _poll_executors(self) -> None:
+        for executor, ping in self._ping_executors().items():
+            ping.polls += 1
+            if (ping.polls - 1) * _POLL_SECONDS >= self._timeout:
+                logger.warning("Dropping executor %s: silent for %g s", executor, self._timeout)
+                self._drop(executor)
+                self._ping_executors()
+            elif ping.polls == _NOTICE_POLLS:
+                words = "Waiting for executor %s, which is silent. It counts as lost after %g s"
+                logger.warning(words, executor, self._timeout)
+
+    def _ping_executors(self) -> dict[str, _Ping]:
+        """Ping each executor that has answered its last ping, and return all executors' pings."""
+        if self._is_local:
+            return {}
+        with self._lock:
+            pings = {}
+            for executor in filter(None, self._context.getExecutorIds().mkString(",").split(",")):
+                last = self._pings.get(executor)
+                if last and not last.reply.isCompleted():
+                    pings[executor] = last
+                elif (endpoint := self._endpoint(executor)).isDefined():
+                    pings[executor] = _Ping(self._ask(endpoint.get()))
+            self._pings = pings
+            return pings
+
+    def _endpoint(self, executor: str) -> Any:
+        # Py4J cannot list the methods of `SparkEnv`: one names a class that PySpark does not ship.
+        fields = self._jvm.org.apache.commons.lang3.reflect.FieldUtils
+        blocks = fields.readField(self._context.env(), "blockManager", True)
+        return blocks.master().getExecutorEndpointRef(executor)
+
+    def _ask(self, endpoint: Any) -> Any:
+        """Ask for the status of a block that does not exist."""
+        spark, scala = self._jvm.org.apache.spark, self._jvm.scala
+        kind = getattr(spark.storage, "BlockManagerMessages$GetBlockStatus")
+        question = kind(spark.storage.RDDBlockId(-1, 0), True)
+        patience = scala.concurrent.duration.FiniteDuration.apply(int(2 * self._timeout), "s")
+        timeout = spark.rpc.RpcTimeout(patience, "spark.histBoost.timeout")
+        return endpoint.ask(question, timeout, scala.reflect.ClassTag.Any())
+
+    def _drop(self, executor: str) -> None:
+        self._context.killAndReplaceExecutor(executor)
+        reason = self._jvm.org.apache.spark.scheduler.ExecutorProcessLost(
+            "It was silent for spark.histBoost.timeout.", self._jvm.scala.Option.empty(), False
+        )
+        self._context.schedulerBackend().removeExecutor(executor, reason)
