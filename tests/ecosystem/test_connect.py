@@ -27,9 +27,8 @@ def rows_on(spark):
 
 
 def linear_on(spark, execution):
-    return FetchPushLogisticRegression(featuresCols=["x"], maxIter=3, execution=execution).fit(
-        rows_on(spark)
-    )
+    params = {"featuresCols": ["x"], "maxIter": 3, "execution": execution, "numWorkers": 2}
+    return FetchPushLogisticRegression(**params).fit(rows_on(spark))
 
 
 def over_connect(folder):
@@ -48,6 +47,7 @@ def as_a_client(folder, port):
     rows, expected = rows_on(spark), HistBoostClassificationModel.load(f"{folder}/classic")
     for params in (
         {},
+        {"execution": "resident", "numWorkers": 2},
         {"execution": "jobs", "numWorkers": 9},
         {"execution": "jobs", "treeLearner": "column"},
     ):
@@ -55,8 +55,7 @@ def as_a_client(folder, port):
             **PARAMS, **params, checkpointDir=f"{folder}/state", checkpointInterval=1
         ).fit(rows)
         assert same_trees(model, expected)
-    with pytest.raises(InputError, match="Spark Connect"):
-        HistBoostClassifier(**PARAMS, execution="resident").fit(rows)
+        assert model.summary.transports == [params.get("execution", "driver")]
     model.save(f"{folder}/connect")
     model.write().overwrite().save(f"{folder}/connect")
     with pytest.raises(InputError, match="not just a saved model"):
@@ -64,7 +63,7 @@ def as_a_client(folder, port):
     Pipeline(stages=[HistBoostClassifier(**PARAMS)]).fit(rows).save(f"{folder}/pipeline")
     auc = HistBoostEvaluator().evaluate(PipelineModel.load(f"{folder}/pipeline").transform(rows))
     with open(f"{folder}/found.json", "w") as file:
-        json.dump([auc, linear_on(spark, "jobs").intercept], file)
+        json.dump([auc, *(linear_on(spark, way).intercept for way in ("jobs", "resident"))], file)
 
 
 def test_a_connect_client_gets_the_same_model(spark, tmp_path):
@@ -73,5 +72,5 @@ def test_a_connect_client_gets_the_same_model(spark, tmp_path):
     run_apart(over_connect, str(tmp_path))
     assert same_trees(HistBoostClassificationModel.load(tmp_path / "connect"), model)
     auc = HistBoostEvaluator().evaluate(model.transform(rows_on(spark)))
-    expected = [auc, linear_on(spark, "driver").intercept]
+    expected = [auc, *[linear_on(spark, "driver").intercept] * 2]
     assert json.loads((tmp_path / "found.json").read_text()) == pytest.approx(expected, rel=1e-9)

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import logging
 import os
 import resource
 import shutil
@@ -23,6 +24,7 @@ from pyspark.sql import SparkSession
 from sklearn.metrics import roc_auc_score
 
 from spark_hist_boost import FetchPushLogisticRegression, HistBoostClassifier
+from spark_hist_boost.progress import Progress, logger
 from spark_hist_boost.spark.settings import task_slots
 from tests.frames import frame, halves, same_trees, sample_frame, sparse_rows
 from tests.linear.local import linear_sample
@@ -316,6 +318,46 @@ def speculation_and_dynamic_allocation():
     store = spark.sparkContext._jsc.sc().statusStore()
     stages = range(store.jobsList(None).head().stageIds().head())
     assert any(store.speculationSummary(stage, 0).isDefined() for stage in stages)
+
+
+def growth_and_a_silent_executor():
+    """A fit asks for a second executor, and goes on without it when its JVM freezes."""
+    spark = start(
+        slots=1,
+        dynamicAllocation_enabled="true",
+        dynamicAllocation_minExecutors=1,
+        dynamicAllocation_shuffleTracking_enabled="true",
+        histBoost_timeout=10,
+    )
+    rows, frozen = sample_frame(spark, 600).coalesce(1), []
+    estimator = HistBoostClassifier(maxIter=300, maxLeaves=2, numWorkers=2)
+    expected = estimator.setExecution("driver").fit(rows)
+    assert task_slots(spark) == 1
+
+    class Pacer(logging.Handler):
+        def emit(self, record):
+            if frozen or not getattr(record, "progress", Progress("")).total:
+                return
+            if len(workers := resident_workers()) < 2:
+                return time.sleep(0.5)
+            executor = workers[0].parent().parent()
+            frozen.extend([executor, workers[0]])
+            for process in frozen:
+                process.suspend()
+
+    logger.addHandler(Pacer())
+    logger.setLevel(logging.INFO)
+    try:
+        model = estimator.setExecution("resident").fit(rows)
+        assert frozen
+        assert same_trees(model, expected)
+        assert model.summary.transports == ["resident"]
+        executors_now = spark.sparkContext._jsc.sc().statusTracker().getExecutorInfos
+        assert eventually(lambda: not any(info.numRunningTasks() for info in executors_now()), 10)
+    finally:
+        for process in frozen:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 def two_cpus_a_task():

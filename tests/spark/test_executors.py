@@ -19,6 +19,7 @@ pytestmark = pytest.mark.slow
         scenarios.blocks_larger_than_memory,
         scenarios.crowded_cluster,
         scenarios.speculation_and_dynamic_allocation,
+        scenarios.growth_and_a_silent_executor,
         scenarios.two_cpus_a_task,
         scenarios.control_c,
         scenarios.two_hundred_fits,
