@@ -16,16 +16,20 @@ export PYSPARK_PYTHON := $(BIN)/python
 export SPARK_LOCAL_IP := 127.0.0.1
 unexport SPARK_HOME
 
-.PHONY: demo test test-slow test-spark3 lint bench limits accuracy scaling shap faults java clean
+.PHONY: demo test test-slow test-cluster test-spark3 lint bench limits accuracy scaling shap faults java clean
 
 demo: java $(VENV)/.has-demo
 	$(BIN)/python jobs/demo.py
 
 test: java $(VENV)/.has-test
-	$(BIN)/pytest $(PYTEST_FLAGS) -m "not slow"
+	$(BIN)/pytest $(PYTEST_FLAGS) -m "not slow and not cluster"
 
 test-slow: java $(VENV)/.has-ecosystem
 	$(BIN)/pytest $(PYTEST_FLAGS) -m slow
+
+# It needs Linux, root, iproute2 and nftables, and says why it skips without them.
+test-cluster: java $(VENV)/.has-test
+	$(BIN)/pytest -q -rfEs -m cluster tests/cluster
 
 test-spark3: java $(SPARK3)/.has-test
 	PATH="$(SPARK3)/bin:$$PATH" $(SPARK3)/bin/pytest $(PYTEST_FLAGS) -m "" $(SPARK3_TESTS)
