@@ -1,4 +1,4 @@
-"""The targets, judged from trials."""
+"""The ratios to peers that `speed` prints, each with the least value that counts as a pass."""
 
 from dataclasses import dataclass
 from functools import reduce
