@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from spark_hist_boost.collective.channel import (
     NOTICE_SECONDS,
@@ -28,9 +28,6 @@ from spark_hist_boost.progress import logger
 
 CONNECT_SECONDS = 5.0  # Linux sends the first packet three times within this.
 _RANK_BYTES = 4
-# Until a task joins, a fit holds no slot, so waiting in Spark's queue harms nobody. After that it
-# does, and the rest must follow soon, or two fits could each hold half the cluster for ever.
-FIRST_JOIN_TIMEOUTS, NEXT_JOIN_TIMEOUTS = 10.0, 0.25
 
 # All workers call it together. It takes a line of text from each, and returns them all, by rank.
 Allgather = Callable[[str], list[str]]
@@ -44,10 +41,23 @@ class NetworkSettings:
     bind_host: str
     ports: range  # tried in turn
     timeout: float  # seconds of silence after which a peer counts as lost
+    # A new executor needs some seconds to start Python, whatever the timeout.
+    least_join_seconds: float = field(default=10.0, kw_only=True)
+
+    @property
+    def first_join_seconds(self) -> float:
+        """Until a task joins, a fit holds no slot, so waiting in Spark's queue harms nobody."""
+        return 10 * self.timeout
+
+    @property
+    def next_join_seconds(self) -> float:
+        """The rest must follow soon, or two fits could each hold half the cluster for ever."""
+        return max(self.timeout / 4, self.least_join_seconds)
 
     def at(self, host: str) -> "NetworkSettings":
         """Return the settings for a tracker on another host."""
-        return NetworkSettings(host, host, self.ports, self.timeout)
+        least = self.least_join_seconds
+        return NetworkSettings(host, host, self.ports, self.timeout, least_join_seconds=least)
 
 
 @dataclass(frozen=True)
