@@ -20,8 +20,6 @@ from spark_hist_boost.collective.message import Message, as_text, from_text
 from spark_hist_boost.collective.roles import StateLost, TooFewTasks
 from spark_hist_boost.collective.tls import Credentials
 from spark_hist_boost.collective.tracker import (
-    FIRST_JOIN_TIMEOUTS,
-    NEXT_JOIN_TIMEOUTS,
     NetworkSettings,
     Tracker,
     TrackerAddress,
@@ -58,9 +56,8 @@ def meet(channel: Channel, workers: int, line: str) -> str:
     raise StateLost("a worker was lost while they met")
 
 
-def _serve(tracker: Tracker, workers: int) -> None:
-    timeout, joined = tracker.address.timeout, dict[int, Channel]()
-    answered, reply = set[int](), Message()
+def _serve(tracker: Tracker, settings: NetworkSettings) -> None:
+    joined, answered, reply = dict[int, Channel](), set[int](), Message()
 
     def answer() -> None:
         for rank in sorted(joined.keys() - answered):
@@ -70,10 +67,10 @@ def _serve(tracker: Tracker, workers: int) -> None:
                 reply.update({} if reply else message)
                 channel.send(reply)
 
-    if not tracker.admit(joined, timeout * FIRST_JOIN_TIMEOUTS, timeout * NEXT_JOIN_TIMEOUTS):
+    if not tracker.admit(joined, settings.first_join_seconds, settings.next_join_seconds):
         reply[_JOINED] = np.array(len(joined))
     if joined:  # A task that starts too late is told so, or it would suspect a firewall.
-        tracker.admit(joined, timeout, timeout, answer)
+        tracker.admit(joined, settings.timeout, settings.timeout, answer)
         answer()
 
 
@@ -85,7 +82,7 @@ def _main() -> None:
         return print(error)
     with closing(tracker):
         print(tracker.address.port, flush=True)
-        _serve(tracker, workers)
+        _serve(tracker, settings)
 
 
 if __name__ == "__main__":

@@ -40,7 +40,6 @@ from spark_hist_boost.collective.roles import (
     Transport,
 )
 from spark_hist_boost.collective.tracker import (
-    NEXT_JOIN_TIMEOUTS,
     Allgather,
     NetworkSettings,
     PeerConnections,
@@ -70,10 +69,9 @@ class ResidentTransport(Transport):
     """Carries the rounds of tasks that a subclass starts."""
 
     name = "resident"
-    _first_join_timeouts = NEXT_JOIN_TIMEOUTS
 
-    def __init__(self, workers: int, timeout: float, *, can_link: bool = True) -> None:
-        self._timeout, self._joined = timeout, dict[int, Channel]()
+    def __init__(self, workers: int, settings: NetworkSettings, *, can_link: bool = True) -> None:
+        self._settings, self._joined = settings, dict[int, Channel]()
         self._is_idle = False  # whether all tasks are waiting for a request
         self.costs = Costs(2e-3, workers, answer_bytes=64 << 20, can_link=can_link)
         self.bytes_moved = self.bytes_to_driver = 0
@@ -87,7 +85,7 @@ class ResidentTransport(Transport):
 
     def start(self, strategy: ParallelStrategy, snapshot: Snapshot) -> None:
         workers, self._reducer = self.costs.workers, DriverReducer(strategy, self.costs)
-        waits = self._timeout * self._first_join_timeouts, self._timeout * NEXT_JOIN_TIMEOUTS
+        waits = self._settings.first_join_seconds, self._settings.next_join_seconds
         with closing(self._launch(strategy)) as tracker:
             if not tracker.admit(self._joined, *waits, self._check_tasks):
                 raise TooFewTasks(len(self._joined), workers)
@@ -145,7 +143,7 @@ class ResidentTransport(Transport):
 
     def _receive(self) -> Iterator[Message]:
         """Yield a message from each task."""
-        for message in receive_from_each(self._channels, self._timeout, self._check_tasks):
+        for message in receive_from_each(self._channels, self._settings.timeout, self._check_tasks):
             self.bytes_to_driver += size_of(self._counted(message))
             yield message
 

@@ -7,6 +7,7 @@ lays its shards out anew.
 """
 
 import socket
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -140,7 +141,7 @@ class _SegmentTask:
         return tracker, self.meeting.moved_to(line)
 
     def _lead(self, tracker: Tracker) -> Segment | Exception:
-        with closing(_Hosted(tracker, self.workers)) as transport:
+        with closing(_Hosted(tracker, self.workers, self.settings)) as transport:
             try:
                 self.segment.run(transport)
             except (FitError, InputError) as error:
@@ -151,9 +152,13 @@ class _SegmentTask:
 class _Hosted(ResidentTransport):
     """The transport of tasks that are running already."""
 
-    def __init__(self, tracker: Tracker, workers: int) -> None:
-        super().__init__(workers, tracker.address.timeout)
-        self._tracker = tracker
+    def __init__(self, tracker: Tracker, workers: int, settings: NetworkSettings) -> None:
+        super().__init__(workers, settings)
+        self._tracker, self._deadline = tracker, time.monotonic() + settings.next_join_seconds
 
     def _launch(self, strategy: ParallelStrategy) -> Tracker:
         return self._tracker
+
+    def _check_tasks(self) -> None:
+        if not self._joined and time.monotonic() > self._deadline:
+            raise StateLost("no task joined")

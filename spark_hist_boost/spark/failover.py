@@ -10,6 +10,7 @@ After a lost worker, the same step is started again on the slots that there are 
 failing, or no task can start, the fit moves to `jobs`. `recovery.py` counts the attempts.
 """
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -25,6 +26,8 @@ from spark_hist_boost.spark.jobs import JobsTransport
 from spark_hist_boost.spark.recovery import Retries
 from spark_hist_boost.spark.resident import SparkResident, WorkerInput
 from spark_hist_boost.spark.session import JobRunner
+
+_BUSY_TIMEOUTS = 5  # Trying busy slots in vain costs a quarter of a timeout, and two starts.
 
 
 @dataclass
@@ -43,6 +46,7 @@ class SparkFailover:
     shortcut: WorkerInput | None = None
     _can_link: bool = True
     _busy_slots: int = 0  # those that other jobs were found to hold
+    _busy_until: float = 0.0  # when to try them again
     _repartitioned: SparkDataset | None = None
 
     def __call__(self, loss: StateLost | None) -> Transport | Delegate:
@@ -55,8 +59,7 @@ class SparkFailover:
         if self.transport == "jobs":
             return JobsTransport(self.blocks())
         source = self.shortcut or WorkerInput(self._blocks_of_workers(), as_it_is)
-        wanted = self.workers if self._busy_slots else self.wanted
-        growth = Growth(self.runner, self.workers, wanted, self._available)
+        growth = Growth(self.runner, self.workers, self.wanted, self._available)
         if self._delegates:
             return SparkDelegate(source, growth)
         return SparkResident(source, growth, can_link=self._can_link)
@@ -86,8 +89,7 @@ class SparkFailover:
         self.blocks()  # The wait for the blocks gives Spark time to replace an executor.
         if isinstance(loss, TooFewTasks):
             self._busy_slots = max(self.runner.usable_slots() - loss.joined, 0)
-        elif not isinstance(loss, Paused):
-            self._busy_slots = 0
+            self._busy_until = time.monotonic() + _BUSY_TIMEOUTS * self.runner.settings.timeout
         self.workers = self._available()
         if self._retries.is_half_used or (isinstance(loss, TooFewTasks) and not loss.joined):
             self.transport = "jobs"
@@ -95,7 +97,8 @@ class SparkFailover:
             logger.info("Going on with %d workers in place of %d", self.workers, before)
 
     def _available(self) -> int:
-        return max(min(self.runner.slots() - self._busy_slots, self.wanted), 1)
+        busy = self._busy_slots if time.monotonic() < self._busy_until else 0
+        return max(min(self.runner.slots() - busy, self.wanted), 1)
 
     def _blocks_of_workers(self) -> SparkDataset:
         """Return the blocks in a partition for each worker. Segments use the same ones again."""

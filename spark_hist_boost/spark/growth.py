@@ -57,7 +57,8 @@ class Growth:
     def ask_for_executors(self) -> None:
         """Start the placeholders, if Spark would add executors for them."""
         missing = self.wanted - self.workers
-        if missing and self.runner.settings.allocates_dynamically and not self._placeholders:
+        may_ask = missing and self.runner.settings.allocates_dynamically and not self._placeholders
+        if may_ask and self.runner.slots() <= self.workers:  # They must not take others' slots.
             partitions = self.runner.spark.range(0, missing, 1, missing)
             self._placeholders = BackgroundJob(self.runner, partitions, _hold_slot)
 

@@ -12,7 +12,7 @@ from functools import partial
 from spark_hist_boost.collective.resident import DriverUnreachable, ResidentTask, ResidentTransport
 from spark_hist_boost.collective.roles import ParallelStrategy, StateLost
 from spark_hist_boost.collective.tls import Credentials
-from spark_hist_boost.collective.tracker import FIRST_JOIN_TIMEOUTS, Tracker
+from spark_hist_boost.collective.tracker import Tracker
 from spark_hist_boost.collective.worker import Worker
 from spark_hist_boost.progress import Progress
 from spark_hist_boost.spark.background import BackgroundJob
@@ -47,11 +47,9 @@ def _run_task(
 class SparkResident(ResidentTransport):
     """Starts a task on each partition of the input, and carries their rounds."""
 
-    _first_join_timeouts = FIRST_JOIN_TIMEOUTS
-
     def __init__(self, source: WorkerInput, growth: Growth, *, can_link: bool) -> None:
         self._source, self._runner, self._growth = source, source.chunks.runner, growth
-        super().__init__(source.chunks.partitions, self._runner.settings.timeout, can_link=can_link)
+        super().__init__(source.chunks.partitions, self._runner.settings, can_link=can_link)
         self._job: BackgroundJob | None = None
 
     def wants_pause(self, progress: Progress) -> bool:

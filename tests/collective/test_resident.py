@@ -27,7 +27,7 @@ SETTINGS = tracker.NetworkSettings("127.0.0.1", "127.0.0.1", range(1), timeout=2
 
 class InThreads(ResidentTransport):
     def __init__(self, blocks, workers, can_link=True, encrypted=False):
-        super().__init__(workers, SETTINGS.timeout, can_link=can_link)
+        super().__init__(workers, SETTINGS, can_link=can_link)
         self._blocks, self._threads = blocks, []
         self._credentials = Credentials.new(encrypted=encrypted)
 

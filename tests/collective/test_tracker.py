@@ -132,7 +132,8 @@ def test_all_workers_learn_the_first_ones_line_and_the_rendezvous_ends(credentia
 
 
 def test_workers_that_come_too_late_hear_how_many_came_in_time():
-    address = rendezvous.start(replace(SETTINGS, timeout=2), 3, Credentials.new(encrypted=False))
+    settings = replace(SETTINGS, timeout=2, least_join_seconds=0)
+    address = rendezvous.start(settings, 3, Credentials.new(encrypted=False))
     for rank in 1, 0, 2:
         with pytest.raises(TooFewTasks, match="1 of 3"):
             meet(address, rank)

@@ -330,7 +330,7 @@ def growth_and_a_silent_executor():
         histBoost_timeout=10,
     )
     rows, frozen = sample_frame(spark, 600).coalesce(1), []
-    estimator = HistBoostClassifier(maxIter=300, maxLeaves=2, numWorkers=2)
+    estimator = HistBoostClassifier(maxIter=150, maxLeaves=2, numWorkers=2)
     expected = estimator.setExecution("driver").fit(rows)
     assert task_slots(spark) == 1
 

@@ -224,7 +224,7 @@ def test_a_delegated_fit_writes_checkpoints(fit, configure, tmp_path, workers):
 @pytest.mark.slow
 @pytest.mark.parametrize("listens", [True, False])
 def test_a_busy_slot_leaves_fewer_workers(spark, fit, configure, caplog, listens):
-    configure(timeout=8, listens_on_driver=listens)
+    configure(timeout=8, least_join_seconds=0, listens_on_driver=listens)
     with ClassicRunner(spark, 2) as runner:
         runner.callback(BackgroundJob(runner, spark.range(0, 1, 1, 1), _hold_slot).stop)
         assert fit("resident") == ["resident"]
