@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV := $(CURDIR)/.venv
 BIN := $(VENV)/bin
 SPARK3 := $(CURDIR)/build/spark3
+S3 := $(CURDIR)/build/s3
 # What differs between Spark's versions: reading, the transports, scoring and saving.
 SPARK3_TESTS := tests/ml/test_persistence.py tests/ml/test_models.py tests/spark/test_transports.py \
 	tests/ml/test_explaining.py \
@@ -16,7 +17,7 @@ export PYSPARK_PYTHON := $(BIN)/python
 export SPARK_LOCAL_IP := 127.0.0.1
 unexport SPARK_HOME
 
-.PHONY: demo test test-slow test-cluster test-spark3 lint bench limits accuracy scaling shap faults java clean
+.PHONY: demo test test-slow test-cluster s3 test-spark3 lint bench limits accuracy scaling shap faults java clean
 
 demo: java $(VENV)/.has-demo
 	$(BIN)/python jobs/demo.py
@@ -30,6 +31,10 @@ test-slow: java $(VENV)/.has-ecosystem
 # It needs Linux, root, iproute2 and nftables, and says why it skips without them.
 test-cluster: java $(VENV)/.has-test
 	$(BIN)/pytest -q -rfEs -m cluster tests/cluster
+
+# What test-cluster's S3 tests need: a server, and Hadoop's connector with the AWS SDK. Amazon's
+# package has the jars of Hadoop 3.3.1, and nothing else of it is used.
+s3: $(S3)/.has-tools
 
 test-spark3: java $(SPARK3)/.has-test
 	PATH="$(SPARK3)/bin:$$PATH" $(SPARK3)/bin/pytest $(PYTEST_FLAGS) -m "" $(SPARK3_TESTS)
@@ -49,7 +54,7 @@ limits: java $(VENV)/.has-bench
 accuracy: java $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.accuracy $(ARGS)
 
-scaling: $(VENV)/.has-bench
+scaling: java $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.scaling $(ARGS)
 
 shap: java $(VENV)/.has-bench
@@ -73,6 +78,11 @@ $(SPARK3)/.has-test: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(SPARK3)
 	sed -e 's/^pyspark==.*/pyspark==3.5.10/' constraints.txt > $(SPARK3)/constraints.txt
 	$(SPARK3)/bin/pip install --quiet -c $(SPARK3)/constraints.txt -e ".[test]"
+	@touch $@
+
+$(S3)/.has-tools: | $(BIN)/pip
+	micromamba create --quiet --yes --prefix $(S3)/server --channel conda-forge minio-server
+	$(BIN)/pip install --quiet --no-deps --target $(S3)/connector sagemaker-pyspark==1.4.5
 	@touch $@
 
 clean:

@@ -2,6 +2,7 @@ from contextlib import closing
 
 import pytest
 
+from tests.cluster import s3
 from tests.cluster.hosts import Lan, obstacle
 from tests.cluster.standalone import Cluster
 
@@ -18,7 +19,7 @@ def new_lan(tmp_path_factory):
 def shared_cluster(new_lan):
     with new_lan() as lan:
         cluster = Cluster(lan)
-        cluster.start_driver()
+        cluster.start_driver(s3.spark_conf() if s3.is_installed() else {})
         yield cluster
 
 
