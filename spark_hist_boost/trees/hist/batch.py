@@ -92,15 +92,19 @@ class BestSplits(NamedTuple):
         self.masks[:count] = expected(message["masks"], np.uint8, self.masks[:count].shape)
 
 
-def better_splits(first: Message, second: Message) -> Message:
-    """Merge two messages of `BestSplits.packed`, ranking splits as `splitting.outranks` does.
+def best_of(info: np.ndarray, masks: np.ndarray) -> Message:
+    """Return each search's best split among the stacked ones, as `BestSplits.packed` would.
 
-    Where neither has a split, the sums of more rows are kept.
+    Splits rank as in `splitting.outranks`. Where there is none, the sums of most rows are kept.
     """
-    info = np.stack([first["info"].view(SPLIT_INFO), second["info"].view(SPLIT_INFO)])
     keys = -info["count"], info["column"], -info["score"], info["column"] == NO_COLUMN
     winners = np.lexsort(keys, axis=0)[0], np.arange(info.shape[1])
     best = info[winners]
     best["size"] = info["size"].max(axis=0)
-    masks = np.stack([first["masks"], second["masks"]])[winners]
-    return {"info": best.view(np.uint8), "masks": masks}
+    return {"info": best.view(np.uint8), "masks": masks[winners]}
+
+
+def better_splits(first: Message, second: Message) -> Message:
+    """Merge two messages of `BestSplits.packed`. They are stacked as bytes: records are slow."""
+    info, masks = (np.array([first[name], second[name]]) for name in ("info", "masks"))
+    return best_of(info.view(SPLIT_INFO), masks)

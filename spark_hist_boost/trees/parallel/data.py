@@ -6,7 +6,7 @@ not linked, the driver gets the sums and searches them by the same steps (`SumOn
 """
 
 from collections.abc import Iterable
-from functools import reduce
+from functools import cache, reduce
 
 import numpy as np
 
@@ -16,7 +16,14 @@ from spark_hist_boost.collective.roles import Store
 from spark_hist_boost.compiled import helper
 from spark_hist_boost.data.blocks import ArrayBlock, concatenate, needs_ordering, row_order
 from spark_hist_boost.steps import Step, bind
-from spark_hist_boost.trees.hist.batch import BUILDS, SEARCHES, Batch, BestSplits, better_splits
+from spark_hist_boost.trees.hist.batch import (
+    BUILDS,
+    SEARCHES,
+    Batch,
+    BestSplits,
+    best_of,
+    better_splits,
+)
 from spark_hist_boost.trees.hist.gain import SplitParams
 from spark_hist_boost.trees.hist.histogram import Histograms, add_histograms
 from spark_hist_boost.trees.hist.layout import WHOLE, Share
@@ -73,6 +80,7 @@ class DataParallel(SplitFinder):
         if result is None:  # The steps send no request, so an empty one updates the gradients.
             self._shards.ask({})
         self._splitter.resample(self._grower.sampler.tree_samples)
+        self._spans = cache(self._splitter.layouts.spans)  # They hold for this iteration's trees.
 
     def end(self) -> None:
         self._split_rows()  # No batch follows the last splits, whose children need no search.
@@ -96,13 +104,16 @@ class DataParallel(SplitFinder):
         batch = self._grower.batch
         trees, ours = batch.builds[: batch.sizes[BUILDS], 1], self._built.of(0)
         # The host's dense bins are summed already. This adds up its totals and its cells.
-        no_bins, all_cells = np.zeros((len(trees), 2), int), layout.sparse_share(WHOLE)
-        ranks = range(self._communicator.team.size)
-        parts = (self._built.of(rank).packed(no_bins, all_cells) for rank in ranks)
-        ours.load(reduce(add_histograms, parts), no_bins)
+        if layout.has_sparse:
+            no_bins, all_cells = np.zeros((len(trees), 2), int), layout.sparse_share(WHOLE)
+            ranks = range(self._communicator.team.size)
+            parts = (self._built.of(rank).packed(no_bins, all_cells) for rank in ranks)
+            ours.load(reduce(add_histograms, parts), no_bins)
+        else:
+            ours.totals[: len(trees)] = self._built.totals[:, : len(trees)].sum(axis=0)
 
         def spans(first: int, stop: int) -> np.ndarray:
-            return self._splitter.layouts.spans(Share(first, stop, network.core), trees)
+            return self._spans(Share(first, stop, network.core))[trees]
 
         def part(first: int, stop: int) -> Message:
             cells = layout.sparse_share(Share(first, stop, network.core))
@@ -116,8 +127,7 @@ class DataParallel(SplitFinder):
     def _allreduce_splits(self) -> None:
         """Leave the best of all hosts' splits in place of the leader's."""
         count, network = int(self._grower.batch.sizes[SEARCHES]), self._communicator.network
-        ranks = range(self._communicator.team.size)
-        ours = reduce(better_splits, (self.best.of(rank).packed(count) for rank in ranks))
+        ours = best_of(self.best.info[:, :count], self.best.masks[:, :count])
         self.best.of(0).load(network.allreduce(ours, better_splits), count)
 
 
