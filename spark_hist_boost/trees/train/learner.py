@@ -42,8 +42,10 @@ from spark_hist_boost.trees.train.validation import MetricHistory, Validation
 # These estimates decide how many iterations the driver asks for in one round.
 _VISITS = 3  # roughly how often a tree adds a row to a histogram
 _LEAF_SECONDS = 1e-4
-_ROUND_SECONDS, _ROUND_SECONDS_A_WORKER = 0.1, 2e-3  # long enough to hide the driver's part
-_SHARE_AT_STAKE = 0.25  # A lost round may cost at most this share of the finished iterations.
+_ROUND_SECONDS, _ROUND_SECONDS_A_WORKER = 0.1, 1e-2  # long enough to hide the driver's part
+# A lost round may cost at most a share of the finished iterations. All workers idle while the
+# driver hears from each, so the share grows with them: fewer rounds save more than they risk.
+_SHARE_AT_STAKE, _SHARE_AT_STAKE_A_WORKER = 0.25, 1 / 256
 
 
 class TreeLearner:
@@ -146,16 +148,12 @@ class TreeLearner:
         The first outcome has no tree, so that the rows are checked before any tree is grown.
         """
         workers, problem, settings = exchange.costs.workers, self.problem, self._settings
-        histogram_seconds = _VISITS * problem.rows * problem.outputs * row_seconds(problem)
-        leaf_seconds = _LEAF_SECONDS * problem.most_leaves * problem.outputs
-        iteration_seconds = histogram_seconds / workers + leaf_seconds
-        enough = (_ROUND_SECONDS + _ROUND_SECONDS_A_WORKER * workers) / iteration_seconds
         count = 1
         while True:
             yield from outcomes_in(exchange.ask({COUNT: np.array(count)}), count, problem)
             done = self._history.iterations
             left = min(settings.max_iter - done, self.metric_history.patience(settings, done))
-            count = max(math.floor(min(enough, done * _SHARE_AT_STAKE, left)), 1)
+            count = max(math.floor(min(iterations_a_round(problem, workers, done), left)), 1)
 
     def _record(self, outcome: Outcome) -> int:
         """Keep an iteration's trees, loss and metrics, and return how many are finished."""
@@ -171,3 +169,13 @@ class TreeLearner:
         if outcome.scores.size:  # The rows' scores replace all updates so far.
             self._history = History(outcome.scores, done)
         return done
+
+
+def iterations_a_round(problem: Problem, workers: int, done: int) -> int:
+    """Return how many iterations to ask of linked workers, once `done` are finished."""
+    histogram_seconds = _VISITS * problem.rows * problem.outputs * row_seconds(problem)
+    leaf_seconds = _LEAF_SECONDS * problem.most_leaves * problem.outputs
+    iteration_seconds = histogram_seconds / workers + leaf_seconds
+    enough = (_ROUND_SECONDS + _ROUND_SECONDS_A_WORKER * workers) / iteration_seconds
+    at_stake = done * max(_SHARE_AT_STAKE, _SHARE_AT_STAKE_A_WORKER * workers)
+    return max(math.floor(min(enough, at_stake)), 1)
