@@ -1,16 +1,19 @@
-"""What a tree costs each of 4 to 64 hosts in messages and bytes, counted in one process."""
+"""Trees on many hosts: counted messages and bytes, and a projection to a billion rows."""
 
 import argparse
+import sys
+from dataclasses import asdict
 
-from benchmarks import workloads
+from benchmarks import projection, workloads
 from benchmarks.in_process import InProcess
-from benchmarks.report import print_table
+from benchmarks.report import describe_machine, print_table
 from spark_hist_boost.collective.local import LocalTransport
 from spark_hist_boost.collective.loop import train
 from spark_hist_boost.trees.train.settings import TreeSettings
 
 HOSTS = (4, 8, 16, 32, 64)
 LEARNERS = ("data", "voting", "column")
+MACHINES = (1, 16, 64, 256)
 
 
 def traffic_a_tree(data: InProcess, settings: TreeSettings, hosts: int) -> str:
@@ -21,11 +24,7 @@ def traffic_a_tree(data: InProcess, settings: TreeSettings, hosts: int) -> str:
     return f"{messages / settings.max_iter:.0f} / {megabytes / settings.max_iter:.2f}"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.scaling", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=workloads.WIDTH, default=list(workloads.WIDTH))
-    parser.add_argument("--trees", type=int, default=5)
-    options = parser.parse_args()
+def count(options: argparse.Namespace) -> None:
     print("For a tree: the most messages that a host sends / the mean MB")
     each = [TreeSettings(max_iter=options.trees, tree_learner=own) for own in LEARNERS]
     for name in options.only:
@@ -34,6 +33,44 @@ def main() -> None:
             [name, hosts, *(traffic_a_tree(data, own, hosts) for own in each)] for hosts in HOSTS
         ]
         print_table(["workload", "hosts", *LEARNERS], table)
+
+
+def project(options: argparse.Namespace) -> None:
+    print(describe_machine())
+    data = projection.sample()
+    unit = projection.unit_costs(data)
+    measured = [[name, f"{value:.3g}"] for name, value in asdict(unit).items()]
+    print_table(["measured", "seconds, or a count"], measured)
+    network = options.latency * 1e-6, options.gigabits * 1e9 / 8
+    for cores in options.cores:
+        print(
+            f"\nA PROJECTION of {projection.TREES} trees on {projection.ROWS:,} rows, in seconds. "
+            f"Assumed: {cores} cores, {options.gigabits:g} Gbit/s, {options.latency:g} µs one way."
+        )
+        clusters = (projection.Cluster(machines, cores, *network) for machines in MACHINES)
+        columns = [projection.project(data, unit, cluster) for cluster in clusters]
+        totals = [sum(column.values()) for column in columns]
+        table = [[part, *(f"{column[part]:.2f}" for column in columns)] for part in columns[0]]
+        table.append(["whole fit", *(f"{total:.1f}" for total in totals)])
+        table.append(["speed-up", *(f"{totals[0] / total:.1f}x" for total in totals)])
+        print_table(["machines", *map(str, MACHINES)], table)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.scaling", description=__doc__)
+    commands = parser.add_subparsers()
+    counting = commands.add_parser("count", help="count each learner's messages and bytes")
+    widths = list(workloads.WIDTH)
+    counting.add_argument("--only", nargs="+", choices=widths, default=widths)
+    counting.add_argument("--trees", type=int, default=5)
+    counting.set_defaults(run=count)
+    projecting = commands.add_parser("project", help="project a fit's time (the default)")
+    projecting.add_argument("--cores", type=int, nargs="+", default=[8, 16], help="of a machine")
+    projecting.add_argument("--gigabits", type=float, default=10, help="a second, for a machine")
+    projecting.add_argument("--latency", type=float, default=100, help="microseconds, one way")
+    projecting.set_defaults(run=project)
+    options = parser.parse_args(sys.argv[1:] or ["project"])
+    options.run(options)
 
 
 if __name__ == "__main__":
