@@ -25,7 +25,8 @@ saving and the GPU need nothing more. Run `python docs/make_params.py` to list t
 - A leaf moves by -gradient / hessian. Where the second derivative vanishes far from the label, that
   overshoots, so return a larger curvature: above, it is gradient / error.
 - The class may have one field, which the formula gets as its third argument: `level`, `delta` or
-  `power`, which users set as `alpha`, `huberDelta` and `variancePower`.
+  `power`, which users set as `alpha`, `huberDelta` and `variancePower`. The param's default
+  applies, not the field's.
 """
 
 from dataclasses import dataclass, field, fields

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from pyspark.ml.regression import RegressionModel, Regressor
 
@@ -72,7 +72,7 @@ class HistBoostRegressor(TreeEstimator, RegressionLossParams, Regressor):
         return Objective.of_numbers(loss, rows, stats, prior)
 
     def _model_factory(self, source: TrainingInput, stats: DatasetStats) -> Callable[..., Any]:
-        return partial(HistBoostRegressionModel, task=_task_of(self._loss()))
+        return partial(HistBoostRegressionModel, task=cast(Task, self._loss().task))
 
     def _check_link(self, loss: Loss) -> None:
         """Refuse to add logarithms to an initial model's plain scores, or the reverse."""
@@ -88,14 +88,7 @@ class HistBoostRegressor(TreeEstimator, RegressionLossParams, Regressor):
 
     def _warn_of_unused_alpha(self, loss: Loss) -> None:
         """Warn XGBoost's users, to whom `alpha` is the L1 penalty."""
-        if self.isSet("alpha") and all(use.name != "quantile" for use in [loss, *self._metrics()]):
+        users = {name for name, kind in self._regression_losses().items() if "level" in vars(kind)}
+        if self.isSet("alpha") and users.isdisjoint(use.name for use in [loss, *self._metrics()]):
             message = "alpha is the quantile, and is not used here. The L1 penalty is regAlpha."
             warnings.warn(message, stacklevel=2)
-
-
-def _task_of(loss: Loss) -> Task:
-    """Return the task that tells scoring and the exports whether scores are logarithms."""
-    if not loss.has_link:
-        return "regression"
-    # A loss that other libraries lack passes for Poisson's, which also predicts exp(score).
-    return next((task for task in LOGARITHMIC if task == loss.name), "poisson")

@@ -94,16 +94,7 @@ def test_a_forest_under_a_new_link_predicts_the_means():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name",
-    [
-        "pseudohuber",
-        pytest.param(
-            "relative",
-            marks=pytest.mark.xfail(strict=True, reason="ml/regression.py ignores `loss.task`"),
-        ),
-    ],
-)
+@pytest.mark.parametrize("name", NAMES)
 def test_the_name_works_in_the_estimator_the_evaluator_and_a_saved_model(spark, tmp_path, name):
     table = pd.DataFrame({"x": SEGMENTS, "label": Y})
     rows = spark.createDataFrame(pd.concat([table.assign(held=held) for held in (False, True)]))
