@@ -1,7 +1,7 @@
 """A projection, from costs that are measured here, of a fit of `dense` on many machines.
 
-A machine runs a worker on each core, and the cached rows lie in one even partition a core. The
-fit's time is taken as the sum of parts that do not overlap:
+A machine runs as many workers as the fit wants, up to one on each core, and the cached rows lie in
+one even partition a worker. The fit's time is taken as the sum of parts that do not overlap:
 
 rows         all that grows with the rows: the slope between two real Spark fits
 fixed        the rest of those fits
@@ -34,6 +34,7 @@ from spark_hist_boost import HistBoostClassifier
 from spark_hist_boost.collective.roles import ROW_CHECKSUM, SENT, Costs
 from spark_hist_boost.data.labels import ClassWeights
 from spark_hist_boost.data.stats import Profiler, Schema, StatsCollector
+from spark_hist_boost.spark.placement import ExecutionConfig
 from spark_hist_boost.trees.hist.pool import BIN_BYTES
 from spark_hist_boost.trees.parallel import strategy
 from spark_hist_boost.trees.train.grower import Grower
@@ -140,6 +141,8 @@ def tree_costs(data: InProcess, cluster: Cluster) -> TreeCosts:
 
 def project(data: InProcess, unit: UnitCosts, cluster: Cluster) -> dict[str, float]:
     """Return the seconds of each part of the fit."""
+    wanted = ExecutionConfig("auto", None, 2).wanted_workers(ROWS, ROWS * workloads.WIDTH["dense"])
+    cluster = cluster._replace(cores=min(cluster.cores, math.ceil(wanted / cluster.machines)))
     tree = tree_costs(data, cluster) if cluster.machines > 1 else TreeCosts(0, 0, 0, 0)
     workers, rows = cluster.workers, ROWS * unit.row / cluster.workers
     merges = workers if workers <= 8 else 2 * math.sqrt(workers)

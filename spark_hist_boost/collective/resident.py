@@ -83,11 +83,15 @@ class ResidentTransport(Transport):
     def _check_tasks(self) -> None:
         """Raise if the tasks are known to have ended."""
 
+    def _all_have_slots(self) -> bool:
+        """Return whether all tasks are known to be running."""
+        return False
+
     def start(self, strategy: ParallelStrategy, snapshot: Snapshot) -> None:
         workers, self._reducer = self.costs.workers, DriverReducer(strategy, self.costs)
         waits = self._settings.first_join_seconds, self._settings.next_join_seconds
         with closing(self._launch(strategy)) as tracker:
-            if not tracker.admit(self._joined, *waits, self._check_tasks):
+            if not tracker.admit(self._joined, *waits, self._check_tasks, self._all_have_slots):
                 raise TooFewTasks(len(self._joined), workers)
         self._channels = [self._joined[rank] for rank in range(workers)]
         with self._talking():

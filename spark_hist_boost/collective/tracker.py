@@ -111,10 +111,12 @@ class Tracker:
         first_seconds: float,
         next_seconds: float,
         check: Callable[[], None] = lambda: None,
+        all_have_slots: Callable[[], bool] = lambda: False,
     ) -> bool:
         """Add the workers to `joined` as they come, and return whether all have.
 
-        The wait for the first, and for each further one, is limited. `check` may raise to end it.
+        The wait for the first, and for each further one, is limited. Workers that are known to
+        be starting get a timeout more. `check` may raise to end the wait.
         """
         deadline, notice = (time.monotonic() + wait for wait in (first_seconds, NOTICE_SECONDS))
         while not self._ranks <= joined.keys():
@@ -123,11 +125,14 @@ class Tracker:
                 rank, joined[rank] = self._admitted.get(timeout=POLL_SECONDS)
                 deadline = time.monotonic() + next_seconds
             except queue.Empty:
-                if (now := time.monotonic()) > deadline:
+                now = time.monotonic()
+                if now > deadline and (
+                    now > deadline + self.address.timeout or not all_have_slots()
+                ):
                     return False
                 if now > notice:
                     notice += self.address.timeout
-                    words = "Waiting for Spark to start the workers: %d of %d have a task slot"
+                    words = "Waiting for Spark to start the workers: %d of %d are there"
                     logger.warning(words, len(joined), len(self._ranks))
         return True
 

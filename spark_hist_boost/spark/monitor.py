@@ -24,6 +24,16 @@ _POLL_SECONDS = 2.0
 _NOTICE_POLLS = NOTICE_SECONDS // _POLL_SECONDS
 
 
+def running_tasks(spark: SparkSession, tag: str) -> int | None:
+    """Return how many tasks of the jobs with this tag hold a slot, or None if no job is active."""
+    tracker: Any = spark.sparkContext._jsc.sc().statusTracker()
+    if not (jobs := set(tracker.getJobIdsForTag(tag)) & set(tracker.getActiveJobIds())):
+        return None
+    infos = (info.get() for info in map(tracker.getJobInfo, jobs) if info.isDefined())
+    stages = (tracker.getStageInfo(stage) for info in infos for stage in info.stageIds())
+    return sum(stage.get().numActiveTasks() for stage in stages if stage.isDefined())
+
+
 @dataclass
 class _Ping:
     reply: Any  # a Scala future
@@ -66,12 +76,7 @@ class Monitor:
                     logger.debug("The monitor could not ask Spark:", exc_info=True)
 
     def _poll_queue(self) -> None:
-        tracker = self._context.statusTracker()
-        jobs = set(tracker.getJobIdsForTag(self.awaited)) & set(tracker.getActiveJobIds())
-        infos = (tracker.getJobInfo(job) for job in jobs)
-        ids = (stage for info in infos if info.isDefined() for stage in info.get().stageIds())
-        stages = (stage.get() for stage in map(tracker.getStageInfo, ids) if stage.isDefined())
-        is_idle = bool(jobs) and not any(stage.numActiveTasks() for stage in stages)
+        is_idle = running_tasks(self._spark, self.awaited) == 0
         self._idle_polls = self._idle_polls + 1 if is_idle else 0
         if self._idle_polls == _NOTICE_POLLS:
             slots = task_slots(self._spark)

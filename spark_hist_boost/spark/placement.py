@@ -24,6 +24,8 @@ from spark_hist_boost.spark.session import runner_for
 _DRIVER_CELLS = 2_000_000  # `auto` trains on the driver up to this many cells.
 # With less of both, a worker's histograms cost more to merge than to build.
 _ROWS_PER_WORKER, _CELLS_PER_WORKER = 100_000, 2_000_000
+# A task's start costs the driver 2 ms, so beyond this the best number grows as a square root.
+_CHEAP_WORKERS = 400
 _RESIDENT_BYTES = 4 << 30  # the most that `auto` gives a worker that may write no files
 _JOBS_BYTES = 1 << 30  # the largest shard under `jobs`
 _IMBALANCE = 1.15  # the largest partition against the mean, past which a shuffle pays
@@ -49,7 +51,8 @@ class ExecutionConfig:
 
     def wanted_workers(self, rows: int, cells: int) -> int:
         """Return how many workers the fit would use if the cluster had slots for them."""
-        return self.workers or math.ceil(max(rows / _ROWS_PER_WORKER, cells / _CELLS_PER_WORKER))
+        by_size = max(rows / _ROWS_PER_WORKER, cells / _CELLS_PER_WORKER)
+        return self.workers or math.ceil(min(by_size, math.sqrt(_CHEAP_WORKERS * by_size)))
 
 
 class Placement:

@@ -18,6 +18,7 @@ from spark_hist_boost.progress import Progress
 from spark_hist_boost.spark.background import BackgroundJob
 from spark_hist_boost.spark.dataset import CELL, Batches, Convert, SparkDataset, chunks_in
 from spark_hist_boost.spark.growth import Growth
+from spark_hist_boost.spark.monitor import running_tasks
 from spark_hist_boost.spark.tasks import task_threads, this_task
 
 _GOODBYE_SECONDS = 3.0
@@ -85,6 +86,10 @@ class SparkResident(ResidentTransport):
             self._job = BackgroundJob(runner, self._source.chunks.frame.select(CELL), run)
             on_failure.pop_all()
         return tracker
+
+    def _all_have_slots(self) -> bool:
+        assert self._job is not None
+        return (running_tasks(self._runner.spark, self._job.tag) or 0) >= self.costs.workers
 
     def _check_tasks(self) -> None:
         """The tasks cannot tell that their job has ended: cancelled ones go on for a while."""

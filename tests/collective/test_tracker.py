@@ -115,7 +115,16 @@ def test_a_taken_port_is_passed_over(tracker, credentials):
 def test_a_long_wait_for_workers_is_announced(tracker, monkeypatch, caplog):
     monkeypatch.setattr(tracker_module, "NOTICE_SECONDS", 0)
     assert not tracker.admit({}, 0.3, 0)
-    assert caplog.text.count("0 of 2 have a task slot") == 1
+    assert caplog.text.count("0 of 2 are there") == 1
+
+
+def test_workers_that_have_slots_may_be_slow_to_start(tracker):
+    calls, joined = [], {}
+    threading.Timer(0.3, lambda: calls.extend(map(tracker.address.connect, range(2)))).start()
+    assert tracker.admit(joined, 0, 0, all_have_slots=lambda: True)
+    assert eventually(lambda: len(calls) == 2)
+    for channel in *calls, *joined.values():
+        channel.close()
 
 
 def meet(address, rank):
