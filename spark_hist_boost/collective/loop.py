@@ -38,9 +38,14 @@ from spark_hist_boost.progress import Progress, report
 # A segment trains for this many seconds at least, and for this many times its start-up. One that
 # ends for a checkpoint may be shorter.
 _SEGMENT_SECONDS, _SEGMENT_STARTUPS, _CHECKPOINT_STARTUPS = 10.0, 10, 3
+_LAUNCH_SECONDS = 0.5  # the part of a start-up that a worker does not see
 
 # After an iteration: the progress and, where it can be had, a way to get the learner's state.
 _Iteration = tuple[Progress, Callable[[], Message] | None]
+
+
+class StateTooLarge(StateLost):
+    """A delegated fit cannot hand its state back, and so cannot write checkpoints."""
 
 
 @dataclass
@@ -67,11 +72,10 @@ class Segment:
     strategy: ParallelStrategy
     row_checksum: np.ndarray
     checkpoint_due: float  # the iterations after which the next checkpoint is due
-    last_startup: float  # the seconds that the segment before spent on anything but training
+    is_first: bool  # The first checkpoint is written on time, whatever it costs.
     most_state_bytes: int
     progress: list[Progress] = field(default_factory=list)
     traffic: Traffic = field(default_factory=Traffic)
-    training_seconds: float = 0.0
     state: Message | None = None  # the learner's, if the segment paused
     loss: StateLost | None = None
 
@@ -82,31 +86,39 @@ class Segment:
         try:
             for progress in exchange.run(self.learner, self.strategy):
                 if not self.progress:
-                    startup = max(time.monotonic() - started, self.last_startup)
-                    started = time.monotonic()
+                    startup, started = time.monotonic() - started, time.monotonic()
                 self.progress.append(progress)
-                self.training_seconds = time.monotonic() - started
-                if can_pause and self._has_lasted(startup) and progress.done < progress.total:
-                    state = self.learner.state(exchange)
-                    if can_pause := size_of(state) <= self.most_state_bytes:
-                        self.state = state
+                has_lasted = time.monotonic() - started > self._least_seconds(startup)
+                if can_pause and has_lasted and progress.done < progress.total:
+                    can_pause = self._keep_state(self.learner.state(exchange))
+                    if can_pause:
                         return
-                    del state
         except StateLost as loss:
             self.loss = loss
         finally:
             self.traffic = exchange.traffic()
 
-    def _has_lasted(self, startup: float) -> bool:
+    def _least_seconds(self, startup: float) -> float:
+        startup += _LAUNCH_SECONDS
         if self.progress[-1].done >= self.checkpoint_due:
-            return self.training_seconds > _CHECKPOINT_STARTUPS * self.last_startup
-        return self.training_seconds > max(_SEGMENT_SECONDS, _SEGMENT_STARTUPS * startup)
+            return 0.0 if self.is_first else _CHECKPOINT_STARTUPS * startup
+        return max(_SEGMENT_SECONDS, _SEGMENT_STARTUPS * startup)
+
+    def _keep_state(self, state: Message) -> bool:
+        """Return whether the state can travel. If not, only a fit without checkpoints goes on."""
+        if (size := size_of(state)) <= self.most_state_bytes:
+            self.state = state
+        elif self.checkpoint_due < math.inf:
+            raise StateTooLarge(
+                f"a checkpoint of {size >> 20:,} MB is too large for a task's result"
+            )
+        return self.state is not None
 
 
 class Delegate(ABC):
     """Has a worker run a segment, over a transport of that worker's own."""
 
-    most_result_bytes: int
+    most_state_bytes: int
 
     @abstractmethod
     def run(self, segment: Segment) -> Segment:
@@ -149,7 +161,7 @@ class _Loop:
     row_checksum: np.ndarray
     checkpoints: Checkpoints | None
     traffic: Traffic
-    last_startup: float = 0.0
+    segments: int = 0
 
     def run(self, failover: FailoverPolicy) -> None:
         loss, furthest, reported = None, 0, None
@@ -188,12 +200,10 @@ class _Loop:
         self._pause(paused)
 
     def _through(self, delegate: Delegate) -> Iterator[_Iteration]:
-        started, due = time.monotonic(), self.checkpoints.due if self.checkpoints else math.inf
+        due = self.checkpoints.due if self.checkpoints else math.inf
         work = self.learner, self.strategy, self.row_checksum
-        segment = delegate.run(
-            Segment(*work, due, self.last_startup, delegate.most_result_bytes // 3)
-        )
-        self.last_startup = time.monotonic() - started - segment.training_seconds
+        segment = delegate.run(Segment(*work, due, not self.segments, delegate.most_state_bytes))
+        self.segments += 1
         vars(self.learner).update(vars(segment.learner))  # Our caller holds this object.
         self.traffic.add(segment.traffic)
         for progress in segment.progress:

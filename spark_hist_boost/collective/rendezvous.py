@@ -3,7 +3,7 @@
 It has to outlive the short task that starts it, since the workers learn its address from that
 task's result. Once all workers have joined, it passes one line from the first to the others, which
 tells them where to go on. It ends when it has answered every worker, or when none has called
-for a long time.
+within its `lifetime`.
 """
 
 import os
@@ -26,6 +26,11 @@ from spark_hist_boost.collective.tracker import (
 )
 
 _LINE, _JOINED = "line", "joined"
+
+
+def lifetime(settings: NetworkSettings) -> float:
+    """Return the seconds for which the process waits for its first call."""
+    return 4 * settings.next_join_seconds
 
 
 def start(settings: NetworkSettings, workers: int, credentials: Credentials) -> TrackerAddress:
@@ -67,7 +72,7 @@ def _serve(tracker: Tracker, settings: NetworkSettings) -> None:
                 reply.update({} if reply else message)
                 channel.send(reply)
 
-    if not tracker.admit(joined, settings.first_join_seconds, settings.next_join_seconds):
+    if not tracker.admit(joined, lifetime(settings), settings.next_join_seconds):
         reply[_JOINED] = np.array(len(joined))
     if joined:  # A task that starts too late is told so, or it would suspect a firewall.
         tracker.admit(joined, settings.timeout, settings.timeout, answer)

@@ -17,6 +17,7 @@ from functools import partial
 from pyspark.sql import DataFrame
 
 from spark_hist_boost.collective import rendezvous
+from spark_hist_boost.collective.channel import NOTICE_SECONDS
 from spark_hist_boost.collective.loop import Delegate, Segment
 from spark_hist_boost.collective.resident import (
     DriverUnreachable,
@@ -28,6 +29,7 @@ from spark_hist_boost.collective.roles import ParallelStrategy, StateLost, TooFe
 from spark_hist_boost.collective.tls import Credentials
 from spark_hist_boost.collective.tracker import NetworkSettings, Tracker, TrackerAddress
 from spark_hist_boost.errors import FitError, InputError
+from spark_hist_boost.progress import logger
 from spark_hist_boost.spark.background import BackgroundJob
 from spark_hist_boost.spark.dataset import CELL, Batches
 from spark_hist_boost.spark.growth import Growth
@@ -47,25 +49,33 @@ class SparkDelegate(Delegate):
         self._source, self._runner, self._growth = source, source.chunks.runner, growth
         self._jobs = ExitStack()
         self._jobs.callback(growth.close)
-        self.most_result_bytes = self._runner.settings.max_result_bytes
+        self.most_state_bytes = self._runner.settings.max_result_bytes // 2
 
     def run(self, segment: Segment) -> Segment:
         settings, workers = self._runner.settings, self._source.chunks.partitions
         credentials, meeting = Credentials.new(encrypted=settings.encrypts_network), None
         if workers > 1:
             start = partial(_start_rendezvous, settings, workers, credentials)
-            (meeting,) = self._launch(self._runner.spark.range(0, 1, 1, 1), start).results()
+            job = self._launch(self._runner.spark.range(0, 1, 1, 1), start)
+            if not job.ends_within(settings.first_join_seconds):
+                raise TooFewTasks(0, workers)
+            (meeting,) = job.results()
             if isinstance(meeting, StateLost):
                 raise meeting
         run_task = self._source.runner_of_task(segment.strategy)
         task = _SegmentTask(segment, run_task, settings, workers, credentials, meeting)
+        expiry = time.monotonic() + rendezvous.lifetime(settings)
         job = self._launch(self._source.chunks.frame.select(CELL), task.run)
         if not job.ends_within(_HEAD_START_SECONDS):
             self._growth.ask_for_executors()
+        if not job.ends_within(NOTICE_SECONDS - 1):
+            logger.info("Waiting for the workers' next report")
         results = [*job.results(), StateLost("a worker was lost")]
         first = next(found for kind in _PRECEDENCE for found in results if isinstance(found, kind))
         if isinstance(first, Segment):
             return first
+        if isinstance(first, PeersUnreachable) and time.monotonic() > expiry:
+            raise StateLost("the tasks waited too long for their slots")
         raise first
 
     def close(self) -> None:

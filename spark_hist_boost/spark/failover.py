@@ -12,9 +12,9 @@ failing, or no task can start, the fit moves to `jobs`. `recovery.py` counts the
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from spark_hist_boost.collective.loop import Delegate
+from spark_hist_boost.collective.loop import Delegate, StateTooLarge
 from spark_hist_boost.collective.resident import DriverUnreachable, PeersUnreachable
 from spark_hist_boost.collective.roles import Paused, StateLost, TooFewTasks, Transport
 from spark_hist_boost.progress import logger
@@ -47,7 +47,9 @@ class SparkFailover:
     _can_link: bool = True
     _busy_slots: int = 0  # those that other jobs were found to hold
     _busy_until: float = 0.0  # when to try them again
-    _repartitioned: SparkDataset | None = None
+    _has_trained: bool = False
+    # The blocks by their number of partitions. The fits of a param grid share this one dict.
+    _repartitioned: dict[int, SparkDataset] = field(default_factory=dict)
 
     def __call__(self, loss: StateLost | None) -> Transport | Delegate:
         if loss is None:
@@ -73,7 +75,12 @@ class SparkFailover:
                 "Going on with resident, without a port on the driver: %s. %s", loss, remedy
             )
             return
-        if isinstance(loss, PeersUnreachable):
+        self._has_trained |= (
+            loss.after_progress
+        )  # If so, it is a host that failed, not the network.
+        if isinstance(loss, StateTooLarge):
+            self.transport = "jobs"
+        elif isinstance(loss, PeersUnreachable) and not self._has_trained:
             self._can_link = False
             self.transport = "jobs" if self._delegates else self.transport
         else:
@@ -106,10 +113,10 @@ class SparkFailover:
             return blocks
         if not self._delegates:
             return blocks.hash_partition(as_it_is, self.workers)
-        if self._repartitioned is not None and self._repartitioned.partitions != self.workers:
-            self._repartitioned.unpersist()
-            self._repartitioned = None
-        if self._repartitioned is None:
-            self._repartitioned = blocks.hash_partition(as_it_is, self.workers)
-            self.runner.run(self._repartitioned.materialize, is_loss)
-        return self._repartitioned
+        if (cached := self._repartitioned.get(self.workers)) is None:
+            for outdated in list(self._repartitioned.values()):
+                outdated.unpersist()
+            self._repartitioned.clear()
+            cached = blocks.hash_partition(as_it_is, self.workers)
+            self._repartitioned[self.workers] = self.runner.run(cached.materialize, is_loss)
+        return cached

@@ -1,14 +1,15 @@
-"""A thread that watches Spark during a fit in a classic session, and says what the fit waits for.
+"""A thread that watches Spark during a fit, and says what the fit waits for.
 
 A host that drops off the network closes no connection. Spark goes on sending tasks to its executor,
-and asking it for blocks, until `spark.network.timeout` has passed. So the monitor asks each
-executor a trivial question every few seconds, and has Spark drop one that stays silent for our own
-timeout. It makes the same two calls as Spark's `HeartbeatReceiver`; there is no public API.
+and asking it for blocks, until `spark.network.timeout` has passed. So in a classic session
+the monitor asks each executor a trivial question every few seconds, and has Spark drop one that
+stays silent for our own timeout. It makes the same two calls as Spark's `HeartbeatReceiver`, since
+there is no public API.
 """
 
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ from pyspark.sql import SparkSession
 from spark_hist_boost.collective.channel import NOTICE_SECONDS, POLL_SECONDS
 from spark_hist_boost.progress import logger
 from spark_hist_boost.spark.failures import SPARK_ERRORS
-from spark_hist_boost.spark.settings import ClusterSettings, task_slots
+from spark_hist_boost.spark.settings import ClusterSettings
 
 # Waits are counted in polls, so that a pause of the driver itself counts as one.
 _POLL_SECONDS = 2.0
@@ -40,18 +41,70 @@ class _Ping:
     polls: int = 0
 
 
-class Monitor:
+class Monitor(ExitStack):
     """Runs from its creation until `close`. `awaited` is the tag of the fit's latest job."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.awaited, self._idle_polls = "", 0
+        stopped = threading.Event()
+        thread = threading.Thread(target=self._run, args=[stopped], daemon=True)
+        thread.start()
+        self.callback(thread.join)
+        self.callback(stopped.set)
+
+    def _running_tasks(self) -> int | None:
+        raise NotImplementedError
+
+    def _poll_executors(self) -> None:
+        """Only a classic session can."""
+
+    def _run(self, stopped: threading.Event) -> None:
+        while not stopped.wait(_POLL_SECONDS):
+            for poll in (self._poll_queue, self._poll_executors):
+                try:
+                    poll()
+                except (AttributeError, TypeError, *SPARK_ERRORS):
+                    # Spark has stopped, or its vendor has changed these calls.
+                    logger.debug("The monitor could not ask Spark:", exc_info=True)
+
+    def _poll_queue(self) -> None:
+        self._idle_polls = self._idle_polls + 1 if self._running_tasks() == 0 else 0
+        if self._idle_polls == _NOTICE_POLLS:
+            logger.warning("Waiting for Spark to give the fit a task slot: none is free")
+
+
+class ConnectMonitor(Monitor):
+    """Learns of tasks from the progress that the server sends with the session's queries."""
+
+    def __init__(self, spark: SparkSession) -> None:
+        self._spark = spark
+        self._in_flight: int | None = None
+        super().__init__()
+        note: Any = self._note
+        with suppress(*SPARK_ERRORS):
+            spark.registerProgressHandler(note)
+            self.callback(spark.removeProgressHandler, note)
+
+    def _note(self, *, inflight_tasks: int, done: bool, **_: object) -> None:
+        with suppress(*SPARK_ERRORS):  # It is called on the query's thread, which has its tags.
+            if self.awaited in self._spark.getTags():
+                self._in_flight = None if done else inflight_tasks
+
+    def _running_tasks(self) -> int | None:
+        return self._in_flight
+
+
+class ClassicMonitor(Monitor):
+    """Asks the JVM about the fit's tasks, and about the executors."""
 
     def __init__(self, spark: SparkSession, settings: ClusterSettings) -> None:
         context: Any = spark.sparkContext
         self._spark, self._jvm, self._context = spark, context._jvm, context._jsc.sc()
         self._timeout, self._is_local = max(settings.timeout, NOTICE_SECONDS), settings.is_local
-        self.awaited, self._idle_polls = "", 0
         self._pings: dict[str, _Ping] = {}  # by executor
-        self._lock, self._stopped = threading.Lock(), threading.Event()
-        self._thread = threading.Thread(target=self._run, daemon=True)
-        self._thread.start()
+        self._lock = threading.Lock()
+        super().__init__()
 
     def await_executors(self) -> None:
         """Wait until every executor has answered or has been dropped, as it must after a loss."""
@@ -63,25 +116,8 @@ class Monitor:
                         break
                     time.sleep(POLL_SECONDS)
 
-    def close(self) -> None:
-        self._stopped.set()
-        self._thread.join()
-
-    def _run(self) -> None:
-        while not self._stopped.wait(_POLL_SECONDS):
-            for poll in (self._poll_queue, self._poll_executors):
-                try:
-                    poll()
-                except SPARK_ERRORS:  # Spark has stopped, or its vendor has changed these calls.
-                    logger.debug("The monitor could not ask Spark:", exc_info=True)
-
-    def _poll_queue(self) -> None:
-        is_idle = running_tasks(self._spark, self.awaited) == 0
-        self._idle_polls = self._idle_polls + 1 if is_idle else 0
-        if self._idle_polls == _NOTICE_POLLS:
-            slots = task_slots(self._spark)
-            cause = f"all {slots} are busy" if slots else "there is no executor"
-            logger.warning("Waiting for Spark to give the fit a task slot: %s", cause)
+    def _running_tasks(self) -> int | None:
+        return running_tasks(self._spark, self.awaited)
 
     def _poll_executors(self) -> None:
         for executor, ping in self._ping_executors().items():

@@ -15,7 +15,7 @@ import time
 import uuid
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from types import SimpleNamespace
@@ -30,9 +30,9 @@ from spark_hist_boost.errors import InputError
 from spark_hist_boost.progress import latest, logger
 from spark_hist_boost.spark.compat import VERSION, is_connect, is_stopped, to_arrow
 from spark_hist_boost.spark.failures import SPARK_ERRORS, cause_of
-from spark_hist_boost.spark.monitor import Monitor
+from spark_hist_boost.spark.monitor import ClassicMonitor, ConnectMonitor, Monitor
 from spark_hist_boost.spark.recovery import DeadlineMissed, Retries, deadline
-from spark_hist_boost.spark.refusals import try_persist
+from spark_hist_boost.spark.refusals import read_conf, try_persist
 from spark_hist_boost.spark.settings import ClusterSettings, task_slots
 from spark_hist_boost.spark.tasks import Task, guarded, shorten_collections, this_task
 
@@ -47,6 +47,8 @@ _PARTITIONS_PER_SLOT = 4  # a guess, since a Connect client cannot ask before th
 
 class JobRunner(ExitStack):
     """Runs one fit's jobs. Closing it releases all that was registered with `on_exit`."""
+
+    _monitor: Monitor
 
     def __init__(self, spark: SparkSession, settings: ClusterSettings, merge_depth: int) -> None:
         super().__init__()
@@ -131,6 +133,7 @@ class JobRunner(ExitStack):
 
     def awaits(self, tag: str) -> None:
         """Note that the fit now waits for the jobs with this tag."""
+        self._monitor.awaited = tag
 
     def await_executors(self) -> None:
         """Wait until Spark knows which executors there are, so that `slots` is up to date."""
@@ -159,13 +162,12 @@ class JobRunner(ExitStack):
 class ClassicRunner(JobRunner):
     """The runner for a session that has its own SparkContext."""
 
+    _monitor: ClassicMonitor
+
     def __init__(self, spark: SparkSession, merge_depth: int) -> None:
         super().__init__(spark, ClusterSettings.of(spark), merge_depth)
         self._context = spark.sparkContext
-        self._monitor = self.enter_context(closing(Monitor(spark, self.settings)))
-
-    def awaits(self, tag: str) -> None:
-        self._monitor.awaited = tag
+        self._monitor = self.enter_context(ClassicMonitor(spark, self.settings))
 
     def await_executors(self) -> None:
         self._monitor.await_executors()
@@ -212,9 +214,11 @@ class ConnectRunner(JobRunner):
         if VERSION < (4, 0):
             raise InputError("Spark Connect needs PySpark 4. Upgrade, or use a classic session.")
         super().__init__(spark, ClusterSettings.of_connect(spark), merge_depth)
+        self._monitor = self.enter_context(ConnectMonitor(spark))
 
     def slots(self) -> int:
-        return self._default_parallelism  # It is the nearest thing that a client can learn.
+        # The default parallelism counts cores, and is the nearest thing that a client can learn.
+        return self._default_parallelism // int(read_conf(self.spark, "spark.task.cpus", "1"))
 
     def await_executors(self) -> None:
         vars(self).pop("_default_parallelism", None)

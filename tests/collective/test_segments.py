@@ -12,15 +12,16 @@ from spark_hist_boost.collective import loop
 from spark_hist_boost.collective.checkpoints import FILE_NAMES, Checkpoints
 from spark_hist_boost.collective.local import LocalTransport
 from spark_hist_boost.collective.roles import StateLost
+from spark_hist_boost.trees.train.settings import TreeSettings
 from tests.linear.local import fit_linear, linear_sample
-from tests.local import fit, sample
+from tests.local import chunked, fit, prepare, sample
 from tests.trees.variants import fit_variant
 
 
 class Copying(loop.Delegate):
     """Runs a copy of each segment, as a task does."""
 
-    most_result_bytes = 1 << 30
+    most_state_bytes = 1 << 30
 
     def __init__(self, blocks, opened, transport=LocalTransport):
         self._open = partial(transport, blocks)
@@ -49,7 +50,9 @@ class Pausing(LocalTransport):
 
 @pytest.fixture
 def short_segments(monkeypatch):
-    monkeypatch.setattr(loop.Segment, "_has_lasted", lambda segment, _: len(segment.progress) > 1)
+    monkeypatch.setattr(
+        loop.Segment, "_least_seconds", lambda own, _: 0 if own.progress[1:] else 99
+    )
 
 
 @pytest.mark.usefixtures("short_segments")
@@ -79,9 +82,21 @@ def test_logistic_regression(kind, solver):
 
 @pytest.mark.usefixtures("short_segments")
 def test_a_state_that_is_too_large_to_return_is_not(monkeypatch):
-    monkeypatch.setattr(Copying, "most_result_bytes", 0)
+    monkeypatch.setattr(Copying, "most_state_bytes", 0)
     fit(*sample(200), max_iter=5, transport=partial(Copying, opened=(opened := [])))
     assert len(opened) == 1
+
+
+def test_checkpoints_that_cannot_come_back_are_not_left_out_in_silence(tmp_path, monkeypatch):
+    def failover(loss):
+        losses.append(type(loss))
+        return LocalTransport(blocks) if loss else Copying(blocks, [])
+
+    monkeypatch.setattr(Copying, "most_state_bytes", 0)
+    learner, blocks, _ = prepare(chunked(*sample(200)), TreeSettings(max_iter=5))
+    losses = []
+    learner.train(failover, Checkpoints([tmp_path / name for name in FILE_NAMES], 2, {}))
+    assert losses == [type(None), loop.StateTooLarge]
 
 
 def test_a_segment_keeps_what_it_learned_before_a_loss():

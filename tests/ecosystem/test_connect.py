@@ -1,5 +1,10 @@
 import json
+import logging.handlers
+import os
+import signal
 import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from pyspark.ml import Pipeline, PipelineModel
@@ -12,9 +17,12 @@ from spark_hist_boost import (
     HistBoostEvaluator,
     InputError,
 )
+from spark_hist_boost.progress import logger
+from spark_hist_boost.spark import monitor
 from tests.ecosystem.serverless import as_a_restricted_client
 from tests.frames import same_trees
 from tests.processes import run_apart
+from tests.spark.faults import as_phase_begins, eventually
 
 pytestmark = pytest.mark.slow
 
@@ -42,6 +50,30 @@ def over_connect(folder):
     run_apart(as_a_restricted_client, port)
 
 
+def interrupt_and_queue(spark, rows):
+    """A fit says that it waits while another holds the slots, and Ctrl-C frees those."""
+    logger.addHandler(heard := logging.handlers.BufferingHandler(1000))
+    monitor._POLL_SECONDS = 0.5
+
+    def has_waited():
+        return any("none is free" in record.getMessage() for record in heard.buffer)
+
+    def queue_then_interrupt():
+        time.sleep(3)
+        waiting = threads.submit(HistBoostClassifier(**PARAMS).fit, rows)
+        eventually(has_waited)
+        os.kill(os.getpid(), signal.SIGINT)
+        return waiting
+
+    endless = HistBoostClassifier(**PARAMS, execution="resident", numWorkers=2).setMaxIter(10**6)
+    with ThreadPoolExecutor() as threads:
+        training = as_phase_begins("training", lambda: threads.submit(queue_then_interrupt))
+        with pytest.raises(KeyboardInterrupt), training as acted:
+            endless.fit(rows)
+        assert acted[0].result().result(60)
+    assert has_waited()
+
+
 def as_a_client(folder, port):
     spark = SparkSession.builder.remote(f"sc://127.0.0.1:{port}").getOrCreate()
     rows, expected = rows_on(spark), HistBoostClassificationModel.load(f"{folder}/classic")
@@ -56,6 +88,7 @@ def as_a_client(folder, port):
         ).fit(rows)
         assert same_trees(model, expected)
         assert model.summary.transports == [params.get("execution", "driver")]
+    interrupt_and_queue(spark, rows)
     model.save(f"{folder}/connect")
     model.write().overwrite().save(f"{folder}/connect")
     with pytest.raises(InputError, match="not just a saved model"):

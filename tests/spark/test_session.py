@@ -34,7 +34,7 @@ def test_a_job_that_finds_every_slot_busy_says_so(spark, monkeypatch, caplog):
         try:
             assert eventually(spark.sparkContext.statusTracker().getActiveStageIds)
             waiting = threads.submit(runner.run, spark.range(3).collect)
-            assert eventually(lambda: "a task slot: all 2 are busy" in caplog.text)
+            assert eventually(lambda: "a task slot: none is free" in caplog.text)
         finally:
             hog.stop()
         assert len(waiting.result()) == 3
