@@ -7,6 +7,7 @@ intrinsics give kernels the few machine instructions that Numba has no words for
 
 import fcntl
 import os
+import sys
 import tempfile
 import time
 import zlib
@@ -23,10 +24,9 @@ from llvmlite import ir
 from llvmlite.binding import Linkage
 from numba import types
 from numba.core import cgutils
-from numba.core.caching import FunctionCache
+from numba.core.caching import CompileResultCacheImpl, FunctionCache, UserProvidedCacheLocator
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
-from numba.core.compiler_lock import global_compiler_lock
 from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
@@ -68,7 +68,9 @@ def cache_folder() -> Path:
     # Executors often have no home folder, and a read-only site-packages.
     parent = Path(os.environ.get("NUMBA_CACHE_DIR") or tempfile.gettempdir())
     checksum = zlib.crc32(_sources(files("spark_hist_boost")))
-    return private_folder(parent / f"spark-hist-boost-{os.getuid()}-{checksum:08x}")
+    folder = private_folder(parent / f"spark-hist-boost-{os.getuid()}-{checksum:08x}")
+    # Environments share the folder, and Numba's versions would overwrite each other's files.
+    return private_folder(folder / f"{sys.implementation.cache_tag}-numba-{numba.__version__}")
 
 
 def _sources(entry: Traversable) -> bytes:
@@ -91,19 +93,42 @@ def is_being_compiled(function: Callable) -> bool:
     return False
 
 
+class _ModuleLocator(UserProvidedCacheLocator):
+    """Files a function under its module's name, where Numba would use the path of its source.
+
+    That path is new for each application that ships an environment, and may lead into an archive.
+    """
+
+    def __init__(self, function: Callable, file: str) -> None:
+        super().__init__(function, file)
+        self._module = function.__module__
+
+    @classmethod
+    def from_function(cls, function: Callable, file: str) -> "_ModuleLocator":
+        return cls(function, file)
+
+    def get_cache_path(self) -> str:
+        return str(cache_folder() / self._module)
+
+    def get_source_stamp(self) -> Any:
+        is_in_checksum = self._module.startswith("spark_hist_boost.")
+        return None if is_in_checksum else super().get_source_stamp()
+
+
+class _CacheByModule(CompileResultCacheImpl):
+    _locator_classes = (_ModuleLocator,)
+
+
 class HostCache(FunctionCache):
     """Numba's cache on disk. One process of a host compiles a function, and the others wait for it.
 
     A cache that cannot be written, as on a full disk, only costs time.
     """
 
+    _impl_class = _CacheByModule
+
     def __init__(self, function: Callable) -> None:
-        with global_compiler_lock:
-            users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(cache_folder())
-            try:
-                super().__init__(function)
-            finally:
-                numba.config.CACHE_DIR = users_folder
+        super().__init__(function)
         self._lock_path = _lock_path(function)
         self._held = ExitStack()
 

@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -13,7 +14,7 @@ from spark_hist_boost.compiled import helper
 from spark_hist_boost.steps import AGAIN, GO_ON, STOP, Loop, bind
 from spark_hist_boost.trees.train.precompile import precompile
 from tests.local import fit, sample
-from tests.processes import run_apart
+from tests.processes import run, run_apart
 from tests.spark.faults import eventually
 
 
@@ -65,6 +66,24 @@ def test_one_process_of_a_host_compiles_and_the_others_load(tmp_path, monkeypatc
         subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) for _ in range(3)
     ]
     assert sorted(process.communicate()[0] for process in started) == [b"3 0\n", b"3 0\n", b"3 1\n"]
+
+
+def test_a_copy_or_an_archive_of_the_package_has_the_same_cache(tmp_path):
+    copy = tmp_path / "copy"
+    shutil.copytree(
+        spark_hist_boost.__path__[0], copy / "spark_hist_boost", copy_function=shutil.copy
+    )
+    wheel = Path(shutil.make_archive(str(copy), "zip", copy)).rename(tmp_path / "package.whl")
+    code = (
+        "import numpy as np; from spark_hist_boost.losses import exact;"
+        "from spark_hist_boost.steps import STOP, Loop, _entries;"
+        "exact.ExactSum().add(np.ones(3)); Loop([lambda: STOP]).run(); (step,) = _entries.values();"
+        "print(exact.__file__, len(exact._accumulate.stats.cache_hits), step.cache_hits)"
+    )
+    for place, hits in ((wheel, 0), (copy, 1)):
+        variables = {"NUMBA_CACHE_DIR": tmp_path, "PYTHONPATH": place}
+        printed = run(sys.executable, "-c", code, cwd=tmp_path, **variables)
+        assert printed == f"{place}/spark_hist_boost/losses/exact.py {hits} {hits}\n"
 
 
 def test_a_change_to_any_source_file_takes_a_new_cache(tmp_path):
