@@ -108,7 +108,9 @@ def dry_run(spark: SparkSession, options: TrainOptions) -> None:
         config = _resolved_config(spark, data.options, make_estimator(data))
         if CONFIG in names:
             (scratch / CONFIG).write_text(config)
-    say(f"Dry run: nothing was trained. To train, pass --config {folder / CONFIG}")
+    file = folder / CONFIG
+    how = f"pass --config {file}" if file.local else f"download {file}, and pass it as --config"
+    say(f"Dry run: nothing was trained. To train, {how}")
 
 
 def make_estimator(data: PreparedData) -> Any:

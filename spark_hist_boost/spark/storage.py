@@ -3,6 +3,9 @@
 A `HadoopPath` reaches files through the driver's JVM, and a `RemotePath` through Connect's jobs.
 Hadoop knows nothing of symbolic links on the local disk, so those are left to Python, which runs on
 the same machine as the driver's JVM.
+
+A store may be an object store. So nothing here appends or renames onto an existing path, a rename
+may fail half-way, and a folder may vanish with its last file.
 """
 
 import json
@@ -11,20 +14,25 @@ import re
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import wraps
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 from urllib.parse import unquote
 
 from pyspark.sql import SparkSession
 
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.spark.compat import is_connect
-from spark_hist_boost.spark.failures import SPARK_ERRORS, blaming_input, cause_of
+from spark_hist_boost.spark.failures import SPARK_ERRORS, cause_of
+
+Result = TypeVar("Result")
 
 _PIECE_BYTES = 1 << 24
 _PIECES = "start long, piece binary"
 _ABSENT_OR_TORN = re.compile("PATH_NOT_FOUND|CANNOT_READ_FILE_FOOTER|not a Parquet file")
 _WILDCARD = re.compile(r"[*?\[\]{}\\]")
+_BARE_BUCKET = re.compile(r"[^:/]+://[^/]+")
+_CHECKSUM = re.compile(r"\..*\.crc")
 _URI = re.compile(r"(?s)([^:/]+):(?://([^/]*?)(?::\d+)?(?=/|$))?(.*)")
 # What Spark's writers leave in the folder of a stage, ours or MLlib's, at any depth.
 _STAGE_ENTRY = re.compile(
@@ -33,15 +41,36 @@ _STAGE_ENTRY = re.compile(
 )
 
 
+class StorageError(OSError):
+    """A file system refused or failed a call."""
+
+
+def _file_call(method: Callable[..., Result]) -> Callable[..., Result]:
+    """Make a path's method raise a one-line StorageError in place of Spark's errors."""
+
+    @wraps(method)
+    def call(path: object, *arguments: Any) -> Result:
+        try:
+            return method(path, *arguments)
+        except SPARK_ERRORS as error:
+            raise StorageError(f"cannot use {path}: {cause_of(error)}") from None
+
+    return call
+
+
 class HadoopPath:
     """A path on any of Spark's file systems, with methods like those of `pathlib.Path`."""
 
     def __init__(self, spark: SparkSession, path: str) -> None:
         jvm: Any = spark._jvm
         self._spark = spark
-        with blaming_input(f"cannot use the path {path}"):
+        if _BARE_BUCKET.fullmatch(path):  # Hadoop would take it for a home folder in the bucket.
+            path += "/"
+        try:
             self._path = jvm.org.apache.hadoop.fs.Path(path)
             self._files = self._path.getFileSystem(spark._jsc.hadoopConfiguration())
+        except SPARK_ERRORS as error:  # Its connector or its credentials may be missing.
+            raise InputError(f"cannot use the path {path}: {cause_of(error)}") from None
 
     def __str__(self) -> str:
         return self._path.toString() or "."  # Hadoop's name for the working folder is empty.
@@ -67,15 +96,18 @@ class HadoopPath:
         uri = self._files.makeQualified(self._path).toUri()
         return Path(uri.getPath()) if uri.getScheme() == "file" else None
 
+    @_file_call
     def exists(self) -> bool:
         return self._files.exists(self._path)
 
     def is_link(self) -> bool:
         return (local := self.local) is not None and local.is_symlink()
 
+    @_file_call
     def is_folder(self) -> bool:
         return self._files.isDirectory(self._path)
 
+    @_file_call
     def child_names(self) -> list[str]:
         return [status.getPath().getName() for status in self._files.listStatus(self._path)]
 
@@ -85,15 +117,7 @@ class HadoopPath:
         The path of a folder ends in a slash. Links are not followed, and Hadoop's checksum files
         are left out.
         """
-        if local := self.local:
-            children = [
-                (path.name, path.is_dir() and not path.is_symlink(), path.lstat().st_size)
-                for path in sorted(local.iterdir())
-                if not path.match(".*.crc")
-            ]
-        else:
-            listed = self._files.listStatus(self._path)
-            children = [(s.getPath().getName(), s.isDirectory(), s.getLen()) for s in listed]
+        children = [child for child in self._children() if not _CHECKSUM.fullmatch(child[0])]
         for name, is_folder, size in children:
             yield (f"{name}/", 0) if is_folder else (name, size)
         for name, is_folder, _ in children:
@@ -123,52 +147,70 @@ class HadoopPath:
                     return True
         return False
 
+    @_file_call
     def digest(self) -> str:
         """Return the SHA-256 of a file, which the JVM reads without handing it to Python."""
         jvm: Any = self._spark._jvm
-        with _as_os_error(), closing(self._unchecked().open(self._path)) as stream:
+        with closing(self._unchecked().open(self._path)) as stream:
             return jvm.org.apache.commons.codec.digest.DigestUtils.sha256Hex(stream)
 
+    @_file_call
     def make_folder(self) -> None:
         if not self._files.mkdirs(self._path):
-            raise InputError(f"cannot write in {self.parent}")
+            raise StorageError(f"cannot make {self}")
 
+    @_file_call
     def read_bytes(self) -> bytes:
-        with _as_os_error():
-            if not self.exists():
-                raise FileNotFoundError(str(self))
-            with closing(self._unchecked().open(self._path)) as stream:
-                return b"".join(iter(lambda: bytes(stream.readNBytes(_PIECE_BYTES)), b""))
+        if not self.exists():
+            raise FileNotFoundError(str(self))
+        with closing(self._unchecked().open(self._path)) as stream:
+            return b"".join(iter(lambda: bytes(stream.readNBytes(_PIECE_BYTES)), b""))
 
+    @_file_call
     def head(self, size: int) -> bytes:
         """Return the first bytes, decompressed as Spark would."""
         jvm: Any = self._spark._jvm
         codecs = jvm.org.apache.hadoop.io.compress.CompressionCodecFactory(self._files.getConf())
         codec = codecs.getCodec(self._path)
-        with _as_os_error(), closing(self._files.open(self._path)) as stream:
+        with closing(self._files.open(self._path)) as stream:
             return bytes((codec.createInputStream(stream) if codec else stream).readNBytes(size))
 
+    @_file_call
     def write_bytes(self, content: bytes) -> None:
-        with _as_os_error(), closing(self._unchecked().create(self._path)) as stream:
+        with closing(self._unchecked().create(self._path)) as stream:
             for start in range(0, len(content), _PIECE_BYTES):
                 stream.write(content[start : start + _PIECE_BYTES])
 
     def write_text(self, text: str) -> None:
         self.write_bytes(text.encode())
 
+    @_file_call
     def rename(self, target: Self) -> None:
-        if not self._files.rename(self._path, target._path):
-            raise OSError(f"cannot rename {self} to {target}")
+        """Move to a path that is free. Stores differ in what they do with one that is taken."""
+        if target.exists() or not self._files.rename(self._path, target._path):
+            raise StorageError(f"cannot rename {self} to {target}")
 
+    @_file_call
     def unlink(self) -> None:
         """Delete the path with all that it holds. It may be absent."""
-        with _as_os_error():
-            self._files.delete(self._path, True)
+        self._files.delete(self._path, True)
+
+    @_file_call
+    def _children(self) -> list[tuple[str, bool, int]]:
+        """Return the name of each child, whether it is a folder, and its size."""
+        if local := self.local:
+            return [
+                (path.name, path.is_dir() and not path.is_symlink(), path.lstat().st_size)
+                for path in sorted(local.iterdir())
+            ]
+        listed = self._files.listStatus(self._path)
+        return [(s.getPath().getName(), s.isDirectory(), s.getLen()) for s in listed]
 
     def _unchecked(self) -> Any:
-        """Return the file system without local checksums, which make edited files unreadable."""
-        is_local = self._files.getClass().getSimpleName().endswith("LocalFileSystem")
-        return self._files.getRaw() if is_local else self._files
+        """Return the file system without checksum files, which make edited files unreadable."""
+        jvm: Any = self._spark._jvm
+        checked = jvm.org.apache.hadoop.fs.ChecksumFileSystem._java_lang_class
+        return self._files.getRawFileSystem() if checked.isInstance(self._files) else self._files
 
 
 class RemotePath:
@@ -204,17 +246,17 @@ class RemotePath:
             raise kind(cause_of(error)) from None
         return b"".join(pieces.sort_by("start")["piece"].to_pylist())
 
+    @_file_call
     def write_bytes(self, content: bytes) -> None:
         starts = range(0, len(content), _PIECE_BYTES)
         pieces = [(start, content[start : start + _PIECE_BYTES]) for start in starts]
-        with _as_os_error():
-            self._spark.createDataFrame(pieces, _PIECES).write.parquet(self._path, "overwrite")
+        self._spark.createDataFrame(pieces, _PIECES).write.parquet(self._path, "overwrite")
 
+    @_file_call
     def unlink(self) -> None:
         from pyspark.ml.connect.readwrite import RemoteMLWriter
 
-        with _as_os_error():
-            RemoteMLWriter.handleOverwrite(self._path, True)
+        RemoteMLWriter.handleOverwrite(self._path, True)
 
 
 def path_on(spark: SparkSession, path: str) -> HadoopPath | RemotePath:
@@ -270,37 +312,45 @@ def replacing(
     check()
     folder_is_new = not folder.exists()
     scratch = folder / f"incomplete-{uuid.uuid4().hex[:8]}"
-    with blaming_input(f"cannot write in {folder}"):
+    try:
         scratch.make_folder()
+    except StorageError as error:
+        raise InputError(f"cannot write in {folder}: {error}") from None
     try:
         yield scratch
     except BaseException:
-        scratch.unlink()
-        if folder_is_new and not folder.child_names():
-            folder.unlink()
+        with suppress(StorageError):  # It must not hide the first failure.
+            scratch.unlink()
+            if folder_is_new and not folder.child_names():
+                folder.unlink()
         raise
     check()  # Another run may have finished meanwhile.
     with ExitStack() as undo:  # Should a rename fail, the scratch folder keeps the new results.
         for name in names:
-            moves = [(scratch / name, folder / name)]
-            if (folder / name).exists():
-                moves.insert(0, (folder / name, scratch / f"earlier-{name}"))
-            for source, target in moves:
-                source.rename(target)
-                undo.callback(target.rename, source)
+            new, result, earlier = scratch / name, folder / name, scratch / f"earlier-{name}"
+            if result.exists():
+                undo.callback(_move_back, earlier, result)
+                result.rename(earlier)
+            undo.callback(_move_back, result, new)
+            new.rename(result)
             (folder / f".{name}.crc").unlink()  # A stale checksum would make the file unreadable.
         undo.pop_all()
     scratch.unlink()
 
 
+def _move_back(moved: HadoopPath, origin: HadoopPath) -> None:
+    """Undo a rename, however far it got. An object store copies each file, and then deletes it."""
+    if not moved.exists():
+        return
+    if not origin.exists():
+        moved.rename(origin)
+        return
+    if moved.is_folder():
+        for name in moved.child_names():
+            _move_back(moved / name, origin / name)
+    moved.unlink()
+
+
 def _literal(path: str) -> str:
     """Escape wildcards, since Spark's readers take every path for a glob."""
     return _WILDCARD.sub(r"\\\g<0>", path)
-
-
-@contextmanager
-def _as_os_error() -> Iterator[None]:
-    try:
-        yield
-    except SPARK_ERRORS as error:
-        raise OSError(cause_of(error)) from None

@@ -1,7 +1,9 @@
+import shutil
+
 import pytest
 
 from spark_hist_boost import HistBoostClassifier, InputError
-from spark_hist_boost.spark.storage import HadoopPath, real_parts, replacing
+from spark_hist_boost.spark.storage import HadoopPath, StorageError, real_parts, replacing
 
 
 def write(spark, folder, text, error=None):
@@ -64,3 +66,78 @@ def test_saving_replaces_a_saved_stage_and_nothing_else(spark, tmp_path):
             with pytest.raises(InputError, match="is not just a saved model"):
                 writer.save(tmp_path / name)
     assert sorted(tmp_path.rglob("*")) == before
+
+
+@pytest.fixture
+def hadoop(spark):
+    """Return a function that changes Hadoop's settings until the test ends."""
+    conf, earlier = spark._jsc.hadoopConfiguration(), {}
+
+    def configure(settings):
+        for key, value in settings.items():
+            earlier.setdefault(key, conf.get(key))
+            conf.set(key, value)
+
+    yield configure
+    for key, value in earlier.items():
+        conf.unset(key) if value is None else conf.set(key, value)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "kind"),
+    [
+        ("file", "RawLocalFileSystem"),
+        ("file", "LocalFileSystem"),
+        ("viewfs", "viewfs.ViewFileSystem"),
+    ],
+)
+def test_files_work_alike_on_any_file_system(spark, hadoop, tmp_path, scheme, kind):
+    hadoop({f"fs.{scheme}.impl": f"org.apache.hadoop.fs.{kind}"})
+    hadoop({f"fs.{scheme}.impl.disable.cache": "true"})
+    hadoop({"fs.viewfs.mounttable.store.link./lake": f"file://{tmp_path}"})
+    folder = f"file://{tmp_path}/out" if scheme == "file" else "viewfs://store/lake/out"
+    for text in ("first", "second"):
+        write(spark, folder, text)
+    result = HadoopPath(spark, folder) / "result"
+    assert result._files.getClass().getName().endswith(f".{kind}")
+    assert (result.read_bytes(), result.head(3)) == (b"second", b"sec")
+    assert list(result.parent.entries()) == [("result", 6)]
+    with pytest.raises(StorageError, match=r"^cannot use .*absent: .*FileNotFoundException.*$"):
+        (result.parent / "absent").child_names()
+
+
+def test_a_bucket_without_a_slash_is_its_root(spark, hadoop, tmp_path):
+    hadoop({"fs.viewfs.mounttable.bucket.link./lake": f"file://{tmp_path}"})
+    assert HadoopPath(spark, "viewfs://bucket").child_names() == ["lake"]
+
+
+def test_a_missing_connector_is_named(spark, hadoop):
+    hadoop({"fs.store.impl": "com.example.StoreFileSystem"})
+    with pytest.raises(InputError, match=r"^cannot use the path .*StoreFileSystem not found$"):
+        HadoopPath(spark, "store://bucket/model")
+
+
+@pytest.mark.parametrize("failing", ["earlier-model", "model"])
+def test_a_rename_that_fails_half_way_loses_nothing(spark, tmp_path, monkeypatch, failing):
+    def fill(folder, text):
+        folder.mkdir()
+        for name in "abc":
+            (folder / name).write_text(text)
+
+    def copy_and_fail(source, target):
+        if target.name != failing:
+            return rename(source, target)
+        monkeypatch.undo()
+        target.local.mkdir()
+        shutil.move(source.local / "a", target.local)
+        shutil.copy(source.local / "b", target.local)
+        raise StorageError("the store went away")
+
+    fill(tmp_path / "model", "old")
+    rename = HadoopPath.rename
+    monkeypatch.setattr(HadoopPath, "rename", copy_and_fail)
+    replacement = replacing(HadoopPath(spark, str(tmp_path)), ["model"])
+    with pytest.raises(StorageError, match="went away"), replacement as scratch:
+        fill(scratch.local / "model", "new")
+    assert content(tmp_path / "model") == dict.fromkeys("abc", "old")
+    assert content(scratch.local / "model") == dict.fromkeys("abc", "new")
