@@ -6,6 +6,8 @@ The names below are imported on first use, so that the lower layers load without
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from spark_hist_boost.spark_home import use_spark_home
+
 if TYPE_CHECKING:
     from spark_hist_boost.display import showProgress as showProgress
     from spark_hist_boost.errors import FitError as FitError
@@ -43,6 +45,8 @@ _HOMES = {
     "showProgress": "display",
 }
 __all__ = list(_HOMES)
+
+use_spark_home()
 
 
 def __getattr__(name: str) -> Any:

@@ -14,6 +14,7 @@ import sys
 from importlib import import_module
 
 from spark_hist_boost import __version__
+from spark_hist_boost.spark_home import require_pyspark
 
 _MODULES = {"train": "train", "predict": "predict", "inspect": "inspecting"}
 _QUIET = ["--conf", "spark.ui.showConsoleProgress=false"]  # The jobs show their own progress.
@@ -29,8 +30,8 @@ def main() -> int:
     if name is None:
         print(__doc__, file=sys.stderr)
         return 2
-    if not (os.environ.get("JAVA_HOME") or shutil.which("java")):
-        print("error: Spark needs Java 17 or 21: install it, or set JAVA_HOME", file=sys.stderr)
+    if missing := _missing_software():
+        print(f"error: {missing}", file=sys.stderr)
         return 1
     index = argv.index(name)
     earlier = os.environ.get("PYSPARK_SUBMIT_ARGS", "pyspark-shell")
@@ -38,3 +39,14 @@ def main() -> int:
     os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
     job = import_module(f"spark_hist_boost.cli.{_MODULES[name]}")
     return job.main(argv[index + 1 :], f"spark-hist-boost {name}")
+
+
+def _missing_software() -> str | None:
+    try:
+        require_pyspark()
+    except ImportError as error:
+        return str(error)
+    # A cluster's Spark may set JAVA_HOME itself, in spark-env.sh.
+    if any(map(os.environ.get, ("JAVA_HOME", "SPARK_HOME"))) or shutil.which("java"):
+        return None
+    return "Spark needs Java 17 or 21: install it, or set JAVA_HOME"

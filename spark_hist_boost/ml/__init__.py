@@ -2,3 +2,7 @@
 
 To follow a fit, start at `estimator.BaseEstimator._fit` and go on to `fitting.run_fit`.
 """
+
+from spark_hist_boost.spark_home import require_pyspark
+
+require_pyspark()

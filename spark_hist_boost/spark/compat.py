@@ -8,7 +8,9 @@ import pyspark
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 
-VERSION = tuple(map(int, pyspark.__version__.split(".")[:2]))
+from spark_hist_boost.spark_home import release
+
+VERSION = release(pyspark.__version__)
 _IS_SPARK_3 = VERSION < (4, 0)
 
 
@@ -45,3 +47,8 @@ def is_stopped(spark: SparkSession) -> bool:
     if is_connect(spark):
         return bool(spark.is_stopped)  # type: ignore[attr-defined]
     return spark.sparkContext._jsc is None
+
+
+def active_context() -> Any:
+    """Return this process's SparkContext, or None. A Connect client may lack the very class."""
+    return getattr(getattr(pyspark, "SparkContext", None), "_active_spark_context", None)
