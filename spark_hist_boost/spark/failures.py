@@ -6,7 +6,7 @@ apart: a cancellation, an error of ours, a lost process or file, and bad input.
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from py4j.protocol import Py4JError
 from pyspark.errors import PySparkException
@@ -16,6 +16,7 @@ from spark_hist_boost.collective.roles import StateLost
 from spark_hist_boost.errors import FitError, InputError
 from spark_hist_boost.interrupts import recording_interrupts
 from spark_hist_boost.spark.compat import is_stopped
+from spark_hist_boost.spark.memory_cap import MemoryCap, shows_lack_of_memory
 
 SPARK_ERRORS = (Py4JError, PySparkException)
 
@@ -62,7 +63,7 @@ def as_loss(error: BaseException) -> FitError | StateLost:
 def short_errors(rows: DataFrame) -> Iterator[None]:
     """Turn any failure of Spark during a fit on these rows into a one-line FitError."""
     try:
-        with recording_interrupts():
+        with recording_interrupts(), _blaming_memory_cap(rows):
             yield
     except AttributeError:
         if is_stopped(rows.sparkSession):  # This is how PySpark then fails.
@@ -82,6 +83,19 @@ def blaming_input(context: str) -> Iterator[None]:
             raise
         reason = re.sub(r"^[\w.$]+: +| SQLSTATE.*", "", cause_of(error))
         raise InputError(f"{context}: {reason}") from error
+
+
+@contextmanager
+def _blaming_memory_cap(rows: DataFrame) -> Iterator[None]:
+    """Name the workers' memory cap, if there is one and the failure looks like its doing."""
+    try:
+        yield
+    except (FitError, *SPARK_ERRORS) as error:
+        if shows_lack_of_memory(str(error)):
+            with suppress(*SPARK_ERRORS):  # Some Connect servers refuse to tell their settings.
+                if cap := MemoryCap.of(rows.sparkSession.conf.get):
+                    raise FitError(f"{cap.advice} The failure was: {cause_of(error)}") from None
+        raise
 
 
 def _fatal_error(error: BaseException) -> FitError | None:

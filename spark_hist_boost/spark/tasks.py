@@ -3,12 +3,16 @@
 import gc
 import uuid
 from collections.abc import Callable, Iterator
+from functools import lru_cache
+from pathlib import PurePosixPath
 from types import SimpleNamespace
 from typing import Any
 
 from pyspark import TaskContext, cloudpickle
 
 from spark_hist_boost import __version__
+from spark_hist_boost.spark.compat import active_context
+from spark_hist_boost.spark.memory_cap import FRUGAL_ALLOCATORS, MemoryCap
 
 Task = Callable[[Iterator], Iterator]
 
@@ -18,6 +22,8 @@ _LARGEST_CLOSURE = 1 << 19
 
 def guarded(task: Task, broadcast: Callable[[bytes], Any] | None = None) -> Task:
     """Wrap a task, so that only a worker with this version of the package unpickles it."""
+    if context := active_context():
+        _prepare_workers(context)
     packed, wanted = cloudpickle.dumps(task), __version__
     is_large = len(packed) > _LARGEST_CLOSURE
     carried = broadcast(packed) if broadcast and is_large else SimpleNamespace(value=packed)
@@ -44,6 +50,19 @@ def guarded(task: Task, broadcast: Callable[[bytes], Any] | None = None) -> Task
         yield from loaded(batches)
 
     return run
+
+
+@lru_cache(maxsize=1)
+def _prepare_workers(context: Any) -> None:
+    """Set the variables and the path that this context's later Python workers start with."""
+    setting = context.getConf().get
+    if cap := MemoryCap.of(setting):
+        cap.check()
+        context.environment = FRUGAL_ALLOCATORS | context.environment
+    # Spark sends a wheel of --py-files to the executors, but only YARN puts it on their path.
+    for file in map(PurePosixPath, setting("spark.submit.pyFiles", "").split(",")):
+        if file.match("spark_hist_boost-*.whl"):
+            context._python_includes.append(file.name)
 
 
 def this_task() -> TaskContext:
