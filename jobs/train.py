@@ -4,5 +4,6 @@ import sys
 
 from spark_hist_boost.cli.train import main
 
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+# Databricks takes any SystemExit for a failure, even with the code 0.
+if __name__ == "__main__" and (exit_code := main(sys.argv[1:])):
+    sys.exit(exit_code)

@@ -10,7 +10,9 @@ from pyspark.sql import SparkSession
 
 from spark_hist_boost.display import showProgress
 from spark_hist_boost.errors import FitError, InputError
-from spark_hist_boost.spark.compat import is_connect
+from spark_hist_boost.spark.compat import active_context, is_connect
+from spark_hist_boost.spark.failures import SPARK_ERRORS, cause_of
+from spark_hist_boost.spark.storage import StorageError
 
 _SETTINGS = {
     # Without this, cached rows lie in spark.sql.shuffle.partitions pieces, however few they are.
@@ -26,13 +28,20 @@ _SETTINGS = {
 
 def start_spark(job_name: str) -> SparkSession:
     """Return a session with the jobs' settings, except where the user has configured others."""
-    spark = SparkSession.builder.appName(f"spark_hist_boost {job_name}").getOrCreate()
+    is_borrowed = active_context() is not None  # A platform has started Spark, and may share it.
+    try:
+        spark = SparkSession.builder.appName(f"spark_hist_boost {job_name}").getOrCreate()
+    except SPARK_ERRORS as error:
+        raise FitError(f"Spark did not start: {cause_of(error)}") from None
     if is_connect(spark):
         raise InputError("the jobs need a classic Spark session, not Connect: unset SPARK_REMOTE")
+    setting = spark.sparkContext.getConf().get
     for key, value in _SETTINGS.items():
-        spark.conf.set(key, spark.sparkContext.getConf().get(key, value))
-    # Spark and PySpark log a stack trace for each error that the jobs report in one line.
-    spark.sparkContext.setLogLevel(spark.sparkContext.getConf().get("spark.log.level", "OFF"))
+        spark.conf.set(key, setting(key, value))
+    # Spark and PySpark log a stack trace for each error that the jobs report in one line. In
+    # cluster mode nobody watches the console, and the log is all that an operator has.
+    if not is_borrowed and setting("spark.submit.deployMode") != "cluster":
+        spark.sparkContext.setLogLevel(setting("spark.log.level", "OFF"))
     for name in ("SQLQueryContextLogger", "DataFrameQueryContextLogger"):
         logging.getLogger(name).disabled = True
     return spark
@@ -45,7 +54,7 @@ def exit_code_of(job: Callable[[], object]) -> int:
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 1
-    except (InputError, FitError) as error:
+    except (InputError, FitError, StorageError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     return 0

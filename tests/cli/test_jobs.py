@@ -14,6 +14,7 @@ from sklearn.metrics import roc_auc_score
 
 from spark_hist_boost import FitError, HistBoostClassifier
 from spark_hist_boost.cli import inspecting, predict, train
+from spark_hist_boost.cli.job import start_spark
 from tests import processes
 from tests.cli.calls import run
 
@@ -298,3 +299,14 @@ def test_inspect(trained, capsys):
     printed = capsys.readouterr().out
     for words in ("numTrees=5", "As text: shop", "maxIter=5", "Tree 4", "Largest coefficients"):
         assert words in printed
+
+
+def test_a_job_leaves_the_log_of_a_session_that_it_did_not_start(spark):
+    spark.sparkContext.setLogLevel("FATAL")
+    try:
+        start_spark("train")
+        assert (
+            spark._jvm.org.apache.log4j.LogManager.getRootLogger().getLevel().toString() == "FATAL"
+        )
+    finally:
+        spark.sparkContext.setLogLevel("OFF")

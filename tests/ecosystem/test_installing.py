@@ -80,3 +80,28 @@ def test_workers_need_this_version_and_can_be_sent_it(source, environment, tmp_p
     shutil.rmtree(tmp_path / "env")
     shipping = "--archives", "environment.tar.gz#environment"
     assert "on resident" in train("./environment/bin/python", *shipping)
+
+
+def test_the_wheel_trains_from_py_files_in_a_managed_clusters_containers(
+    source, environment, tmp_path
+):
+    """The executors have long temporary folders, a cap on Python's memory and no checksum files."""
+    (temporary := tmp_path / ("container_" * 12)).mkdir()
+    settings = {
+        "spark.driver.memory": "1g",
+        "spark.executor.memory": "1g",
+        "spark.executor.cores": 1,
+        "spark.executor.pyspark.memory": "1400m",  # Arrow's own allocator would leave too little.
+        "spark.executor.extraJavaOptions": f"-Djava.io.tmpdir={temporary}",
+        "spark.hadoop.fs.file.impl": "org.apache.hadoop.fs.RawLocalFileSystem",
+    }
+    options = [word for pair in settings.items() for word in ("--conf", "{}={}".format(*pair))]
+    options += ["--properties-file", ROOT / "conf/cluster.conf"]
+    options += ["--py-files", next(source.glob("dist/*.whl"))]
+    job = [ROOT / "jobs/train.py", *TRAIN[1:], "--set", "checkpointDir=state"]
+    job += ["--set", "checkpointInterval=1"]
+    variables = {"PYSPARK_PYTHON": tmp_path / "env/bin/python"}
+    printed = run("spark-submit", *CLUSTER, *options, *job, cwd=tmp_path, **variables)
+    assert "on resident\n" in printed
+    assert "Going on" not in printed
+    assert json.loads((tmp_path / "out/metrics.json").read_text())["test"]["auc"] > 0.85
