@@ -18,7 +18,7 @@ from spark_hist_boost.cli.saved import load_layout, load_stages
 from spark_hist_boost.ml.model import FittedClassifier
 from spark_hist_boost.serving.schema import TIMES
 from spark_hist_boost.spark.failures import blaming_input
-from spark_hist_boost.spark.storage import HadoopPath
+from spark_hist_boost.spark.storage import HadoopPath, check_arrived
 
 
 def main(argv: Sequence[str], prog: str = "predict.py") -> int:
@@ -54,6 +54,7 @@ def predict(spark: SparkSession, options: PredictOptions) -> None:
                 write_csv(_with_plain_probabilities(scored, model), scratch / output.name)
             else:
                 scored.write.parquet(str(scratch / output.name))
+                check_arrived(spark, str(scratch / output.name))
     say(f"Wrote {output}")
 
 

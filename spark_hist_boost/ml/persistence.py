@@ -31,6 +31,7 @@ from spark_hist_boost.spark.failures import SPARK_ERRORS, cause_of
 from spark_hist_boost.spark.storage import (
     HadoopPath,
     RemotePath,
+    check_arrived,
     path_on,
     refuse_unless_stage,
     replacing,
@@ -142,9 +143,11 @@ class _Writer(MLWriter):
         DefaultParamsWriter.saveMetadata(
             stage, path, metadata_context(spark), {_METADATA_KEY: ours}
         )
+        check_arrived(spark, f"{path}/metadata")
         if table is not None:
             ordered = table.append_column(_ORDER, pa.array(np.arange(len(table))))
             from_arrow(spark, ordered).coalesce(1).write.parquet(f"{path}/data")
+            check_arrived(spark, f"{path}/data")
 
 
 class _Reader(MLReader):

@@ -276,6 +276,20 @@ def real_parts(uri: str) -> tuple[str, ...]:
     return (host.lower() or scheme, *filter(None, path.split("/")))
 
 
+def check_arrived(spark: SparkSession, path: str) -> None:
+    """Raise if a local folder that Spark has just written got no files from the executors.
+
+    Each executor takes a `file:` path for one on its own disk, and Spark still reports success.
+    """
+    if is_connect(spark) or not (local := HadoopPath(spark, path).local):
+        return
+    if not any(local.glob("part-*")):
+        raise InputError(
+            f"the executors wrote {path} to their own disks. Name a path that all machines share, "
+            "such as one on hdfs:// or s3a://."
+        )
+
+
 def refuse_unless_stage(spark: SparkSession, path: str) -> None:
     """Raise if the path holds anything but a saved stage, since saving over it deletes it."""
     folder = path_on(spark, path)

@@ -1,6 +1,8 @@
 import shutil
+from pathlib import Path
 
 import pytest
+from pyspark.ml.util import DefaultParamsWriter
 
 from spark_hist_boost import HistBoostClassifier, InputError
 from spark_hist_boost.spark.storage import HadoopPath, StorageError, real_parts, replacing
@@ -141,3 +143,17 @@ def test_a_rename_that_fails_half_way_loses_nothing(spark, tmp_path, monkeypatch
         fill(scratch.local / "model", "new")
     assert content(tmp_path / "model") == dict.fromkeys("abc", "old")
     assert content(scratch.local / "model") == dict.fromkeys("abc", "new")
+
+
+def test_a_stage_that_stays_on_the_executors_disks_replaces_nothing(spark, tmp_path, monkeypatch):
+    def save_elsewhere(stage, path, *rest):
+        save(stage, path, *rest)
+        for part in Path(path).glob("metadata/part-*"):
+            part.unlink()
+
+    path, save = tmp_path / "stage", DefaultParamsWriter.saveMetadata
+    HistBoostClassifier(maxIter=7).save(path)
+    monkeypatch.setattr(DefaultParamsWriter, "saveMetadata", save_elsewhere)
+    with pytest.raises(InputError, match="to their own disks"):
+        HistBoostClassifier().write().overwrite().save(path)
+    assert HistBoostClassifier.loadLocal(path).getMaxIter() == 7

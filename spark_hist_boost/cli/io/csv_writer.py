@@ -7,7 +7,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from spark_hist_boost.cli.columns import column
-from spark_hist_boost.spark.storage import HadoopPath
+from spark_hist_boost.spark.storage import HadoopPath, check_arrived
 
 # A spreadsheet runs such text, unless an apostrophe comes first. A signed number is harmless.
 _FORMULA = r"\A(?![-+](?i:[\d.,' ]*(e[-+]?\d+|%)?|inf|infinity)$)(?=[\t\r]|\s*[-+=@])"
@@ -20,6 +20,7 @@ def write_csv(rows: DataFrame, file: HadoopPath) -> None:
     cells = [_as_cell(column(field.name), field.dataType) for field in rows.schema]
     writer = rows.select(cells).toDF(*header).coalesce(1).write.options(header=True, escape='"')
     writer.csv(str(folder), ignoreLeadingWhiteSpace=False, ignoreTrailingWhiteSpace=False)
+    check_arrived(rows.sparkSession, str(folder))
     (part,) = (name for name in folder.child_names() if name.startswith("part-"))
     (folder / part).rename(file)
 
