@@ -25,6 +25,7 @@ from spark_hist_boost.cli.labels import Task, choose_task, resolve_label
 from spark_hist_boost.cli.options import TrainOptions
 from spark_hist_boost.cli.splitting import split, time_columns, validation_mark
 from spark_hist_boost.errors import InputError
+from spark_hist_boost.spark.compat import coalesced
 from spark_hist_boost.spark.failures import blaming_input
 
 
@@ -65,7 +66,7 @@ def prepare_data(spark: SparkSession, options: TrainOptions) -> Iterator[Prepare
             rows, test_rows = source.assign_roles(selected)
             cached.callback(rows.persist().unpersist)
             counts = checks.count_rows(rows, source.label, F.col(source.role), options)
-        data = source.check_splits(rows, test_rows, counts)
+        data = source.check_splits(coalesced(rows, sum(counts.values())), test_rows, counts)
         selected.unpersist()
         yield data
 

@@ -12,6 +12,7 @@ from spark_hist_boost.spark_home import release
 
 VERSION = release(pyspark.__version__)
 _IS_SPARK_3 = VERSION < (4, 0)
+_ROWS_PER_PARTITION = 50_000
 
 
 def is_connect(spark: SparkSession) -> bool:
@@ -30,6 +31,14 @@ def from_arrow(spark: SparkSession, table: pa.Table) -> DataFrame:
         rows = list(zip(*table.to_pydict().values(), strict=True))
         return spark.createDataFrame(rows, from_arrow_schema(table.schema))
     return spark.createDataFrame(table)
+
+
+def coalesced(cached: DataFrame, rows: int) -> DataFrame:
+    """Merge small partitions. Spark 3 caches a shuffle's 200, and each costs a Python task."""
+    if not _IS_SPARK_3:
+        return cached
+    slots = cached.sparkSession.sparkContext.defaultParallelism
+    return cached.coalesce(max(slots, rows // _ROWS_PER_PARTITION))
 
 
 def metadata_context(spark: SparkSession) -> Any:

@@ -3,6 +3,7 @@ import pytest
 from spark_hist_boost import InputError
 from spark_hist_boost.cli.preparing import prepare_data
 from spark_hist_boost.cli.train import make_estimator
+from spark_hist_boost.spark.compat import coalesced
 from tests.cli.calls import options
 
 
@@ -97,3 +98,10 @@ def test_an_output_cannot_take_the_name_of_a_column(spark, data):
         pytest.raises(InputError, match="--set contributionCol=ANOTHER_NAME"),
     ):
         make_estimator(rows)
+
+
+def test_few_rows_lie_in_few_partitions_under_spark_3(spark, monkeypatch):
+    monkeypatch.setattr("spark_hist_boost.spark.compat._IS_SPARK_3", True)
+    rows = spark.range(0, 100, 1, 20)
+    assert coalesced(rows, 100).rdd.getNumPartitions() == 2
+    assert coalesced(rows, 10**8).rdd.getNumPartitions() == 20
