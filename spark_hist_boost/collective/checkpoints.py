@@ -78,10 +78,13 @@ class Checkpoints:
     def save(self, done: int, state: Message) -> None:
         """Write the state after `done` iterations. A failure only logs a warning."""
         about = {"formatVersion": FORMAT_VERSION, "done": done, "identity": self._identity}
-        content = b"".join(message.encode({"about": as_json(about)} | with_prefix("state", state)))
+        parts = message.encode({"about": as_json(about)} | with_prefix("state", state))
+        digest = hashlib.sha256()
+        for part in parts:
+            digest.update(part)
         self._done = done
         try:
-            self._files[0].write_bytes(hashlib.sha256(content).digest() + content)
+            self._files[0].write_bytes(b"".join([digest.digest(), *parts]))
             self._files.reverse()
         except OSError as error:
             logger.warning("Going on without the checkpoint after %d iterations: %s", done, error)
