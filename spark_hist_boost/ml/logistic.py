@@ -70,10 +70,10 @@ class ServerParams(ExecutionParams):
     numServers = declare_param(
         None,
         validators.whole(1, 100_000),
-        "Number of servers that the parameters are divided among. By default there is one in "
-        "every worker, or just one if the servers live on the driver, as they do under l-bfgs, "
-        "under 'jobs' and where workers cannot reach each other. It never changes the model, and "
-        "rarely needs setting.",
+        "Maximum number of servers that the parameters are divided among. A worker holds at most "
+        "one. The default is one for every 10,000 values of the model or the largest table. Under "
+        "'jobs', and where workers cannot reach each other, the driver is the only server. It "
+        "changes the model by rounding at most, and rarely needs setting.",
     )
 
 

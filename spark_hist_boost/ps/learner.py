@@ -155,7 +155,8 @@ def write_tables(exchange: Exchange, values: Mapping[str, np.ndarray]) -> None:
         for name, array in values.items():
             start, stop = (len(array) * edge // parts for edge in (part, part + 1))
             keys = start + np.flatnonzero(array[start:stop].any(axis=tuple(range(1, array.ndim))))
-            rows |= {f"{name}.{KEYS}": keys, f"{name}.{VALUES}": array[keys]}
+            rows |= {f"{name}.{KEYS}": keys.astype(Table(array.shape).key_type)}
+            rows |= {f"{name}.{VALUES}": array[keys]}
         exchange.consult(with_prefix(DIVIDED, rows))
 
 
@@ -181,7 +182,7 @@ class ServerStrategy(ParallelStrategy):
     algorithm: Algorithm
     tables: Mapping[str, Table]
     batch_size: int
-    servers: int | None  # the most that linked workers hold; None for no limit
+    servers: int | None  # the most that linked workers hold; None lets `Router` choose
 
     def lay_out(self, blocks: Iterable, store: Store) -> None:
         self.algorithm.lay_out(blocks, store)

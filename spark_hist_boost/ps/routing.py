@@ -9,9 +9,11 @@ A fetch's keys take the same way, but only the first time. That leaves a `_Route
 values alone come back whenever that fetch is made.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from functools import reduce
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +34,9 @@ from spark_hist_boost.ps.tables import (
     tables_in,
 )
 
+# By default there is a server for this many values. Fewer are not worth reading all pushes for.
+_VALUES_PER_SERVER = 10_000
+
 _Picks = dict[str, np.ndarray]  # the indices of some rows, by the name of their array
 _Hop = tuple[_Picks, _Picks]  # which of the rows that a leader holds it needs, and its partner
 
@@ -39,7 +44,7 @@ _Hop = tuple[_Picks, _Picks]  # which of the rows that a leader holds it needs, 
 class _Route(NamedTuple):
     served: Message  # the keys that anyone fetches from this worker's server
     hops: list[_Hop]  # between hosts, from the fetchers towards the servers
-    picks: list[_Picks]  # this worker's rows in each message that its host shares at the end
+    picks: list[_Picks]  # this worker's rows in the first messages that its host shares at the end
 
 
 class ServingShard(Shard):
@@ -76,21 +81,24 @@ class Router:
         self._team, self._network = team, network = communicator.team, communicator.network
         self._routes: dict[int, _Route] = {}
         self._bytes_shared = 0
-        servers = servers or network.core * team.workers
+        largest = max(math.prod(table.shape) for table in tables.values())
+        servers = servers or math.ceil(largest / _VALUES_PER_SERVER)
         firsts = [servers * host // network.core for host in range(network.core + 1)]
         self._edges = [Fraction(first, servers) for first in firsts]  # of the hosts' spans
         first, stop = (min(host, network.core) for host in (team.host, team.host + 1))
         in_host = min(max(firsts[stop] - firsts[first], 1), team.size)
         self.span = _part((self._edges[first], self._edges[stop]), team.rank, in_host)
-        self._summed = self.span if team.hosts == 1 else _part(ALL_KEYS, team.rank, team.size)
+        # The host's first workers each sum a span of its pushes. On a single host, that is all.
+        self._summers = min(servers, team.size)
+        self._summed = _part(ALL_KEYS, team.rank, self._summers)
 
     @property
     def bytes_sent(self) -> int:
         return self._bytes_shared + self._network.bytes_sent
 
     def push(self, rows: Message) -> Message:
-        """Return the sum of all workers' rows within this worker's span, valid until next call."""
-        sums = self._sum(self._share(rows), self._summed)
+        """Return the sum of all workers' rows in this worker's span, valid until the next call."""
+        sums = self._sum_host(rows)
         return sums if self._team.hosts == 1 else self._sum_hosts(self._share(sums))
 
     def fetch(self, fetch_id: int, keys: Message, server: Server) -> Message:
@@ -110,18 +118,21 @@ class Router:
             if self._team.rank == 0:
                 rows = self._network.gather_back(joined(list(parts)), split)
             parts = self._share(rows)
-        # With several hosts, only the leader's message is read.
         return keys | joined([_picked(next(parts), picks) for picks in route.picks])
 
     def _find_route(self, keys: Message) -> _Route:
-        served, hops = self._sum(self._share(keys), self._summed), list[_Hop]()
-        served = {name: array.copy() for name, array in served.items()}
-        parts = list(self._share(served))
+        served, hops = _copied(self._sum_host(keys)), list[_Hop]()
+        parts = list(islice(self._share(served), self._summers))
         if self._team.hosts == 1:
             return _Route(served, hops, [_places(part, keys) for part in parts])
         picks = _places(joined(parts), keys)
-        served = self._sum_hosts(iter(parts), hops)
-        return _Route({name: array.copy() for name, array in served.items()}, hops, [picks])
+        return _Route(_copied(self._sum_hosts(iter(parts), hops)), hops, [picks])
+
+    def _sum_host(self, rows: Message) -> Message:
+        """Return this worker's part of the sum of its host's rows."""
+        everyones = self._share(rows)
+        read = everyones if self._team.rank < self._summers else [rows]  # Its part has no keys.
+        return reduce(merge_tables, (self._within(theirs, self._summed) for theirs in read))
 
     def _sum_hosts(self, parts: Iterator[Message], hops: list[_Hop] | None = None) -> Message:
         """Return this worker's span of all hosts' sums, given the parts of this host's."""
@@ -137,16 +148,13 @@ class Router:
                 hops.append((_places(held, ours), _places(held, theirs)))
 
         if self._team.rank == 0:
-            held.update(joined(list(parts)))
+            held.update(joined(list(islice(parts, self._summers))))
             self._network.reduce_scatter(part, add)
         return self._within(next(self._share(held)), self.span)
 
     def _share(self, message: Message) -> Iterator[Message]:
         self._bytes_shared += size_of(message) if self._team.size > 1 else 0
         return self._communicator.share(message)
-
-    def _sum(self, messages: Iterator[Message], span: Span) -> Message:
-        return reduce(merge_tables, (self._within(rows, span) for rows in messages))
 
     def _within(self, rows: Message, span: Span) -> Message:
         """Return views of the rows whose keys lie in a span."""
@@ -173,6 +181,10 @@ def _places(held: Message, wanted: Message) -> _Picks:
         inside = keys[(have[0] <= keys) & (keys <= have[-1])] if len(have) else have
         picks[f"{name}.{VALUES}"] = have.searchsorted(inside).astype(keys.dtype)
     return picks
+
+
+def _copied(rows: Message) -> Message:
+    return {name: array.copy() for name, array in rows.items()}
 
 
 def _picked(rows: Message, picks: _Picks) -> Message:

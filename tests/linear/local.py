@@ -38,16 +38,19 @@ class LinearFit:
         return x @ self.matrix.T + self.intercepts
 
 
-def fit_linear(
-    x, y, *, transport=LocalTransport, layout=None, multinomial=False, checkpoints=None, **settings
-):
-    """Fit logistic regression. `layout` has the further arguments of `chunked`."""
+def prepare_linear(x, y, layout=None, multinomial=False, **settings):
+    """Return a fit, its blocks and the stats. `layout` has the further arguments of `chunked`."""
     dataset = chunked(x, y, **layout or {})
     collector = StatsCollector(Schema(), ClassWeights, MomentFinder())
     stats = collector.conclude(dataset.aggregate(collector))
     multinomial = multinomial or y.max() > 1
     fit = LogisticFit(LinearSettings(**settings), stats, Schema(), multinomial=multinomial)
-    blocks = dataset.flat_map(fit.to_blocks)
+    return fit, dataset.flat_map(fit.to_blocks), stats
+
+
+def fit_linear(x, y, *, transport=LocalTransport, checkpoints=None, **arguments):
+    """Fit logistic regression. The further arguments are those of `prepare_linear`."""
+    fit, blocks, stats = prepare_linear(x, y, **arguments)
     traffic = fit.train(lambda _: transport(blocks), checkpoints)
     found = fit.coefficients()
     matrix = np.zeros((len(found.intercepts), x.shape[1]))

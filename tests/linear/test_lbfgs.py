@@ -1,4 +1,7 @@
+import pickle
+from contextlib import closing
 from functools import partial
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -8,8 +11,12 @@ from sklearn.linear_model import LogisticRegression
 
 from spark_hist_boost import InputError
 from spark_hist_boost.collective.local import LocalTransport
+from spark_hist_boost.collective.loop import Traffic, _CheckedExchange
 from spark_hist_boost.collective.roles import StateLost
-from tests.linear.local import fit_linear, linear_sample, objective
+from spark_hist_boost.linear import lbfgs
+from spark_hist_boost.ps import learner as passes
+from tests.linear.local import fit_linear, linear_sample, objective, prepare_linear
+from tests.local import workers
 
 CONVERGED = {"tol": 1e-13, "max_iter": 1000}
 SOLVERS = pytest.mark.parametrize("solver", ["l-bfgs", "sgd"])
@@ -37,11 +44,11 @@ def test_the_optimum_is_scikit_learns(classes, intercept):
     l1_share=st.sampled_from([0, 0.5, 1]),
     standardized=st.booleans(),
     sparse=st.booleans(),
-    workers=st.integers(1, 3),
+    transport=st.builds(workers, st.integers(1, 5), st.integers(1, 3), can_link=st.booleans()),
     servers=st.sampled_from([None, 3]),
 )
 def test_no_small_change_lowers_the_objective(
-    seed, classes, reg, l1_share, standardized, sparse, workers, servers
+    seed, classes, reg, l1_share, standardized, sparse, transport, servers
 ):
     x, y = linear_sample(300, 10, classes, seed)
     rng = np.random.default_rng(seed)
@@ -52,7 +59,7 @@ def test_no_small_change_lowers_the_objective(
         x,
         y,
         layout=given | {"sparse": sparse, "parts": 3},
-        transport=partial(LocalTransport, threads=workers),
+        transport=transport,
         reg_param=reg,
         elastic_net_param=l1_share,
         standardization=standardized,
@@ -134,18 +141,104 @@ def test_the_declared_width_moves_no_more_bytes(solver):
     assert wide.history == pytest.approx(narrow.history, rel=0.05 if solver == "sgd" else 1e-6)
 
 
-@SOLVERS
-def test_a_fit_goes_on_after_losses_to_the_same_weights(solver):
+def mortal(*fatal_rounds, **arguments):
     rounds = iter(range(10**6))
 
     class Mortal(LocalTransport):
         def ask(self, request):
             result = super().ask(request)
-            if next(rounds) in (0, 4, 5, 11):
+            if next(rounds) in fatal_rounds:
                 raise StateLost
             return result
 
+    return partial(Mortal, **arguments)
+
+
+@pytest.fixture
+def snapshots_always(monkeypatch):
+    monkeypatch.setattr(passes, "_SNAPSHOT_SECONDS", 0)
+    monkeypatch.setattr(passes, "_SNAPSHOT_SHARE", np.inf)
+
+
+@SOLVERS
+def test_a_fit_goes_on_after_losses_to_the_same_weights(solver):
     train = partial(fit_linear, *linear_sample(), solver=solver, max_iter=15)
-    disturbed, undisturbed = train(transport=Mortal), train()
+    disturbed, undisturbed = train(transport=mortal(0, 4, 5, 11)), train()
     assert disturbed.history == undisturbed.history
     np.testing.assert_array_equal(disturbed.matrix, undisturbed.matrix)
+
+
+@pytest.mark.usefixtures("snapshots_always")
+@pytest.mark.parametrize(("can_link", "fatal_rounds"), [(True, (30, 45, 99)), (False, (3, 6, 14))])
+def test_a_loss_costs_only_the_rounds_since_the_snapshot(can_link, fatal_rounds):
+    train = partial(fit_linear, *linear_sample(), max_iter=14, tol=0, num_servers=2)
+    disturbed = train(transport=mortal(*fatal_rounds, threads=2, can_link=can_link))
+    undisturbed = train(transport=workers(2, can_link=can_link))
+    assert disturbed.history == undisturbed.history
+    assert 3 <= disturbed.traffic.rounds - undisturbed.traffic.rounds <= 6
+
+
+@pytest.mark.usefixtures("snapshots_always")
+@pytest.mark.parametrize("l1_share", [0, 0.5])
+def test_a_wide_fit_reaches_the_optimum_from_a_snapshot_without_pairs(l1_share, monkeypatch):
+    monkeypatch.setattr(lbfgs, "_MOST_WITH_PAIRS", 0)
+    train = partial(fit_linear, *linear_sample(), reg_param=0.001, elastic_net_param=l1_share)
+    disturbed, undisturbed = train(transport=mortal(12, 25, threads=2), num_servers=2), train()
+    assert disturbed.history[:2] == pytest.approx(undisturbed.history[:2])
+    assert disturbed.history[:9] != pytest.approx(undisturbed.history[:9])
+    assert disturbed.converged
+    assert disturbed.history[-1] == pytest.approx(undisturbed.history[-1], rel=1e-6)
+
+
+def test_the_driver_hears_no_more_of_an_iteration_when_the_features_grow():
+    def to_driver_a_round(width):
+        train = partial(fit_linear, *linear_sample(width=width), transport=workers(3), tol=0)
+        short, long = train(max_iter=1).traffic, train(max_iter=12).traffic
+        assert long.rounds - short.rounds <= 12
+        return (long.bytes_to_driver - short.bytes_to_driver) / (long.rounds - short.rounds)
+
+    assert to_driver_a_round(10) == to_driver_a_round(1000) < 1500
+
+
+@pytest.mark.parametrize("transport", [workers(3, hosts=2), workers(2, can_link=False)])
+@pytest.mark.parametrize(
+    "params", [{}, {"elastic_net_param": 0.5}, {"tol": 0, "max_iter": 70}, {"solver": "sgd"}]
+)
+def test_a_learner_that_is_handed_over_goes_on_exactly(params, transport, monkeypatch):
+    """Each spell has new workers, and a learner that was pickled."""
+    monkeypatch.setattr(lbfgs, "_MOST_WITH_PAIRS", 0)
+    params = {"max_iter": 16, "reg_param": 0.001, "num_servers": 3} | params
+    fit, blocks, stats = prepare_linear(*linear_sample(200, 12, classes=3), **params)
+
+    def learn_in_spells(iterations):
+        learner, done = pickle.loads(pickle.dumps(fit._learners[0])), iterations
+        while done == iterations:
+            with closing(transport(blocks)) as opened:
+                opened.start(learner.strategy, learner.snapshot)
+                exchange = _CheckedExchange(opened, stats.row_checksum, Traffic())
+                done = len(list(islice(learner.learn(exchange), iterations)))
+                state = learner.state(exchange)
+            learner = pickle.loads(pickle.dumps(learner))
+            learner.resume(state)
+        return learner
+
+    whole, in_spells = learn_in_spells(1000), learn_in_spells(4)
+    assert len(whole.objective_history) > 5
+    assert in_spells.objective_history == whole.objective_history
+    np.testing.assert_array_equal(in_spells.weights, whole.weights)
+
+
+def test_the_direction_from_products_is_that_of_the_bfgs_formula():
+    rng = np.random.default_rng(0)
+    gradient, history = rng.normal(size=30), rng.normal(size=(lbfgs.ROWS, 30))
+    history[1::2] += 3 * history[::2]  # Each pair needs a positive curvature.
+    solver = lbfgs._Solver(prepare_linear(*linear_sample())[0]._learners[0].strategy, False)
+    solver._slots = [4, 9, 0, 2]
+    solver._by_y, solver._by_gradient = history @ history[1::2].T, history @ gradient
+    pairs = history.reshape(-1, 2, 30)[solver._slots]
+    inverse = np.eye(30) * (pairs[-1, 0] @ pairs[-1, 1]) / (pairs[-1, 1] @ pairs[-1, 1])
+    for s, y in pairs:
+        projection = np.eye(30) - np.outer(s, y) / (s @ y)
+        inverse = projection @ inverse @ projection.T + np.outer(s, s) / (s @ y)
+    direction = solver._direction() @ np.vstack([history, gradient])
+    np.testing.assert_allclose(direction, -inverse @ gradient, rtol=1e-10)

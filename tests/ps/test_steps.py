@@ -56,17 +56,43 @@ def test_every_row_pushes_once_a_pass(dtype, shape, workers, servers, batch_size
 
 
 @pytest.mark.parametrize(
-    ("servers", "can_link", "expected"),
-    [(None, True, 3), (None, False, 1), (2, True, 2), (5, True, 3), (5, False, 1)],
+    ("servers", "size", "can_link", "expected"),
+    [
+        (None, 10_000, True, 1),
+        (None, 10_001, True, 2),
+        (None, 90_000, True, 3),
+        (2, 50, True, 2),
+        (5, 50, True, 3),
+        (5, 90_000, False, 1),
+    ],
 )
-def test_by_default_each_worker_has_a_server_or_the_driver_has_one(
-    servers, can_link, expected, monkeypatch
+def test_the_servers_grow_with_the_tables_up_to_one_a_worker(
+    servers, size, can_link, expected, monkeypatch
 ):
     made = Mock(wraps=passes.Server)
     monkeypatch.setattr(passes, "Server", made)
-    run(count, workers=3, servers=servers, transport=partial(LocalTransport, can_link=can_link))
+    run(
+        count,
+        {"counts": Table((size,))},
+        3,
+        servers,
+        transport=partial(LocalTransport, can_link=can_link),
+    )
     spans = [call.args[1] for call in made.call_args_list]
     assert sum(start < stop for start, stop in spans) == expected
+
+
+@pytest.mark.parametrize("can_link", [False, True])
+def test_first_values_reach_the_servers_in_parts_and_only_once(can_link, monkeypatch):
+    monkeypatch.setattr(passes, "_WRITE_BYTES", 20_000)
+    initial = np.random.default_rng(0).integers(-1, 2, (3000, 2))
+    blocks = list(read_frames([pa.record_batch({"hash": np.arange(300), "key": KEYS})]))
+    learner = PassLearner({"counts": initial}, Schedule(1, 1000, None), 300, 300)
+    strategy = ServerStrategy(FrameAlgorithm(count), {"counts": Table((3000, 2), "int64")}, 1000, 4)
+    transport = LocalTransport(blocks, 5, hosts=3, can_link=can_link)
+    train(learner, strategy, lambda _: transport, blocks[0].row_checksum)
+    assert (np.bincount(KEYS, minlength=3000) == (learner.values["counts"] - initial).T).all()
+    assert transport.bytes_moved - transport.bytes_to_driver < 1.5 * initial.nbytes
 
 
 def test_a_mean_is_over_the_workers_that_pushed_to_the_key():

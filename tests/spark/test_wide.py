@@ -63,18 +63,15 @@ def tasks_without_ports(monkeypatch):
 
 
 @pytest.mark.usefixtures("tasks_without_ports")
-def test_one_hosts_tasks_share_memory_and_reducers_move_to_the_driver(
-    spark, data, expected, caplog
-):
+def test_one_hosts_tasks_share_memory_and_need_no_port(spark, data, expected, caplog):
     model = HistBoostClassifier(**PARAMS, execution="resident").fit(data)
     assert same_trees(model, expected)
-    assert "cannot reach each other" not in caplog.text
     rows = frame(spark, halves(sparse_rows(*linear_sample(600))))
     make = partial(FetchPushLogisticRegression, solver="sgd", regParam=0.1, numWorkers=2)
-    moved, alone = (make(execution=name).fit(rows).summary for name in ("resident", "driver"))
-    assert "cannot reach each other" in caplog.text
-    assert moved.transports == model.summary.transports == ["resident"]
-    assert moved.objectiveHistory[-1] == pytest.approx(alone.objectiveHistory[-1], rel=1e-4)
+    linked, alone = (make(execution=name).fit(rows).summary for name in ("resident", "driver"))
+    assert "cannot reach each other" not in caplog.text
+    assert linked.transports == model.summary.transports == ["resident"]
+    assert linked.objectiveHistory[-1] == pytest.approx(alone.objectiveHistory[-1], rel=1e-4)
 
 
 def test_voting_gives_one_model_on_every_transport(data):
