@@ -1,4 +1,4 @@
-"""Which PySpark the package runs on. It installs none, since a cluster brings its own.
+"""Which PySpark the package runs on: a cluster's own, rather than one that pip has brought along.
 
 PySpark works only with the JVM side of its own release. `spark-submit` sees to that by putting its
 Spark's PySpark first on the path. A plain Python process gets the one that pip installed, if any,
@@ -9,6 +9,7 @@ import os
 import re
 import sys
 import zipfile
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -47,6 +48,11 @@ def require_pyspark() -> None:
             "This Python has no PySpark. On a cluster, run spark-submit or set SPARK_HOME. "
             "Elsewhere, run: pip install pyspark"
         )
+    if all(map(_is_installed, ("pyspark", "databricks-connect"))):
+        raise ImportError(
+            "pip has written pyspark over the files of databricks-connect. Uninstall both, install "
+            "databricks-connect again, and install spark-hist-boost with --no-deps."
+        )
     import pyspark
 
     if release(pyspark.__version__) < _OLDEST:
@@ -59,6 +65,10 @@ def require_pyspark() -> None:
 def release(version: str) -> tuple[int, ...]:
     """Return the major and the minor number of a version such as `3.5.1+amzn.0`."""
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def _is_installed(distribution: str) -> bool:
+    return any(metadata.distributions(name=distribution))
 
 
 def _version(package: Path | zipfile.Path) -> str:

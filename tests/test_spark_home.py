@@ -73,7 +73,15 @@ def test_an_absent_or_old_pyspark_is_named(last_line, code, start, home, cause):
     assert cause in line
 
 
-def test_pip_installs_pyspark_only_when_asked():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    for needs in (project["dependencies"], project["optional-dependencies"]["cuda"]):
-        assert not [need for need in needs if "spark" in need]
+def test_a_pyspark_that_overwrote_databricks_client_is_named(last_line, tmp_path):
+    for name in "pyspark", "databricks_connect":
+        (record := tmp_path / f"{name}-1.dist-info").mkdir()
+        (record / "METADATA").write_text(f"Name: {name}")
+    line = last_line("import spark_hist_boost.ml", pip="4.3.0")
+    assert line.startswith("ImportError: pip has written pyspark over")
+
+
+def test_the_recipe_without_pyspark_installs_every_other_dependency():
+    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    recipe = (ROOT / "docs/cluster.md").read_text().split("```sh")[1].split("--no-deps")[0]
+    assert [need for need in needs if need not in recipe] == ["pyspark>=3.5,<5"]
