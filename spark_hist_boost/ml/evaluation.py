@@ -44,7 +44,7 @@ from spark_hist_boost.ml.params import KeywordParams, declare_param
 from spark_hist_boost.ml.persistence import Saveable
 from spark_hist_boost.ml.tree_params import NDCG, LossShapes, is_among, regression_metrics
 from spark_hist_boost.serving.schema import find_names
-from spark_hist_boost.spark.session import runner_for
+from spark_hist_boost.spark.session import JobRunner, runner_for
 from spark_hist_boost.spark.tasks import guarded
 
 _SCORE_RANGES = 4096  # probabilities are shuffled in this many equal ranges
@@ -140,12 +140,15 @@ class HistBoostEvaluator(KeywordParams, LossShapes, Saveable, Evaluator):
         require_spark(dataset, "evaluate")
         metric = self._metric()
         rows = self._select(dataset, metric)
+        with runner_for(dataset.sparkSession) as runner:
+            return runner.run_once(partial(self._measure, metric, rows, runner), None)
+
+    def _measure(self, metric: Metric, rows: DataFrame, runner: JobRunner) -> float:
+        rows = runner.in_few_partitions(rows)
         if not isinstance(metric, AreaMetric):
             return metric.value(self._checked_totals(rows, metric).sums)
-        with runner_for(dataset.sparkSession) as runner:
-            runner.persist(rows)  # An area takes three passes, and one scoring is enough.
-            positive = _positive_class(self._checked_totals(rows, metric).classes)
-            return _area(metric, rows, positive)
+        runner.persist(rows)  # An area takes three passes, and one scoring is enough.
+        return _area(metric, rows, _positive_class(self._checked_totals(rows, metric).classes))
 
     def _select(self, dataset: DataFrame, metric: Metric) -> DataFrame:
         """Return the columns that the metric reads, each under the name of its param."""

@@ -143,7 +143,10 @@ class CachedRows(Generic[Summary]):
     def __init__(
         self, runner: JobRunner, source: DataFrame, read: Convert, summariser: Summariser[Summary]
     ) -> None:
-        self._runner, self._source, self._convert = runner, source, read
+        self._runner, self._convert = runner, read
+        self._source = runner.run(
+            lambda: runner.in_few_partitions(source), is_loss, has_deadline=False
+        )
         self._read_task = partial(_read_partition, read, summariser, runner.settings.timeout)
         self._spill = SpillFiles(uuid.uuid4().hex, self._spilling_partitions())
         self.dataset = self._read(self._spill)

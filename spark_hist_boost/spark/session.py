@@ -11,11 +11,14 @@ float sums repeat.
 
 import math
 import pickle
+import threading
 import time
 import uuid
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextvars import copy_context
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from types import SimpleNamespace
@@ -28,7 +31,13 @@ from pyspark.sql import functions as sql
 
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.progress import latest, logger
-from spark_hist_boost.spark.compat import VERSION, is_connect, is_stopped, to_arrow
+from spark_hist_boost.spark.compat import (
+    VERSION,
+    inheriting_thread,
+    is_connect,
+    is_stopped,
+    to_arrow,
+)
 from spark_hist_boost.spark.failures import SPARK_ERRORS, cause_of
 from spark_hist_boost.spark.monitor import ClassicMonitor, ConnectMonitor, Monitor
 from spark_hist_boost.spark.recovery import DeadlineMissed, Retries, deadline
@@ -43,6 +52,11 @@ _CELL, _PARTITION = "cell", "partition"
 _LEAST_FAN_IN = 8  # Up to this many cells go straight to the driver.
 _DESCRIPTION = "spark.job.description"
 _PARTITIONS_PER_SLOT = 4  # a guess, since a Connect client cannot ask before the rows are read
+# A Python task costs tens of milliseconds, several times what one of Spark's own does. This many
+# to a slot lose a second or two, and stay balanced even if 2% of the partitions have all the rows.
+_TASKS_PER_SLOT = 50
+_AWAITED_EXECUTORS = 32  # the most that are counted on before they have started
+_CANCEL_SECONDS, _RECANCEL_SECONDS = 10.0, 0.1
 
 
 class JobRunner(ExitStack):
@@ -81,7 +95,7 @@ class JobRunner(ExitStack):
         started = time.monotonic()
         with self.labelled() as tag, deadline(seconds, partial(self.cancel, tag)):
             self.awaits(tag)
-            result = action()
+            result = self._call(action, tag)
         self._longest_job = max(self._longest_job, time.monotonic() - started)
         return result
 
@@ -106,6 +120,13 @@ class JobRunner(ExitStack):
             return shared
 
         return guarded(task, broadcast)
+
+    def in_few_partitions(self, frame: DataFrame) -> DataFrame:
+        """Join the user's partitions if there are too many to start a Python task for each.
+
+        This may run the jobs that `frame` depends on.
+        """
+        return frame.coalesce(self._most_tasks())
 
     def merge_cells(self, cells: DataFrame, merge: Merge, partitions: int) -> Any:
         """Merge the pickles in a DataFrame's only column, of which a partition has at most one.
@@ -137,6 +158,20 @@ class JobRunner(ExitStack):
 
     def await_executors(self) -> None:
         """Wait until Spark knows which executors there are, so that `slots` is up to date."""
+
+    def _most_tasks(self) -> int:
+        """Allow for executors that are yet to come, since only waiting tasks would bring them."""
+        conf = partial(read_conf, self.spark)
+        executors = int(conf("spark.executor.instances", "0"))
+        if conf("spark.dynamicAllocation.enabled", "false").lower() == "true":
+            executors = int(conf("spark.dynamicAllocation.maxExecutors", str(_AWAITED_EXECUTORS)))
+        awaited = min(executors, _AWAITED_EXECUTORS) * int(conf("spark.executor.cores", "1"))
+        slots = self.slots() or _AWAITED_EXECUTORS
+        return _TASKS_PER_SLOT * (slots if self.settings.is_local else max(slots, awaited))
+
+    def _call(self, action: Callable[[], Result], tag: str) -> Result:
+        """Call an action whose jobs carry this tag."""
+        return action()
 
     @abstractmethod
     def slots(self) -> int:
@@ -172,6 +207,15 @@ class ClassicRunner(JobRunner):
     def await_executors(self) -> None:
         self._monitor.await_executors()
 
+    def in_few_partitions(self, frame: DataFrame) -> DataFrame:
+        # `coalesce` loses the partitions' locality unless it joins several, so they are counted
+        # first. That runs the plan's shuffles, and going on from its RDD reuses them. The alias
+        # makes a new plan, since one that has failed would repeat its error.
+        rows, session = frame.alias("rows")._jdf.queryExecution().toRdd(), self.spark._jsparkSession
+        planned = session.internalCreateDataFrame(rows, frame._jdf.schema(), False)
+        frame, most = DataFrame(planned, self.spark), self._most_tasks()
+        return frame.coalesce(most) if rows.getNumPartitions() >= 2 * most else frame
+
     def tree_aggregate(self, cells: DataFrame, merge: Merge, partitions: int) -> Any:
         def add(total: _PendingMerge, row: Any) -> _PendingMerge:
             shorten_collections()
@@ -205,6 +249,31 @@ class ClassicRunner(JobRunner):
 
     def _count_partitions(self, frame: DataFrame) -> int:
         return frame.rdd.getNumPartitions()
+
+    def _call(self, action: Callable[[], Result], tag: str) -> Result:
+        """Keep signals out of the action, and cancel its jobs if one ends the wait for it.
+
+        Interrupted within the action, PySpark either waits for the whole job, or leaves the JVM to
+        go on planning and then start it.
+        """
+        if threading.current_thread() is not threading.main_thread():
+            return action()
+        outcome: Future[Result] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(action())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        try:
+            inheriting_thread(self.spark, partial(copy_context().run, run)).start()
+            return outcome.result()
+        finally:
+            limit = time.monotonic() + _CANCEL_SECONDS
+            while not outcome.done() and time.monotonic() < limit:
+                self.cancel(tag)  # It is repeated, since it is lost on a job not yet submitted.
+                wait([outcome], _RECANCEL_SECONDS)
 
 
 class ConnectRunner(JobRunner):
