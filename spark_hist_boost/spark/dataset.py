@@ -8,6 +8,7 @@ Where the session has no cache, every job that needs the cells reads the user's 
 have changed, the row checksum ends the fit at its first round.
 """
 
+import math
 import pickle
 import sys
 import uuid
@@ -32,6 +33,12 @@ from spark_hist_boost.data.dataset import (
 from spark_hist_boost.data.rows import InvalidRows
 from spark_hist_boost.errors import FitError
 from spark_hist_boost.progress import logger
+from spark_hist_boost.spark.batches import (
+    batch_rows,
+    in_batches_of,
+    in_bounded_batches,
+    is_overflow,
+)
 from spark_hist_boost.spark.compat import to_arrow
 from spark_hist_boost.spark.failures import is_loss
 from spark_hist_boost.spark.recovery import watchdog
@@ -46,6 +53,7 @@ ROWS = "rows"  # how many the chunk has
 _SUMMARY = "summary"
 _KEY = "key"  # It decides the partition in a shuffle.
 _SCHEMA = f"{CELL} binary, {_SUMMARY} binary, {ROWS} long, {_KEY} int"
+_CELLS_PER_BATCH = 8  # where Spark does not count bytes; most cells have about 8 MB
 
 Batches = Iterator[pa.RecordBatch]
 Convert = Callable[[Any], Iterable]  # from one chunk to any number of chunks or blocks
@@ -145,7 +153,9 @@ class CachedRows(Generic[Summary]):
     ) -> None:
         self._runner, self._convert = runner, read
         self._source = runner.run(
-            lambda: runner.in_few_partitions(source), is_loss, has_deadline=False
+            lambda: in_bounded_batches(runner.in_few_partitions(source)),
+            is_loss,
+            has_deadline=False,
         )
         self._read_task = partial(_read_partition, read, summariser, runner.settings.timeout)
         self._spill = SpillFiles(uuid.uuid4().hex, self._spilling_partitions())
@@ -178,7 +188,8 @@ class CachedRows(Generic[Summary]):
 
     def _read(self, spill: SpillFiles, partitions: int = 0) -> SparkDataset:
         frame = self._source.mapInArrow(self._runner.ship(partial(self._read_task, spill)), _SCHEMA)
-        return SparkDataset(frame, self._runner, partitions).persist()
+        self._runner.persist(frame)  # This plans the reading, with batches that suit the source.
+        return SparkDataset(in_batches_of(frame, _CELLS_PER_BATCH), self._runner, partitions)
 
     def _read_again(self) -> SparkDataset:
         """Return the chunks for later jobs to compute, without the work of summarising them."""
@@ -193,11 +204,15 @@ class CachedRows(Generic[Summary]):
 
     def _recover(self, error: Exception) -> bool:
         """Accept losses: Spark gives up at a task's fourth failure, or in local mode its first."""
-        if SpillFileLost.__name__ not in str(error):
+        if SpillFileLost.__name__ in str(error):
+            logger.warning("Reading the rows again: a task could not reach its scratch files")
+            self._spill = replace(self._spill, partitions=0)
+        elif is_overflow(error) and (rows := batch_rows(self._source.sparkSession)) > 1:
+            self._source = in_batches_of(self._source, math.isqrt(rows))
+        else:
             return is_loss(error)
-        logger.warning("Reading the rows again: a task could not reach its scratch files")
         self.dataset.unpersist()
-        self.dataset = self._read(replace(self._spill, partitions=0), self.dataset.partitions)
+        self.dataset = self._read(self._spill, self.dataset.partitions)
         return True
 
     def _remove_spill_files(self) -> None:
