@@ -13,6 +13,7 @@ from spark_hist_boost.data import features as reading
 from spark_hist_boost.data.features import Features
 from spark_hist_boost.data.hashing import hash_strings, key_of, mix
 from spark_hist_boost.data.matrix import SparseMatrix
+from spark_hist_boost.data.packs import Packs, unpacked
 
 # These are a batch's *roles*, of which only the label is required. Other columns are features.
 # A vector is a struct, or else a column for each field, whose name ends in _ and the field's.
@@ -70,7 +71,7 @@ class InvalidRows:
 
 
 def read_rows(
-    batches: Iterable[pa.RecordBatch], widths: Sequence[int] = ()
+    batches: Iterable[pa.RecordBatch], widths: Sequence[int] = (), packs: Packs = ()
 ) -> Iterator[Rows | InvalidRows]:
     """Yield the batches' rows in chunks. `widths` are as in `SlotNames`.
 
@@ -81,6 +82,7 @@ def read_rows(
             kept = reading.to_floats(batch[WEIGHT]) != 0
             batch = batch if kept.all() else batch.filter(kept)
         if len(batch):
+            batch = _unpacked(batch, packs) if packs else batch
             invalid = _inspect(batch, widths)
             yield invalid or _split_validation(batch, widths, *invalid.widths)
 
@@ -102,11 +104,19 @@ def rechunked(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         yield pa.concat_batches(held)
 
 
+def _unpacked(batch: pa.RecordBatch, packs: Packs) -> pa.RecordBatch:
+    features = {
+        f"f{n}": column for n, column in enumerate(unpacked(_feature_columns(batch), packs))
+    }
+    return pa.record_batch(features | {r: batch[r] for r in ROLES if r in batch.schema.names})
+
+
 def _feature_columns(batch: pa.RecordBatch) -> list[pa.Array]:
     """Return the feature columns, with the fields of a flattened vector joined again."""
     columns, fields = [], reading.VECTOR_FIELDS
-    for name in (name for name in batch.schema.names if name not in ROLES):
-        columns.append(batch[name])
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        if name not in ROLES:
+            columns.append(column)
         if name.endswith(f"_{fields[-1]}"):
             parts = columns[-len(fields) :]
             columns[-len(fields) :] = [

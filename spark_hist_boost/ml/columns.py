@@ -5,10 +5,11 @@
 described in the terms of `serving/schema.py`, where a *slot* is a feature's index among all.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from pyspark.errors import AnalysisException
@@ -18,6 +19,7 @@ from pyspark.sql import functions as sql
 
 from spark_hist_boost.data.features import PLAIN, VECTOR_FIELDS, SlotNames, name_of, nearest
 from spark_hist_boost.data.labels import MAX_CLASSES, Label, class_list
+from spark_hist_boost.data.packs import Packs
 from spark_hist_boost.data.rows import GROUP, LABEL, OFFSET, VALIDATION, WEIGHT, read_rows
 from spark_hist_boost.data.stats import Schema
 from spark_hist_boost.errors import InputError
@@ -31,7 +33,7 @@ from spark_hist_boost.serving.schema import (
     Kind,
     find_features,
 )
-from spark_hist_boost.spark.refusals import session_zone
+from spark_hist_boost.spark.refusals import read_conf, session_zone
 
 _NUMBER_TYPES = (types.NumericType, types.BooleanType)
 _TEXT_TYPES = (types.StringType, types.CharType, types.VarcharType)
@@ -52,6 +54,7 @@ _KINDS: list[tuple[Any, Kind]] = [
     (types.DayTimeIntervalType, Kind.INTERVAL),
     (types.NullType, Kind.NULL),
 ]
+_FEW_COLUMNS = 100  # Spark compiles a query of up to this many as a whole, and so needs no packs.
 _OPTIONAL_ROLES = (WEIGHT, OFFSET, GROUP, VALIDATION)  # in the order of `Schema`'s fields
 INPUT_PARAMS = [  # the params that `TrainingInput` depends on
     *("featuresCol", "featuresCols", "categoricalFeatures"),
@@ -97,7 +100,7 @@ class TrainingInput:
         for start, column in zip(layout.starts.tolist(), features.resolved, strict=False):
             categorical.update(start + slot for slot in _categorical_slots(column))
         schema = replace(schema, categorical=sorted(categorical))
-        read = partial(read_rows, widths=names.widths)
+        read = partial(read_rows, widths=names.widths, packs=features.packs)
         return cls(dataset.select(selected), read, schema, label, inputs, features.time_zone)
 
     def inputs_of(self, width: int) -> Inputs:
@@ -115,8 +118,8 @@ class TrainingInput:
 class FeatureColumns:
     """The columns of `featuresCol` or `featuresCols`."""
 
-    columns: list[Column]  # converted for Arrow
     inputs: Inputs
+    packs: Packs
     resolved: list["ResolvedColumn"]
     time_zone: str  # the session's, if a column holds times
 
@@ -142,17 +145,30 @@ class FeatureColumns:
         title = "featuresCols" if names else resolved[0].field.name
         described = map(partial(_describe, zone=zone), names or [title], kinds, resolved)
         inputs = Inputs(list(described), title, assembled=names is None)
-        return cls(list(map(_select_feature, kinds, resolved)), inputs, resolved, zone)
+        return cls(inputs, _packs(frame, resolved), resolved, zone)
+
+    def packed(self) -> list[Column]:
+        """Return a column for each pack, converted for Arrow."""
+        return [_select_pack([self.resolved[index] for index in pack]) for pack in self.packs]
+
+    def alone(self) -> list[Column]:
+        """Return the columns that are in no pack, converted for Arrow."""
+        return list(map(_select_feature, self._unpacked))
 
     def flattened(self) -> list[Column]:
-        """Return the columns with vectors split into fields, which Spark writes twice as fast."""
-        selected = []
-        for index, (column, found) in enumerate(zip(self.columns, self.resolved, strict=True)):
+        """Return all columns, with vectors split into fields, which Spark writes twice as fast."""
+        selected = [column.alias(f"pack{index}") for index, column in enumerate(self.packed())]
+        for index, (column, found) in enumerate(zip(self.alone(), self._unpacked, strict=True)):
             if isinstance(found.field.dataType, VectorUDT):
                 selected += [column[name].alias(f"f{index}_{name}") for name in VECTOR_FIELDS]
             else:
                 selected.append(column.alias(f"f{index}"))
         return selected
+
+    @property
+    def _unpacked(self) -> list["ResolvedColumn"]:
+        packed = {index for pack in self.packs for index in pack}
+        return [found for index, found in enumerate(self.resolved) if index not in packed]
 
     def with_widths(self, frame: DataFrame) -> Inputs:
         """Return `inputs` with the width of each vector in `featuresCols`. This may run a job."""
@@ -169,8 +185,13 @@ class FeatureColumns:
 class ResolvedColumn:
     """A column of a DataFrame, with its type and metadata."""
 
-    column: Column
+    path: str  # as `sql.col` takes it
     field: types.StructField
+
+    @cached_property
+    def column(self) -> Column:
+        """It is made on demand, since that takes several calls to the JVM."""
+        return sql.col(self.path)
 
     @property
     def is_text(self) -> bool:
@@ -235,12 +256,12 @@ def find_columns(frame: DataFrame, names: list[str], param: str) -> list[Resolve
         if len(fields.get(name, ())) > 1:
             raise InputError(f"{param} names '{name}', but several columns have that name.")
         if name in fields:
-            found.append(ResolvedColumn(sql.col(quoted(name)), fields[name][0]))
+            found.append(ResolvedColumn(quoted(name), fields[name][0]))
             continue
         # PySpark logs a long stack trace for a name that fails, so a hopeless one is not tried.
         if "." in name or "`" in name or name.lower() in folded:
             with suppress(AnalysisException):
-                found.append(ResolvedColumn(sql.col(name), frame.select(name).schema[0]))
+                found.append(ResolvedColumn(name, frame.select(name).schema[0]))
                 continue
         hint = nearest(name, fields) or f" It has: {', '.join(fields)[:300]}."
         raise InputError(f"The DataFrame has no column '{name}' ({param}).{hint}")
@@ -337,14 +358,45 @@ def _describe(name: str, kind: Kind, found: ResolvedColumn, zone: str) -> InputC
     return replace(column, nominal=nominal, ordinal=ordinal)
 
 
-def _select_feature(kind: Kind, found: ResolvedColumn) -> Column:
+def _packs(frame: DataFrame, resolved: list[ResolvedColumn]) -> Packs:
+    """Group the plain columns by their exact type, since Spark would round mixed ones to fit."""
+    if len(resolved) <= _FEW_COLUMNS:
+        return []
+    # A pack is written in SQL, where `${x}` is a variable, and a name may be taken as a pattern.
+    patterns = read_conf(frame.sparkSession, "spark.sql.parser.quotedRegexColumnNames", "false")
+    special = re.compile(r"\W" if patterns.lower() == "true" else r"\$\{")
+    by_type: dict[str, list[int]] = {}
+    for index, found in enumerate(resolved):
+        name = found.field.name
+        if found.path == quoted(name) and not (special.search(name) or _is_nested(found)):
+            by_type.setdefault(found.field.dataType.simpleString(), []).append(index)
+    return [indices for indices in by_type.values() if len(indices) > 1]
+
+
+def _select_pack(members: list[ResolvedColumn]) -> Column:
+    """Select columns of one type as an array, in one call to the JVM."""
+    values, kind = sql.expr(f"array({', '.join(m.path for m in members)})"), _kind(members[0])
+    if kind is Kind.TIMESTAMP:
+        return sql.transform(values, _seconds)
+    if kind in (*TIMES, Kind.INTERVAL):
+        return values
+    return values.cast("array<string>" if kind is Kind.TEXT else "array<double>")
+
+
+def _select_feature(found: ResolvedColumn) -> Column:
+    kind = _kind(found)
     if kind is Kind.VECTOR:
         return _select_vectors(found)
-    if kind is Kind.TIMESTAMP:  # A pandas UDF would shift it to the session's zone.
-        return sql.unix_micros(found.column) / 1e6
+    if kind is Kind.TIMESTAMP:
+        return _seconds(found.column)
     if kind in (*TIMES, Kind.INTERVAL):
         return found.column
     return found.plain("Feature column", text=True)
+
+
+def _seconds(instant: Column) -> Column:
+    """Return the seconds since 1970. A pandas UDF would shift a timestamp to the session's zone."""
+    return sql.unix_micros(instant) / 1e6
 
 
 def _select_vectors(found: ResolvedColumn) -> Column:

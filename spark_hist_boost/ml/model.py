@@ -8,10 +8,11 @@ struct, and the outputs come back as another. From PySpark 4.1 the UDF takes Arr
 that they pass through pandas.
 """
 
+import operator
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from pyspark.sql.types import DoubleType, StructField, StructType
 
 from spark_hist_boost.data.features import DENSE_VECTOR, Features
 from spark_hist_boost.data.labels import Label
+from spark_hist_boost.data.packs import Packs, unpacked
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.columns import FeatureColumns, find_column, is_distributed, require_spark
 from spark_hist_boost.ml.fitting import TrainingSummary
@@ -232,32 +234,35 @@ def transform(scorer: Scorer, dataset: DataFrame, params: ColumnParams) -> DataF
     require_spark(dataset, "transform", ", or use scoreLocal")
     features = FeatureColumns.of(dataset, params, scoring=True)
     conversion = scorer.local_reader.reader.conversion(features.inputs)
-    inputs = list(features.columns)
+    inputs = features.alone()
     if scorer.offset_column:
         inputs.append(find_column(dataset, params, "offsetCol").plain("Offset column", text=False))
-    # Given a columnar scan, Spark 4.3 fails to carry vector columns past an Arrow UDF. A
-    # projection in between hands it rows, and the optimiser keeps one that is used twice.
-    marker = f"marker_{uuid.uuid4().hex}"
-    marked = dataset.withColumn(marker, inputs[0].isNull().cast("int"))
-    inputs.append(sql.col(marker) + sql.col(marker))
+    # A projection goes before the UDF, and the optimiser keeps one whose columns are used twice. It
+    # makes the packs, so that the UDF need not carry their columns. And it hands the UDF rows:
+    # given a columnar scan, Spark 4.3 fails to carry vector columns past it.
+    made = features.packed() or [inputs[0].isNull().cast("int")]
+    added = {f"added_{uuid.uuid4().hex}": column for column in made}
+    marked, columns = dataset.withColumns(added), list(map(sql.col, added))
+    uses = list(map(sql.size, columns)) if features.packs else columns * 2
+    inputs = [*columns[: len(features.packs)], *inputs, reduce(operator.add, uses)]
     struct = sql.struct(*(column.alias(f"f{index}") for index, column in enumerate(inputs)))
 
     names = [*(_CLASS_OUTPUTS if scorer.classes else ["prediction"]), *scorer.explanations]
     fields = [StructField(n, DoubleType() if n in _DOUBLE_OUTPUTS else VectorUDT()) for n in names]
-    task = partial(_score_batches, scorer, conversion, names)
+    task = partial(_score_batches, scorer, conversion, features.packs, names)
     scored = _apply(task, marked, struct, StructType(fields))
     outputs: dict[str, tuple[Column, dict]] = {name: (scored[name], {}) for name in names}
     if scorer.classes:
         outputs |= _class_columns(scorer.classes, scored)
-    return marked.select("*", *_named(outputs, params, dataset.columns)).drop(marker)
+    return marked.select("*", *_named(outputs, params, dataset.columns)).drop(*added)
 
 
 def _score_batches(
-    scorer: Scorer, conversion: Conversion, names: list[str], batches: Iterator[pa.Array]
+    scorer: Scorer, conversion: Conversion, packs: Packs, names: list[str], batches: Iterator
 ) -> Iterator[pa.Array]:
     for batch in batches:
-        *columns, _marker = batch.flatten()
-        outputs = scorer.score_batch(conversion, columns)
+        *columns, _uses = batch.flatten()
+        outputs = scorer.score_batch(conversion, unpacked(columns, packs))
         yield pa.StructArray.from_arrays([outputs[name] for name in names], names)
 
 

@@ -230,8 +230,6 @@ class _ServerTrainer(Trainer):
 
 def _with_hashes(dataset: DataFrame) -> DataFrame:
     """Put a hash of each row in front of its columns, as `read_frames` expects."""
-    cells = (
-        ResolvedColumn(sql.col(quoted(field.name)), field).hashed() for field in dataset.schema
-    )
+    cells = (ResolvedColumn(quoted(field.name), field).hashed() for field in dataset.schema)
     filled = (sql.coalesce(cell, sql.lit(0)) for cell in cells)  # Spark's hash would skip a null.
     return dataset.select(sql.xxhash64(*filled).alias("row hash"), "*")

@@ -292,7 +292,8 @@ def find_features(wanted: Sequence[str], names: Sequence[str]) -> list[int | Non
     """Extend `find_names` so that `home_city`, as LightGBM writes it, finds `home city`."""
     found = find_names(wanted, names)
     spaced = {name.replace(" ", "_"): index for index, name in enumerate(names) if " " in name}
-    free = {name: index for name, index in spaced.items() if index not in found}
+    taken = set(found)
+    free = {name: index for name, index in spaced.items() if index not in taken}
     return [free.get(name) if i is None else i for name, i in zip(wanted, found, strict=True)]
 
 
