@@ -38,6 +38,7 @@ from spark_hist_boost.serving.conversion import Conversion, FeatureReader
 from spark_hist_boost.serving.local import LocalReader
 from spark_hist_boost.serving.schema import InputSchema
 from spark_hist_boost.serving.scorer import Explanations, Scorer
+from spark_hist_boost.spark.batches import longest_batched_row
 from spark_hist_boost.spark.compat import VERSION
 from spark_hist_boost.spark.refusals import session_zone
 from spark_hist_boost.spark.tasks import Task, guarded
@@ -250,7 +251,7 @@ def transform(scorer: Scorer, dataset: DataFrame, params: ColumnParams) -> DataF
     names = [*(_CLASS_OUTPUTS if scorer.classes else ["prediction"]), *scorer.explanations]
     fields = [StructField(n, DoubleType() if n in _DOUBLE_OUTPUTS else VectorUDT()) for n in names]
     task = partial(_score_batches, scorer, conversion, features.packs, names)
-    scored = _apply(task, marked, struct, StructType(fields))
+    scored = _apply(task, marked, struct, StructType(fields), conversion.schema.width)
     outputs: dict[str, tuple[Column, dict]] = {name: (scored[name], {}) for name in names}
     if scorer.classes:
         outputs |= _class_columns(scorer.classes, scored)
@@ -295,21 +296,28 @@ def _named(
             yield column.alias(name, metadata=metadata)
 
 
-def _apply(task: Task, frame: DataFrame, struct: Column, returned: StructType) -> Column:
-    """Apply a task that maps Arrow batches of `frame`'s `struct` to batches of type `returned`."""
+def _apply(
+    task: Task, frame: DataFrame, struct: Column, returned: StructType, width: int
+) -> Column:
+    """Apply a task that maps Arrow batches of `frame`'s `struct` to batches of type `returned`.
+
+    A row has at most `width` values.
+    """
     if VERSION >= (4, 1):
         return _udf(sql.arrow_udf, task, pa.Array, returned)(struct)
-    given = to_arrow_type(frame.select(struct).schema[0].dataType)
-
-    def through_pandas(tables: Iterator[pd.DataFrame]) -> Iterator[pd.DataFrame]:
-        for scored in task(_from_pandas(table, given) for table in tables):
-            columns = zip(returned.names, scored.flatten(), strict=True)
-            yield pd.DataFrame({name: _to_pandas(column) for name, column in columns})
-
     # These versions cannot return a vector within a struct, so it travels as its plain fields.
     vectors = {field.name for field in returned if isinstance(field.dataType, VectorUDT)}
-    plain = [StructField(f.name, VectorUDT.sqlType()) if f.name in vectors else f for f in returned]
-    scored = _udf(sql.pandas_udf, through_pandas, pd.DataFrame, StructType(plain))(struct)
+    plain = StructType(
+        [StructField(f.name, VectorUDT.sqlType()) if f.name in vectors else f for f in returned]
+    )
+    given = to_arrow_type(frame.select(struct).schema[0].dataType)
+    by_batch = _udf(sql.pandas_udf, partial(_through_pandas, task, given), pd.DataFrame, plain)
+    if width <= (longest := longest_batched_row(frame.sparkSession)):
+        scored = by_batch(struct)
+    else:  # Spark calls both UDFs for every row, so each gets a null for the other's rows.
+        is_long, by_row = _count_values(struct, given) > longest, _row_udf(task, given, plain)
+        long, short = by_row(sql.when(is_long, struct)), by_batch(sql.when(~is_long, struct))
+        scored = sql.coalesce(long, short)
     fields = ((_vector(scored[n]) if n in vectors else scored[n]).alias(n) for n in returned.names)
     return sql.struct(*fields)
 
@@ -319,6 +327,45 @@ def _udf(declare: Any, task: Task, batch_type: Any, returned: StructType) -> Any
     # Spark tells the kind of UDF from the annotations.
     run.__annotations__ = dict.fromkeys(["batches", "return"], Iterator[batch_type])
     return declare(run, returned)
+
+
+def _through_pandas(
+    task: Task, given: pa.StructType, tables: Iterator[pd.DataFrame]
+) -> Iterator[pd.DataFrame]:
+    for table in tables:
+        is_row = table.iloc[:, -1].notna().to_numpy()  # The last field is null only in a null row.
+        (scored,) = task(iter([_from_pandas(table if is_row.all() else table[is_row], given)]))
+        if not is_row.all():
+            scored = scored.take(pa.array(is_row.cumsum() - 1, mask=~is_row))
+        columns = zip(scored.type.names, scored.flatten(), strict=True)
+        yield pd.DataFrame({name: _to_pandas(column) for name, column in columns})
+
+
+def _row_udf(task: Task, given: pa.StructType, returned: StructType) -> Any:
+    """Return a plain UDF, to which Spark sends only 100 rows at a time."""
+    run, waiting, streams = guarded(partial(_through_rows, task, given)), list[Any](), list[Any]()
+
+    def score(row: Any) -> Any:
+        if row is None:
+            return None
+        if not streams:  # The task is unpickled once, and then fed one row for each call.
+            streams.append(run(iter(waiting.pop, None)))
+        waiting.append(row)
+        return next(streams[0])
+
+    return sql.udf(score, returned, useArrow=False)
+
+
+def _through_rows(task: Task, given: pa.StructType, rows: Iterator) -> Iterator[dict]:
+    batches = (pa.array([row.asDict(recursive=True)], given) for row in rows)
+    return (scored[0].as_py() for scored in task(batches))
+
+
+def _count_values(struct: Column, given: pa.StructType) -> Column:
+    """Count the values in a row's arrays and vectors."""
+    arrays = [struct[field.name] for field in given if pa.types.is_list(field.type)]
+    arrays += [struct[field.name]["values"] for field in given if pa.types.is_struct(field.type)]
+    return sum((sql.greatest(sql.size(array), sql.lit(0)) for array in arrays), sql.lit(0))
 
 
 def _vector(fields: Column) -> Column:
@@ -336,4 +383,8 @@ def _from_pandas(table: pd.DataFrame, kind: pa.StructType) -> pa.Array:
 
 def _to_pandas(column: pa.Array) -> Any:
     is_vector = pa.types.is_struct(column.type)  # Spark takes an inner struct as a dict.
-    return pd.Series(column.to_pylist(), dtype=object) if is_vector else column.to_numpy()
+    return (
+        pd.Series(column.to_pylist(), dtype=object)
+        if is_vector
+        else column.to_numpy(zero_copy_only=False)
+    )

@@ -4,8 +4,11 @@ Spark 4 ends a batch at 64 MB. Spark 3.5 ends it only at 10,000 rows, and fails 
 reaches 2 GiB. That number is a setting of the session, which other threads and fits are using. So
 a DataFrame is moved to a copy of its session that has a lower one. Copies share Spark's cache, and
 all DataFrames that are derived from the moved one stay in its copy.
+
+What `transform` returns must stay in the user's session, so there long rows go round the batches.
 """
 
+import math
 import re
 from typing import Any
 
@@ -16,7 +19,9 @@ from spark_hist_boost.spark.compat import VERSION
 COUNTS_ONLY_ROWS = VERSION < (4, 0)
 
 _BATCH_ROWS = "spark.sql.execution.arrow.maxRecordsPerBatch"
+_DEFAULT_BATCH_ROWS = 10_000
 _BATCH_BYTES = 64 << 20
+_MOST_BATCH_BYTES = 512 << 20  # for batches that cannot be made smaller
 _SAMPLED_ROWS = 16
 _OVERFLOW = re.compile(r"OversizedAllocationException|arrow\.memory\.OutOfMemory|direct buffer")
 
@@ -45,6 +50,14 @@ def in_bounded_batches(frame: DataFrame) -> DataFrame:
     sample = frame.limit(_SAMPLED_ROWS)._jdf.queryExecution().executedPlan().executeCollect()
     longest = max((row.getSizeInBytes() for row in sample), default=1)
     return in_batches_of(frame, max(_BATCH_BYTES // longest, 1))
+
+
+def longest_batched_row(spark: SparkSession) -> float:
+    """Return the most doubles that a row may have if the session's batches are to fit."""
+    if not COUNTS_ONLY_ROWS:
+        return math.inf
+    # A session without a limit must not send even short rows the slow way.
+    return _MOST_BATCH_BYTES // (8 * min(batch_rows(spark), _DEFAULT_BATCH_ROWS))
 
 
 def is_overflow(error: BaseException) -> bool:

@@ -106,6 +106,7 @@ EVERY_TYPE = {
 }
 
 
+@pytest.mark.slow
 def test_columns_that_travel_in_packs_give_the_same_model_and_scores(spark, monkeypatch):
     features = {
         f"{name} {n}": sql.expr(value.format(n=n))
