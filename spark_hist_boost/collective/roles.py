@@ -15,6 +15,7 @@ from typing import Protocol, Self
 
 import numpy as np
 
+from spark_hist_boost.arena import Arena
 from spark_hist_boost.collective.communicator import Communicator
 from spark_hist_boost.collective.message import Message
 from spark_hist_boost.progress import Progress
@@ -66,9 +67,18 @@ class Store(Protocol):
     An array that was read from a store can be changed in place.
     """
 
+    arena: Arena  # It allocates the large arrays.
+
     def __getitem__(self, name: str, /) -> np.ndarray: ...
 
     def __setitem__(self, name: str, array: np.ndarray, /) -> None: ...
+
+
+class DictStore(dict[str, np.ndarray]):
+    """A `Store` that lasts as long as its process. By default, all its arrays are in memory."""
+
+    def __init__(self, arena: Arena | None = None) -> None:
+        self.arena = arena or Arena()
 
 
 class Block(Protocol):

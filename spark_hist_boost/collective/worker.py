@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from spark_hist_boost.arena import Spool
 from spark_hist_boost.collective.communicator import Communicator
 from spark_hist_boost.collective.message import Merge, Message, add_into, with_prefix
 from spark_hist_boost.collective.roles import (
@@ -20,6 +21,7 @@ from spark_hist_boost.collective.roles import (
     ROW_CHECKSUM,
     Block,
     Costs,
+    DictStore,
     ParallelStrategy,
     Reducer,
     Shard,
@@ -48,15 +50,18 @@ class Worker:
         if len(stores) == 1:
             strategy.lay_out(counted(), stores[0])
         else:
-            split = [block.hash_partition(len(stores), salt=1) for block in counted()]
-            for thread, store in enumerate(stores):
-                strategy.lay_out((parts[thread] for parts in split), store)
+            spools = [Spool(store.arena) for store in stores]
+            for block in counted():
+                for spool, part in zip(spools, block.hash_partition(len(stores), 1), strict=True):
+                    spool.append(part)
+            for spool, store in zip(spools, stores, strict=True):
+                strategy.lay_out(spool.drain(), store)
         stores[0][ROW_CHECKSUM] = row_checksum  # Written last, it marks the stores as complete.
         return cls(strategy, stores)
 
     @classmethod
     def in_memory(cls, strategy: ParallelStrategy, blocks: Iterable[Block], threads: int) -> Self:
-        return cls.build(strategy, blocks, [{} for _ in range(threads)])
+        return cls.build(strategy, blocks, [DictStore() for _ in range(threads)])
 
     def link(self, communicators: Sequence[Communicator]) -> None:
         """Give each shard its communicator."""

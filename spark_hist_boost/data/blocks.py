@@ -1,11 +1,16 @@
-"""Blocks: rows that are ready for training, as named arrays that Spark can persist and shuffle."""
+"""Blocks: rows that are ready for training, as named arrays that Spark can persist and shuffle.
+
+A shard's blocks are joined into one, which may be larger than memory. So joining and reordering go
+piece by piece, into the arrays of an `Arena`.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from spark_hist_boost.data.arrays import offsets_of, places_in_runs
+from spark_hist_boost.arena import Arena, Buffer, Spool, is_mapped, release, rows_of
+from spark_hist_boost.data.arrays import SlotIndex, numbered, offsets_of, places_in_runs, union
 from spark_hist_boost.data.features import Features
 from spark_hist_boost.data.hashing import key_of, mix, row_checksum_of
 from spark_hist_boost.data.labels import Label, encode_labels
@@ -39,10 +44,16 @@ class ArrayBlock:
         keys = self.by_row[GROUPS if len(self.by_row.get(GROUPS, ())) else HASHES]
         return [self.take(rows) for rows in partition_rows(keys, partitions, salt)]
 
-    def take(self, rows: np.ndarray) -> "ArrayBlock":
-        lengths = self.by_row[LENGTHS]
-        entries = places_in_runs(offsets_of(lengths)[rows], lengths[rows]) if len(lengths) else rows
+    def take(self, rows: np.ndarray, offsets: np.ndarray | None = None) -> "ArrayBlock":
+        """Return these rows. A caller that has the `offsets` of the rows' entries can pass them."""
+        entries = rows
+        if len(lengths := self.by_row[LENGTHS]):
+            starts = offsets_of(lengths) if offsets is None else offsets
+            entries = places_in_runs(starts[rows], lengths[rows])
         return ArrayBlock(taken(self.by_row, rows), taken(self.by_entry, entries))
+
+    def arrays(self) -> Arrays:
+        return self.by_row | self.by_entry
 
 
 @dataclass(frozen=True)
@@ -84,23 +95,72 @@ class RowCoder:
         return None if rows.offsets is None else rows.offsets[:, None]
 
 
-def concatenate(blocks: Iterable[ArrayBlock], empty: ArrayBlock) -> ArrayBlock:
+def concatenate(blocks: Iterable[ArrayBlock], empty: ArrayBlock, arena: Arena) -> ArrayBlock:
     """Join blocks as they stream in. Growing buffers leave no scattered holes in the heap."""
-    buffers = {name: bytearray() for name in empty.by_row | empty.by_entry}
+    buffers = {name: Buffer(arena) for name in empty.arrays()}
     counts = dict.fromkeys(buffers, 0)
     for block in blocks:
-        for name, array in (block.by_row | block.by_entry).items():
-            buffers[name] += np.ascontiguousarray(array).data
+        for name, array in block.arrays().items():
+            buffers[name].write(np.ascontiguousarray(array))
             counts[name] += len(array)
 
     def filled(arrays: Arrays) -> Arrays:
-        # The copy puts the arrays on huge pages, which NumPy asks for and bytearray does not.
-        flat = {
-            name: np.frombuffer(buffers.pop(name), a.dtype).copy() for name, a in arrays.items()
-        }
-        return {name: flat[name].reshape(counts[name], *a.shape[1:]) for name, a in arrays.items()}
+        return {n: buffers[n].array((counts[n], *a.shape[1:]), a.dtype) for n, a in arrays.items()}
 
     return ArrayBlock(filled(empty.by_row), filled(empty.by_entry))
+
+
+def by_checksum(blocks: Iterable[ArrayBlock], arena: Arena) -> Iterator[ArrayBlock]:
+    """Yield the blocks in an order that does not depend on which came first."""
+    spool, checksums = Spool(arena), []
+    for block in blocks:
+        spool.append(block)
+        checksums.append(block.row_checksum.tolist())
+    return spool.drain(sorted(range(len(checksums)), key=checksums.__getitem__)[::-1])
+
+
+def reordered(block: ArrayBlock, order: np.ndarray, arena: Arena) -> ArrayBlock:
+    """Return a block's rows in this order, and leave that block without its arrays.
+
+    Taking rows from all over a file would read a page for each. So each piece of a mapped block is
+    first sorted by itself. A piece of the result then takes one run of rows from each of those.
+    """
+    size = sum(array.nbytes for array in block.arrays().values())
+    step = max(len(order) * arena.piece_bytes // max(size, 1), 1)
+    starts, empty = range(0, len(order), step), block.take(order[:0], order[:0])
+
+    def pieces(source: ArrayBlock, rows: np.ndarray) -> Iterator[ArrayBlock]:
+        offsets = entry_offsets(source.by_row[LENGTHS], arena)
+        for start in starts:
+            yield source.take(rows[start : start + step], offsets)
+            release(*source.arrays().values())
+        source.by_row.clear()
+        source.by_entry.clear()
+
+    if any(map(is_mapped, block.arrays().values())):
+        # Sorting the places by their rows' pieces keeps each piece's rows in the wanted order.
+        places = (order // step).astype(np.min_scalar_type(len(starts))).argsort(kind="stable")
+        block = concatenate(pieces(block, order[places]), empty, arena)
+        order = np.empty_like(places)
+        order[places] = np.arange(len(places))
+    return concatenate(pieces(block, order), empty, arena)
+
+
+def entry_offsets(lengths: np.ndarray, arena: Arena) -> np.ndarray:
+    """Return `offsets_of(lengths)` in an array of the arena."""
+    offsets = arena.zeros((len(lengths) + 1,), np.int64)
+    for rows in arena.sweep(len(lengths), rows_of(lengths, offsets)):
+        offsets[rows.start : rows.stop + 1] = offsets[rows.start] + offsets_of(lengths[rows])
+    return offsets
+
+
+def numbered_entries(keys: np.ndarray, first: int, arena: Arena) -> tuple[np.ndarray, np.ndarray]:
+    """Return what `numbered` does, but count from `first`, in an array of the arena."""
+    found = keys[:0].copy()
+    for entries in arena.sweep(len(keys), rows_of(keys)):
+        found = union(found, numbered(keys[entries])[0])[0]
+    index = SlotIndex(found)
+    return found, arena.computed(lambda some: index.find(some) + np.int32(first), keys)
 
 
 def partition_rows(hashes: np.ndarray, partitions: int, salt: int) -> list[np.ndarray]:

@@ -14,8 +14,17 @@ from numba import uint64
 
 from spark_hist_boost.collective.roles import Store
 from spark_hist_boost.compiled import kernel, prefetch
-from spark_hist_boost.data.arrays import numbered, offsets_of
-from spark_hist_boost.data.blocks import HASHES, LENGTHS, ArrayBlock, concatenate
+from spark_hist_boost.data.arrays import numbered
+from spark_hist_boost.data.blocks import (
+    HASHES,
+    LENGTHS,
+    ArrayBlock,
+    by_checksum,
+    concatenate,
+    entry_offsets,
+    numbered_entries,
+    reordered,
+)
 from spark_hist_boost.ps.learner import shuffled_order
 
 _AHEAD = 32  # how many entries ahead the kernels prefetch
@@ -91,14 +100,16 @@ class LinearAlgorithm:
 
     def lay_out(self, blocks: Iterable[ArrayBlock], store: Store) -> None:
         # Sorting the blocks keeps float sums from depending on which block came first.
-        pending = sorted(blocks, key=lambda block: block.row_checksum.tolist())
-        block = concatenate((pending.pop() for _ in range(len(pending))), self.problem.empty_block)
+        arena = store.arena
+        block = concatenate(by_checksum(blocks, arena), self.problem.empty_block, arena)
         if self.shuffles:
-            block = block.take(shuffled_order(block.by_row[HASHES]))
+            block = reordered(block, shuffled_order(block.by_row[HASHES]), arena)
         by_row, lengths = block.by_row, block.by_row[LENGTHS]
-        store["keys"], store["indices"] = _renumber(block.by_entry["keys"], by_row["dense"])
-        no_entries = np.zeros(block.row_count, np.uint32)
-        store["indptr"] = offsets_of(lengths if len(lengths) else no_entries)
+        first = 1 + by_row["dense"].shape[1]  # The intercept's key and the dense ones come first.
+        keys, store["indices"] = numbered_entries(block.by_entry.pop("keys"), first, arena)
+        store["keys"] = np.concatenate([np.arange(first, dtype=np.int32), keys])
+        no_entries = np.broadcast_to(np.uint32(0), block.row_count)
+        store["indptr"] = entry_offsets(lengths if len(lengths) else no_entries, arena)
         store["values"] = block.by_entry["values"]
         for name in _BY_ROW:
             store[name] = by_row[name]

@@ -22,6 +22,7 @@ from typing import Any
 import numpy as np
 from pyspark.sql import DataFrame
 
+from spark_hist_boost.arena import Arena
 from spark_hist_boost.folders import private_folder
 from spark_hist_boost.spark.failures import SPARK_ERRORS
 from spark_hist_boost.spark.recovery import DeadlineMissed
@@ -60,7 +61,7 @@ class FileStore:
     """A `Store` of memory-mapped files. `folder` must lie within a private one."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self._folder, self.arena = folder, Arena()
         self._mapped: dict[str, np.ndarray] = {}
 
     def __getitem__(self, name: str) -> np.ndarray:

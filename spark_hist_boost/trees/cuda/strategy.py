@@ -65,7 +65,7 @@ class GpuStrategy(TreeStrategy):
     find_gpu: FindGpu
 
     def lay_out(self, blocks: Iterable[ArrayBlock], store: Store) -> None:
-        by_row = joined_rows(self.problem, blocks).by_row
+        by_row = joined_rows(self.problem, blocks, store.arena).by_row
         store["bins"] = by_row.pop("bins")
         lay_out_state(self.problem, by_row, store)
 

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from spark_hist_boost.arena import Arena
 from spark_hist_boost.collective.roles import Store
 from spark_hist_boost.data.arrays import run_bounds
 from spark_hist_boost.data.column_blocks import ColumnBlock
@@ -49,7 +50,7 @@ def lay_out_sorted(block: ColumnBlock, outputs: int, store: Store) -> None:
     store["rank_columns"] = np.arange(len(table), dtype=np.uint32).repeat(lengths)
     store["peaks"] = np.zeros(outputs, np.int64)
     starts = store["stretch_starts"] = np.arange(len(stretches) + 1) * STRETCHES
-    store["stretches"] = Packing.of(starts).slabs_from(stretches)
+    store["stretches"] = Packing.of(starts).slabs_from(stretches, Arena())
     store["rank_values"] = np.concatenate(distinct, dtype=np.float64)
     store["entries"], store["entry_order"] = entries, np.zeros((outputs, used), np.uint64)
 

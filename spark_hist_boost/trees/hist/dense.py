@@ -44,19 +44,27 @@ class _DenseRows(NamedTuple):
     first_column: int  # where the slabs' columns begin in a tree's layout
     sums: np.ndarray  # int64 (SLAB, stride * lanes); all zeros between uses
     wanted: np.ndarray  # uint64 (SLAB,): scratch
+    keep: int  # -1 to add to the histograms, or 0 to overwrite them
 
 
 def building_step(
-    slabs: np.ndarray, packing: Packing, first_column: int, work: Work, *, in_words: bool
+    slabs: np.ndarray,
+    packing: Packing,
+    first_column: int,
+    work: Work,
+    *,
+    in_words: bool,
+    adds: bool = False,
 ) -> Step:
     """Return the step that builds the sampled columns' bins for each of a batch's builds.
 
-    Words give the same sums as vectors, but are fast only if most gradient pairs are small.
+    Words give the same sums as vectors, but are fast only if most gradient pairs are small. If
+    the step `adds`, the histograms keep what they had.
     """
     build, lanes = (_build_in_words, 1) if in_words else (_build_in_vectors, _LANES)
     stride = max(_STRIDE, int(packing.sizes.max(initial=0)) + 2)
     sums = aligned_zeros(SLAB * stride * lanes).reshape(SLAB, -1)
-    dense = _DenseRows(slabs, packing, first_column, sums, np.empty(SLAB, np.uint64))
+    dense = _DenseRows(slabs, packing, first_column, sums, np.empty(SLAB, np.uint64), -int(adds))
     return bind(build, dense, *work)
 
 
@@ -103,7 +111,7 @@ def _build_in_vectors(
                 vectors = sums[j, : sizes[group] * _LANES]
                 for column in members[bounds[group] : bounds[group + 1]]:
                     bins = out[starts[column] : starts[column + 1]]
-                    _flush_vectors(vectors, factors[column], bins)
+                    _flush_vectors(vectors, factors[column], dense.keep, bins)
                 _clear(vectors)
 
 
@@ -119,15 +127,16 @@ def _add_vectors(
 
 
 @helper
-def _flush_vectors(vectors: np.ndarray, factor: int, out: np.ndarray) -> None:
-    """Write one column's bins (n, 3) from its group's vectors."""
+def _flush_vectors(vectors: np.ndarray, factor: int, keep: int, out: np.ndarray) -> None:
+    """Add a group's vectors to one column's bins (n, 3). `keep` is -1, or 0 to overwrite those."""
     alone = len(out) * _LANES == len(vectors)
     for digit in range(len(out)):
         for lane in range(3):
             if alone:
-                out[digit, lane] = vectors[uint64(digit * _LANES + lane)]
+                total = vectors[uint64(digit * _LANES + lane)]
             else:
-                out[digit, lane] = _marginal(vectors[lane:], _LANES, factor, len(out), digit)
+                total = _marginal(vectors[lane:], _LANES, factor, len(out), digit)
+            out[digit, lane] = (out[digit, lane] & keep) + total
 
 
 @helper
@@ -143,7 +152,7 @@ def _build_in_words(
             slab, first = dense.slabs[number], number * dense.slabs.shape[2]
             wanted = dense.wanted[: _list_wanted(dense, first, starts)]
             rows = nodes.order[tree, record[START] : record[STOP]]
-            keep = 0  # The first flush overwrites `out`, so it runs even without rows.
+            keep = dense.keep  # A flush that overwrites `out` must run even without rows.
             while len(wanted) and (len(rows) or not keep):
                 taken, is_outsize = _add_words(slab, rows[:_MAX_ROWS], pairs, wanted, sums)
                 outsize = _pair_of(pairs, uint64(rows[0])) if is_outsize else (0, 0)

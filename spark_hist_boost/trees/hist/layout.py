@@ -10,6 +10,7 @@ bins shares one byte, as the digits of a number (`Packing`). A column's histogra
 of its group's. That copy is cut into *slabs* of a few groups, whose sums fit the CPU's cache.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import int64, uint64
 
+from spark_hist_boost.arena import Arena, release, rows_of
 from spark_hist_boost.compiled import helper
 from spark_hist_boost.data.arrays import offsets_of
 from spark_hist_boost.data.binning import Bins
@@ -25,7 +27,7 @@ from spark_hist_boost.trees.hist.batch import NO_COLUMN
 
 SLAB = 32  # the most groups in a slab
 _VALUES_IN_A_BYTE = 256
-_BINS_AT_ONCE = 1 << 16  # Bins are transposed in pieces that stay in the CPU's cache.
+_BINS_AT_ONCE = 1 << 16  # Bins are transposed in tiles that stay in the CPU's cache.
 
 # A *column sample* is a row of uint64 words. It has the columns whose hash under SALT is at most
 # LIMIT. If ALLOWED is not 0, that many columns follow, ascending, and the sample has no others.
@@ -168,13 +170,13 @@ class Packing(NamedTuple):
             sizes[-1] *= count
         return cls(members, offsets_of(np.bincount(groups)), factors, np.array(sizes, np.int64))
 
-    def slabs_from(self, by_column: np.ndarray) -> np.ndarray:
+    def slabs_from(self, by_column: np.ndarray, arena: Arena) -> np.ndarray:
         """Pack bins (columns, rows) as (slabs, rows, groups). The last slab may end in zeros."""
         count = max(-(-len(self.sizes) // SLAB), 1)
         width = -(-len(self.sizes) // count)
-        slabs = np.zeros((count, by_column.shape[1], width), by_column.dtype)
+        slabs = arena.zeros((count, by_column.shape[1], width), by_column.dtype)
         factors, digits = self.factors.astype(by_column.dtype)[:, None], np.diff(self.bounds)
-        for rows in _pieces(by_column.shape[1], width):
+        for rows in _tiles(by_column.T, width, slabs, arena):
             packed = by_column[self.members[self.bounds[:-1]], rows]
             for digit in range(1, digits.max(initial=0)):
                 columns = self.members[self.bounds[:-1][digits > digit] + digit]
@@ -185,17 +187,21 @@ class Packing(NamedTuple):
         return slabs
 
 
-def transposed(bins: np.ndarray) -> np.ndarray:
+def transposed(bins: np.ndarray, arena: Arena) -> np.ndarray:
     """Return a contiguous copy (columns, rows) of bins (rows, columns)."""
-    by_column = np.empty(bins.shape[::-1], bins.dtype)
-    for rows in _pieces(*bins.shape):
+    by_column = arena.zeros(bins.shape[::-1], bins.dtype)
+    for rows in _tiles(bins, bins.shape[1], by_column, arena):
         by_column[:, rows] = bins[rows].T
     return by_column
 
 
-def _pieces(rows: int, columns: int) -> list[slice]:
-    step = max(_BINS_AT_ONCE // max(columns, 1), 64)
-    return [slice(start, start + step) for start in range(0, rows, step)]
+def _tiles(bins: np.ndarray, width: int, copy: np.ndarray, arena: Arena) -> Iterator[slice]:
+    """Sweep bins (rows, columns) to fill `copy`, in tiles of rows that are `width` wide."""
+    step = max(_BINS_AT_ONCE // max(width, 1), 64)
+    for piece in arena.sweep(len(bins), rows_of(bins)):
+        for start in range(piece.start, piece.stop, step):
+            yield slice(start, min(start + step, piece.stop))
+        release(copy)
 
 
 def column_hashes(columns: np.ndarray, salt: np.uint64 | np.ndarray) -> np.ndarray:

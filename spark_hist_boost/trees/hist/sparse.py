@@ -5,14 +5,16 @@ are stored twice: by row (CSR) to build histograms, and by cell (CSC) to partiti
 numbers only the cells that it has entries in, by ascending key.
 """
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from numba import int64, uint64
 
+from spark_hist_boost.arena import Arena, Parts, is_mapped, release, rows_of
 from spark_hist_boost.collective.roles import Store
 from spark_hist_boost.compiled import add_lanes, helper, kernel, lowest_bit, prefetch
-from spark_hist_boost.data.arrays import offsets_of
+from spark_hist_boost.data.blocks import entry_offsets
 from spark_hist_boost.trees.hist.batch import BUILDS, Batch
 from spark_hist_boost.trees.hist.dense import aligned_zeros
 from spark_hist_boost.trees.hist.histogram import COLUMN_SHIFT, COUNT, KEY, Histograms
@@ -25,14 +27,49 @@ _CACHED_WORDS = 1 << 19  # More sums than these lie far enough from the CPU to b
 
 def lay_out_sparse(layout: Layout, lengths: np.ndarray, cells: np.ndarray, store: Store) -> None:
     """Store both copies, given the rows' numbers of entries and their `cells`, which are reused."""
+    arena, used = store.arena, 0
     counts = np.zeros(int(layout.edge_counts.sum(dtype=np.int64)) + 2 * len(layout), np.uint32)
-    used = _count_entries(cells, counts)
+    for entries in arena.sweep(len(cells), rows_of(cells)):
+        used += _count_entries(cells[entries], counts)
     keys, cell_offsets = np.empty(used, np.int64), np.zeros(used + 1, np.int64)
     _number_cells(layout.edge_counts, layout.defaults, counts, keys, cell_offsets)
-    row_offsets, cell_rows = offsets_of(lengths), np.empty(len(cells), np.uint32)
-    _transpose(row_offsets, cells, counts, cell_offsets[:-1].copy(), cell_rows)
-    store["keys"], store["cell_offsets"], store["cell_rows"] = keys, cell_offsets, cell_rows
-    store["row_offsets"], store["row_cells"] = row_offsets, cells
+    row_offsets = entry_offsets(lengths, arena)
+    row_cells = arena.zeros(cells.shape, np.uint32) if is_mapped(cells) else cells  # It may fit.
+    for entries in arena.sweep(len(cells), rows_of(cells, row_cells)):
+        _renumber(cells[entries], counts, row_cells[entries])
+    del cells, counts
+    store["keys"], store["cell_offsets"] = keys, cell_offsets
+    store["cell_rows"] = _by_cell(row_offsets, row_cells, cell_offsets, arena)
+    store["row_offsets"], store["row_cells"] = row_offsets, row_cells
+
+
+def _by_cell(
+    row_offsets: np.ndarray, cells: np.ndarray, cell_offsets: np.ndarray, arena: Arena
+) -> np.ndarray:
+    """Return the entries' rows, cell after cell.
+
+    They are written all over the result. So a file is filled in memory, a range of cells a sweep.
+    """
+    cell_rows, ends = arena.zeros(cells.shape, np.uint32), cell_offsets[:-1].copy()
+    if not is_mapped(cell_rows):
+        _transpose(row_offsets, 0, cells, 0, ends, cell_rows)
+        return cell_rows
+    room, parts = max(arena.work_bytes // cells.itemsize, 1), entries_of(row_offsets, cells)
+    cuts = np.unique(cell_offsets.searchsorted([*range(0, len(cells), room), len(cells)]))
+    for first, stop in pairwise(cuts.tolist()):
+        span = cell_rows[cell_offsets[first] : cell_offsets[stop]]
+        filled, span_ends = np.empty_like(span), ends[first:stop] - cell_offsets[first]
+        for rows in arena.sweep(len(row_offsets) - 1, parts):
+            offsets = row_offsets[rows.start : rows.stop + 1]
+            _transpose(offsets, rows.start, cells, first, span_ends, filled)
+        span[:] = filled
+        release(span)
+    return cell_rows
+
+
+def entries_of(offsets: np.ndarray, cells: np.ndarray) -> Parts:
+    """Return the `Parts` in which to sweep the entries by row."""
+    return lambda rows: [cells[offsets[rows.start] : offsets[rows.stop]]]
 
 
 class SparseRows(NamedTuple):
@@ -47,10 +84,12 @@ class SparseRows(NamedTuple):
 
     @classmethod
     def of(cls, store: Store) -> "SparseRows":
-        keys = store["keys"]
+        return cls.over(store["keys"], store["row_offsets"], store["row_cells"])
+
+    @classmethod
+    def over(cls, keys: np.ndarray, offsets: np.ndarray, cells: np.ndarray) -> "SparseRows":
         sums, touched = aligned_zeros(4 * len(keys)), np.zeros(len(keys) // 64 + 1, np.uint64)
-        listed = np.empty(len(keys), np.uint32)
-        return cls(keys, store["row_offsets"], store["row_cells"], sums, touched, listed)
+        return cls(keys, offsets, cells, sums, touched, np.empty(len(keys), np.uint32))
 
 
 @helper
@@ -59,17 +98,23 @@ def build_cells(
 ) -> None:
     """Fill `out.cells` and `out.bounds` for each build, with the columns in its tree's sample."""
     for build in range(batch.sizes[BUILDS]):
-        record, first = nodes.records[batch.builds[build, 0]], out.bounds[build]
+        record = nodes.records[batch.builds[build, 0]]
         tree = record[TREE]
         rows = nodes.order[tree, record[START] : record[STOP]]
-        _add_rows(sparse, rows, nodes.gradient_pairs[tree])
-        listed = sparse.listed[: _list_touched(sparse.touched, sparse.listed)]
-        count = _collect(sparse.sums, listed, sparse.keys, samples[tree], out.cells[first:])
-        out.bounds[build + 1] = first + count
+        add_rows(sparse, rows, nodes.gradient_pairs[tree])
+        finish_build(sparse, samples[tree], out, build)
 
 
 @helper
-def _add_rows(sparse: SparseRows, rows: np.ndarray, pairs: np.ndarray) -> None:
+def finish_build(sparse: SparseRows, sample: np.ndarray, out: Histograms, build: int) -> None:
+    """Move the sums of a tree's sampled columns to `out`, after those of the builds before."""
+    listed, first = sparse.listed[: _list_touched(sparse.touched, sparse.listed)], out.bounds[build]
+    count = _collect(sparse.sums, listed, sparse.keys, sample, out.cells[first:])
+    out.bounds[build + 1] = first + count
+
+
+@helper
+def add_rows(sparse: SparseRows, rows: np.ndarray, pairs: np.ndarray) -> None:
     """Add these rows' gradient pairs to their cells' `sums`, and set those cells' bits."""
     offsets, cells, sums, touched = sparse.offsets, sparse.cells, sparse.sums, sparse.touched
     expected_entries = len(rows) * len(cells) // max(len(offsets) - 1, 1)
@@ -130,7 +175,7 @@ def _collect(
 
 @kernel
 def _count_entries(cells: np.ndarray, counts: np.ndarray) -> int:
-    """Count the entries in each bin of all columns, and return how many bins have any."""
+    """Count the entries in each bin of all columns, and return how many bins had none before."""
     used = 0
     for cell in cells:
         used += counts[cell] == 0
@@ -158,17 +203,28 @@ def _number_cells(
 
 
 @kernel
-def _transpose(
-    offsets: np.ndarray, cells: np.ndarray, numbers: np.ndarray, ends: np.ndarray, out: np.ndarray
-) -> None:
-    """Renumber `cells` in place, and append each entry's row at its cell's end in `out`."""
+def _renumber(cells: np.ndarray, numbers: np.ndarray, out: np.ndarray) -> None:
     for entry in range(len(cells)):
-        cells[entry] = numbers[cells[entry]]
-    last = uint64(len(cells) - 1)
+        out[entry] = numbers[cells[entry]]
+
+
+@kernel
+def _transpose(
+    offsets: np.ndarray,
+    first_row: int,
+    cells: np.ndarray,
+    first_cell: int,
+    ends: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Append each entry's row at its cell's end in `out`, for the cells that `ends` covers."""
+    last, first, covered = uint64(len(cells) - 1), uint64(first_cell), uint64(len(ends))
     for row in range(len(offsets) - 1):
         for entry in range(uint64(offsets[row]), uint64(offsets[row + 1])):
             far, near = min(entry + uint64(48), last), min(entry + uint64(16), last)
-            prefetch(ends, uint64(cells[far]))
-            prefetch(out, uint64(ends[cells[near]]))
-            out[uint64(ends[cells[entry]])] = row
-            ends[cells[entry]] += 1
+            prefetch(ends, min(uint64(cells[far]) - first, covered))
+            prefetch(out, uint64(ends[min(uint64(cells[near]) - first, covered - uint64(1))]))
+            cell = uint64(cells[entry]) - first  # One that lies below `first` wraps round.
+            if cell < covered:
+                out[uint64(ends[cell])] = first_row + row
+                ends[cell] += 1

@@ -30,7 +30,10 @@ _SIDES = "sides"  # In an answer, "sides.i" is the bitmap of the batch's search 
 
 
 def lay_out(problem: Problem, blocks: Iterable[ColumnBlock], store: Store) -> None:
-    """Store a shard of columns. The shard with the first of them reports on the rows."""
+    """Store a shard of columns. The shard with the first of them reports on the rows.
+
+    Whatever the store's arena, the blocks are joined in memory, and sorted columns stay there.
+    """
     block = joined(blocks)
     store["dense_columns"], store["reports"] = block.bins.columns, np.array([block.span[0] == 0])
     lay_out_columns(replace(problem.layout, dense=block.bins.columns), _binned(block), store)

@@ -10,11 +10,18 @@ from functools import cache, reduce
 
 import numpy as np
 
+from spark_hist_boost.arena import Arena
 from spark_hist_boost.collective.communicator import Communicator
 from spark_hist_boost.collective.message import Message
 from spark_hist_boost.collective.roles import Store
 from spark_hist_boost.compiled import helper
-from spark_hist_boost.data.blocks import ArrayBlock, concatenate, needs_ordering, row_order
+from spark_hist_boost.data.blocks import (
+    ArrayBlock,
+    concatenate,
+    needs_ordering,
+    reordered,
+    row_order,
+)
 from spark_hist_boost.steps import Step, bind
 from spark_hist_boost.trees.hist.batch import (
     BUILDS,
@@ -37,15 +44,19 @@ from spark_hist_boost.trees.train.shard import TreeShard, lay_out_columns, lay_o
 
 def lay_out(problem: Problem, blocks: Iterable[ArrayBlock], store: Store) -> None:
     """Store a shard of rows."""
-    block = joined_rows(problem, blocks)
+    block = joined_rows(problem, blocks, store.arena)
+    lay_out_state(
+        problem, block.by_row, store
+    )  # Coming first, this gets the memory if it is short.
     lay_out_columns(problem.layout, block, store)
-    lay_out_state(problem, block.by_row, store)  # Coming last, this reuses the bins' memory.
 
 
-def joined_rows(problem: Problem, blocks: Iterable[ArrayBlock]) -> ArrayBlock:
+def joined_rows(problem: Problem, blocks: Iterable[ArrayBlock], arena: Arena) -> ArrayBlock:
     """Return a shard's blocks as one, in the order that queries and validation rows need."""
-    block = concatenate(blocks, problem.empty_block)
-    return block.take(row_order(block.by_row)) if needs_ordering(block.by_row) else block
+    block = concatenate(blocks, problem.empty_block, arena)
+    return (
+        reordered(block, row_order(block.by_row), arena) if needs_ordering(block.by_row) else block
+    )
 
 
 class DataParallel(SplitFinder):

@@ -89,8 +89,10 @@ def _booster_on_worker(problem: Problem, shard: TreeShard, communicator: Communi
     """Return a booster whose requests go to its own shard, with an allreduce of the answers."""
     team, merge = communicator.team, TreeStrategy.merge
     hops = 2 * math.ceil(math.log2(team.hosts))
-    costs = Costs(shard.batch_seconds + _HOP_SECONDS * hops, team.workers, _BATCH_BYTES)
-    grower = Grower(problem, costs, (problem.settings.max_memory_in_mb << 20) // team.threads)
+    budget = shard.budget(team.threads).agreed(communicator)
+    seconds = shard.batch_seconds + budget.sweep_seconds + _HOP_SECONDS * hops
+    costs = Costs(seconds, team.workers, max(_BATCH_BYTES, budget.sweep_bytes))
+    grower = Grower(problem, costs, budget.pool_bytes)
     shards = Shards(grower, lambda request: communicator.allreduce(shard.respond(request), merge))
     if local_search := _local_search(problem):
         return Booster(problem, grower, shards, local_search(problem, grower, shards))

@@ -9,6 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from spark_hist_boost.arena import Arena, rows_of
 from spark_hist_boost.collective.message import Message
 from spark_hist_boost.collective.roles import Store
 from spark_hist_boost.data.arrays import run_bounds
@@ -38,18 +39,20 @@ def lay_out_rows(problem: Problem, by_row: Arrays, store: Store) -> None:
     if len(hashes) > MOST_ROWS:
         advice = "Use treeLearner='data'" if problem.settings.by_column else "Raise numWorkers"
         raise FitError(f"A worker got over {MOST_ROWS:,} rows. {advice}.")
-    shape = problem.outputs, len(hashes)
+    shape, arena = (problem.outputs, len(hashes)), store.arena
     training = len(hashes) - int(by_row[HELD_OUT].sum())
     queries = np.union1d(run_bounds(groups), [training]) if len(groups) else np.empty(0, np.int64)
     sampled = problem.settings.samples_rows
-    store["row_keys"] = sampling.row_keys(hashes, groups, queries) if sampled else hashes[:0].copy()
-    content = hashes ^ groups if len(groups) else hashes  # This takes a query's id out of the hash.
+    keys = sampling.row_keys(hashes, groups, queries) if sampled else hashes[:0]
+    store["row_keys"] = arena.computed(np.asarray, keys)
     dithered = training if problem.allows_low_precision else 0
-    store["dither_keys"] = content[:dithered].astype(np.uint16)
+    store["dither_keys"] = arena.computed(_dither_keys, hashes[:dithered], groups[:dithered])
+    del hashes, groups, keys
     store["training"], store["queries"] = np.array([training]), queries
-    store["labels"], store["starts"] = _as_bytes_if_exact(by_row["labels"]), by_row["starts"]
-    store["weights"] = _row_weights(by_row, problem.class_weights, training)
-    store["scores"], store["pairs"] = np.zeros(shape), np.zeros((*shape, 2), np.int64)
+    store["weights"] = _row_weights(by_row, problem.class_weights, training, arena)
+    store["labels"] = _as_bytes_if_exact(by_row.pop("labels"), arena)
+    store["starts"] = by_row["starts"]
+    store["pairs"], store["scores"] = arena.zeros((*shape, 2), np.int64), arena.zeros(shape, float)
 
 
 class ScoredRows:
@@ -62,7 +65,9 @@ class ScoredRows:
 
     def reset(self, saved: np.ndarray) -> None:
         """Set the scores to the `saved` ones or, if those are empty, to the initial ones."""
-        self.scores[:] = saved if saved.size else self._start(slice(None))
+        for start in range(0, self.scores.shape[1], _SCORES_AT_ONCE):
+            rows = slice(start, start + _SCORES_AT_ONCE)
+            self.scores[:, rows] = saved[:, rows] if saved.size else self._start(rows)
 
     def gradient_pairs_at(self, scale: np.ndarray) -> np.ndarray:
         """Return the pairs. At low precision they are int32, and half their room is untouched."""
@@ -201,15 +206,26 @@ def opening_reports(magnitudes: np.ndarray, exponents: np.ndarray) -> Message:
     return {MAGNITUDES: magnitudes, EXPONENTS: exponents[:, :3], PEAKS: exponents[:, 3]}
 
 
-def _as_bytes_if_exact(labels: np.ndarray) -> np.ndarray:
+def _dither_keys(hashes: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    content = hashes ^ groups if len(groups) else hashes  # This takes a query's id out of the hash.
+    return content.astype(np.uint16)
+
+
+def _as_bytes_if_exact(labels: np.ndarray, arena: Arena) -> np.ndarray:
     with np.errstate(invalid="ignore"):
-        small = labels.astype(np.int8)
-    return small if np.array_equal(small, labels) else labels
+        small = arena.computed(lambda some: some.astype(np.int8), labels)
+    pieces = arena.sweep(len(labels), rows_of(labels))
+    return small if all(np.array_equal(small[rows], labels[rows]) for rows in pieces) else labels
 
 
-def _row_weights(by_row: Arrays, class_weights: np.ndarray, training: int) -> np.ndarray:
-    labels, weights = by_row["labels"], by_row["weights"]
-    if len(class_weights):
-        weights = weights.copy() if len(weights) else np.ones(len(labels))
-        weights[:training] *= class_weights[labels[:training].astype(np.intp)]
+def _row_weights(
+    by_row: Arrays, class_weights: np.ndarray, training: int, arena: Arena
+) -> np.ndarray:
+    labels, given = by_row["labels"], by_row["weights"]
+    if not len(class_weights):
+        return given
+    weights = arena.zeros(labels.shape, float)
+    weights[:] = given if len(given) else 1
+    for rows in arena.sweep(training, rows_of(labels, weights)):
+        weights[rows] *= class_weights[labels[rows].astype(np.intp)]
     return weights

@@ -9,9 +9,13 @@ a shard that has missed one raises `OutOfStep`, to be restored from a snapshot.
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
+from spark_hist_boost.arena import is_mapped, release
+from spark_hist_boost.collective.communicator import Communicator
 from spark_hist_boost.collective.message import Message, under_prefix
 from spark_hist_boost.collective.roles import OutOfStep, Shard, Store
 from spark_hist_boost.data.blocks import LENGTHS, ArrayBlock, Arrays
@@ -22,6 +26,7 @@ from spark_hist_boost.trees.hist.batch import BUILDS, Batch
 from spark_hist_boost.trees.hist.histogram import Histograms
 from spark_hist_boost.trees.hist.layout import SAMPLE_WORDS, WHOLE, Layout, transposed
 from spark_hist_boost.trees.hist.partition import Columns, NodeRows, SplitList
+from spark_hist_boost.trees.hist.sweeps import DenseSweeps, SparseSweeps
 from spark_hist_boost.trees.train import protocol
 from spark_hist_boost.trees.train.history import History
 from spark_hist_boost.trees.train.problem import Problem
@@ -30,12 +35,19 @@ from spark_hist_boost.trees.train.robust import residual_report
 from spark_hist_boost.trees.train.scored_rows import ScoredRows, lay_out_rows
 
 _ITERATION, _GOSS, _SCALE = 0, 1, slice(2, 5)  # the parts of a stamp; NaN matches no request
+_DISK_BYTES_A_SECOND = 1e9
+_MOST_SWEEP_BYTES = 64 << 20
 
 
 def lay_out_columns(layout: Layout, block: ArrayBlock, store: Store) -> None:
     """Store the bins for a `CpuShard`. They are taken out of `block`, to be freed once copied."""
-    by_column = transposed(block.by_row.pop("bins"))
-    store["by_column"], store["slabs"] = by_column, layout.packing.slabs_from(by_column)
+    arena, packing = store.arena, layout.packing
+    if is_mapped(block.by_row["bins"]):  # The slabs are read most, so they get any memory first.
+        store["slabs"] = packing.slabs_from(block.by_row["bins"].T, arena)
+        store["by_column"] = transposed(block.by_row.pop("bins"), arena)
+    else:
+        by_column = transposed(block.by_row.pop("bins"), arena)
+        store["by_column"], store["slabs"] = by_column, packing.slabs_from(by_column, arena)
     if layout.has_sparse:
         sparse.lay_out_sparse(layout, block.by_row[LENGTHS], block.by_entry.pop("cells"), store)
 
@@ -43,15 +55,38 @@ def lay_out_columns(layout: Layout, block: ArrayBlock, store: Store) -> None:
 def lay_out_state(problem: Problem, by_row: Arrays, store: Store) -> None:
     """Store all that a shard has besides its bins. It must be restored before its first request."""
     lay_out_rows(problem, by_row, store)
-    store["order"] = np.zeros(store["scores"].shape, np.uint32)
+    store["order"] = store.arena.zeros(store["scores"].shape, np.uint32)
     store["records"] = np.zeros((problem.most_nodes, partition.FIELDS), np.int64)
     store["applied"], store["stamp"] = np.zeros(1, np.int64), np.full(_SCALE.stop, np.nan)
+
+
+class Budget(NamedTuple):
+    """What a shard's memory means for the grower's plan."""
+
+    pool_bytes: int  # the most that its histogram pool may take
+    sweep_seconds: float  # what each batch costs to read its bins, if those lie in files
+
+    @property
+    def sweep_bytes(self) -> int:
+        """The bytes of histograms that a sweep may build. The more, the fewer sweeps."""
+        return min(self.pool_bytes, _MOST_SWEEP_BYTES) if self.sweep_seconds else 0
+
+    def agreed(self, communicator: Communicator) -> "Budget":
+        """Return the tightest of all workers' budgets, since all must plan the same batches."""
+
+        def tighter(one: Message, other: Message) -> Message:
+            return {"budget": np.maximum(one["budget"], other["budget"])}
+
+        ours = {"budget": np.array([-self.pool_bytes, self.sweep_seconds], float)}
+        pool_bytes, sweep_seconds = communicator.allreduce(ours, tighter)["budget"].tolist()
+        return Budget(-int(pool_bytes), sweep_seconds)
 
 
 class TreeShard(Shard):
     """What the shards of all strategies and devices have in common."""
 
     batch_seconds: float  # what an empty batch costs, in seconds of one CPU core's work
+    _sweep_seconds = 0.0
     _sends_reports = True  # Where shards have the same rows, only one of them reports on those.
 
     def __init__(self, problem: Problem, store: Store, rows: ScoredRows, layout: Layout) -> None:
@@ -60,6 +95,11 @@ class TreeShard(Shard):
         self._stamp, self._records = store["stamp"], store["records"]
         self._applied = store["applied"]  # (1,): how many of this iteration's splits are applied
         self.layouts = layout.of_trees(self._trees)
+
+    def budget(self, threads: int) -> Budget:
+        """Return what this shard can afford, in a process that has `threads` of them."""
+        most = (self._problem.settings.max_memory_in_mb << 20) // threads
+        return Budget(min(most, self._store.arena.spare_bytes), self._sweep_seconds)
 
     def restore(self, snapshot: Message) -> None:
         """Replay the finished iterations, and the splits of the one under way."""
@@ -212,11 +252,18 @@ class CpuShard(TreeShard):
 
     def __init__(self, problem: Problem, store: Store, layout: Layout) -> None:
         super().__init__(problem, store, ScoredRows(problem, store), layout)
-        self._order, self._scratch = store["order"], np.empty(self.rows, np.uint32)
+        self._order, self._scratch = store["order"], store.arena.zeros((self.rows,), np.uint32)
+        self._dense_sweeps = self._sparse_sweeps = None
+        if is_mapped(slabs := store["slabs"]):
+            self._dense_sweeps = DenseSweeps(store.arena, slabs, layout.packing)
+            self._sweep_seconds += slabs.nbytes / _DISK_BYTES_A_SECOND
         by_cell = np.empty(0, int), np.empty(0, int), np.empty(0, np.uint32)
         if layout.has_sparse:
             self._sparse = sparse.SparseRows.of(store)
             by_cell = store["keys"], store["cell_offsets"], store["cell_rows"]
+            if is_mapped(self._sparse.cells):
+                self._sparse_sweeps = SparseSweeps(store.arena, self._sparse)
+                self._sweep_seconds += self._sparse.cells.nbytes / _DISK_BYTES_A_SECOND
         columns, bins = layout.dense.astype(np.int64), store["by_column"]
         marks = np.zeros(self.rows if layout.has_sparse else 0, bins.dtype)
         goes_left = np.empty(layout.widest, np.uint8)
@@ -231,13 +278,19 @@ class CpuShard(TreeShard):
         starts, samples = self.layouts.starts, self.layouts.samples
         steps = self._dense_steps((nodes, batch, starts, out.dense), in_words=bool(scale[IS_LOW]))
         steps.append(bind(dense.sum_totals, nodes, batch, starts, out))
-        if self._layout.has_sparse:
+        if self._sparse_sweeps is not None:
+            steps.append(self._sparse_sweeps.step(nodes, batch, samples, out))
+        elif self._layout.has_sparse:
             steps.append(bind(sparse.build_cells, self._sparse, nodes, batch, samples, out))
+        if mapped := list(filter(is_mapped, (self._columns.bins, self._columns.cell_rows))):
+            steps.insert(0, partial(release, *mapped))  # The splits are done with these.
         return steps
 
     def _dense_steps(self, work: dense.Work, *, in_words: bool) -> list[Step]:
         if not len(self._layout.dense):
             return []
+        if self._dense_sweeps is not None:
+            return [self._dense_sweeps.step(work, in_words=in_words)]
         slabs, packing = self._store["slabs"], self._layout.packing
         return [dense.building_step(slabs, packing, 0, work, in_words=in_words)]
 

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from spark_hist_boost.arena import Arena
 from spark_hist_boost.trees.hist import dense, partition
 from spark_hist_boost.trees.hist.batch import BUILDS, Batch
 from spark_hist_boost.trees.hist.layout import Packing, transposed
@@ -17,7 +18,7 @@ def builder(bins, starts, pairs, wanted_starts, *, in_words):
     order, records = np.zeros((1, len(bins)), np.uint32), partition.root_records(1, 0, 0)
     out = np.full((1, wanted_starts[-1], 3), 7)
     work = partition.NodeRows(order, records, pairs[None]), batch, wanted_starts[None], out
-    slabs = packing.slabs_from(transposed(bins))
+    slabs = packing.slabs_from(transposed(bins, Arena()), Arena())
     step = dense.building_step(slabs, packing, 0, work, in_words=in_words)
 
     def build(rows):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from spark_hist_boost.collective.local import LocalTransport
 from spark_hist_boost.collective.loop import train
 from spark_hist_boost.collective.message import size_of
-from spark_hist_boost.collective.roles import StateLost
+from spark_hist_boost.collective.roles import DictStore, StateLost
 from spark_hist_boost.data.blocks import HASHES
 from spark_hist_boost.data.column_blocks import joined
 from spark_hist_boost.errors import FitError
@@ -69,7 +69,7 @@ def test_the_shards_scores_are_the_models(method):
 
 def laid_out(x, y, count, **params):
     learner, blocks, _ = prepare(chunked(x, y, parts=3, sparse=True), TreeSettings(**params))
-    stores = [{} for _ in range(count)]
+    stores = [DictStore() for _ in range(count)]
     for part, store in enumerate(stores):
         learner.strategy.lay_out([block.hash_partition(count, 0)[part] for block in blocks], store)
     return stores
