@@ -38,6 +38,7 @@ from spark_hist_boost.spark.dataset import CELL, SparkDataset
 from spark_hist_boost.spark.failures import SPARK_ERRORS, as_loss
 from spark_hist_boost.spark.scratch import FileStore, locked_folder, remove_scratch
 from spark_hist_boost.spark.session import merge_present, pack
+from spark_hist_boost.spark.task_memory import thread_arena
 from spark_hist_boost.spark.tasks import shorten_collections, task_threads, this_task
 
 
@@ -174,7 +175,10 @@ def _rebuild(strategy: ParallelStrategy, folder: Path | None, frames: Iterable) 
     if folder is None:
         return Worker.in_memory(strategy, blocks, task_threads())
     shutil.rmtree(folder, ignore_errors=True)
-    return Worker.build(strategy, blocks, _stores(folder))
+    stores = _stores(folder)
+    for store in stores:  # Laying out keeps within the task's memory.
+        store.arena = thread_arena(len(stores))
+    return Worker.build(strategy, blocks, stores)
 
 
 def _stores(folder: Path) -> list[FileStore]:
