@@ -1,7 +1,6 @@
 """Our GPU path against our CPU path and a peer, from host memory. It needs no PySpark."""
 
 import argparse
-import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +17,7 @@ from benchmarks import workloads
 from benchmarks.in_process import InProcess
 from benchmarks.report import print_table
 from benchmarks.settings import Settings
+from spark_hist_boost import quota
 from spark_hist_boost.collective.local import LocalTransport
 from spark_hist_boost.trees.cuda import histograms
 from spark_hist_boost.trees.cuda.device import Workspace
@@ -26,7 +26,7 @@ from spark_hist_boost.trees.model.describe import trees_table
 from spark_hist_boost.trees.train.learner import TreeLearner
 from spark_hist_boost.trees.train.settings import TreeSettings
 
-CORES = os.cpu_count() or 1
+CORES = quota.cpus()
 WARM_UP_ROWS = 500_000  # enough for low precision, so that the kernels of the timed fit compile
 ORDER_AND_PAIR_BYTES = 4 + 16
 
