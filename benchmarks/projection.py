@@ -45,7 +45,7 @@ from spark_hist_boost.trees.train.settings import TreeSettings
 ROWS, TREES = 10**9, 100
 _REAL_HOSTS, _REAL_TREES, _REAL_SCALE = 16, 12, 0.125
 _SMALL_SCALE = 0.1
-_ALLGATHERS, _LINE_BYTES = 3, 80  # A task's three lines have this many bytes together.
+_ALLGATHERS, _LINE_BYTES = 4, 80  # A task's four lines have this many bytes together.
 _SCHEDULER_THREADS = ("dag-scheduler", "dispatcher")
 
 

@@ -215,10 +215,12 @@ def _communicators(
         received = peers.send_receive(by_rank, [leaders[sender] for sender in senders])
         return {leaders.index(sender): message for sender, message in received.items()}
 
-    first, size = files[:rank].count(files[rank]) * threads, files.count(files[rank]) * threads
+    counts = np.array(allgather(str(threads)), int)  # Under CPU quotas they may differ.
+    ours = counts * [file == files[rank] for file in files]
+    first, size = int(ours[:rank].sum()), int(ours.sum())
     return [
         Communicator(
-            Team(first + thread, size, host, hosts, len(files) * threads, threads),
+            Team(first + thread, size, host, hosts, int(counts.sum()), threads),
             memory,
             Network(host, hosts, send_receive),
             driver.check,

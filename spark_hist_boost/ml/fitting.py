@@ -79,6 +79,7 @@ class BlockPlan(NamedTuple):
     needs_shuffle: bool  # whether rows must be hash-partitioned by their content
     workers_matter: bool  # whether the number of workers changes the model beyond rounding
     key: Hashable = None  # equal for fits whose `to_blocks` give the same blocks
+    mappable: bool = False  # whether a shard is laid out piece by piece, and so may exceed memory
 
 
 class TrainingRows:
@@ -127,6 +128,7 @@ class TrainingRows:
                 plan.shard_bytes,
                 needs_shuffle=plan.needs_shuffle,
                 workers_matter=plan.workers_matter,
+                mappable=plan.mappable,
             ),
         )
         return copy.copy(policy)  # A policy counts its failures, so each fit needs a fresh one.

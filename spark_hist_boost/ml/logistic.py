@@ -322,7 +322,11 @@ class _LogisticTrainer(ModelTrainer):
     def plan_blocks(self, rows: TrainingRows) -> BlockPlan:
         fit = self._fit  # Its blocks depend on the rows alone, so the plan needs no key.
         return BlockPlan(
-            fit.to_blocks, fit.shard_bytes, needs_shuffle=fit.uses_sgd, workers_matter=fit.uses_sgd
+            fit.to_blocks,
+            fit.shard_bytes,
+            needs_shuffle=fit.uses_sgd,
+            workers_matter=fit.uses_sgd,
+            mappable=True,
         )
 
     def train(self, failover: FailoverPolicy) -> Traffic:

@@ -147,6 +147,7 @@ class _TreeTrainer(ModelTrainer):
             workers_matter=settings.votes,
             # Other settings often give the same bins, and so the same blocks.
             key=(self._data.bins(settings).digest(), settings.by_column) if rows.shared else None,
+            mappable=not settings.by_column,
         )
 
     def train(self, failover: FailoverPolicy) -> Traffic:

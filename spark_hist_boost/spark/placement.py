@@ -6,12 +6,12 @@ params, and decides what they leave open: the transport and the number of worker
 """
 
 import math
-import os
 from dataclasses import dataclass
 from functools import cache
 
 from pyspark.sql import DataFrame
 
+from spark_hist_boost import quota
 from spark_hist_boost.collective.local import LocalTransport
 from spark_hist_boost.collective.loop import FailoverPolicy
 from spark_hist_boost.data.dataset import LocalDataset, SharedSummariser, Summariser, Summary
@@ -19,14 +19,14 @@ from spark_hist_boost.progress import logger
 from spark_hist_boost.spark.dataset import CachedRows, Convert, SparkDataset
 from spark_hist_boost.spark.failover import SparkFailover
 from spark_hist_boost.spark.resident import WorkerInput
-from spark_hist_boost.spark.session import runner_for
+from spark_hist_boost.spark.session import JobRunner, runner_for
 
 _DRIVER_CELLS = 2_000_000  # `auto` trains on the driver up to this many cells.
 # With less of both, a worker's histograms cost more to merge than to build.
 _ROWS_PER_WORKER, _CELLS_PER_WORKER = 100_000, 2_000_000
 # A task's start costs the driver 2 ms, so beyond this the best number grows as a square root.
 _CHEAP_WORKERS = 400
-_RESIDENT_BYTES = 4 << 30  # the most that `auto` gives a worker that may write no files
+_RESIDENT_BYTES = 4 << 30  # the most that `auto` gives a worker that cannot map its shard
 _JOBS_BYTES = 1 << 30  # the largest shard under `jobs`
 _IMBALANCE = 1.15  # the largest partition against the mean, past which a shuffle pays
 
@@ -47,12 +47,24 @@ class ExecutionConfig:
     def driver_threads(self, workers_matter: bool) -> int:
         """Limit the threads to the CPUs if the model allows, since their cost is quadratic."""
         workers = self.workers or 1
-        return workers if workers_matter else min(workers, os.cpu_count() or 1)
+        return workers if workers_matter else min(workers, quota.cpus())
 
     def wanted_workers(self, rows: int, cells: int) -> int:
         """Return how many workers the fit would use if the cluster had slots for them."""
         by_size = max(rows / _ROWS_PER_WORKER, cells / _CELLS_PER_WORKER)
         return self.workers or math.ceil(min(by_size, math.sqrt(_CHEAP_WORKERS * by_size)))
+
+    def on_spark(
+        self, runner: JobRunner, rows: int, cells: int, nbytes: int, mappable: bool
+    ) -> tuple[str, int, int]:
+        """Return the first transport, its workers, and the workers that the fit could use."""
+        wanted = self.wanted_workers(rows, cells)
+        workers = min(wanted, runner.usable_slots())
+        may_map = mappable and not runner.settings.encrypts_disk
+        fits = may_map or nbytes <= _RESIDENT_BYTES * workers or self.on_gpus
+        if self.execution == "resident" or (self.execution == "auto" and fits):
+            return "resident", workers, wanted
+        return "jobs", max(self.workers or workers, math.ceil(nbytes / _JOBS_BYTES)), wanted
 
 
 class Placement:
@@ -96,42 +108,44 @@ class Placement:
 
     def starts_with_jobs(self, shard_bytes: int) -> bool:
         """Return whether `failover`, given the same bytes, will choose `jobs` first."""
-        return self._collected is None and self._plan(shard_bytes)[0] == "jobs"
+        return self._collected is None and self._plan(shard_bytes, mappable=False)[0] == "jobs"
 
     def failover(
-        self, to_blocks: Convert, shard_bytes: int, *, needs_shuffle: bool, workers_matter: bool
+        self,
+        to_blocks: Convert,
+        shard_bytes: int,
+        *,
+        needs_shuffle: bool,
+        workers_matter: bool,
+        mappable: bool,
     ) -> FailoverPolicy:
         """Turn the rows into blocks, and return the policy that opens transports on them.
 
         `shard_bytes` is the memory that all shards need together. Without `needs_shuffle`, each
         partition may become a shard where it lies. `workers_matter` says that another number of
-        workers changes the model by more than rounding.
+        workers changes the model by more than rounding. A `mappable` shard may outgrow its memory.
         """
         if self._collected is None:
-            return self._spark_failover(to_blocks, shard_bytes, needs_shuffle)
+            return self._spark_failover(to_blocks, shard_bytes, needs_shuffle, mappable)
         blocks = self._collected.flat_map(to_blocks)
         if not self._reused:
             self._collected = None
         threads = self._config.driver_threads(workers_matter)
         return lambda _loss: LocalTransport(blocks, threads)
 
-    def _plan(self, nbytes: int) -> tuple[str, int, int]:
-        """Return the first transport, its workers, and the workers that the fit could use."""
-        config, slots = self._config, self._runner.usable_slots()
-        wanted = config.wanted_workers(int(self._rows.sizes.sum()), self._cells)
-        workers = min(wanted, slots)
-        is_too_large = self._runner.settings.encrypts_disk and nbytes > _RESIDENT_BYTES * workers
-        if config.execution == "jobs" or (config.execution == "auto" and is_too_large):
-            return "jobs", max(config.workers or workers, math.ceil(nbytes / _JOBS_BYTES)), wanted
-        return "resident", workers, wanted
+    def _plan(self, nbytes: int, mappable: bool) -> tuple[str, int, int]:
+        rows = int(self._rows.sizes.sum())
+        return self._config.on_spark(self._runner, rows, self._cells, nbytes, mappable)
 
-    def _spark_failover(self, to_blocks: Convert, nbytes: int, shuffle: bool) -> FailoverPolicy:
-        transport, shards, wanted = self._plan(nbytes)
+    def _spark_failover(
+        self, to_blocks: Convert, nbytes: int, shuffle: bool, mappable: bool
+    ) -> FailoverPolicy:
+        transport, shards, wanted = self._plan(nbytes, mappable)
         if transport == "jobs" != self._config.execution:
             logger.warning(
-                "Training with jobs, which is slow: a worker's share is over 4 GiB, and under "
-                "spark.io.encryption.enabled it cannot go to files. Add executors, or set "
-                "execution='resident' if they have the memory."
+                "Training with jobs, which is slow: a worker's share is over 4 GiB, and it "
+                "cannot go to files with this learner or under spark.io.encryption.enabled. Add "
+                "executors, or set execution='resident' if they have the memory."
             )
         sizes = self._rows.sizes
         balanced = len(sizes) == shards and sizes.max() <= _IMBALANCE * sizes.mean()

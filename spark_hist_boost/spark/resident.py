@@ -13,12 +13,12 @@ from spark_hist_boost.collective.resident import DriverUnreachable, ResidentTask
 from spark_hist_boost.collective.roles import ParallelStrategy, StateLost
 from spark_hist_boost.collective.tls import Credentials
 from spark_hist_boost.collective.tracker import Tracker
-from spark_hist_boost.collective.worker import Worker
 from spark_hist_boost.progress import Progress
 from spark_hist_boost.spark.background import BackgroundJob
 from spark_hist_boost.spark.dataset import CELL, Batches, Convert, SparkDataset, chunks_in
 from spark_hist_boost.spark.growth import Growth
 from spark_hist_boost.spark.monitor import running_tasks
+from spark_hist_boost.spark.task_memory import build_worker
 from spark_hist_boost.spark.tasks import task_threads, this_task
 
 _GOODBYE_SECONDS = 3.0
@@ -33,16 +33,14 @@ class WorkerInput:
 
     def runner_of_task(self, strategy: ParallelStrategy) -> Callable[[ResidentTask, Batches], None]:
         """Return the function by which a Spark task runs a `ResidentTask` on its partition."""
-        return partial(_run_task, strategy, self.to_blocks)
+        encrypts_disk = self.chunks.runner.settings.encrypts_disk
+        build = partial(build_worker, strategy, encrypts_disk=encrypts_disk)
+        return partial(_run_task, build, self.to_blocks)
 
 
-def _run_task(
-    strategy: ParallelStrategy, to_blocks: Convert, task: ResidentTask, batches: Batches
-) -> None:
+def _run_task(build: Callable, to_blocks: Convert, task: ResidentTask, batches: Batches) -> None:
     blocks, threads = chunks_in(batches, to_blocks), task_threads()
-    task.run(
-        this_task().partitionId(), lambda: Worker.in_memory(strategy, blocks, threads), threads
-    )
+    task.run(this_task().partitionId(), partial(build, blocks, threads), threads)
 
 
 class SparkResident(ResidentTransport):

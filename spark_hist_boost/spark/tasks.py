@@ -10,7 +10,7 @@ from typing import Any
 
 from pyspark import TaskContext, cloudpickle
 
-from spark_hist_boost import __version__
+from spark_hist_boost import __version__, quota
 from spark_hist_boost.spark.compat import active_context
 from spark_hist_boost.spark.memory_cap import FRUGAL_ALLOCATORS, MemoryCap
 
@@ -72,7 +72,7 @@ def this_task() -> TaskContext:
 
 
 def task_threads() -> int:
-    return max(this_task().cpus(), 1)
+    return max(min(this_task().cpus(), quota.cpus()), 1)
 
 
 def assigned_gpu() -> str | None:

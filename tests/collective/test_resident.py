@@ -26,9 +26,9 @@ SETTINGS = tracker.NetworkSettings("127.0.0.1", "127.0.0.1", range(1), timeout=2
 
 
 class InThreads(ResidentTransport):
-    def __init__(self, blocks, workers, can_link=True, encrypted=False):
+    def __init__(self, blocks, workers, can_link=True, encrypted=False, most_threads=1):
         super().__init__(workers, SETTINGS, can_link=can_link)
-        self._blocks, self._threads = blocks, []
+        self._blocks, self._threads, self._most_threads = blocks, [], most_threads
         self._credentials = Credentials.new(encrypted=encrypted)
 
     def _launch(self, strategy):
@@ -39,8 +39,9 @@ class InThreads(ResidentTransport):
     def _start_tasks(self, task, strategy):
         split = [block.hash_partition(self.costs.workers, 0) for block in self._blocks]
         for rank, parts in enumerate(zip(*split, strict=True)):
-            build = partial(Worker.in_memory, strategy, parts, 1)
-            self._threads.append(threading.Thread(target=task.run, args=(rank, build, 1)))
+            threads = 1 + rank % self._most_threads
+            build = partial(Worker.in_memory, strategy, parts, threads)
+            self._threads.append(threading.Thread(target=task.run, args=(rank, build, threads)))
             self._threads[-1].start()
 
     def close(self):
@@ -172,3 +173,8 @@ def test_a_caller_that_is_no_task_of_this_attempt_is_refused_and_the_fit_goes_on
     assert len(addresses) == 1 + (intrusion == "oversized")
     with hung_up[0] as connection:
         assert connection.recv(100) == b""
+
+
+def test_tasks_whose_quotas_give_them_different_threads_grow_the_same_trees():
+    grow = partial(fit, *sample(), max_iter=3)
+    assert grow(transport=partial(InThreads, workers=3, most_threads=2)).same_as(grow())

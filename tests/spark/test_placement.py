@@ -1,6 +1,6 @@
 """A cluster's `numWorkers`, tried on a sample that is small enough for the driver."""
 
-import os
+from types import SimpleNamespace
 
 import pytest
 
@@ -27,7 +27,7 @@ def threads(monkeypatch):
         counts.append(count)
         return LocalTransport(blocks, count)
 
-    monkeypatch.setattr(os, "cpu_count", lambda: 3)
+    monkeypatch.setattr(placement.quota, "cpus", lambda: 3)
     monkeypatch.setattr(placement, "LocalTransport", counted)
     return counts
 
@@ -49,3 +49,14 @@ def test_the_parameter_server_gets_every_thread(rows, threads):
         rows.select("label"), lambda *_: 0
     )
     assert threads == [5]
+
+
+@pytest.mark.parametrize(
+    ("mappable", "encrypts_disk", "transport"),
+    [(True, False, "resident"), (True, True, "jobs"), (False, False, "jobs")],
+)
+def test_huge_shards_stay_resident_if_they_can_be_mapped(mappable, encrypts_disk, transport):
+    settings = SimpleNamespace(encrypts_disk=encrypts_disk)
+    runner = SimpleNamespace(settings=settings, usable_slots=lambda: 2)
+    config = placement.ExecutionConfig("auto", None, 2)
+    assert config.on_spark(runner, 10**9, 10**11, 200 << 30, mappable)[0] == transport

@@ -102,9 +102,9 @@ def test_sparks_encryption_is_kept_to(spark, fit, configure, monkeypatch, caplog
     assert [bool(credentials.certificate) for credentials in issued] == [True]
     monkeypatch.setattr(placement, "_RESIDENT_BYTES", 0)
     with after_iteration(1, lambda: scratch_folders(spark)) as seen:
-        assert fit("auto", device="cuda") == ["jobs"]
+        assert fit("auto") == ["jobs"]
     assert seen == [[]]
-    assert caplog.text.count("Training on the CPU") == caplog.text.count("Training with jobs") == 1
+    assert caplog.text.count("Training with jobs") == 1
 
 
 def test_jobs_needs_no_gpu_and_names_the_phase_and_iteration_in_sparks_ui(spark, fit, caplog):
