@@ -24,9 +24,9 @@ from tests.trees.variants import fit_variant
 class Limited(LocalTransport):
     """Gives each worker an arena with its own limit, and checks that the first one needs files."""
 
-    def __init__(self, blocks, limits, name="slabs", hosts=1, can_link=True):
+    def __init__(self, blocks, limits, names=("slabs",), hosts=1, can_link=True):
         super().__init__(blocks, len(limits), hosts, can_link=can_link)
-        self._stores, self._name = [DictStore(Arena(limit)) for limit in limits], name
+        self._stores, self._names = [DictStore(Arena(limit)) for limit in limits], names
 
     def _build_workers(self, strategy, count):
         split = [block.hash_partition(count, salt=0) for block in self._blocks]
@@ -34,7 +34,7 @@ class Limited(LocalTransport):
             Worker.build(strategy, [parts[rank] for parts in split], [store])
             for rank, store in enumerate(self._stores)
         ]
-        assert is_mapped(self._stores[0][self._name])
+        assert all(is_mapped(self._stores[0][name]) for name in self._names)
         return workers
 
 
@@ -98,9 +98,8 @@ def test_reordering_piece_by_piece_equals_taking_the_rows(limit):
     ],
 )
 def test_trees_from_files_are_the_same(name, further):
-    mapped = partial(
-        Limited, limits=[8000], name="slabs" if "tree_learner" in further else "row_cells"
-    )
+    names = ["slabs"] if "tree_learner" in further else ["slabs", "row_cells", "cell_rows", "pairs"]
+    mapped = partial(Limited, limits=[6000], names=names)
     grow = partial(
         fit_variant, name, wide=True, parts=3, max_iter=3, min_instances_per_node=2, **further
     )
@@ -139,7 +138,7 @@ def test_a_dear_sweep_builds_many_nodes(monkeypatch):
 def test_logistic_regression_from_files_is_the_same(solver):
     layout = {"parts": 3, "sparse": True}
     train = partial(fit_linear, *linear_sample(width=200), layout=layout, solver=solver, max_iter=3)
-    mapped = train(transport=partial(Limited, limits=[20_000], name="indices"))
+    mapped = train(transport=partial(Limited, limits=[20_000], names=["indices"]))
     np.testing.assert_array_equal(mapped.matrix, train().matrix)
 
 
