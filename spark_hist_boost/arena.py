@@ -8,10 +8,12 @@ Work on a mapped array goes in *sweeps*: piece by piece, while a thread reads th
 finished piece is unmapped, since YARN counts a process's mapped pages against its container.
 """
 
+import errno
 import math
 import mmap
 import os
 import pickle
+import sys
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -28,6 +30,7 @@ from spark_hist_boost.quota import NO_LIMIT
 
 _LARGEST_PIECE = 32 << 20
 _PIECES_AHEAD = 2
+_MADV_COLD = 20  # Linux's; Python does not name it.
 _TOUCHED_EVERY = 512  # bytes; NumPy keeps the GIL for fewer than 500 items
 
 Parts = Callable[[slice], Iterable[np.ndarray]]  # the views that hold a range of rows
@@ -101,6 +104,8 @@ class Arena:
         try:
             yield
         except OSError as error:
+            if error.errno == errno.ENOMEM:  # A limit on address space, which no disk helps with.
+                raise MemoryError(error.strerror) from None
             raise FitError(
                 f"A worker's rows do not fit its memory, and it cannot keep them in {self._folder} "
                 f"({error.strerror}). Give the executors more memory or local disk, or add some."
@@ -183,6 +188,9 @@ def release(*arrays: np.ndarray) -> None:
             first = array.ctypes.data - mapping.address
             extent = int(np.dot(np.subtract(array.shape, 1), array.strides)) + array.itemsize
             lead = first % mmap.PAGESIZE
+            if sys.platform == "linux":  # Or the cache would rather drop what was just read ahead.
+                with suppress(OSError):
+                    mapping.madvise(_MADV_COLD, first - lead, extent + lead)
             mapping.madvise(mmap.MADV_DONTNEED, first - lead, extent + lead)
 
 

@@ -44,12 +44,13 @@ def machine_memory() -> int:
 
 
 def process_memory() -> int:
-    """Return the bytes that this process may still allocate under its own resource limits."""
-    rooms = [NO_LIMIT]
-    for kind, used in (resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData"):
-        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            rooms.append(limit - _bytes_in("self/status", used))
-    return min(rooms)
+    """Return the bytes that this process may still allocate under its own limit on data."""
+    return _room_under(resource.RLIMIT_DATA, "VmData")
+
+
+def address_space() -> int:
+    """Return the bytes that this process may still map. Files count too, so they are no way out."""
+    return _room_under(resource.RLIMIT_AS, "VmSize")
 
 
 def memory_in_use() -> int:
@@ -67,6 +68,11 @@ def groups(controller: str) -> Iterator[Path]:
         if not controllers or controller in controllers.split(","):
             root, group = _CGROUPS / controller if controllers else _CGROUPS, Path(path.lstrip("/"))
             yield from (root / folder for folder in (group, *group.parents))
+
+
+def _room_under(kind: int, used: str) -> int:
+    limit = resource.getrlimit(kind)[0]
+    return NO_LIMIT if limit == resource.RLIM_INFINITY else limit - _bytes_in("self/status", used)
 
 
 def _bytes_in(file: str, field: str) -> int:

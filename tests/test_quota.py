@@ -23,7 +23,7 @@ def machine(tmp_path, monkeypatch):
         usual = {
             "proc/self/cgroup": groups,
             "proc/meminfo": f"MemFree: 1 kB\nMemAvailable:   {64 << 20} kB",
-            "proc/self/status": f"VmSize:\t{1 << 20} kB\nRssAnon:\t{100 << 10} kB",
+            "proc/self/status": "VmSize:\t1048576 kB\nVmData:\t524288 kB\nRssAnon:\t102400 kB",
         }
         for name, text in (usual | files).items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -92,8 +92,9 @@ def test_a_task_leaves_room_for_the_jvm_and_other_tasks(machine, conf, container
     assert task_share(lambda key: conf.get(key.removeprefix("spark.")), task_cpus) == share * MIB
 
 
-def test_a_limit_on_address_space_counts_what_is_mapped_already(machine, monkeypatch):
+def test_resource_limits_count_what_the_process_has_already(machine, monkeypatch):
     machine("0::/", {})
-    limits = {resource.RLIMIT_AS: 3 * GIB, resource.RLIMIT_DATA: resource.RLIM_INFINITY}
+    limits = {resource.RLIMIT_AS: 2 * GIB, resource.RLIMIT_DATA: 3 * GIB}
     monkeypatch.setattr(resource, "getrlimit", lambda kind: (limits[kind], -1))
-    assert task_share({"spark.master": "local"}.get, 1) == 2 * GIB
+    assert quota.address_space() == GIB
+    assert task_share({"spark.master": "local"}.get, 1) == 2560 * MIB

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from spark_hist_boost import quota
 from spark_hist_boost.arena import is_mapped, release
 from spark_hist_boost.collective.communicator import Communicator
 from spark_hist_boost.collective.message import Message, under_prefix
@@ -36,7 +37,7 @@ from spark_hist_boost.trees.train.scored_rows import ScoredRows, lay_out_rows
 
 _ITERATION, _GOSS, _SCALE = 0, 1, slice(2, 5)  # the parts of a stamp; NaN matches no request
 _DISK_BYTES_A_SECOND = 1e9
-_MOST_SWEEP_BYTES = 64 << 20
+_MOST_SWEEP_BYTES, _LEAST_POOL_BYTES = 64 << 20, 1 << 20
 
 
 def lay_out_columns(layout: Layout, block: ArrayBlock, store: Store) -> None:
@@ -98,7 +99,8 @@ class TreeShard(Shard):
 
     def budget(self, threads: int) -> Budget:
         """Return what this shard can afford, in a process that has `threads` of them."""
-        most = (self._problem.settings.max_memory_in_mb << 20) // threads
+        asked = self._problem.settings.max_memory_in_mb << 20
+        most = min(asked, max(quota.address_space() // 4, _LEAST_POOL_BYTES)) // threads
         return Budget(min(most, self._store.arena.spare_bytes), self._sweep_seconds)
 
     def restore(self, snapshot: Message) -> None:
