@@ -148,6 +148,17 @@ def test_rows_are_read_again_if_their_files_are_lost(spark, large, caplog, execu
     assert not spark.sparkContext._jsc.getPersistentRDDs()
 
 
+def test_a_session_without_a_cache_gets_no_spill_files(spark, large, monkeypatch):
+    estimator = HistBoostClassifier(maxIter=2, execution="resident", numWorkers=2)
+    with once_read(lambda: scratch_folders(spark)) as seen:
+        cached = estimator.fit(large)
+    monkeypatch.setattr("spark_hist_boost.spark.session.try_persist", lambda _: False)
+    with once_read(lambda: scratch_folders(spark)) as seen_without:
+        assert same_trees(estimator.fit(large), cached)
+    assert seen[0]
+    assert seen_without == [[]]
+
+
 def test_jobs_rebuilds_deleted_scratch_files(spark, fit):
     with after_iteration(2, lambda: shutil.rmtree(scratch_folders(spark)[0] / "1")):
         assert fit("jobs") == ["jobs"]
