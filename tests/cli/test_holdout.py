@@ -7,6 +7,8 @@ from pyspark.ml.linalg import Vectors
 
 from spark_hist_boost.cli.holdout import BUCKETS, _expected_collisions, add_split_keys
 
+pytestmark = pytest.mark.slow
+
 RANDOM = np.random.default_rng(0)
 
 

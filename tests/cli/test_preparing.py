@@ -6,6 +6,8 @@ from spark_hist_boost.cli.train import make_estimator
 from spark_hist_boost.spark.compat import coalesced
 from tests.cli.calls import options
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def data(spark, tmp_path_factory):

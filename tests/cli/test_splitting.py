@@ -17,6 +17,8 @@ from spark_hist_boost.cli.preparing import prepare_data
 from spark_hist_boost.cli.splitting import split
 from tests.cli.calls import options
 
+pytestmark = pytest.mark.slow
+
 DAY = "date_add(date'2024-01-01', int(id / 10))"
 
 
@@ -116,7 +118,6 @@ def run(folder, rows, flags):
     return json.loads((folder / "metrics.json").read_text())
 
 
-@pytest.mark.slow
 def test_coin_flips_score_as_chance_despite_duplicates_and_a_telling_id(spark, tmp_path, capsys):
     random = np.random.default_rng(0)
     rows = pd.DataFrame(random.normal(size=(1000, 5))).add_prefix("x")
@@ -128,7 +129,6 @@ def test_coin_flips_score_as_chance_despite_duplicates_and_a_telling_id(spark, t
     assert "pass --keep id): id" in capsys.readouterr().out
 
 
-@pytest.mark.slow
 def test_a_drifting_label_is_tested_on_later_days_and_then_refitted(spark, tmp_path):
     days = np.arange(1000) // 10
     dates = (pd.Timestamp("2024-01-01") + pd.to_timedelta(days, "D")).date

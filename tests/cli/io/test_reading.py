@@ -9,6 +9,8 @@ from spark_hist_boost.cli.io.reading import read_table
 from spark_hist_boost.cli.io.table import Layout, ReadRequest
 from spark_hist_boost.cli.options import ReadOptions
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def read(spark, tmp_path):
