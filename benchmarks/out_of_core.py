@@ -10,6 +10,7 @@ rows    Whole fits on Spark, of some rows and of ten times as many, with the dri
 import argparse
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import tempfile
@@ -202,6 +203,7 @@ def main() -> None:
     if options.fit:
         pickle.dump(_fit(options.fit), sys.stdout.buffer)
         return
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So the control group is removed.
     print(describe_machine())
     if names := [name for name in options.only if name != "rows"]:
         header = [
