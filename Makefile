@@ -5,7 +5,7 @@ SPARK3 := $(CURDIR)/build/spark3
 S3 := $(CURDIR)/build/s3
 # What differs between Spark's versions: reading, the transports, scoring and saving.
 SPARK3_TESTS := tests/ml/test_persistence.py tests/ml/test_models.py tests/spark/test_transports.py \
-	tests/ml/test_explaining.py \
+	tests/ml/test_explaining.py tests/spark/test_batches.py \
 	tests/cli/test_jobs.py::test_the_predictions_have_the_reported_auc \
 	tests/cli/test_jobs.py::test_regression_on_libsvm
 # Each process has its own Spark, and keeps a file's tests together for the fixtures that they share.

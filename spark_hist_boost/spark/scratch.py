@@ -27,7 +27,7 @@ from spark_hist_boost.folders import private_folder
 from spark_hist_boost.spark.failures import SPARK_ERRORS
 from spark_hist_boost.spark.recovery import DeadlineMissed
 from spark_hist_boost.spark.session import JobRunner
-from spark_hist_boost.spark.tasks import this_task
+from spark_hist_boost.spark.tasks import executor_encrypts_disk, this_task
 
 _LEAST_SPILLED_BYTES = 1 << 20  # Smaller chunks are not worth the job that removes the files.
 _REMOVAL_SECONDS = 10.0
@@ -49,7 +49,7 @@ class SpillFiles:
         if len(packed) < _LEAST_SPILLED_BYTES or this_task().partitionId() >= self.partitions:
             return None
         with suppress(OSError), ExitStack() as on_failure:  # The disk may be full.
-            path = private_folder(_fit_folder(self.fit_id)) / uuid.uuid4().hex
+            path = _writable_folder(self.fit_id) / uuid.uuid4().hex
             on_failure.callback(path.unlink)
             path.write_bytes(packed)
             on_failure.pop_all()
@@ -94,7 +94,7 @@ def locked_folder(fit_id: str, partition: int) -> Iterator[Path | None]:
     """Yield a partition's folder, or None if another task has locked it or the disk is full."""
     with ExitStack() as held:
         try:
-            folder: Path | None = private_folder(_fit_folder(fit_id)) / str(partition)
+            folder: Path | None = _writable_folder(fit_id) / str(partition)
             lock = held.enter_context(open(f"{folder}.lock", "w"))
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError:
@@ -112,6 +112,12 @@ def remove_scratch(runner: JobRunner, fit_id: str, where: DataFrame) -> None:
 
     with suppress(DeadlineMissed, *SPARK_ERRORS):  # What is left goes with its executor.
         runner.run_once(where.mapInArrow(remove, "unused int").collect, _REMOVAL_SECONDS)
+
+
+def _writable_folder(fit_id: str) -> Path:
+    if executor_encrypts_disk():
+        raise PermissionError("Spark encrypts its files, and these would be plain")
+    return private_folder(_fit_folder(fit_id))
 
 
 def _fit_folder(fit_id: str) -> Path:

@@ -20,6 +20,7 @@ from spark_hist_boost import quota
 from spark_hist_boost.arena import Arena
 from spark_hist_boost.collective.roles import DictStore, ParallelStrategy
 from spark_hist_boost.collective.worker import Worker
+from spark_hist_boost.spark.tasks import executor_encrypts_disk
 
 _JVM_BYTES = 384 << 20  # what Spark allows a JVM beside its heap, at least
 _LEAST_BYTES = 128 << 20  # With less, a sweep's pieces would be too small to read quickly.
@@ -37,7 +38,7 @@ def build_worker(
 
 def thread_arena(threads: int) -> Arena:
     """Return the arena for one of this task's threads. Tasks take the local folders in turn."""
-    if (task := TaskContext.get()) is None:
+    if (task := TaskContext.get()) is None or executor_encrypts_disk():
         return Arena()
     folders = os.environ["SPARK_LOCAL_DIRS"].split(",")
     limit = max(task_share(task.getLocalProperty, task.cpus()) // threads, _LEAST_BYTES)

@@ -75,6 +75,13 @@ def task_threads() -> int:
     return max(min(this_task().cpus(), quota.cpus()), 1)
 
 
+def executor_encrypts_disk() -> bool:
+    """A task knows this even where a Connect server hides the setting from its client."""
+    context = TaskContext.get()
+    setting = context and context.getLocalProperty("spark.io.encryption.enabled")
+    return (setting or "").strip().lower() == "true"
+
+
 def assigned_gpu() -> str | None:
     """Return the address of this task's GPU, or None if Spark has assigned it none."""
     context = TaskContext.get()

@@ -1,7 +1,9 @@
 import resource
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from pyspark import TaskContext
 
 from spark_hist_boost.spark.scratch import FileStore, locked_folder
 
@@ -40,3 +42,12 @@ def test_a_second_attempt_at_a_task_does_not_share_its_files(tmp_path, monkeypat
         assert first.parent.stat().st_mode & 0o777 == 0o700
     with locked_folder("fit", 0) as later:
         assert later == first
+
+
+def test_a_task_writes_no_file_where_only_it_knows_of_encryption(tmp_path, monkeypatch):
+    task = SimpleNamespace(getLocalProperty={"spark.io.encryption.enabled": "TRUE"}.get)
+    monkeypatch.setattr(TaskContext, "get", lambda: task)
+    monkeypatch.setenv("SPARK_LOCAL_DIRS", str(tmp_path))
+    with locked_folder("fit", 0) as folder:
+        assert folder is None
+    assert not list(tmp_path.iterdir())
