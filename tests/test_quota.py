@@ -72,19 +72,19 @@ EXECUTOR = {"executor.memory": "4G", "executor.cores": "4"}
 @pytest.mark.parametrize(
     ("conf", "container", "task_cpus", "share"),
     [
-        ({"master": "k8s://host", **EXECUTOR}, 8 * GIB, 1, (4096 - 384) // 4 - 100),
-        ({"master": "k8s://host", **EXECUTOR}, 8 * GIB, 2, (4096 - 384) // 2 - 100),
+        ({"master": "k8s://host", **EXECUTOR}, 8 * GIB, 1, (4096 - 900) // 4 - 100),
+        ({"master": "k8s://host", **EXECUTOR}, 8 * GIB, 2, (4096 - 900) // 2 - 100),
         (
             {"master": "k8s://host", "memory.offHeap.enabled": "true", "memory.offHeap.size": "1g"},
             4 * GIB,
             1,
-            2048 - 384 - 100,
+            2048 - 900 - 100,
         ),
-        ({"master": "yarn", "executor.memoryOverhead": "6528", **EXECUTOR}, "max", 1, 1536 - 100),
-        ({"master": "yarn", "executor.pyspark.memory": "2gb"}, "max", 1, 2048 - 100),
+        ({"master": "yarn", "executor.memoryOverhead": "7044", **EXECUTOR}, "max", 1, 1536 - 100),
+        ({"master": "yarn", "executor.pyspark.memory": "2gb"}, "max", 1, 2048 + 384 - 900 - 100),
         ({"master": "spark://host", **EXECUTOR}, "max", 2, 8192),
         ({"master": "local[32,2]"}, "max", 1, 2048),
-        ({"master": "local[*]", "driver.memory": "640m"}, 13 * GIB, 1, 1024 - 100),
+        ({"master": "local[*]", "driver.memory": "124m"}, 13 * GIB, 1, 1024 - 100),
     ],
 )
 def test_a_task_leaves_room_for_the_jvm_and_other_tasks(machine, conf, container, task_cpus, share):

@@ -22,7 +22,8 @@ from spark_hist_boost.collective.roles import DictStore, ParallelStrategy
 from spark_hist_boost.collective.worker import Worker
 from spark_hist_boost.spark.tasks import executor_encrypts_disk
 
-_JVM_BYTES = 384 << 20  # what Spark allows a JVM beside its heap, at least
+_JVM_BYTES = 900 << 20  # what a JVM takes beside its heap, with Arrow's buffers
+_LEAST_OVERHEAD = 384 << 20  # what Spark allows for that
 _LEAST_BYTES = 128 << 20  # With less, a sweep's pieces would be too small to read quickly.
 
 Conf = Callable[[str], str | None]
@@ -73,7 +74,7 @@ def _yarn_overhead(conf: Conf, heap: int) -> int:
     """Return what Spark asks YARN for beside an executor's heap and off-heap memory."""
     factor = float(conf("spark.executor.memoryOverheadFactor") or 0.1)
     given = conf("spark.executor.memoryOverhead")
-    overhead = _bytes(given) if given else max(int(heap * factor), _JVM_BYTES)
+    overhead = _bytes(given) if given else max(int(heap * factor), _LEAST_OVERHEAD)
     return overhead + _bytes(conf("spark.executor.pyspark.memory") or "0")
 
 

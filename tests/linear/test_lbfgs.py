@@ -11,7 +11,7 @@ from sklearn.linear_model import LogisticRegression
 
 from spark_hist_boost import InputError
 from spark_hist_boost.collective.local import LocalTransport
-from spark_hist_boost.collective.loop import Traffic, _CheckedExchange
+from spark_hist_boost.collective.loop import _CheckedExchange
 from spark_hist_boost.collective.roles import StateLost
 from spark_hist_boost.linear import lbfgs
 from spark_hist_boost.ps import learner as passes
@@ -205,27 +205,27 @@ def test_the_driver_hears_no_more_of_an_iteration_when_the_features_grow():
     "params", [{}, {"elastic_net_param": 0.5}, {"tol": 0, "max_iter": 70}, {"solver": "sgd"}]
 )
 def test_a_learner_that_is_handed_over_goes_on_exactly(params, transport, monkeypatch):
-    """Each spell has new workers, and a learner that was pickled."""
+    """Each segment has new workers, and a learner that was pickled."""
     monkeypatch.setattr(lbfgs, "_MOST_WITH_PAIRS", 0)
     params = {"max_iter": 16, "reg_param": 0.001, "num_servers": 3} | params
     fit, blocks, stats = prepare_linear(*linear_sample(200, 12, classes=3), **params)
 
-    def learn_in_spells(iterations):
+    def learn_in_segments(iterations):
         learner, done = pickle.loads(pickle.dumps(fit._learners[0])), iterations
         while done == iterations:
             with closing(transport(blocks)) as opened:
                 opened.start(learner.strategy, learner.snapshot)
-                exchange = _CheckedExchange(opened, stats.row_checksum, Traffic())
+                exchange = _CheckedExchange(opened, stats.row_checksum)
                 done = len(list(islice(learner.learn(exchange), iterations)))
                 state = learner.state(exchange)
             learner = pickle.loads(pickle.dumps(learner))
             learner.resume(state)
         return learner
 
-    whole, in_spells = learn_in_spells(1000), learn_in_spells(4)
+    whole, in_segments = learn_in_segments(1000), learn_in_segments(4)
     assert len(whole.objective_history) > 5
-    assert in_spells.objective_history == whole.objective_history
-    np.testing.assert_array_equal(in_spells.weights, whole.weights)
+    assert in_segments.objective_history == whole.objective_history
+    np.testing.assert_array_equal(in_segments.weights, whole.weights)
 
 
 def test_the_direction_from_products_is_that_of_the_bfgs_formula():

@@ -15,9 +15,6 @@ from spark_hist_boost import (
     HistBoostRegressor,
     InputError,
 )
-from spark_hist_boost.losses.regression import GammaLoss, SquaredLoss
-from spark_hist_boost.ml.regression import _task_of
-from spark_hist_boost.trees.model.formats.portable import LOGARITHMIC
 from tests.frames import column, frame, same_trees
 from tests.local import sample
 
@@ -157,14 +154,6 @@ def test_offsets_and_the_link_survive_saving(rows, table, tmp_path):
     np.testing.assert_allclose(
         column(model.transform(rows), "prediction"), unshifted * np.exp(table["shift"])
     )
-
-
-def test_a_models_link_follows_from_its_loss():
-    class NewLoss(GammaLoss):
-        name = "new"
-
-    assert (_task_of(SquaredLoss()), _task_of(GammaLoss())) == ("regression", "gamma")
-    assert _task_of(NewLoss()) in LOGARITHMIC
 
 
 def test_a_python_loss_is_not_saved_but_its_model_is(rows, table, tmp_path):

@@ -1,5 +1,6 @@
 """The retry policy and the freeze detectors, without a JVM."""
 
+import math
 import os
 import signal
 import threading
@@ -11,12 +12,13 @@ import pytest
 from py4j.protocol import Py4JError
 
 from spark_hist_boost import FitError
-from spark_hist_boost.collective.roles import StateLost
+from spark_hist_boost.collective.loop import StateTooLarge
+from spark_hist_boost.collective.resident import DriverUnreachable, PeersUnreachable
+from spark_hist_boost.collective.roles import Paused, StateLost, TooFewTasks
 from spark_hist_boost.spark import failover
 from spark_hist_boost.spark.dataset import SparkDataset
 from spark_hist_boost.spark.failures import is_loss
 from spark_hist_boost.spark.recovery import DeadlineMissed, watchdog
-from spark_hist_boost.spark.resident import PeersUnreachable, TooFewTasks
 from spark_hist_boost.spark.session import JobRunner
 from tests.processes import run_apart
 
@@ -27,7 +29,8 @@ class Runner(JobRunner):
     """Its jobs fail with the given errors, and then succeed."""
 
     def __init__(self, *errors, timeout=60):
-        super().__init__(None, SimpleNamespace(timeout=timeout), 2)
+        super().__init__(None, SimpleNamespace(timeout=timeout, listens_on_driver=True), 2)
+        self._monitor, self.slot_count = SimpleNamespace(), 2
         self.errors, self.deadlines, self.cancelled = list(errors), [], threading.Event()
 
     def job(self):
@@ -46,7 +49,7 @@ class Runner(JobRunner):
         self.cancelled.set()
 
     def slots(self):
-        return 2
+        return self.slot_count
 
     broadcast = _count_partitions = None
 
@@ -83,14 +86,25 @@ def test_a_slow_job_is_cancelled_only_if_it_has_a_deadline(has_deadline, cancels
 
 
 @pytest.fixture
-def after(monkeypatch):
+def runner():
+    return Runner()
+
+
+@pytest.fixture
+def after(monkeypatch, runner):
     """Return a function that gives the transports which a fit takes after some losses."""
+
+    def described(source, _growth, can_link="delegated"):
+        return source.chunks.partitions, can_link
+
     monkeypatch.setattr(failover, "JobsTransport", lambda _: "jobs")
+    monkeypatch.setattr(failover, "SparkResident", described)
+    monkeypatch.setattr(failover, "SparkDelegate", described)
     monkeypatch.setattr(
-        failover, "ResidentTransport", lambda blocks, _, can_link: (blocks.partitions, can_link)
+        SparkDataset, "hash_partition", lambda _, __, n: SparkDataset(None, runner, n)
     )
-    blocks = SparkDataset(SimpleNamespace(coalesce=lambda _: None), Runner(), partitions=2)
-    policy = failover.SparkFailover(lambda: blocks, "resident")
+    blocks = SparkDataset(None, runner, partitions=2)
+    policy = failover.SparkFailover(runner, lambda: blocks, "resident", workers=2, wanted=4)
     assert policy(None) == (2, True)
     return lambda *losses: list(map(policy, losses))
 
@@ -108,8 +122,30 @@ def test_a_finished_iteration_starts_the_count_again(after):
 
 
 def test_training_goes_on_with_the_tasks_and_links_that_there_are(after):
-    losses = TooFewTasks(1, 2, ""), PeersUnreachable(), TooFewTasks(0, 1, "")
+    losses = TooFewTasks(1, 2), PeersUnreachable(""), TooFewTasks(0, 1)
     assert after(*losses) == [(1, True), (1, False), "jobs"]
+
+
+@pytest.mark.parametrize("loss", [PeersUnreachable(""), StateTooLarge()])
+def test_jobs_comes_only_after_delegation_has_failed_too(after, loss):
+    assert after(DriverUnreachable(), loss) == [(2, "delegated"), "jobs"]
+
+
+def test_a_failed_call_after_some_training_is_a_lost_host_and_no_firewall(after):
+    progressed = Paused()
+    progressed.after_progress = True
+    assert after(DriverUnreachable(), progressed, PeersUnreachable("")) == [(2, "delegated")] * 3
+
+
+def test_pauses_take_up_new_slots_and_count_as_no_loss(after, runner):
+    runner.slot_count = 9
+    assert after(*[Paused()] * 20) == [(4, True)] * 20
+
+
+def test_busy_slots_are_tried_again_later(after, monkeypatch):
+    assert after(TooFewTasks(1, 2), Paused()) == [(1, True)] * 2
+    monkeypatch.setattr(failover, "time", SimpleNamespace(monotonic=lambda: math.inf))
+    assert after(Paused()) == [(2, True)]
 
 
 def read_slowly_and_then_freeze():
