@@ -23,6 +23,8 @@ from spark_hist_boost.spark.settings import ClusterSettings
 # Waits are counted in polls, so that a pause of the driver itself counts as one.
 _POLL_SECONDS = 2.0
 _NOTICE_POLLS = NOTICE_SECONDS // _POLL_SECONDS
+# These mean that Spark has stopped, or that its vendor has changed the calls.
+_CANNOT_ASK = (AttributeError, TypeError, *SPARK_ERRORS)
 
 
 def running_tasks(spark: SparkSession, tag: str) -> int | None:
@@ -64,8 +66,7 @@ class Monitor(ExitStack):
             for poll in (self._poll_queue, self._poll_executors):
                 try:
                     poll()
-                except (AttributeError, TypeError, *SPARK_ERRORS):
-                    # Spark has stopped, or its vendor has changed these calls.
+                except _CANNOT_ASK:
                     logger.debug("The monitor could not ask Spark:", exc_info=True)
 
     def _poll_queue(self) -> None:
@@ -109,7 +110,7 @@ class ClassicMonitor(Monitor):
     def await_executors(self) -> None:
         """Wait until every executor has answered or has been dropped, as it must after a loss."""
         deadline = time.monotonic() + self._timeout + 3 * _POLL_SECONDS
-        with suppress(*SPARK_ERRORS):
+        with suppress(*_CANNOT_ASK):
             for ping in self._ping_executors().values():
                 while not ping.reply.isCompleted() and time.monotonic() < deadline:
                     if ping not in list(self._pings.values()):

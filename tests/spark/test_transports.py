@@ -11,8 +11,11 @@ import pytest
 from pyspark.sql import functions as sql
 
 from spark_hist_boost import FitError, HistBoostClassifier, InputError
+from spark_hist_boost.arena import Arena, is_mapped
+from spark_hist_boost.collective.roles import DictStore
 from spark_hist_boost.collective.tls import Credentials
-from spark_hist_boost.spark import placement
+from spark_hist_boost.collective.worker import Worker
+from spark_hist_boost.spark import placement, resident
 from spark_hist_boost.spark.background import BackgroundJob
 from spark_hist_boost.spark.dataset import _partition_keys
 from spark_hist_boost.spark.growth import _hold_slot
@@ -157,6 +160,21 @@ def test_a_session_without_a_cache_gets_no_spill_files(spark, large, monkeypatch
         assert same_trees(estimator.fit(large), cached)
     assert seen[0]
     assert seen_without == [[]]
+
+
+@pytest.mark.slow
+def test_shards_in_mapped_files_give_the_same_trees(large, monkeypatch, tmp_path):
+    def with_little_memory(strategy, blocks, threads, encrypts_disk):
+        store = DictStore(Arena(1 << 19, tmp_path))
+        worker = Worker.build(strategy, blocks, [store])
+        (tmp_path / str(is_mapped(store["slabs"]))).touch()
+        return worker
+
+    estimator = HistBoostClassifier(maxIter=3, execution="resident", numWorkers=2)
+    in_memory = estimator.fit(large)
+    monkeypatch.setattr(resident, "build_worker", with_little_memory)
+    assert same_trees(estimator.fit(large), in_memory)
+    assert [path.name for path in tmp_path.iterdir()] == ["True"]
 
 
 def test_jobs_rebuilds_deleted_scratch_files(spark, fit):
