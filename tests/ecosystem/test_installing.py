@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 import sysconfig
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -48,11 +49,16 @@ def install(folder, what):
     run(folder / "env/bin/pip", "install", "--no-deps", "--ignore-installed", what, cwd=folder)
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_the_installed_command_trains_scores_and_describes(source, environment, tmp_path, origin):
-    install(
-        tmp_path, next(source.glob("dist/*.whl")) if origin == "wheel" else f"git+file://{source}"
-    )
+def test_a_git_url_installs_the_files_of_the_wheel(source, environment, tmp_path):
+    install(tmp_path, f"git+file://{source}")
+    with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as wheel:
+        names = [name for name in wheel.namelist() if name.startswith("spark_hist_boost/")]
+        assert [(environment / name).read_bytes() for name in names] == list(map(wheel.read, names))
+    assert __version__ in run(tmp_path / "env/bin/spark-hist-boost", "--version", cwd=tmp_path)
+
+
+def test_the_installed_command_trains_scores_and_describes(source, environment, tmp_path):
+    install(tmp_path, next(source.glob("dist/*.whl")))
     assert (environment / "spark_hist_boost/py.typed").exists()
     command = tmp_path / "env/bin/spark-hist-boost"
     assert "training 5/5" in run(command, *TRAIN, cwd=tmp_path)
