@@ -4,7 +4,7 @@ An absent entry is 0, and NaN is missing. Values are kept as float32 where that 
 are always returned as float64.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -167,11 +167,13 @@ def with_slots_moved(matrix: Matrix, moved: dict[int, int]) -> Matrix:
 
 
 def with_columns(matrix: Matrix, slots: np.ndarray, columns: np.ndarray) -> Matrix:
-    """Return the matrix with these ascending slots replaced by `columns` (rows, slots)."""
+    """Return the matrix with `columns` (rows, slots) in these ascending slots, which may be new."""
+    width = int(slots.max(initial=matrix.width - 1)) + 1
     if isinstance(matrix, DenseMatrix):
-        values = matrix.values.astype(np.float64)
-        values[:, slots] = columns
+        values = np.zeros((len(matrix), width))
+        values[:, : matrix.width], values[:, slots] = matrix.values, columns
         return DenseMatrix(values)
+    matrix = replace(matrix, width=width)
     kept, (rows, places) = SlotIndex(slots).find(matrix.slots) == ABSENT, columns.nonzero()
     return _compressed(
         matrix,

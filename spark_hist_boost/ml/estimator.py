@@ -182,6 +182,9 @@ class BaseEstimator(KeywordParams, ExecutionParams, Saveable, CheckpointParams):
             model["features"] = {key: model["features"][key] for key in layout}
             if missing := model.pop("conventions", {}).get("missing"):
                 model["missing"] = missing
+            del model["chosenParams"]
+            if not model["derived"]:
+                del model["derived"]
         return checksum(state, table)
 
 

@@ -101,7 +101,8 @@ class Exchangeable(Fitted):
         Returns
         -------
         pandas.DataFrame
-            A column for each feature, in order, of floats or of pandas categories.
+            A column for each feature, in order, of floats or of pandas categories. The parts of
+            dates and the target statistics that the trees use follow, such as `when.hour`.
 
         Examples
         --------
@@ -212,12 +213,13 @@ class Exchangeable(Fitted):
         raise NotImplementedError
 
     def _portable(self) -> Portable:
-        schema = self._schema
+        schema, derived = self._schema, self._ensemble.derived
+        width = schema.width + len(derived)
         return Portable(
             self._ensemble,
             self._task(),
-            schema.width,
-            self.featureNames if schema.names else [],
+            width,
+            [derived.name_of(slot, schema.name_of) for slot in range(width if schema.names else 0)],
             schema.text_slots,
             schema.categorical,
             schema.sparse,

@@ -201,19 +201,19 @@ def _initial_trees(initial: Any, source: TrainingInput, width: int) -> Ensemble:
     """Return the initial model's trees, translated to the new rows' slots and category codes."""
     match, ensemble = _match_features(initial, source, width), initial._ensemble
     before, now = initial._schema, source.input_schema(width)
-    used = sorted(set(ensemble.column("feature").tolist()) - {LEAF})
+    used = sorted(set(ensemble.sources.tolist()) - {LEAF})
     slots = dict(zip(used, match.given_slots(used), strict=True))
     categorical = set(source.schema.categorical)
     for old, slot in slots.items():
         name = now.name_of(slot)
         if match.is_renamed(old):
             raise InputError(f"The initial model has '{before.name_of(old)}' in place of '{name}'.")
-        was = _describe_kind(before.kind_of(old), old in ensemble.vocabularies)
+        was = _describe_kind(before.kind_of(old), old in ensemble.known_categories)
         kind = _describe_kind(now.kind_of(slot), slot in categorical)
         # A model that did not record the column's type, such as an imported one, takes times too.
         if was != kind and (before.kind_of(old) or {was, kind} & {"a string", "categorical"}):
             raise InputError(f"Feature '{name}' is {was} in the initial model, but {kind} here.")
-        if old in match.recodings and old not in ensemble.vocabularies:
+        if old in match.recodings and old not in ensemble.known_categories:
             raise InputError(f"Feature '{name}' has other codes than in the initial model.")
     codes = {old: recoding.completed for old, recoding in match.recodings.items() if old in slots}
     return translated(ensemble, slots, codes)

@@ -10,6 +10,7 @@ import pandas as pd
 import pyarrow as pa
 from pyspark.ml.linalg import DenseVector, SparseVector, Vector
 
+from spark_hist_boost.data.derived import Derived
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.exchange import Exchangeable
 from spark_hist_boost.ml.fitting import TrainingSummary
@@ -36,9 +37,18 @@ class TreeModel(Exchangeable, TreeParams):
         self._predictor = Predictor.of(ensemble)
         self._scores = self._predictor.scores
         self._reader = FeatureReader.of_trees(schema, ensemble)
+        self._chosen: dict[str, Any] = {}
         self._validation = MetricHistory()
         if summary is not None:
             self._validation = MetricHistory(summary.metricHistory, summary.bestIteration)
+
+    @property
+    def chosenParams(self) -> dict[str, Any]:
+        """What an automatic fit chose, by param. It is empty if `maxIter` or `stepSize` was set.
+
+        Setting these params on the estimator gives the same trees, without the search.
+        """
+        return dict(self._chosen)
 
     @property
     def metricHistory(self) -> dict[str, list[float]]:
@@ -63,7 +73,7 @@ class TreeModel(Exchangeable, TreeParams):
     @property
     def textCategories(self) -> dict[str, list[str]]:
         """The strings that the trees know, by feature name. Other strings count as missing."""
-        known = self._ensemble.vocabularies
+        known = self._ensemble.known_categories
         slots = (slot for slot in self._schema.text_slots if slot in known)
         return {self._schema.name_of(slot): known[slot].to_pylist() for slot in slots}
 
@@ -114,7 +124,7 @@ class TreeModel(Exchangeable, TreeParams):
             `feature`, `featureName`, and the splits' total `gain`, `cover` and `count`, with the
             largest gain first.
         """
-        return describe.importance_table(self.treesToPandas())
+        return describe.importance_table(self.treesToPandas(), self._schema.name_of)
 
     def drawTree(self, tree: int = 0) -> describe.Svg:
         """Draw one tree.
@@ -177,8 +187,10 @@ class TreeModel(Exchangeable, TreeParams):
             "initialScores": ensemble.initial_scores.tolist(),
             "vocabularies": {str(s): v.to_pylist() for s, v in ensemble.vocabularies.items()},
             "conventions": ensemble.conventions.to_state(),
+            "derived": ensemble.derived.to_state(),
             "nodes": len(ensemble.nodes),
             "validation": asdict(self._validation),
+            "chosenParams": self._chosen,
         }
         return super()._state()[0] | state, ensemble.nodes
 
@@ -188,11 +200,13 @@ class TreeModel(Exchangeable, TreeParams):
         vocabularies = {int(slot): pa.array(words) for slot, words in state["vocabularies"].items()}
         scores = np.array(state["initialScores"])
         conventions = Conventions.from_state(state.get("conventions", {}))
-        ensemble = Ensemble(table.cast(NODE_SCHEMA), scores, vocabularies, conventions)
+        derived = Derived.from_state(state.get("derived", []), schema.width)
+        ensemble = Ensemble(table.cast(NODE_SCHEMA), scores, vocabularies, conventions, derived)
         if len(table) != state["nodes"] or not ensemble.is_sound(schema.width):
             raise ValueError("its nodes do not form the trees that were saved")
         model = cls._of_saved(state, ensemble, schema)
         model._validation = MetricHistory(**state.get("validation", {}))
+        model._chosen = state.get("chosenParams", {})
         return model
 
     @classmethod

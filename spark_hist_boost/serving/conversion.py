@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from spark_hist_boost.data.derived import Calendar
 from spark_hist_boost.data.features import (
     Features,
     is_text,
@@ -24,6 +25,7 @@ from spark_hist_boost.data.features import (
     widths_of,
 )
 from spark_hist_boost.data.matrix import Matrix, with_columns, with_slots_moved
+from spark_hist_boost.data.zones import DAY, to_clock, to_instants
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.serving import cells
 from spark_hist_boost.serving.schema import (
@@ -57,6 +59,7 @@ class FeatureReader:
     # XGBoost read the absent entries of SciPy's matrices as missing, and we read them as 0.
     # Spark's sparse vectors are not affected, since `xgboost.spark` fills them with zeros.
     absent_is_missing: bool = False
+    calendars: Sequence[Calendar] = ()  # the parts of times that the trees split on
 
     @classmethod
     def of_trees(cls, schema: InputSchema, ensemble: Ensemble) -> "FeatureReader":
@@ -65,7 +68,8 @@ class FeatureReader:
         thresholds = {slot: ensemble.thresholds_of(slot) for slot in times}
         conventions = ensemble.conventions
         absent_is_missing = conventions.library == XGBOOST and conventions.missing != 0
-        return cls(schema, ensemble.vocabularies, thresholds, absent_is_missing)
+        calendars = [one for one in ensemble.derived.derivations if isinstance(one, Calendar)]
+        return cls(schema, ensemble.known_categories, thresholds, absent_is_missing, calendars)
 
     def conversion(self, inputs: Inputs) -> "Conversion":
         """Plan how to read these columns, or raise an error that names the feature."""
@@ -142,7 +146,7 @@ class FeatureReader:
             return pa.array(self._from_readings(slot, seconds))
         # An instant may be on another day or hour in the model's zone than in the column's.
         zones = self.schema.time_zone, column.zone or self.schema.time_zone
-        ours, theirs = (self._from_readings(slot, cells.to_clock(seconds, zone)) for zone in zones)
+        ours, theirs = (self._from_readings(slot, to_clock(seconds, zone)) for zone in zones)
         if self._may_differ(slot, ours, theirs).any():
             remedy = f"It reads differently in {zones[0]}, the zone of training, and in {zones[1]}."
             raise self._mismatch(slot, "a timestamp", f"{remedy} Give it the type of training.")
@@ -152,10 +156,10 @@ class FeatureReader:
         """Convert times without a zone to the kind of time that training had."""
         trained, zone = self.schema.kind_of(slot), self.schema.time_zone
         if trained is Kind.DATE:
-            return np.floor(readings / cells.DAY) * cells.DAY
+            return np.floor(readings / DAY) * DAY
         if trained is not Kind.TIMESTAMP:
             return readings
-        first, last = cells.to_instants(readings, zone)
+        first, last = to_instants(readings, zone)
         if len(twice := readings[self._may_differ(slot, first, last)]):
             raise InputError(
                 f"Feature '{self.schema.name_of(slot)}' has {np.datetime64(int(twice[0]), 's')}, "
@@ -169,7 +173,11 @@ class FeatureReader:
         if self.thresholds is None:
             return np.abs(one - other) > 0
         cuts = self.thresholds.get(slot, np.empty(0))
-        return cuts.searchsorted(one) != cuts.searchsorted(other)
+        differs = cuts.searchsorted(one) != cuts.searchsorted(other)
+        for calendar in self.calendars:
+            if calendar.source == slot:
+                differs |= (np.abs(calendar.of(one) - calendar.of(other)) > 0).any(axis=1)
+        return differs
 
     def _times_from_text(self, slot: int, text: pa.Array) -> pa.Array:
         pattern = self._time_pattern(slot)
@@ -179,7 +187,7 @@ class FeatureReader:
         self._check_read(slot, written, seconds, "Parse it first, or write it as 2024-01-31 18:00.")
         seconds[~zoned] = self._from_readings(slot, seconds[~zoned])
         if self.schema.kind_of(slot) is not Kind.TIMESTAMP:
-            readings = cells.to_clock(seconds[zoned], self.schema.time_zone)
+            readings = to_clock(seconds[zoned], self.schema.time_zone)
             seconds[zoned] = self._from_readings(slot, readings)
         return pa.array(seconds)
 

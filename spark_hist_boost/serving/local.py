@@ -34,8 +34,8 @@ from spark_hist_boost.data.features import (
     to_floats,
 )
 from spark_hist_boost.data.matrix import DenseMatrix, SparseMatrix
+from spark_hist_boost.data.zones import to_instants
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.serving.cells import to_instants
 from spark_hist_boost.serving.conversion import FeatureReader
 from spark_hist_boost.serving.schema import NUMBERS, InputColumn, Inputs, Kind, find_features
 

@@ -174,7 +174,7 @@ class Contributions:
             )
 
     def __call__(self, features: Features) -> RowVectors:
-        used = np.append(self.explainer.predictor.slots, self.width)
+        used = np.append(self.explainer.slots, self.width)
         values = np.zeros((len(features), self.blocks, len(used)))
         values[:, :, -1] = -CERTAIN
         values[:, self.scored] = self.explainer.contributions(features)

@@ -12,8 +12,8 @@ import pytest
 from pyspark.ml.linalg import Vectors
 
 from spark_hist_boost.data.features import find_categories
+from spark_hist_boost.data.zones import to_instants
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.serving.cells import to_instants
 from spark_hist_boost.serving.conversion import FeatureReader
 from spark_hist_boost.serving.local import LocalReader, typed_column
 from spark_hist_boost.serving.schema import CellFormat, InputColumn, Inputs, InputSchema, Kind

@@ -24,13 +24,14 @@ def trees_table(ensemble: Ensemble, name_of: Callable[[int], str]) -> pd.DataFra
     roots, leaves = ensemble.roots[trees], features == LEAF
     nodes = np.arange(len(trees)) - roots
     outputs = trees % len(ensemble.initial_scores)
+    names = {s: ensemble.derived.name_of(s, name_of) for s in np.unique(features[~leaves]).tolist()}
     return pd.DataFrame(
         {
             "tree": trees,
             "node": nodes,
             "depth": depth,
-            "feature": features,
-            "featureName": [None if slot == LEAF else name_of(slot) for slot in features.tolist()],
+            "feature": ensemble.sources,
+            "featureName": list(map(names.get, features.tolist())),
             "threshold": ensemble.column("threshold"),
             "categories": pd.Series(list(_left_categories(ensemble)), dtype=object),
             "missingLeft": ensemble.column("missing_left"),
@@ -46,10 +47,11 @@ def trees_table(ensemble: Ensemble, name_of: Callable[[int], str]) -> pd.DataFra
     )
 
 
-def importance_table(trees: pd.DataFrame) -> pd.DataFrame:
-    """Sum `trees_table` over the splits of each feature, with the largest gain first."""
-    by_feature = trees[trees["feature"] != LEAF].groupby(["feature", "featureName"], as_index=False)
+def importance_table(trees: pd.DataFrame, name_of: Callable[[int], str]) -> pd.DataFrame:
+    """Sum `trees_table` over the splits of each input feature, with the largest gain first."""
+    by_feature = trees[trees["feature"] != LEAF].groupby("feature", as_index=False)
     sums = by_feature.agg(gain=("gain", "sum"), cover=("cover", "sum"), count=("gain", "size"))
+    sums.insert(1, "featureName", sums["feature"].map(name_of).astype(object))
     return sums.sort_values("gain", ascending=False, kind="stable", ignore_index=True)
 
 

@@ -3,6 +3,8 @@
 A categorical feature has a *vocabulary*, the sorted list of categories that the trees know, and its
 splits hold indices into that list. Any other category counts as missing.
 
+The trees may also split on features that are derived from the input (`data/derived.py`).
+
 Imported trees keep their library's `Conventions` for reading a value. For a warm start,
 `translated` restates earlier trees in the terms of new rows, and `continued` appends the new trees.
 """
@@ -16,6 +18,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from spark_hist_boost.data.derived import Derivation, Derived, TargetEncoding, joined_vocabularies
 from spark_hist_boost.data.features import Features, find_categories, to_floats
 from spark_hist_boost.data.matrix import with_columns
 
@@ -159,6 +162,7 @@ class Ensemble:
     initial_scores: np.ndarray  # one for each output
     vocabularies: dict[int, pa.Array]  # by slot
     conventions: Conventions = field(default_factory=Conventions)
+    derived: Derived = field(default_factory=Derived)
 
     @classmethod
     def of(
@@ -176,6 +180,35 @@ class Ensemble:
         """Build an ensemble that keeps only the vocabularies that a split needs."""
         used = set(nodes["feature"].unique().to_pylist())
         return cls(nodes, initial_scores, {s: v for s, v in vocabularies.items() if s in used})
+
+    def deriving(self, derived: Derived) -> "Ensemble":
+        """Return these trees with those of the derivations that a split needs."""
+        features = self.column("feature")
+        used = {id(derived.features[s][0]) for s in np.unique(features) if s in derived.features}
+        if not (needed := [one for one in derived.derivations if id(one) in used]):
+            return replace(self, derived=Derived())
+        kept = np.array([slot for slot, (one, _) in derived.features.items() if id(one) in used])
+        moved = np.where(
+            features < derived.first, features, derived.first + kept.searchsorted(features)
+        )
+        return replace(self._with_features(moved), derived=Derived(derived.first, needed))
+
+    def _with_features(self, features: np.ndarray) -> "Ensemble":
+        place = self.nodes.column_names.index("feature")
+        nodes = self.nodes.set_column(place, "feature", pa.array(features, pa.int32()))
+        return replace(self, nodes=nodes)
+
+    @cached_property
+    def sources(self) -> np.ndarray:
+        """For each node, the input slot that its split depends on, or LEAF."""
+        return self.derived.sources(self.column("feature"))
+
+    @cached_property
+    def known_categories(self) -> dict[int, pa.Array]:
+        """By input slot, the categories that a split or a target statistic tells from missing."""
+        both = self.vocabularies, self.derived.vocabularies
+        slots = sorted({*both[0], *both[1]})
+        return {s: joined_vocabularies([part[s] for part in both if s in part]) for s in slots}
 
     def column(self, name: str) -> np.ndarray:
         return self.nodes[name].to_numpy()
@@ -213,7 +246,7 @@ class Ensemble:
             np.array_equal(trees, ended[:-1])
             and ended[-1] == len(self.roots)
             and len(self.roots) % len(self.initial_scores) == 0
-            and bool(((features >= LEAF) & (features < width)).all())
+            and bool(((features >= LEAF) & (features < width + len(self.derived))).all())
             and set(self.vocabularies) <= set(features.tolist())
             and all(map(self._has_sound_categories, features.tolist(), categories))
         )
@@ -228,8 +261,8 @@ class Ensemble:
         return np.unique(self.column("threshold")[self.column("feature") == slot])
 
     def gain_by_feature(self) -> dict[int, float]:
-        """Return the total gain of each slot that is split on."""
-        features = self.column("feature")
+        """Return the total gain of each input slot that a split depends on."""
+        features = self.sources
         splits = features != LEAF
         slots, indices = np.unique(features[splits], return_inverse=True)
         gains = np.bincount(indices, self.column("gain")[splits])
@@ -255,29 +288,44 @@ def translated(
     Both maps are by old slot. `slots` has the new slot, and `codes` the old code for each new one.
     """
     vocabularies, indices = dict(prior.vocabularies), {}
-    for slot, old_codes in codes.items():
-        found = _indices(prior, slot, pa.array(old_codes, from_pandas=True))
+    for slot in codes.keys() & vocabularies.keys():
+        found = _indices(prior, slot, pa.array(codes[slot], from_pandas=True))
         known = np.flatnonzero(~np.isnan(found))
         vocabularies[slot], indices[slot] = pa.array(known.astype(float)), found[known]
-    nodes = [
-        node._replace(feature=slots.get(node.feature, LEAF)) for node in _recoded(prior, indices)
-    ]
+    nodes = [n._replace(feature=slots.get(n.feature, n.feature)) for n in _recoded(prior, indices)]
     moved = {slots[slot]: words for slot, words in vocabularies.items()}
     ensemble = Ensemble.of(nodes, prior.initial_scores, moved)
-    return replace(ensemble, conventions=prior.conventions.moved(slots))
+    derivations = [_translated(one, slots, codes) for one in prior.derived.derivations]
+    derived = replace(prior.derived, derivations=derivations)
+    return replace(ensemble, conventions=prior.conventions.moved(slots), derived=derived)
+
+
+def _translated(
+    derivation: Derivation, slots: Mapping[int, int], codes: Mapping[int, np.ndarray]
+) -> Derivation:
+    if isinstance(derivation, TargetEncoding) and derivation.source in codes:
+        old_codes = pa.array(codes[derivation.source], from_pandas=True)
+        found = to_floats(find_categories(old_codes, derivation.vocabulary))
+        known = np.flatnonzero(~np.isnan(found))
+        values = derivation.values[np.append(found[known], -1).astype(int)]
+        derivation = TargetEncoding(derivation.source, pa.array(known.astype(float)), values)
+    return replace(derivation, source=slots[derivation.source])
 
 
 def continued(prior: Ensemble, new: Ensemble) -> Ensemble:
     """Join the prior's trees and the new ones, whose numbers already follow the prior's."""
     vocabularies = prior.vocabularies | new.vocabularies
     for slot in prior.vocabularies.keys() & new.vocabularies.keys():
-        both = pa.concat_arrays([prior.vocabularies[slot], new.vocabularies[slot]])
-        vocabularies[slot] = both.unique().sort()
+        vocabularies[slot] = joined_vocabularies([prior.vocabularies[slot], new.vocabularies[slot]])
+    derivations = [*prior.derived.derivations, *new.derived.derivations]
+    derived = Derived(prior.derived.first or new.derived.first, derivations)
+    features = new.column("feature")  # The new derived features follow the prior's.
+    new = new._with_features(features + len(prior.derived) * (features != new.sources))
     nodes: list[TreeNode] = []
     for part in prior, new:
         nodes += _recoded(part, {s: _indices(part, s, vocabularies[s]) for s in part.vocabularies})
     ensemble = Ensemble.of(nodes, prior.initial_scores, vocabularies)
-    return replace(ensemble, conventions=prior.conventions)
+    return replace(ensemble, conventions=prior.conventions, derived=derived)
 
 
 def _indices(ensemble: Ensemble, slot: int, words: pa.Array) -> np.ndarray:

@@ -18,6 +18,7 @@ from numba import uint64
 
 from spark_hist_boost.compiled import at_most_mask, fill_where, helper, kernel, lowest_bit
 from spark_hist_boost.data.arrays import SlotIndex, offsets_of
+from spark_hist_boost.data.derived import Derived
 from spark_hist_boost.data.features import Features
 from spark_hist_boost.data.matrix import DenseMatrix, Entries
 from spark_hist_boost.trees.model.ensemble import LEAF, Conventions, Ensemble
@@ -85,6 +86,7 @@ class Predictor:
     trees: _FlatTrees
     leaf_numbers: np.ndarray  # by node: the leaves before it in its tree
     conventions: Conventions
+    derived: Derived
 
     @classmethod
     def of(cls, ensemble: Ensemble) -> "Predictor":
@@ -93,14 +95,15 @@ class Predictor:
         before = offsets_of(features == LEAF)
         numbers = (before[:-1] - before[ensemble.roots][ensemble.column("tree")]).astype(float)
         trees, scores = _FlatTrees.of(ensemble, slots), ensemble.initial_scores
-        return cls(slots, ensemble.vocabularies, scores, trees, numbers, ensemble.conventions)
+        reading = ensemble.conventions, ensemble.derived
+        return cls(slots, ensemble.vocabularies, scores, trees, numbers, *reading)
 
     def scores(self, features: Features, offsets: np.ndarray | None = None) -> np.ndarray:
         """Return float64 (outputs, rows). Offsets and trees are added in training's order."""
         scores = np.repeat(self.initial_scores[:, None], len(features), axis=1)
         if offsets is not None:
             scores += offsets
-        features = self.conventions.read(features, self.vocabularies)
+        features = self._read(features)
         tiled, entries = self._layout(features)
         for rows, tile in features.tiles(self.slots[tiled], self.vocabularies):
             _add_trees(tile, tiled, entries, len(self.slots), self.trees, scores, rows.start)
@@ -115,12 +118,15 @@ class Predictor:
 
     def turns(self, features: Features) -> Iterator[tuple[slice, np.ndarray]]:
         """Yield slices of rows, with uint64 (groups, splits): the rows that would go left."""
-        features = self.conventions.read(features, self.vocabularies)
+        features = self._read(features)
         tiled, entries = self._layout(features)
         for rows, tile in features.tiles(self.slots[tiled], self.vocabularies):
             words = np.empty((-(-len(tile) // _WORD), len(self.trees.columns)), np.uint64)
             _find_turns(tile, tiled, entries, len(self.slots), self.trees, words, rows.start)
             yield rows, words
+
+    def _read(self, features: Features) -> Features:
+        return self.conventions.read(self.derived.extend(features), self.vocabularies)
 
     def _layout(self, features: Features) -> tuple[np.ndarray, Entries]:
         """Return the columns to read as dense tiles, and the sparse entries of the rest."""

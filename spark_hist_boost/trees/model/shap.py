@@ -7,6 +7,8 @@ Seen from a leaf, a feature has a share `z` of the rows that its splits let pass
 
 That is a polynomial, so a few Gauss points integrate it exactly. Leaves share their products on the
 way down the tree and their sums on the way up, so a row costs nodes times points.
+
+A split on a derived feature is one more split on its source, so the values are exact for the input.
 """
 
 from dataclasses import dataclass
@@ -45,12 +47,14 @@ class Explainer:
     """An ensemble with the tables from which its SHAP values are computed."""
 
     predictor: Predictor
+    slots: np.ndarray  # the input slots in use, ascending
     edges: _Edges
     biases: np.ndarray  # by output: the mean score of the training rows
 
     @classmethod
     def of(cls, ensemble: Ensemble, predictor: Predictor) -> "Explainer":
-        features, trees, rows = map(ensemble.column, ("feature", "tree", "rows"))
+        features, trees, rows = ensemble.sources, ensemble.column("tree"), ensemble.column("rows")
+        slots = np.unique(features[features != LEAF])
         # Each tree is checked for counts, since our trees may follow imported ones.
         counted = rows[ensemble.roots][trees] > 0
         rows = np.where(counted, rows, np.maximum(ensemble.column("cover"), _LEAST_COVER))
@@ -60,7 +64,7 @@ class Explainer:
             np.append(ensemble.roots, len(features)),
             parents,
             offsets_of(features != LEAF)[parents],
-            predictor.slots.searchsorted(features[parents]),
+            slots.searchsorted(features[parents]),
             earlier,
             values,
             *_tables(shares[:, None], shares[earlier, None], most_features),
@@ -68,11 +72,11 @@ class Explainer:
         means = values * (rows / rows[ensemble.roots][trees])
         outputs = len(ensemble.initial_scores)
         biases = ensemble.initial_scores + np.bincount(trees % outputs, means, outputs)
-        return cls(predictor, edges, biases)
+        return cls(predictor, slots, edges, biases)
 
     def contributions(self, features: Features) -> np.ndarray:
         """Return (rows, outputs, features in use + 1). With the bias last, each sums to a score."""
-        out = np.zeros((len(features), len(self.biases), len(self.predictor.slots) + 1))
+        out = np.zeros((len(features), len(self.biases), len(self.slots) + 1))
         out[:, :, -1] = self.biases
         for rows, turns in self.predictor.turns(features):
             _add_contributions(turns, self.edges, out[rows])
@@ -81,7 +85,7 @@ class Explainer:
 
 def _paths(ensemble: Ensemble, rows: list) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
     """Return each edge's parent, `earlier` edge and `z`, and the most features on any path."""
-    features = ensemble.column("feature").tolist()
+    features = ensemble.sources.tolist()
     rights, count = ensemble.links[0].tolist(), len(features)
     parents, earlier, shares, most = list(range(count)), list(range(count)), [1.0] * count, 0
     for root in ensemble.roots.tolist():

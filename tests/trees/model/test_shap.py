@@ -109,7 +109,7 @@ def test_a_model_without_trees_is_all_bias():
 
 def test_importances_are_lightgbms():
     grown = fit(*sample(), max_iter=5)
-    table, booster = importance_table(grown.trees), exported(grown.learner.ensemble(), 0, 5)
+    table, booster = importance_table(grown.trees, str), exported(grown.learner.ensemble(), 0, 5)
     assert table.gain.is_monotonic_decreasing
     np.testing.assert_allclose(table.gain, booster.feature_importance("gain")[table.feature], 1e-6)
     np.testing.assert_array_equal(table["count"], booster.feature_importance()[table.feature])

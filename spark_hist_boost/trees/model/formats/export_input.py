@@ -192,7 +192,7 @@ class ExportInput:
         """Return the rows as a frame on which both exports give the model's scores."""
         ensemble, slots = self.model.ensemble, np.arange(self.model.width)
         conventions, categories = ensemble.conventions, self.categories
-        features = conventions.read(features, ensemble.vocabularies)
+        features = conventions.read(ensemble.derived.extend(features), ensemble.vocabularies)
         values = features.numbers.columns(slots, 0, len(features))
         marked = conventions.is_missing(values)
         if conventions.missing_trees == len(ensemble.roots):

@@ -32,7 +32,7 @@ class Portable:
 
     ensemble: Ensemble
     task: Task
-    width: int
+    width: int  # with the derived features, which the other libraries take as input
     names: list[str]  # empty where no slot has a name
     text_slots: list[int]
     categorical: Sequence[int] = ()  # Only the slots that no tree splits on must be listed.

@@ -1,0 +1,195 @@
+"""Scoring a DataFrame, by applying a `Scorer` through one UDF.
+
+Only the features and offsets leave the JVM, as one struct, and the outputs come back as another.
+From PySpark 4.1 the UDF takes Arrow batches. Before that they pass through pandas.
+"""
+
+import operator
+import uuid
+from collections.abc import Iterator
+from functools import partial, reduce
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+from pyspark.ml.functions import array_to_vector
+from pyspark.ml.linalg import VectorUDT
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as sql
+from pyspark.sql.pandas.types import to_arrow_type
+from pyspark.sql.types import DoubleType, StructField, StructType
+
+from spark_hist_boost.data.features import DENSE_VECTOR
+from spark_hist_boost.data.packs import Packs, unpacked
+from spark_hist_boost.errors import InputError
+from spark_hist_boost.ml.columns import FeatureColumns, find_column, require_spark
+from spark_hist_boost.ml.params import ColumnParams
+from spark_hist_boost.serving.classes import Classes
+from spark_hist_boost.serving.conversion import Conversion
+from spark_hist_boost.serving.scorer import Scorer
+from spark_hist_boost.spark.batches import longest_batched_row
+from spark_hist_boost.spark.compat import VERSION
+from spark_hist_boost.spark.tasks import Task, guarded
+
+_CLASS_OUTPUTS = ["rawPrediction", "probability", "prediction", "predictedLabel"]
+_DOUBLE_OUTPUTS = {"prediction", "predictedLabel"}  # The other outputs are vectors.
+
+
+def transform(scorer: Scorer, dataset: DataFrame, params: ColumnParams) -> DataFrame:
+    """Append the outputs that the params give a column name. This starts no job."""
+    require_spark(dataset, "transform", ", or use scoreLocal")
+    features = FeatureColumns.of(dataset, params, scoring=True)
+    conversion = scorer.local_reader.reader.conversion(features.inputs)
+    inputs = features.alone()
+    if scorer.offset_column:
+        inputs.append(find_column(dataset, params, "offsetCol").plain("Offset column", text=False))
+    # A projection goes before the UDF, and the optimiser keeps one whose columns are used twice. It
+    # makes the packs, so that the UDF need not carry their columns. And it hands the UDF rows:
+    # given a columnar scan, Spark 4.3 fails to carry vector columns past it.
+    made = features.packed() or [inputs[0].isNull().cast("int")]
+    added = {f"added_{uuid.uuid4().hex}": column for column in made}
+    marked, columns = dataset.withColumns(added), list(map(sql.col, added))
+    uses = list(map(sql.size, columns)) if features.packs else columns * 2
+    inputs = [*columns[: len(features.packs)], *inputs, reduce(operator.add, uses)]
+    struct = sql.struct(*(column.alias(f"f{index}") for index, column in enumerate(inputs)))
+
+    names = [*(_CLASS_OUTPUTS if scorer.classes else ["prediction"]), *scorer.explanations]
+    fields = [StructField(n, DoubleType() if n in _DOUBLE_OUTPUTS else VectorUDT()) for n in names]
+    task = partial(_score_batches, scorer, conversion, features.packs, names)
+    scored = _apply(task, marked, struct, StructType(fields), conversion.schema.width)
+    outputs: dict[str, tuple[Column, dict]] = {name: (scored[name], {}) for name in names}
+    if scorer.classes:
+        outputs |= _class_columns(scorer.classes, scored)
+    return marked.select("*", *_named(outputs, params, dataset.columns)).drop(*added)
+
+
+def _score_batches(
+    scorer: Scorer, conversion: Conversion, packs: Packs, names: list[str], batches: Iterator
+) -> Iterator[pa.Array]:
+    for batch in batches:
+        *columns, _uses = batch.flatten()
+        outputs = scorer.score_batch(conversion, unpacked(columns, packs))
+        yield pa.StructArray.from_arrays([outputs[name] for name in names], names)
+
+
+def _class_columns(classes: Classes, scored: Column) -> dict[str, tuple[Column, dict]]:
+    """Return a classifier's outputs with the metadata that MLlib and `HistBoostEvaluator` read."""
+    ours = {"spark_hist_boost": {"classes": classes.labels}}
+    if values := classes.label_attribute.get("vals"):
+        ours["spark_hist_boost"]["values"] = values
+    vector = ours | {"ml_attr": {"num_attrs": len(classes.labels)}}
+    nominal = ours | ({"ml_attr": classes.label_attribute} if classes.label_attribute else {})
+    labels = sql.lit(classes.labels).cast(f"array<{classes.label_type}>")
+    return {
+        "rawPrediction": (scored.rawPrediction, vector),
+        "probability": (scored.probability, vector),
+        "prediction": (scored.prediction, nominal),
+        "predictedLabel": (labels[scored.predictedLabel.cast("int")], {}),
+    }
+
+
+def _named(
+    outputs: dict[str, tuple[Column, dict]], params: ColumnParams, existing: list[str]
+) -> Iterator[Column]:
+    """Yield the outputs whose params give them a name, which must be a new one."""
+    taken = {name.lower() for name in existing}
+    for output, (column, metadata) in outputs.items():
+        if name := params._value(f"{output}Col"):
+            if name.lower() in taken:
+                raise InputError(f"Column '{name}' exists already. Drop it, or change {output}Col.")
+            taken.add(name.lower())
+            yield column.alias(name, metadata=metadata)
+
+
+def _apply(
+    task: Task, frame: DataFrame, struct: Column, returned: StructType, width: int
+) -> Column:
+    """Apply a task that maps Arrow batches of `frame`'s `struct` to batches of type `returned`.
+
+    A row has at most `width` values.
+    """
+    if VERSION >= (4, 1):
+        return _udf(sql.arrow_udf, task, pa.Array, returned)(struct)
+    # These versions cannot return a vector within a struct, so it travels as its plain fields.
+    vectors = {field.name for field in returned if isinstance(field.dataType, VectorUDT)}
+    plain = StructType(
+        [StructField(f.name, VectorUDT.sqlType()) if f.name in vectors else f for f in returned]
+    )
+    given = to_arrow_type(frame.select(struct).schema[0].dataType)
+    by_batch = _udf(sql.pandas_udf, partial(_through_pandas, task, given), pd.DataFrame, plain)
+    if width <= (longest := longest_batched_row(frame.sparkSession)):
+        scored = by_batch(struct)
+    else:  # Spark calls both UDFs for every row, so each gets a null for the other's rows.
+        is_long, by_row = _count_values(struct, given) > longest, _row_udf(task, given, plain)
+        long, short = by_row(sql.when(is_long, struct)), by_batch(sql.when(~is_long, struct))
+        scored = sql.coalesce(long, short)
+    fields = ((_vector(scored[n]) if n in vectors else scored[n]).alias(n) for n in returned.names)
+    return sql.struct(*fields)
+
+
+def _udf(declare: Any, task: Task, batch_type: Any, returned: StructType) -> Any:
+    run = guarded(task)
+    # Spark tells the kind of UDF from the annotations.
+    run.__annotations__ = dict.fromkeys(["batches", "return"], Iterator[batch_type])
+    return declare(run, returned)
+
+
+def _through_pandas(
+    task: Task, given: pa.StructType, tables: Iterator[pd.DataFrame]
+) -> Iterator[pd.DataFrame]:
+    for table in tables:
+        is_row = table.iloc[:, -1].notna().to_numpy()  # The last field is null only in a null row.
+        (scored,) = task(iter([_from_pandas(table if is_row.all() else table[is_row], given)]))
+        if not is_row.all():
+            scored = scored.take(pa.array(is_row.cumsum() - 1, mask=~is_row))
+        columns = zip(scored.type.names, scored.flatten(), strict=True)
+        yield pd.DataFrame({name: _to_pandas(column) for name, column in columns})
+
+
+def _row_udf(task: Task, given: pa.StructType, returned: StructType) -> Any:
+    """Return a plain UDF, to which Spark sends only 100 rows at a time."""
+    run, waiting, streams = guarded(partial(_through_rows, task, given)), list[Any](), list[Any]()
+
+    def score(row: Any) -> Any:
+        if row is None:
+            return None
+        if not streams:  # The task is unpickled once, and then fed one row for each call.
+            streams.append(run(iter(waiting.pop, None)))
+        waiting.append(row)
+        return next(streams[0])
+
+    return sql.udf(score, returned, useArrow=False)
+
+
+def _through_rows(task: Task, given: pa.StructType, rows: Iterator) -> Iterator[dict]:
+    batches = (pa.array([row.asDict(recursive=True)], given) for row in rows)
+    return (scored[0].as_py() for scored in task(batches))
+
+
+def _count_values(struct: Column, given: pa.StructType) -> Column:
+    """Count the values in a row's arrays and vectors."""
+    arrays = [struct[field.name] for field in given if pa.types.is_list(field.type)]
+    arrays += [struct[field.name]["values"] for field in given if pa.types.is_struct(field.type)]
+    return sum((sql.greatest(sql.size(array), sql.lit(0)) for array in arrays), sql.lit(0))
+
+
+def _vector(fields: Column) -> Column:
+    """Rebuild a vector. JSON is the JVM's only way to a sparse one, and it keeps every bit."""
+    holder = StructType([StructField("vector", VectorUDT())])
+    sparse = sql.from_json(sql.to_json(sql.struct(fields.alias("vector"))), holder)["vector"]
+    is_dense = fields["type"] == DENSE_VECTOR
+    return sql.when(is_dense, array_to_vector(fields["values"])).otherwise(sparse)
+
+
+def _from_pandas(table: pd.DataFrame, kind: pa.StructType) -> pa.Array:
+    columns = [pa.array(table[field.name], field.type, from_pandas=True) for field in kind]
+    return pa.StructArray.from_arrays(columns, list(table))
+
+
+def _to_pandas(column: pa.Array) -> Any:
+    is_vector = pa.types.is_struct(column.type)  # Spark takes an inner struct as a dict.
+    return (
+        pd.Series(column.to_pylist(), dtype=object)
+        if is_vector
+        else column.to_numpy(zero_copy_only=False)
+    )
