@@ -89,7 +89,11 @@ def test_workers_with_no_validation_rows_or_only_those(spark, execution, held_ou
     listed = [(x[n].tolist(), float(y[n]), n < held_out) for n in range(60)]
     schema = "features array<double>, label double, held boolean"
     estimator = HistBoostRegressor(
-        validationIndicatorCol="held", earlyStoppingRounds=2, minInstancesPerNode=2, maxLeaves=3
+        validationIndicatorCol="held",
+        earlyStoppingRounds=2,
+        minInstancesPerNode=2,
+        maxLeaves=3,
+        maxIter=100,
     )
     expected = estimator.fit(frame(spark, [listed], schema))
     estimator.setParams(execution=execution, numWorkers=2)
