@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from spark_hist_boost.data.dataset import Summariser
+from spark_hist_boost.data.extents import Extents, span_bounds
 from spark_hist_boost.data.features import Counts, SlotNames, count_categories, merge_counts
 from spark_hist_boost.data.hashing import row_checksum_of
 from spark_hist_boost.data.labels import ClassWeights, LabelMean
@@ -50,6 +51,7 @@ class DatasetStats:
     nonzeros: int
     has_missing: bool  # in a numeric feature
     has_sparse_vectors: bool
+    extents: Extents
 
     @property
     def all_rows(self) -> int:
@@ -87,6 +89,7 @@ class StatsCollector:
         if rows.validation is not None:
             row_checksum += row_checksum_of(rows.validation.hashes)
             held_out = self.label_summary.of(rows.validation)
+        bounds = span_bounds(numbers.width, self.schema.feature_names, self.schema.categorical)
         return DatasetStats(
             numbers.width,
             rows.row_count,
@@ -99,6 +102,7 @@ class StatsCollector:
             nonzeros=int(np.count_nonzero(numbers.values)),
             has_missing=bool(np.isnan(numbers.values).any()),
             has_sparse_vectors=rows.was_sparse,
+            extents=Extents.of(rows.features, bounds),
         )
 
     def merge(
@@ -122,6 +126,7 @@ class StatsCollector:
             first.nonzeros + second.nonzeros,
             first.has_missing or second.has_missing,
             first.has_sparse_vectors or second.has_sparse_vectors,
+            first.extents + second.extents,
         )
 
     def _describe(self, invalid: InvalidRows) -> str:

@@ -21,7 +21,9 @@ import pyarrow as pa
 
 from spark_hist_boost.data.arrays import offsets_of
 from spark_hist_boost.data.features import PLAIN, SlotNames, find_categories, name_of, to_floats
+from spark_hist_boost.data.stats import DatasetStats, FeatureStats
 from spark_hist_boost.errors import InputError
+from spark_hist_boost.serving.profile import Categories, Profile
 
 UNKNOWN = "__unknown"  # StringIndexer's value for nulls, and for all that it was not fitted on
 _MAX_LISTED = 8  # names in an error message
@@ -122,8 +124,9 @@ class InputSchema:
     time_zone: str = "UTC"  # for times without a zone
     exact_categories: bool = False  # as in other libraries, where `RED` is never `red`
     cells: CellFormat | None = None
-    # Only the exports of trees read the remaining fields.
+    profile: Profile | None = field(default=None, repr=False)  # None if saved without one
     categorical: list[int] = field(default_factory=list)  # slots, those of text included
+    # Only the exports of trees read the remaining fields.
     sparse: bool = False  # whether the rows were sparse vectors, or had many zeros
     has_missing: bool = True  # whether the trees may have learned where NaN goes
 
@@ -149,6 +152,23 @@ class InputSchema:
         named = {index: list(c.slot_names) for index, c in enumerate(columns) if c.slot_names}
         names, widths = list(layout.columns), list(layout.widths)
         return replace(schema, names=names, widths=widths, vector_names=named)
+
+    def profiled(
+        self, stats: DatasetStats, vocabularies: Mapping[int, pa.Array] | None = None
+    ) -> "InputSchema":
+        """Add the profile of the training rows. `vocabularies` are those that the model knows."""
+        counts = stats.features.categories if isinstance(stats.features, FeatureStats) else {}
+        categories = {
+            slot: Categories.of(found, (vocabularies or {}).get(slot), self.catch_all(slot))
+            for slot, found in counts.items()
+            if found is not None
+        }
+        return replace(self, profile=Profile.of(stats.extents, categories))
+
+    def catch_all(self, slot: int) -> int | None:
+        """Return the code that the slot's indexer gives to all values that it does not know."""
+        values = self.nominal.get(slot, [])
+        return values.index(UNKNOWN) if UNKNOWN in values else None
 
     @cached_property
     def slot_names(self) -> SlotNames:
@@ -195,7 +215,8 @@ class InputSchema:
     def to_state(self) -> dict[str, Any]:
         """Return the fields as plain JSON values."""
         state = {member.name: getattr(self, member.name) for member in fields(self)}
-        return state | {"cells": self.cells and vars(self.cells)}
+        profile = self.profile and self.profile.to_state()
+        return state | {"cells": self.cells and vars(self.cells), "profile": profile}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "InputSchema":
@@ -208,6 +229,7 @@ class InputSchema:
             vector_names={int(index): names for index, names in saved.vector_names.items()},
             nominal={int(slot): values for slot, values in saved.nominal.items()},
             cells=CellFormat(**state["cells"]) if saved.cells else None,
+            profile=Profile.from_state(state["profile"], saved.width) if saved.profile else None,
         )
 
 
