@@ -57,16 +57,11 @@ def test_the_custom_loss_trains(readme):
     assert len(estimator.fit(readme["train"]).metricHistory["miss"]) == 4
 
 
-def test_the_onnx_model_scores_as_ours(readme):
+def test_the_exported_model_scores_as_ours(readme):
     flights = pd.read_csv("flights.csv", nrows=200)
     names = run_page("docs/exchange.md", run_page("docs/models.md", readme | {"flights": flights}))
-    model = names["model"]
-    rows = flights[model.featureNames].copy()
-    for name, categories in model.exportedCategories.items():
-        rows[name] = rows[name].map({value: code for code, value in enumerate(categories)})
-    _, found = names["session"].run(None, {"rows": rows.to_numpy(np.float32)})
-    np.testing.assert_allclose(found, model.scoreLocal(flights)["probability"], atol=1e-5)
-    np.testing.assert_allclose(names["in_lightgbm"].predict(names["given"]), found[:, 1], atol=1e-5)
+    expected = names["model"].scoreLocal(flights)["probability"][:, 1]
+    np.testing.assert_allclose(names["in_lightgbm"].predict(names["given"]), expected, atol=1e-9)
 
 
 def test_mlflow_gives_the_pipeline_back_in_both_flavours(readme):

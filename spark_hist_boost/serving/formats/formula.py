@@ -1,0 +1,286 @@
+"""A model's scoring, restated as terms: from raw columns to features, scores and outputs.
+
+Each part follows the code that `transform` runs: `Conversion` for the columns, `Predictor` or
+`Coefficients` for the scores, and `Scorer` for the outputs. Tests hold them to the same answers.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import cache, reduce
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from spark_hist_boost.data.arrays import offsets_of
+from spark_hist_boost.data.derived import Calendar, Derivation
+from spark_hist_boost.data.features import PLAIN
+from spark_hist_boost.errors import InputError
+from spark_hist_boost.linear.coefficients import Coefficients
+from spark_hist_boost.linear.space import not_finite_message
+from spark_hist_boost.serving.cells import numbers_among
+from spark_hist_boost.serving.classes import Classes
+from spark_hist_boost.serving.formats import categories, terms
+from spark_hist_boost.serving.formats.calendar import calendar_parts
+from spark_hist_boost.serving.formats.terms import Column, Forest, Formula, Term, at_most, where
+from spark_hist_boost.serving.schema import (
+    NUMBERS,
+    InputColumn,
+    Inputs,
+    InputSchema,
+    Kind,
+    Match,
+    in_words,
+)
+from spark_hist_boost.trees.model.ensemble import LEAF, Ensemble
+
+_LEAST_EXPONENT, _GREATEST_EXPONENT = -708.0, 709.0  # as in `losses/elementary.py`
+
+
+def feature_columns(schema: InputSchema, names: Sequence[str] | None, vector: str) -> list[Column]:
+    """Return the columns of `featuresCols`, or else of `featuresCol`, in the order of training."""
+    if names is None or len(names) == 1 < schema.width:
+        for slot, kind in schema.typed_slots.items():
+            if kind not in NUMBERS:
+                raise InputError(
+                    f"Feature '{schema.name_of(slot)}' was {in_words(kind)} in training, not part "
+                    "of a numeric vector."
+                )
+        return [Column(names[0] if names else vector, Kind.VECTOR, schema.width)]
+    widths = [PLAIN] * len(names)
+    if len(names) == len(schema.names):
+        given = Inputs([InputColumn(name, Kind.NUMBER, "") for name in names], "featuresCols")
+        order = Match.of(InputSchema(len(names), schema.names, []), given).order
+        names, widths = [names[index] for index in order], schema.widths or widths
+    *starts, width = offsets_of(np.maximum(widths, 1)).tolist()
+    schema.check_width(width, "featuresCols")
+    kinds = (schema.kind_of(start) or Kind.NUMBER for start in starts)
+    return [
+        Column(name, Kind.VECTOR if width else Kind.NUMBER if kind in NUMBERS else kind, width)
+        for name, kind, width in zip(names, kinds, widths, strict=True)
+    ]
+
+
+def formula_of(
+    model: Ensemble | Coefficients,
+    schema: InputSchema,
+    columns: Sequence[Column],
+    names: Mapping[str, str | None],
+    *,
+    offset_column: str | None = None,
+    log_link: bool = False,
+    classes: Classes | None = None,
+    thresholds: Sequence[float] | None = None,
+) -> Formula:
+    """Restate a model. `names` has the columns for "prediction" and "probability", if any."""
+    slots = _Slots(schema, columns)
+    if isinstance(model, Ensemble):
+        scores, count = _tree_scores(model, slots), len(model.initial_scores)
+    else:
+        scores, count = _linear_scores(model, slots), len(model.intercepts)
+    if offset_column:
+        columns = [*columns, Column(offset_column, Kind.NUMBER)]
+        offset = terms.read(columns[-1])
+        fault = f"Offset column '{offset_column}' is null, NaN or infinite in some rows."
+        offset = terms.require(terms.is_finite(terms.stack([offset])), offset, fault)
+        scores = terms.each(lambda score: score + offset, scores)
+    if classes:
+        probability = _probability(classes, scores, count)
+        chosen = _prediction(classes, probability, thresholds)
+        found = {"prediction": (chosen, PLAIN), "probability": (probability, len(classes.labels))}
+    else:
+        score = terms.first(scores)
+        found = {"prediction": (_exp(score) if log_link else score, PLAIN)}
+
+    outputs, widths, taken = {}, {}, {column.name.lower() for column in columns}
+    for output, (term, width) in found.items():
+        if name := names[output]:
+            if name.lower() in taken:
+                raise InputError(f"Column '{name}' exists already. Change {output}Col.")
+            taken.add(name.lower())
+            outputs[name], widths[name] = term, width
+    if not outputs:
+        raise InputError("An export needs an output, but predictionCol is empty.")
+    return Formula(list(dict.fromkeys(columns)), outputs, widths)
+
+
+class _Slots:
+    """The input's slots, as `Conversion` reads them."""
+
+    def __init__(self, schema: InputSchema, columns: Sequence[Column]) -> None:
+        self.schema, self.columns = schema, columns
+        self.raw = list(map(terms.read, columns))
+        self.starts = offsets_of(np.maximum([column.width for column in columns], 1))
+        self._missing = numbers_among(schema.cells.missing) if schema.cells else []
+        plain = schema.plain_slots if self._missing else []
+        self._masked = {slot for slot in plain if schema.kind_of(slot) is Kind.NUMBER}
+        self._narrow = {slot for slot, kind in schema.typed_slots.items() if kind is Kind.FLOAT}
+        self.value = cache(self._value)
+
+    def _value(self, slot: int) -> Term:
+        index = int(self.starts.searchsorted(slot, "right")) - 1
+        value = self.raw[index]
+        if self.columns[index].width:
+            value = terms.first(terms.pick(value, np.array([slot - self.starts[index]])))
+        if slot in self._masked:
+            listed = terms.look_up(value, dict.fromkeys(self._missing, 1.0))
+            value = where(terms.is_nan(listed), value, np.nan)
+        return terms.to_float32(value) if slot in self._narrow else value
+
+    def in_bulk(self, slots: np.ndarray) -> list[tuple[Term, np.ndarray, int]]:
+        """For each column of vectors, return those slots that need no term of their own.
+
+        The results are the column, the slots, and the column's first slot.
+        """
+        slots = _without(slots, np.array([*self._masked, *self._narrow], int))
+        parts = np.split(slots, slots.searchsorted(self.starts[1:]))
+        placed = zip(self.columns, self.raw, parts, self.starts.tolist(), strict=False)
+        return [(raw, part, start) for c, raw, part, start in placed if c.width and len(part)]
+
+
+class _TreeFeatures:
+    """What the splits of an ensemble compare, by slot: a number, or an index in a vocabulary."""
+
+    def __init__(self, ensemble: Ensemble, slots: _Slots) -> None:
+        self._ensemble, self._slots = ensemble, slots
+        self._exact = slots.schema.exact_categories
+        self._parts: dict[int, list[Term]] = {}  # by the derivation's id
+
+    def __call__(self, slot: int) -> Term:
+        ensemble = self._ensemble
+        if slot in ensemble.derived.features:
+            derivation, part = ensemble.derived.features[slot]
+            if id(derivation) not in self._parts:
+                self._parts[id(derivation)] = self._derive(derivation)
+            return self._parts[id(derivation)][part]
+        if slot not in ensemble.vocabularies:
+            return self._slots.value(slot)
+        value, vocabulary, exact = self._category(slot), ensemble.vocabularies[slot], self._exact
+        conventions = ensemble.conventions
+        guesses = categories.imported_guesses(conventions, slot, value, vocabulary, exact=exact)
+        return categories.find(value, vocabulary, exact=exact, guesses=guesses)
+
+    def _derive(self, derivation: Derivation) -> list[Term]:
+        if isinstance(derivation, Calendar):
+            return calendar_parts(derivation, self._slots.value(derivation.source))
+        value = self._category(derivation.source)
+        index = categories.find(value, derivation.vocabulary, exact=self._exact)
+        return [terms.take(index, values) for values in derivation.values.T]
+
+    def _category(self, slot: int) -> Term:
+        """Return a slot's value. A model of a text file trims strings, if its reader did."""
+        value, words = self._slots.value(slot), self._ensemble.known_categories[slot]
+        is_cell = self._slots.schema.cells and pa.types.is_string(words.type)
+        if is_cell and words.equals(pc.utf8_trim_whitespace(words)):
+            return categories.trimmed(value)
+        return value
+
+
+def _tree_scores(ensemble: Ensemble, slots: _Slots) -> Term:
+    """Gather the features in use into a vector, and walk the trees over it."""
+    features, conventions = ensemble.column("feature"), ensemble.conventions
+    used = np.unique(features[features != LEAF])
+    bulk = slots.in_bulk(_without(used, np.array(list(ensemble.vocabularies), int)))
+    alone = reduce(_without, (part for _, part, _ in bulk), used)
+    parts = [terms.pick(raw, part - start) for raw, part, start in bulk]
+    # The last value gives the vector a slot, even if no tree has a split.
+    parts.append(terms.stack([*map(_TreeFeatures(ensemble, slots), alone.tolist()), 0.0]))
+    vector, width = terms.concatenate(parts), len(used) + 1
+    order = np.argsort(np.concatenate([*(part for _, part, _ in bulk), alone]))
+    places = np.append(order, 0)[used.searchsorted(features)]
+    if conventions.missing is not None:
+        # The imported trees' thresholds read a second copy, which has NaN for their missing value.
+        masked = terms.each(lambda x: categories.unless_missing(conventions, x, x), vector)
+        is_imported = ensemble.column("tree") < conventions.missing_trees
+        places += width * (is_imported & ~np.isin(features, list(ensemble.vocabularies)))
+        vector, width = terms.concatenate([vector, masked]), 2 * width
+    return terms.walk(vector, _forest(ensemble, places, width))
+
+
+def _forest(ensemble: Ensemble, places: np.ndarray, width: int) -> Forest:
+    """Lay the trees out over a vector. `places` has each node's slot in it."""
+    features, missing_left = ensemble.column("feature"), ensemble.column("missing_left")
+    is_split, has_set = features != LEAF, np.isin(features, list(ensemble.vocabularies))
+    numeric, tests = is_split & ~has_set, np.zeros(len(features), np.int64)
+    # A complex number sorts by both of its parts, much faster than a row of two does.
+    keys = np.empty(numeric.sum(), complex)
+    keys.real = 2 * places[numeric] + missing_left[numeric]
+    keys.imag = ensemble.column("threshold")[numeric]
+    keys, tests[numeric] = np.unique(keys, return_inverse=True)
+    slots, goes_left = np.divmod(keys.real.astype(np.int64), 2)
+
+    sets: dict[tuple[int, bytes], int] = {}
+    listed = ensemble.nodes["categories"].filter(has_set).to_pylist()
+    for node, indices in zip(np.flatnonzero(has_set), listed, strict=True):
+        sides = np.zeros(len(ensemble.vocabularies[features[node]]) + 1, bool)
+        sides[indices], sides[-1] = True, missing_left[node]
+        tests[node] = sets.setdefault((places[node], sides.tobytes()), len(keys) + len(sets))
+
+    rights, depths = ensemble.links
+    return Forest(
+        ensemble.initial_scores,
+        width,
+        ensemble.roots,
+        np.maximum.reduceat(depths, ensemble.roots),
+        np.where(is_split, rights - np.arange(len(features)), 0),
+        ensemble.column("value"),
+        tests,
+        np.array([*slots, *(slot for slot, _ in sets)], np.int64),
+        keys.imag,
+        goes_left.astype(bool),
+        [np.frombuffer(sides, bool) for _, sides in sets],
+    )
+
+
+def _linear_scores(coefficients: Coefficients, slots: _Slots) -> Term:
+    def weights(wanted: np.ndarray) -> np.ndarray:
+        return coefficients.values[coefficients.slots.searchsorted(wanted)]
+
+    def checked(value: Term, vector: Term, name: str) -> Term:
+        return terms.require(terms.is_finite(vector), value, not_finite_message(name))
+
+    bulk = slots.in_bulk(coefficients.slots)
+    alone = reduce(_without, (part for _, part, _ in bulk), coefficients.slots)
+    names = {raw: column.name for raw, column in zip(slots.raw, slots.columns, strict=True)}
+    parts = [
+        checked(terms.dot(raw, part - start, weights(part)), raw, names[raw])
+        for raw, part, start in bulk
+    ]
+    values = {slot: slots.value(slot) for slot in alone.tolist()}
+    finite = [checked(x, terms.stack([x]), slots.schema.name_of(s)) for s, x in values.items()]
+    # The intercepts are the weights of a last feature, which is 1.
+    matrix = np.vstack([weights(alone), coefficients.intercepts])
+    parts.append(terms.dot(terms.stack([*finite, 1.0]), np.arange(len(matrix)), matrix))
+    return reduce(lambda one, other: terms.each(Term.__add__, one, other), parts)
+
+
+def _without(slots: np.ndarray, others: np.ndarray) -> np.ndarray:
+    return np.setdiff1d(slots, others, assume_unique=True)
+
+
+def _exp(number: Term) -> Term:
+    finite = where(at_most(-number, -_LEAST_EXPONENT), terms.exp(number), 0.0)
+    return where(at_most(number, _GREATEST_EXPONENT), finite, np.inf)
+
+
+def _probability(classes: Classes, scores: Term, count: int) -> Term:
+    """Return the softmax of the scores, with 0 for each class that had no rows."""
+    zero = terms.stack([0.0])
+    logits = terms.concatenate([zero, scores]) if classes.share(count) else scores
+    greatest = terms.greatest(logits)
+    odds = terms.each(lambda logit: _exp(logit - greatest), logits)
+    total = terms.total(odds)
+    shares = terms.each(lambda odd: odd / total, odds)
+    places = np.full(len(classes.labels), len(classes.trained))
+    places[classes.trained] = np.arange(len(classes.trained))
+    return terms.pick(terms.concatenate([shares, zero]), places)
+
+
+def _prediction(classes: Classes, probability: Term, thresholds: Sequence[float] | None) -> Term:
+    def scaled(share: Term, threshold: Term) -> Term:
+        ratio = where(at_most(threshold, 0), np.inf, share / threshold)
+        return where(at_most(share, 0), 0.0, ratio)
+
+    if thresholds:
+        probability = terms.each(scaled, probability, np.array(thresholds, float))
+    index, labels = terms.argmax(probability), classes.labels
+    return index if isinstance(labels[0], str) else terms.take(index, np.array(labels, float))
