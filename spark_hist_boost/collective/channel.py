@@ -4,14 +4,14 @@ A frame is its length (8 bytes) and an encoded message. A frame of length 0 is a
 """
 
 import os
-import selectors
+import select
 import socket
 import ssl
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 import numpy as np
 
@@ -93,18 +93,26 @@ class Channel:
 
     def start_send(self, message: Message, threads: Executor) -> Future | None:
         """Send what the socket takes at once, and leave any rest to one of the `threads`."""
-        with ExitStack() as held:
-            held.enter_context(self._sending)
-            parts = self._outgoing(_frame(message))
+        parts, rest = _frame(message), None
+        self._sending.acquire()
+        try:
+            parts = self._outgoing(parts)
             with suppress(BlockingIOError):
-                parts = _unsent(parts, os.writev(self.fileno(), parts[:_PARTS_AT_ONCE]))
-            return threads.submit(self._finish, parts, held.pop_all()) if parts else None
+                parts = _unsent(parts, os.writev(self._socket.fileno(), parts[:_PARTS_AT_ONCE]))
+            rest = threads.submit(self._finish, parts) if parts else None
+            return rest
+        finally:
+            if rest is None:
+                self._sending.release()
 
-    def _finish(self, parts: list[memoryview], held: ExitStack) -> None:
-        with held:
+    def _finish(self, parts: list[memoryview]) -> None:
+        """Send the rest of a frame, and release the lock that `start_send` took."""
+        try:
             while parts:
                 with suppress(TimeoutError):  # The peer is busy; `close` ends the wait.
                     parts = self._write(parts)
+        finally:
+            self._sending.release()
 
     def read_frame(self) -> Message | None:
         """Return the next frame's message, or None for a heartbeat."""
@@ -124,11 +132,12 @@ class Channel:
 
     def check(self) -> None:
         """Raise if the peer is gone or silent. Any thread may call it while no message is due."""
-        with self._checking, selectors.PollSelector() as selector:
+        with self._checking:
             if self._closed:
                 raise ConnectionAbortedError("the connection is closed")
-            selector.register(self, selectors.EVENT_READ)
-            while selector.select(0):
+            poller = select.poll()
+            poller.register(self, select.POLLIN)
+            while poller.poll(0):
                 if self.read_frame() is not None:
                     raise ConnectionError("the peer sent a message out of turn")
             if time.monotonic() - self._last_heard > self._timeout:
@@ -163,32 +172,36 @@ def receive_from_each(
     channels: Sequence[Channel], timeout: float, check: Callable[[], None] = lambda: None
 ) -> Iterator[Message]:
     """Read messages as they arrive, and yield them in order. `check` may raise to stop waiting."""
-    heard = dict.fromkeys(channels, time.monotonic())  # only those still awaited
+    started, poller = time.monotonic(), select.poll()
+    awaited: dict[int, Channel] = {}  # by file descriptor
+    for channel in channels:
+        awaited[descriptor := channel.fileno()] = channel
+        poller.register(descriptor, select.POLLIN)
+    heard = dict.fromkeys(channels, started)  # only those still awaited
     arrived: dict[Channel, Message] = {}
     named: set[str] = set()
-    with selectors.PollSelector() as selector:
-        for channel in channels:
-            selector.register(channel, selectors.EVENT_READ, channel)
-        for channel in channels:
-            while channel not in arrived:
-                check()
-                polled = time.monotonic()
-                for key, _ in selector.select(POLL_SECONDS):
-                    heard[key.data] = time.monotonic()
-                    if (message := key.data.read_frame()) is not None:
-                        selector.unregister(key.data)
-                        del heard[key.data]
-                        arrived[key.data] = message
-                silence = polled - min(heard.values(), default=polled)
-                if silence > min(timeout, NOTICE_SECONDS):
-                    host = min(heard, key=heard.__getitem__).peer_host
-                    if silence > timeout:
-                        raise TimeoutError(f"it was silent for {timeout:g} s, on {host}")
-                    if host not in named:
-                        named.add(host)
-                        words = "Waiting for a silent worker on %s. It counts as lost after %g s"
-                        logger.warning(words, host, timeout)
-            yield arrived.pop(channel)
+    patience = min(timeout, NOTICE_SECONDS)
+    for channel in channels:
+        while channel not in arrived:
+            check()
+            polled = time.monotonic()
+            for descriptor, _ in poller.poll(1000 * POLL_SECONDS):
+                sender = awaited[descriptor]
+                heard[sender] = time.monotonic()
+                if (message := sender.read_frame()) is not None:
+                    poller.unregister(descriptor)
+                    del heard[sender]
+                    arrived[sender] = message
+            if polled - started > patience and heard:  # No silence is longer than this wait.
+                quietest = min(heard, key=heard.__getitem__)
+                silence, host = polled - heard[quietest], quietest.peer_host
+                if silence > timeout:
+                    raise TimeoutError(f"it was silent for {timeout:g} s, on {host}")
+                if silence > patience and host not in named:
+                    named.add(host)
+                    words = "Waiting for a silent worker on %s. It counts as lost after %g s"
+                    logger.warning(words, host, timeout)
+        yield arrived.pop(channel)
 
 
 def _read(source: socket.socket | TlsSession, length: int) -> np.ndarray:
@@ -203,13 +216,13 @@ def _read(source: socket.socket | TlsSession, length: int) -> np.ndarray:
 
 def _frame(message: Message) -> list[memoryview]:
     parts = encode(message)
-    length = sum(part.nbytes for part in parts)
+    length = sum(map(len, parts))
     return [memoryview(length.to_bytes(_LENGTH_BYTES, "little")), *parts]
 
 
 def _unsent(parts: list[memoryview], sent: int) -> list[memoryview]:
     for place, part in enumerate(parts):
-        if sent < part.nbytes:
+        if sent < len(part):
             return [part[sent:], *parts[place + 1 :]]
-        sent -= part.nbytes
+        sent -= len(part)
     return []

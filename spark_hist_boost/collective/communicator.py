@@ -24,13 +24,15 @@ import numpy as np
 from numba import types
 
 from spark_hist_boost.collective.message import Merge, Message, decode, encode, size_of
-from spark_hist_boost.compiled import helper, load_acquire, store_release
+from spark_hist_boost.compiled import bit_length, helper, kernel, load_acquire, store_release
 from spark_hist_boost.steps import AGAIN, GO_ON, Step, bind
 
 # It sends messages, given by receiver, while it waits for one message from each of the senders.
 SendReceive = Callable[[dict[int, Message], Iterable[int]], dict[int, Message]]
 
 _NARROWED_FROM = 256  # the fewest rows of a table that is sent in narrow integers
+# The narrowest type for a value that fills so many whole bytes besides its sign.
+_NARROWEST = [np.dtype(f"i{size}") for size in (1, 2, 4, 4, 8, 8, 8, 8)]
 _LANE = "#"  # It separates a table's name from the number of one of its columns.
 # A worker's control words fill two cache lines, so that no other worker's share one with them.
 _ARRIVALS, _IS_WAITING, _LENGTHS, _CONTROL_WORDS = 0, 8, 9, 16  # There is a length for each box.
@@ -234,24 +236,41 @@ def _narrowed(message: Message) -> Message:
     """Cast each column of a long int64 table, such as a histogram, to the narrowest integers."""
     out = {}
     for name, array in message.items():
-        is_table = array.dtype == np.int64 and array.ndim == 2 and array.size
-        if not is_table or len(array) < _NARROWED_FROM:
+        is_long = array.ndim == 2 and len(array) >= _NARROWED_FROM and array.size
+        if not (is_long and array.dtype == np.int64):
             out[name] = array
             continue
-        for lane, values in enumerate(array.T.copy()):
-            furthest = min(int(values.min()), -int(values.max()) - 1)
-            out[f"{name}{_LANE}{lane}"] = values.astype(np.min_scalar_type(furthest), copy=False)
+        lanes = array.T.copy()
+        for lane, bits in enumerate(_bits_needed(lanes).tolist()):
+            out[f"{name}{_LANE}{lane}"] = lanes[lane].astype(_NARROWEST[bits // 8], copy=False)
     return out
 
 
 def _widened(message: Message) -> Message:
-    lanes: dict[str, list[np.ndarray]] = {}
+    out: Message = {}
+    tables: dict[str, list[np.ndarray]] = {}
     for name, array in message.items():
-        lanes.setdefault(name.partition(_LANE)[0], []).append(array)
-    return {
-        name: message[name] if name in message else np.stack(columns, axis=1, dtype=np.int64)
-        for name, columns in lanes.items()
-    }
+        if _LANE in name:
+            name = name.partition(_LANE)[0]
+            tables.setdefault(name, []).append(array)
+        out[name] = array
+    for name, lanes in tables.items():
+        out[name] = table = np.empty((len(lanes[0]), len(lanes)), np.int64)
+        for lane, values in enumerate(lanes):
+            table[:, lane] = values
+    return out
+
+
+@kernel
+def _bits_needed(lanes: np.ndarray) -> np.ndarray:
+    """Return the most bits that a value of each row has besides its sign."""
+    bits = np.empty(len(lanes), np.int64)
+    for lane in range(len(lanes)):
+        values, used = lanes[lane], 0
+        for i in range(len(values)):
+            used |= values[i] ^ (values[i] >> 63)
+        bits[lane] = bit_length(used)
+    return bits
 
 
 @helper

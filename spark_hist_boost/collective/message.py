@@ -2,19 +2,24 @@
 
     header length (8 bytes) | header: JSON [[name, dtype, shape], ...] | each array's bytes
 
-Every part is padded to 8 bytes, so that decoded arrays are aligned views of the buffer.
+Every part is padded to 8 bytes, so that decoded arrays are aligned views of the buffer. A fit
+sends the same few headers again and again, so the latest are kept, both written and parsed.
 """
 
 import json
+import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 Message = dict[str, np.ndarray]
 Merge = Callable[[Message, Message], Message]  # It may consume both.
+_Layout = tuple[tuple[str, np.dtype, tuple[int, ...]], ...]  # each array's name, type and shape
 
 _WORD = 8
+_KEPT_HEADERS = 256
 _COPIED_BYTES = 1 << 14  # Below this, a copy is cheaper than a part of its own.
 _CODES = {
     np.dtype(code): np.dtype(code).str
@@ -24,7 +29,7 @@ _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 
 
 def size_of(message: Message) -> int:
-    return sum(array.nbytes for array in message.values())
+    return sum([array.nbytes for array in message.values()])
 
 
 def add_into(total: Message, other: Message) -> Message:
@@ -66,36 +71,54 @@ def from_text(array: np.ndarray) -> str:
 
 def encode(message: Message) -> list[memoryview]:
     """Return the buffers to write in turn. Small arrays are joined; large ones are not copied."""
-    header = json.dumps(_layout(message)).encode()
-    joined = bytearray(len(header).to_bytes(_WORD, "little") + header + bytes(-len(header) % _WORD))
-    parts = []
+    joined, parts = bytearray(_header(_layout(message))), []
     for array in message.values():
-        if array.nbytes < _COPIED_BYTES:
+        if (size := array.nbytes) < _COPIED_BYTES:
             joined += array.tobytes()
         else:
-            parts += [memoryview(joined), np.ascontiguousarray(array).data.cast("B")]
+            parts += [memoryview(joined)] if joined else []
+            parts.append(np.ascontiguousarray(array).data.cast("B"))
             joined = bytearray()
-        joined += bytes(-array.nbytes % _WORD)
-    return [part for part in (*parts, memoryview(joined)) if part]
+        if size % _WORD:
+            joined += bytes(-size % _WORD)
+    return [*parts, memoryview(joined)] if joined else parts
 
 
 def decode(buffer: np.ndarray) -> Message:
     """Read a message from a uint8 array. Anything malformed is a ValueError."""
-    end = _WORD + int.from_bytes(buffer[:_WORD].tobytes(), "little")
-    message: Message = {}
+    content = buffer.data
     try:
-        for name, code, shape in json.loads(buffer[_WORD:end].tobytes()):
-            if code not in _DTYPES or -1 in shape:  # NumPy refuses other negative lengths.
-                raise ValueError(f"no array has type {code} and shape {shape}")
-            start = end + -end % _WORD
-            message[name] = array = np.ndarray(shape, _DTYPES[code], buffer, start)
-            end = start + array.nbytes
+        arrays, length = _parse(bytes(content[: _header_end(content)]))
+        if length != len(content):
+            raise ValueError("a message's length disagrees with its header")
+        return {name: np.ndarray(shape, kind, buffer, start) for name, kind, shape, start in arrays}
     except (TypeError, OverflowError, RecursionError) as error:
         raise ValueError("malformed message header") from error
-    if end + -end % _WORD != len(buffer):
-        raise ValueError("a message's length disagrees with its header")
-    return message
 
 
-def _layout(message: Message) -> list[tuple[str, str, tuple[int, ...]]]:
-    return [(name, _CODES[array.dtype], array.shape) for name, array in message.items()]
+def _layout(message: Message) -> _Layout:
+    return tuple([(name, array.dtype, array.shape) for name, array in message.items()])
+
+
+@lru_cache(_KEPT_HEADERS)
+def _header(layout: _Layout) -> bytes:
+    """Return all that comes before the first array."""
+    text = json.dumps([(name, _CODES[dtype], shape) for name, dtype, shape in layout]).encode()
+    return len(text).to_bytes(_WORD, "little") + text + bytes(-len(text) % _WORD)
+
+
+@lru_cache(_KEPT_HEADERS)
+def _parse(header: bytes) -> tuple[list[tuple[str, np.dtype, list[int], int]], int]:
+    """Return each array's name, type, shape and offset, and the whole message's length."""
+    arrays, end = [], _header_end(header)
+    for name, code, shape in json.loads(header[_WORD:]):
+        if code not in _DTYPES or not all(isinstance(n, int) and n >= 0 for n in shape):
+            raise ValueError(f"no array has type {code} and shape {shape}")
+        end += -end % _WORD
+        arrays.append((name, _DTYPES[code], shape, end))
+        end += math.prod(shape) * _DTYPES[code].itemsize
+    return arrays, end + -end % _WORD
+
+
+def _header_end(content: bytes | memoryview) -> int:
+    return _WORD + int.from_bytes(content[:_WORD], "little")

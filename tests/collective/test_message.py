@@ -54,6 +54,18 @@ def test_a_header_that_describes_no_plain_arrays_is_refused(header):
         decode(as_buffer(len(text).to_bytes(8, "little") + text + bytes(8)))
 
 
+def test_the_bytes_are_those_that_older_checkpoints_hold():
+    header = b'[["a", "<i2", [3]], ["b", "<f8", []]]'
+    arrays = b"\1\0\2\0\3\0\0\0" + bytes(7) + b"\x40"
+    whole = len(header).to_bytes(8, "little") + header + bytes(3) + arrays
+    message = {"a": np.array([1, 2, 3], np.int16), "b": np.array(2.0)}
+    for _ in range(2):  # The second time, the header is a kept one.
+        assert b"".join(encode(message)) == whole
+        np.testing.assert_equal(decode(as_buffer(whole)), message)
+    with pytest.raises(ValueError, match="length disagrees"):
+        decode(as_buffer(whole + bytes(8)))
+
+
 def test_answers_of_different_shapes_are_not_broadcast_together():
     with pytest.raises(ValueError, match="differ in shape"):
         add_into({"a": np.zeros((2, 3))}, {"a": np.zeros(3)})
