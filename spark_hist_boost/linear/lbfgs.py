@@ -16,7 +16,7 @@ from spark_hist_boost.collective.roles import Exchange, expected
 from spark_hist_boost.linear import vectors
 from spark_hist_boost.linear.gradient import GradientStep
 from spark_hist_boost.linear.problem import LinearSettings, Problem
-from spark_hist_boost.linear.space import KeyStats
+from spark_hist_boost.linear.space import KeyStats, in_blocks
 from spark_hist_boost.linear.vectors import HISTORY, ROWS, LbfgsStrategy, Scaling
 from spark_hist_boost.progress import Progress
 from spark_hist_boost.ps.client import COST
@@ -57,15 +57,20 @@ class LbfgsLearner:
         )
         self._settings, self._shape, self._earlier = settings, start.shape, earlier_iterations
         self._stats = {"variances": stats.variances, "mean_squares": stats.mean_squares}
-        scales, _, l2 = Scaling.of(settings, **self._stats)
-        self._is_flat = l2[1:].min(initial=1.0) < _FLAT  # The intercepts have no penalty.
-        self._saved = {"place": (start / scales[:, None]).ravel(), "values": np.empty(0)}
+        place, self._is_flat = np.empty(start.shape), False
+        for keys, (scales, _, l2) in self._scalings():
+            place[keys] = start[keys] / scales[:, None]
+            penalised = stats.variances[keys] > 0  # all but the intercept's key
+            self._is_flat |= bool((l2[penalised] < _FLAT).any())
+        self._saved = {"place": place.ravel(), "values": np.empty(0)}
         self._solver: _Solver | None = None  # while `learn` runs
 
     @property
     def weights(self) -> np.ndarray:
-        scales = Scaling.of(self._settings, **self._stats).scales
-        return self._saved["place"].reshape(self._shape) * scales[:, None]
+        weights = self._saved["place"].reshape(self._shape).copy()
+        for keys, scaling in self._scalings():
+            weights[keys] *= scaling.scales[:, None]
+        return weights
 
     @property
     def objective_history(self) -> list[float]:
@@ -105,6 +110,12 @@ class LbfgsLearner:
     @property
     def _keeps_pairs(self) -> bool:
         return self._saved["place"].size <= _MOST_WITH_PAIRS
+
+    def _scalings(self) -> Iterator[tuple[slice, Scaling]]:
+        """Yield blocks of keys with their scaling, which only the servers keep."""
+        for keys in in_blocks(self._shape[0]):
+            stats = {name: values[keys] for name, values in self._stats.items()}
+            yield keys, Scaling.of(self._settings, **stats)
 
     def _take_snapshot(self, exchange: Exchange) -> None:
         assert self._solver is not None

@@ -29,6 +29,7 @@ _WEIGHT, _MEAN, _SQUARES = range(3)  # The squares are of the deviations from th
 
 _DENSE_SHARE = 0.25  # A feature in less of the weight has a small mean, and needs no centring.
 _ROUNDING = 1e-12  # A smaller share of the weight is the error of summing it in two ways.
+_BLOCK = 1 << 16  # The driver works on this many features at a time, to keep its temporaries small.
 
 
 class Moments(NamedTuple):
@@ -127,26 +128,42 @@ def build_key_space(
 ) -> tuple[KeySpace, KeyStats]:
     """Give each feature that varies a key, and return the keys with their statistics."""
     _check_finite(moments, schema)
-    nonzero_weight, mean, squares = moments.sums.T
-    shares = nonzero_weight / total_weight
-    absent = np.where(shares < 1 - _ROUNDING, 1 - shares, 0.0)
-    variances = squares / total_weight + mean * mean * shares * absent
-    means = mean * shares
-    dense = np.flatnonzero((shares >= _DENSE_SHARE) & (variances > 0))
-    sparse = np.flatnonzero((shares < _DENSE_SHARE) & (variances > 0))
-    centres = means[dense] if centring else np.zeros(len(dense))
+    sums = moments.sums
+    is_dense, is_sparse = np.empty((2, len(sums)), bool)
+    for block in in_blocks(len(sums)):
+        shares, _, variances = _with_zeros(sums[block], total_weight)
+        is_dense[block] = (shares >= _DENSE_SHARE) & (variances > 0)
+        is_sparse[block] = (shares < _DENSE_SHARE) & (variances > 0)
+    _, means, variances = _with_zeros(sums[is_dense], total_weight)
+    centres = means if centring else np.zeros(len(means))
     value_type = np.float32 if moments.fits_float32 else np.float64
-    space = KeySpace(moments.slots[dense], moments.slots[sparse], centres, value_type)
-    means[dense] -= centres
-    shares[dense] = 1.0
-    used = np.concatenate([dense, sparse])
+    space = KeySpace(moments.slots[is_dense], moments.slots[is_sparse], centres, value_type)
+
+    stats = KeyStats(np.zeros(len(space)), np.ones(len(space)), np.ones(len(space)))
+    keys = slice(1, 1 + len(centres))
+    stats.variances[keys], stats.mean_squares[keys] = variances, variances + (means - centres) ** 2
+    for block in in_blocks(len(sums)):
+        shares, means, variances = _with_zeros(sums[block][is_sparse[block]], total_weight)
+        keys = slice(keys.stop, keys.stop + len(shares))
+        stats.variances[keys], stats.mean_squares[keys] = variances, variances + means**2
+        stats.shares[keys] = shares
     # This is MLlib's correction of a weighted variance, which is n / (n - 1) for equal weights.
     unbiasing = 1 / max(1 - moments.squared_weights / total_weight / total_weight, _ROUNDING)
-    return space, KeyStats(
-        np.append(0.0, variances[used] * unbiasing),
-        np.append(1.0, (variances + means * means)[used]),
-        np.append(1.0, shares[used]),
-    )
+    np.multiply(stats.variances, unbiasing, out=stats.variances)
+    return space, stats
+
+
+def in_blocks(count: int) -> Iterator[slice]:
+    """Cut a number of features, or of keys, into the blocks that the driver works on."""
+    return (slice(start, start + _BLOCK) for start in range(0, count, _BLOCK))
+
+
+def _with_zeros(sums: np.ndarray, total_weight: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return each feature's nonzero share of the weight, and its mean and variance in all rows."""
+    nonzero_weight, mean, squares = sums.T
+    shares = nonzero_weight / total_weight
+    absent = np.where(shares < 1 - _ROUNDING, 1 - shares, 0.0)
+    return shares, mean * shares, squares / total_weight + mean * mean * shares * absent
 
 
 def _check_finite(moments: Moments, schema: Schema) -> None:

@@ -1,5 +1,7 @@
 import pickle
+import tracemalloc
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 
@@ -13,7 +15,10 @@ from spark_hist_boost import InputError
 from spark_hist_boost.collective.local import LocalTransport
 from spark_hist_boost.collective.loop import _CheckedExchange
 from spark_hist_boost.collective.roles import StateLost
-from spark_hist_boost.linear import lbfgs
+from spark_hist_boost.data.stats import Schema
+from spark_hist_boost.linear import lbfgs, space
+from spark_hist_boost.linear.fitting import LogisticFit
+from spark_hist_boost.linear.problem import LinearSettings
 from spark_hist_boost.ps import learner as passes
 from tests.linear.local import fit_linear, linear_sample, objective, prepare_linear
 from tests.local import workers
@@ -198,6 +203,31 @@ def test_the_driver_hears_no_more_of_an_iteration_when_the_features_grow():
         return (long.bytes_to_driver - short.bytes_to_driver) / (long.rounds - short.rounds)
 
     assert to_driver_a_round(10) == to_driver_a_round(1000) < 1500
+
+
+@SOLVERS
+def test_the_size_of_the_drivers_blocks_changes_nothing(solver, monkeypatch):
+    x, y = linear_sample(classes=3)
+    x[:, 1], x[:, 20] = 0.5, x[:, 0]  # A constant and a dense feature lie among the others.
+    train = partial(fit_linear, x, y, solver=solver, reg_param=0.01, max_iter=8)
+    at_once = train()
+    monkeypatch.setattr(space, "_BLOCK", 4)
+    np.testing.assert_array_equal(train().matrix, at_once.matrix)
+
+
+def test_setting_up_the_solver_takes_little_more_memory_than_it_keeps():
+    count = 1_000_000
+    _, _, stats = prepare_linear(*linear_sample())
+    moments = space.Moments(np.arange(count, dtype=np.int32), np.ones((count, 3)), 600.0, True)
+    stats = replace(stats, features=moments)
+    tracemalloc.start()
+    try:
+        fit = LogisticFit(LinearSettings(), stats, Schema(), multinomial=False)
+        assert len(fit._learners[0].weights) == 1 + count
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 52 * count  # A key has a slot, three statistics and two copies of its weight.
 
 
 @pytest.mark.parametrize("transport", [workers(3, hosts=2), workers(2, can_link=False)])
