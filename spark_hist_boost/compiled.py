@@ -1,12 +1,14 @@
-"""How the package compiles with Numba: two decorators, a cache on disk, and some intrinsics.
+"""How the package compiles with Numba: three decorators, a cache on disk, and some intrinsics.
 
 Python calls a `kernel`. A `helper` is inlined into its callers, or bound as a step (`steps.py`).
-Machine code is cached once for each host, in a folder that is named for the package's source. The
-intrinsics give kernels the few machine instructions that Numba has no words for.
+Machine code is cached once for each host, in a folder that is named for the package's source. A
+`PromptKernel` does not wait for the compiler on a host whose cache is empty. The intrinsics give
+kernels the few machine instructions that Numba has no words for.
 """
 
 import fcntl
 import os
+import struct
 import sys
 import tempfile
 import time
@@ -17,9 +19,11 @@ from functools import cache
 from importlib.resources import files
 from importlib.resources.abc import Traversable
 from pathlib import Path
+from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from llvmlite import ir
 from llvmlite.binding import Linkage
 from numba import types
@@ -27,17 +31,23 @@ from numba.core import cgutils
 from numba.core.caching import CompileResultCacheImpl, FunctionCache, UserProvidedCacheLocator
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
+from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
-from numba.extending import intrinsic
+from numba.extending import intrinsic, is_jitted, models, register_model
 
 from spark_hist_boost.folders import private_folder
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _LONGEST_WAIT = 20.0  # seconds to wait for another process, which may freeze while it compiles
+_LONGEST_INTERPRETED = 0.25  # seconds that a process spends in Python before it compiles instead
+_FEW_STEPS = 10_000  # Python takes some microseconds for each.
+
+MASK_WORDS = 8  # A mask is this many uint64, which is the widest vector of any CPU.
 
 _WORD = ir.IntType(64)
 _INT = ir.IntType(32)
+_MASK = ir.VectorType(_WORD, MASK_WORDS)
 
 
 def kernel(function: Function) -> Function:
@@ -60,6 +70,46 @@ def helper(function: Function) -> Function:
     template = compiled.get_call_template
     compiled.get_call_template = lambda args, named: template(tuple(map(_unliteral, args)), named)
     return cast(Function, compiled)
+
+
+class PromptKernel:
+    """A kernel whose first small calls Python itself runs, if this host has not yet compiled it.
+
+    Compiling takes a second or two, and a new process should answer sooner. Both run the same
+    source, and so the same IEEE operations. A call's first argument is its work in steps, which
+    the function does not get.
+    """
+
+    _seconds_left = _LONGEST_INTERPRETED  # for all such kernels together
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self.compiled: Any = kernel(function)
+
+    def __call__(self, steps: int, *arguments: Any) -> None:
+        if self.compiled.overloads or not self._is_better_interpreted(steps, arguments):
+            self.compiled(*arguments)
+            return
+        start = time.perf_counter()
+        with np.errstate(all="ignore"):
+            interpreted(self.compiled)(*arguments)
+        PromptKernel._seconds_left -= time.perf_counter() - start
+
+    def _is_better_interpreted(self, steps: int, arguments: tuple) -> bool:
+        if steps > _FEW_STEPS or self._seconds_left <= 0:
+            return False
+        return not self.compiled._cache.has(tuple(map(numba.typeof, arguments)))
+
+
+@cache
+def interpreted(function: Any) -> Callable[..., Any]:
+    """Return a kernel or a helper as plain Python, which calls plain Python in its turn."""
+    source = function.py_func
+    named = {name: source.__globals__.get(name) for name in source.__code__.co_names}
+    plain = {name: interpreted(callee) for name, callee in named.items() if is_jitted(callee)}
+    plain["uint64"] = int
+    plain["float_bits"] = lambda value: struct.unpack("q", struct.pack("d", value))[0]
+    plain["float_from_bits"] = lambda bits: struct.unpack("d", struct.pack("Q", bits % 2**64))[0]
+    return FunctionType(source.__code__, source.__globals__ | plain)
 
 
 @cache
@@ -131,6 +181,13 @@ class HostCache(FunctionCache):
         super().__init__(function)
         self._lock_path = _lock_path(function)
         self._held = ExitStack()
+
+    def has(self, signature: Any) -> bool:
+        """Return whether the function is cached for these types, without loading it."""
+        codegen = cpu_target.target_context.codegen()
+        with suppress(OSError):
+            return self._index_key(signature, codegen) in self._cache_file._load_index()
+        return False
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         """Load the function. After a miss, hold its lock until `save_overload` has saved it."""
@@ -321,38 +378,79 @@ def lowest_bit(_typing: Any, _word: Any) -> Any:
     return types.uint64(types.uint64), lambda _c, b, _s, args: b.cttz(args[0], ir.IntType(1)(1))
 
 
-@intrinsic
-def fill_where(_typing: Any, array: Any, _word: Any, _value: Any) -> Any:
-    """Set `array[i]` of a uint32 array to `value`, for each bit i of the uint64 `word`."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        vector_type = ir.VectorType(_INT, 64)
-        pointer = _address(context, builder, signature.args[0], args[0], _WORD(0))
-        pointer = builder.bitcast(pointer, vector_type.as_pointer())
-        lanes = builder.bitcast(args[1], ir.VectorType(ir.IntType(1), 64))
-        old, new = builder.load(pointer, align=4), _in_every_lane(builder, args[2])
-        builder.store(builder.select(lanes, new, old), pointer, align=4)
-
-    return types.void(array, types.uint64, types.uint32), emit
+class _MaskType(types.Type):
+    """MASK_WORDS words, which stay in vector registers."""
 
 
-def _in_every_lane(builder: Any, value: Any) -> Any:
-    first = builder.insert_element(ir.VectorType(value.type, 64)(ir.Undefined), value, _INT(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(_INT, 64)([0] * 64))
+@register_model(_MaskType)
+class _MaskModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Any) -> None:
+        super().__init__(manager, kind, _MASK)
+
+
+_mask = _MaskType("mask")
+
+
+def _mask_address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    first = _address(context, builder, signature.args[0], args[0], _WORD(0))
+    return builder.gep(builder.bitcast(first, _MASK.as_pointer()), [args[1]])
 
 
 @intrinsic
-def at_most_mask(_typing: Any, array: Any, _index: Any, _limit: Any) -> Any:
-    """Return a uint64 whose bit i says whether the float64 `array[index + i] <= limit`."""
+def load_mask(_typing: Any, array: Any, _index: Any) -> Any:
+    """Return a row of a contiguous uint64 array of shape (masks, MASK_WORDS)."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        vector_type = ir.VectorType(ir.DoubleType(), 64)
-        pointer = _address(context, builder, signature.args[0], args[0], args[1])
-        values = builder.load(builder.bitcast(pointer, vector_type.as_pointer()), align=8)
-        limits = _in_every_lane(builder, args[2])
-        return builder.bitcast(builder.fcmp_ordered("<=", values, limits), _WORD)
+        return builder.load(_mask_address(context, builder, signature, args), align=8)
 
-    return types.uint64(array, types.uint64, types.float64), emit
+    return _mask(array, types.uint64), emit
+
+
+@intrinsic
+def store_mask(_typing: Any, array: Any, _index: Any, _value: Any) -> Any:
+    """Set a row of an array that `load_mask` takes."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[2], _mask_address(context, builder, signature, args), align=8)
+
+    return types.void(array, types.uint64, _mask), emit
+
+
+@intrinsic
+def xor_masks(_typing: Any, _first: Any, _second: Any) -> Any:
+    return _mask(_mask, _mask), lambda _c, builder, _s, args: builder.xor(*args)
+
+
+@intrinsic
+def blend_masks(_typing: Any, _condition: Any, _first: Any, _second: Any) -> Any:
+    """Return the bits of `first` where those of `condition` are set, and else those of `second`."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        condition, first, second = args
+        return builder.xor(second, builder.and_(condition, builder.xor(first, second)))
+
+    return _mask(_mask, _mask, _mask), emit
+
+
+@intrinsic
+def bytes_of_masks(_typing: Any, out: Any, _index: Any, masks: Any, _word: Any) -> Any:
+    """Fill 64 bytes from `out.flat[index]` on, from one word in each of 8 consecutive masks.
+
+    Bit b of byte i is bit i of `masks.flat[word + b * MASK_WORDS]`.
+    """
+
+    def emit(context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        bytes_type, lanes_type = (ir.VectorType(ir.IntType(bits), 64) for bits in (8, 1))
+        found = bytes_type([0] * 64)
+        for bit in range(8):
+            index = builder.add(args[3], _WORD(bit * MASK_WORDS))
+            word = builder.load(_address(context, builder, masks, args[2], index))
+            with_bit = builder.add(found, bytes_type([1 << bit] * 64))
+            found = builder.select(builder.bitcast(word, lanes_type), with_bit, found)
+        first = _address(context, builder, out, args[0], args[1])
+        builder.store(found, builder.bitcast(first, bytes_type.as_pointer()), align=1)
+
+    return types.void(out, types.uint64, masks, types.uint64), emit
 
 
 @intrinsic

@@ -5,22 +5,28 @@ slots after the input's, in order, and the trees split on them as on any other n
 and SHAP values count them as their source. `trees/train/encoding.py` learns the target statistics.
 """
 
+import base64
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from datetime import date
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from spark_hist_boost.data.features import Features
+from spark_hist_boost.data.features import CategoryIndex, Features, Row
 from spark_hist_boost.data.matrix import with_columns
-from spark_hist_boost.data.zones import DAY, to_clock
+from spark_hist_boost.data.zones import DAY, steady_offset, to_clock
+from spark_hist_boost.records import Uncached
 
 DATE_PARTS = ("weekday", "dayOfMonth", "dayOfYear")
 TIME_PARTS = ("hour", *DATE_PARTS)
 
 _THURSDAY = 3  # the weekday of 1970-01-01
+_EPOCH = date(1970, 1, 1).toordinal()
+_NEAR = 6e10  # Python's dates reach this many seconds from 1970.
 _FARTHEST = 1e13  # Spark's times lie within this many seconds of 1970.
 
 
@@ -45,21 +51,44 @@ class Calendar:
         seconds = np.floor(np.where(is_time, seconds, 0.0))
         readings = to_clock(seconds, self.zone) if self.zone else seconds
         numbers, since_midnight = np.divmod(readings.astype(np.int64), DAY)
-        days = numbers.astype("datetime64[D]")
+        known = numbers[is_time]
+        if len(known) and np.ptp(known) < len(known):  # The calendar is slow, and rows share days.
+            by_day, places = (
+                _day_parts(np.arange(known.min(), known.max() + 1)),
+                numbers - known.min(),
+            )
+            parts = {part: values.take(places, mode="clip") for part, values in by_day.items()}
+        else:
+            parts = _day_parts(numbers)
+        parts["hour"] = since_midnight // 60 / 60
+        return np.where(is_time[:, None], np.column_stack([parts[p] for p in self.parts]), np.nan)
+
+    def of_row(self, row: Row) -> list[float]:
+        """Return what `columns` does, for one row."""
+        seconds = row.numbers.item(self.source)
+        if seconds != seconds:
+            return [seconds] * len(self.parts)
+        offset = None
+        if abs(seconds) < _NEAR:
+            offset = steady_offset(seconds, self.zone) if self.zone else 0
+        if offset is None:
+            return self.of(np.array([seconds]))[0].tolist()
+        number, since_midnight = divmod(math.floor(seconds) + offset, DAY)
+        day = date.fromordinal(_EPOCH + number)
         parts = {
             "hour": since_midnight // 60 / 60,
-            "weekday": (numbers + _THURSDAY) % 7,
-            "dayOfMonth": (days - days.astype("datetime64[M]")).astype(float) + 1,
-            "dayOfYear": (days - days.astype("datetime64[Y]")).astype(float) + 1,
+            "weekday": day.weekday(),
+            "dayOfMonth": day.day,
+            "dayOfYear": (day - date(day.year, 1, 1)).days + 1,
         }
-        return np.where(is_time[:, None], np.column_stack([parts[p] for p in self.parts]), np.nan)
+        return [parts[part] for part in self.parts]
 
     def to_state(self) -> dict[str, Any]:
         return vars(self) | {"parts": list(self.parts)}
 
 
 @dataclass(frozen=True)
-class TargetEncoding:
+class TargetEncoding(Uncached):
     """For each category, how far its training rows' labels lay from the start, for each output."""
 
     source: int
@@ -74,13 +103,24 @@ class TargetEncoding:
 
     def columns(self, features: Features) -> np.ndarray:
         """Return float64 (rows, parts)."""
-        return self.values[category_rows(features, self.source, self.vocabulary)]
+        return self.values[category_rows(features, self.source, self._index)]
+
+    def of_row(self, row: Row) -> list[float]:
+        """Return what `columns` does, for one row."""
+        code = row.code(self.source, self._index)
+        return self.values[-1 if code is None else code].tolist()
 
     def to_state(self) -> dict[str, Any]:
-        return vars(self) | {
+        """Return plain JSON values. Decimals would take a second to load for a million words."""
+        return {
+            "source": self.source,
             "vocabulary": self.vocabulary.to_pylist(),
-            "values": self.values.T.tolist(),
+            "values": base64.b64encode(self.values.astype("<f8").tobytes()).decode(),
         }
+
+    @cached_property
+    def _index(self) -> CategoryIndex:
+        return CategoryIndex(self.vocabulary)
 
 
 Derivation = Calendar | TargetEncoding
@@ -146,7 +186,9 @@ class Derived:
         return cls(width if derivations else 0, derivations)
 
 
-def category_rows(features: Features, slot: int, vocabulary: pa.Array) -> np.ndarray:
+def category_rows(
+    features: Features, slot: int, vocabulary: pa.Array | CategoryIndex
+) -> np.ndarray:
     """Return each row's index in the vocabulary, or its length for any other category."""
     return np.nan_to_num(features.codes(slot, vocabulary), nan=len(vocabulary)).astype(np.intp)
 
@@ -155,12 +197,21 @@ def joined_vocabularies(parts: Sequence[pa.Array]) -> pa.Array:
     return parts[0] if len(parts) == 1 else pa.concat_arrays(parts).unique().sort()
 
 
+def _day_parts(numbers: np.ndarray) -> dict[str, np.ndarray]:
+    """Return the parts of days that are counted from 1970."""
+    days = numbers.astype("datetime64[D]")
+    return {
+        "weekday": (numbers + _THURSDAY) % 7,
+        "dayOfMonth": (days - days.astype("datetime64[M]")).astype(float) + 1,
+        "dayOfYear": (days - days.astype("datetime64[Y]")).astype(float) + 1,
+    }
+
+
 def _derivation(state: dict[str, Any]) -> Derivation:
     if "parts" in state:
         if not set(state["parts"]) <= set(TIME_PARTS):
             raise ValueError(f"a time has the parts {state['parts']}")
         return Calendar(state["source"], tuple(state["parts"]), state["zone"])
-    vocabulary, values = pa.array(state["vocabulary"]), np.array(state["values"], float).T.copy()
-    if len(values) != len(vocabulary) + 1:
-        raise ValueError("the target statistics do not match their categories")
-    return TargetEncoding(state["source"], vocabulary, values)
+    vocabulary = pa.array(state["vocabulary"])
+    values = np.frombuffer(base64.b64decode(state["values"]), "<f8")
+    return TargetEncoding(state["source"], vocabulary, values.reshape(len(vocabulary) + 1, -1))

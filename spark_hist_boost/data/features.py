@@ -9,7 +9,7 @@ import difflib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +18,7 @@ import pyarrow.compute as pc
 from spark_hist_boost.data.arrays import offsets_of
 from spark_hist_boost.data.hashing import hash_strings, mix
 from spark_hist_boost.data.matrix import DenseMatrix, Matrix, SparseMatrix, side_by_side
+from spark_hist_boost.records import Uncached
 
 PLAIN = 0  # the width of a column that holds single values, not vectors
 
@@ -27,6 +28,7 @@ _MAX_KEPT = 4095  # categories with a bin, unless maxBins is larger
 Counts: TypeAlias = pa.Table | None  # columns `values` and `counts`; None where there were too many
 
 _TILE_CELLS = 1 << 17  # a tile of float64 stays in the CPU's cache
+_WORDS_A_LOOKUP = 8  # Arrow hashes this many words in the time that Python looks up one.
 VECTOR_FIELDS = "type", "size", "indices", "values"  # of Spark's VectorUDT
 SPARSE_VECTOR, DENSE_VECTOR = 0, 1  # its types
 
@@ -49,19 +51,26 @@ class Features:
         values = self.numbers.columns(np.array([slot]), 0, len(self))[:, 0]
         return pa.array(values + 0.0, mask=np.isnan(values))  # Adding 0.0 turns -0.0 into 0.0.
 
-    def codes(self, slot: int, vocabulary: pa.Array) -> np.ndarray:
+    def rows(self, start: int, stop: int) -> "Features":
+        text = {slot: values[start:stop] for slot, values in self.text.items()}
+        return Features(self.numbers.rows(start, stop), text, self.exact)
+
+    def codes(self, slot: int, vocabulary: "pa.Array | CategoryIndex") -> np.ndarray:
         """Return each row's index in the vocabulary, or NaN if its category is not there."""
         return to_floats(find_categories(self.categories(slot), vocabulary, exact=self.exact))
 
     def tiles(
-        self, slots: np.ndarray, vocabularies: Mapping[int, pa.Array]
+        self,
+        slots: np.ndarray,
+        vocabularies: Mapping[int, "pa.Array | CategoryIndex"],
+        group: int = 16,
     ) -> Iterator[tuple[slice, np.ndarray]]:
-        """Yield ranges of rows as float64 (rows, slots), with categories as their `codes`."""
+        """Yield whole groups of rows as float64 (rows, slots), with categories as their `codes`."""
         codes = {
             int(np.searchsorted(slots, slot)): self.codes(slot, vocabulary)
             for slot, vocabulary in vocabularies.items()
         }
-        step = max(_TILE_CELLS // max(len(slots), 1), 16)
+        step = max(_TILE_CELLS // max(len(slots), 1) // group, 1) * group
         for start in range(0, len(self), step):
             rows = slice(start, min(start + step, len(self)))
             tile = self.numbers.columns(slots, rows.start, rows.stop)
@@ -74,6 +83,58 @@ class Features:
         for column in self.text.values():
             hashes = mix(hashes) + hash_strings(column)
         return hashes
+
+
+class Row(NamedTuple):
+    """The feature values of one row. Each Arrow array would take as long as scoring it does."""
+
+    numbers: np.ndarray  # float64 (width,), with zeros in the slots of text
+    text: dict[int, str | None]
+    exact: bool
+
+    def code(self, slot: int, index: "CategoryIndex") -> int | None:
+        """Return the slot's index in a vocabulary, or None if its category is not there."""
+        value = self.text[slot] if slot in self.text else self.numbers.item(slot)
+        return index.code(value, self.exact)
+
+    def features(self) -> Features:
+        text = {slot: pa.array([word], pa.string()) for slot, word in self.text.items()}
+        return Features(DenseMatrix(self.numbers[None]), text, self.exact)
+
+
+@dataclass(frozen=True)
+class CategoryIndex(Uncached):
+    """A vocabulary that is searched often. A search takes no longer in a million words."""
+
+    words: pa.Array
+
+    def __len__(self) -> int:
+        return len(self.words)
+
+    def code(self, value: str | float | None, exact: bool) -> int | None:
+        """Return what `find_categories` would for one value."""
+        code = self._codes.get(value)
+        if code is not None or exact or not isinstance(value, str):
+            return code
+        folded = value.strip().lower() if value.isascii() else _folded(pa.array([value]))[0].as_py()
+        return self._folded_codes.get(folded)
+
+    def find(self, values: pa.Array, exact: bool) -> pa.Array:
+        """Return what `find_categories` would, which is faster if the vocabulary is short."""
+        if len(self.words) <= _WORDS_A_LOOKUP * len(values):
+            return find_categories(values, self.words, exact=exact)
+        distinct = values.dictionary_encode()
+        codes = [self.code(value, exact) for value in distinct.dictionary.to_pylist()]
+        return pa.array(codes, pa.int32()).take(distinct.indices)
+
+    @cached_property
+    def _codes(self) -> dict[Any, int]:
+        return dict(zip(_as_list(self.words), range(len(self.words)), strict=True))
+
+    @cached_property
+    def _folded_codes(self) -> dict[Any, int]:
+        words, codes = _unambiguous(self.words)
+        return dict(zip(_as_list(words), codes.tolist(), strict=True))
 
 
 def read_columns(columns: Sequence[pa.Array], widths: Sequence[int] = ()) -> Features:
@@ -203,21 +264,35 @@ def choose_vocabulary(counts: pa.Table, max_bins: int, min_rows: float) -> pa.Ar
     return ranked["values"][:kept].combine_chunks().sort()
 
 
-def find_categories(values: pa.Array, vocabulary: pa.Array, *, exact: bool = False) -> pa.Array:
+def find_categories(
+    values: pa.Array, vocabulary: pa.Array | CategoryIndex, *, exact: bool = False
+) -> pa.Array:
     """Return each value's index in the vocabulary, or null.
 
     Unless `exact`, a string that is not there as written matches the one category that differs from
     it only in letter case, outer spaces or Unicode form. If there are two such, it matches none.
     """
+    if isinstance(vocabulary, CategoryIndex):
+        return vocabulary.find(values, exact)
     places = pc.index_in(values, value_set=vocabulary)
     if exact or places.null_count == values.null_count or not pa.types.is_string(values.type):
         return places
     strays = pc.if_else(places.is_null(), values, None).dictionary_encode()
+    words, codes = _unambiguous(vocabulary)
+    found = pa.array(codes).take(pc.index_in(_folded(strays.dictionary), words))
+    return pc.coalesce(places, found.take(strays.indices))
+
+
+def _unambiguous(vocabulary: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    """Return the normalised words that stand for only one category, and its code."""
     words = _folded(vocabulary)
     firsts = pc.index_in(words, value_set=words).to_numpy()
     alone = np.flatnonzero(np.bincount(firsts) == 1).astype(np.int32)
-    found = pa.array(alone).take(pc.index_in(_folded(strays.dictionary), words.take(alone)))
-    return pc.coalesce(places, found.take(strays.indices))
+    return words.take(alone), alone
+
+
+def _as_list(words: pa.Array) -> list:
+    return words.to_numpy(zero_copy_only=False).tolist()  # `to_pylist` may take ten times as long.
 
 
 def _folded(words: pa.Array) -> pa.Array:
@@ -255,11 +330,11 @@ def _read_vectors(vectors: pa.Array, width: int) -> Features:
 
 def _read_plain(columns: Sequence[pa.Array]) -> Features:
     """Read one feature from each column."""
-    values = np.zeros((len(columns[0]), len(columns)))
-    text = {}
-    for slot, column in enumerate(columns):
-        if is_text(column):
-            text[slot] = column.cast(pa.string())
-        else:
-            values[:, slot] = to_floats(column)
+    text = {slot: c.cast(pa.string()) for slot, c in enumerate(columns) if is_text(c)}
+    numbers = {slot: to_floats(c) for slot, c in enumerate(columns) if slot not in text}
+    values, step = np.zeros((len(columns[0]), len(columns))), max(_TILE_CELLS // len(columns), 2048)
+    for start in range(0, len(values), step):  # A tile stays in the cache while it is filled.
+        tile = values[start : start + step]
+        for slot, column in numbers.items():
+            tile[:, slot] = column[start : start + step]
     return Features(DenseMatrix(values), text)

@@ -7,6 +7,7 @@ Times are float64 seconds since 1970, as features hold them. An *instant* is a p
 
 import re
 from datetime import timedelta, timezone, tzinfo
+from functools import lru_cache
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,7 @@ from spark_hist_boost.errors import InputError
 
 DAY = 86_400
 _FARTHEST = 7e9  # pandas ends 292 years from 1970, and no zone's rules change near there.
+_BLOCK_DAYS = 512  # Offsets are looked up and kept for this many days at a time.
 _OFFSET = re.compile(r"Z|(?:GMT|UTC?)?([-+])(\d\d?):?(\d\d)?(?::?(\d\d))?|UT")
 # Spark takes these short zone names from Java. Those that the tz database has are left out.
 _SHORT_NAMES = {
@@ -44,6 +46,20 @@ def to_instants(readings: np.ndarray, zone: str) -> tuple[np.ndarray, np.ndarray
     fits_before, fits_after = (_utc_offsets(readings - x, zone) == x for x in (before, after))
     first = np.where(fits_after & ~fits_before, after, before)
     return _shifted(readings, -first), _shifted(readings, -np.where(fits_after, after, before))
+
+
+def steady_offset(seconds: float, zone: str) -> int | None:
+    """Return the zone's offset from UTC around one instant or reading, or None near a change."""
+    block, day = divmod(int(seconds // DAY), _BLOCK_DAYS)
+    return _steady_offsets(block, zone)[day]
+
+
+@lru_cache(maxsize=256)
+def _steady_offsets(block: int, zone: str) -> list[int | None]:
+    """Return `steady_offset` by day. It holds from the day before to the end of the day after."""
+    days = np.arange(block * _BLOCK_DAYS - 1, (block + 1) * _BLOCK_DAYS + 2)
+    around = np.lib.stride_tricks.sliding_window_view(_utc_offsets(days * float(DAY), zone), 4)
+    return [offsets[0] if len(set(offsets)) == 1 else None for offsets in around.tolist()]
 
 
 def _shifted(times: np.ndarray, seconds: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ The trees may also split on features that are derived from the input (`data/deri
 
 Imported trees keep their library's `Conventions` for reading a value. For a warm start,
 `translated` restates earlier trees in the terms of new rows, and `continued` appends the new trees.
+`Ensemble.truncated` cuts trees off again.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,6 +19,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from spark_hist_boost.data.arrays import is_set, offsets_of
 from spark_hist_boost.data.derived import Derivation, Derived, TargetEncoding, joined_vocabularies
 from spark_hist_boost.data.features import Features, find_categories, to_floats
 from spark_hist_boost.data.matrix import with_columns
@@ -155,6 +157,25 @@ class Conventions:
 
 
 @dataclass(frozen=True)
+class Growth:
+    """How trees were grown, as far as cutting some off depends on it."""
+
+    # The first `forest_iterations` were averaged, so their values are divided by that number.
+    forest_iterations: int = 0
+    # Each of the first `bundled_iterations` has `bundle` trees for each output, as in XGBoost.
+    bundled_iterations: int = 0
+    bundle: int = 1
+    earlier_trees: int = 0  # those of the initial model, in the last warm start
+
+    def trees_an_output(self, iterations: int) -> int:
+        return iterations + min(iterations, self.bundled_iterations) * (self.bundle - 1)
+
+    def iterations(self, trees_an_output: int) -> int:
+        bundled = min(trees_an_output // self.bundle, self.bundled_iterations)
+        return trees_an_output - bundled * (self.bundle - 1)
+
+
+@dataclass(frozen=True)
 class Ensemble:
     """The trees of a model, one after another. Each is in preorder, which fixes its shape."""
 
@@ -163,6 +184,7 @@ class Ensemble:
     vocabularies: dict[int, pa.Array]  # by slot
     conventions: Conventions = field(default_factory=Conventions)
     derived: Derived = field(default_factory=Derived)
+    growth: Growth = Growth()
 
     @classmethod
     def of(
@@ -193,6 +215,40 @@ class Ensemble:
         )
         return replace(self._with_features(moved), derived=Derived(derived.first, needed))
 
+    @property
+    def iterations(self) -> int:
+        return self.growth.iterations(len(self.roots) // len(self.initial_scores))
+
+    @cached_property
+    def as_forest(self) -> "Ensemble":
+        """The same trees, known to have been averaged."""
+        return replace(self, growth=Growth(forest_iterations=self.iterations))
+
+    def truncated(self, iterations: int) -> "Ensemble":
+        """Return the first iterations' trees, with just their vocabularies and derivations."""
+        growth, conventions = self.growth, self.conventions
+        trees = growth.trees_an_output(iterations) * len(self.initial_scores)
+        nodes = self.nodes[: self.column("tree").searchsorted(trees)]
+        if 0 < iterations < growth.forest_iterations:
+            # A forest's tree depends only on those before it, so the first ones are a forest too.
+            values = nodes["value"].to_numpy() * growth.forest_iterations / iterations
+            nodes = nodes.set_column(nodes.column_names.index("value"), "value", pa.array(values))
+        kept = Ensemble.of_table(nodes, self.initial_scores, self.vocabularies)
+        conventions = replace(
+            conventions,
+            missing_trees=min(conventions.missing_trees, trees),
+            code_slots=[slot for slot in conventions.code_slots if slot in kept.vocabularies],
+            aliases={s: w for s, w in conventions.aliases.items() if s in kept.vocabularies},
+            cut_words={s: w for s, w in conventions.cut_words.items() if s in kept.vocabularies},
+        )
+        growth = replace(
+            growth,
+            forest_iterations=min(growth.forest_iterations, iterations),
+            bundled_iterations=min(growth.bundled_iterations, iterations),
+            earlier_trees=min(growth.earlier_trees, trees),
+        )
+        return replace(kept, conventions=conventions, growth=growth).deriving(self.derived)
+
     def _with_features(self, features: np.ndarray) -> "Ensemble":
         place = self.nodes.column_names.index("feature")
         nodes = self.nodes.set_column(place, "feature", pa.array(features, pa.int32()))
@@ -219,21 +275,33 @@ class Ensemble:
         return np.flatnonzero(np.diff(self.column("tree"), prepend=-1))
 
     @cached_property
+    def rights(self) -> np.ndarray:
+        """Each node's right child, or -1 for a leaf. A left child follows its parent."""
+        is_split = self.column("feature") != LEAF
+        # A right child is the next node that is reached by as many left turns as its parent.
+        turns = offsets_of(np.where(is_split, 1, -1))[:-1] + self.column("tree")
+        order = turns.astype(np.min_scalar_type(turns.max(initial=0))).argsort(kind="stable")
+        following = np.full(len(order), -1)
+        following[order[:-1]] = order[1:]
+        return np.where(is_split, following, -1)
+
+    @cached_property
     def links(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each node's right child (-1 for a leaf) and depth. A left child follows its parent."""
-        right, depth = [-1] * len(self.nodes), [0] * len(self.nodes)
-        waiting: list[int] = []  # splits whose right child is still to come
-        after_split = False
-        for node, is_split in enumerate((self.column("feature") != LEAF).tolist()):
-            if after_split:
-                depth[node] = depth[node - 1] + 1
-            elif waiting:
-                parent = waiting.pop()
-                right[parent], depth[node] = node, depth[parent] + 1
-            if is_split:
-                waiting.append(node)
-            after_split = is_split
-        return np.array(right, np.int64), np.array(depth, np.int64)
+        """Each node's right child and depth."""
+        splits, above = np.flatnonzero(self.rights >= 0), np.arange(len(self.nodes))
+        above[splits + 1] = above[self.rights[splits]] = splits
+        depths = (above != np.arange(len(above))).astype(np.int64)
+        while (further := depths[above]).any():  # Each pass doubles the distance to `above`.
+            depths, above = depths + further, above[above]
+        return self.rights, depths
+
+    @cached_property
+    def category_sets(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The categorical splits, where each one's codes start, and the codes that go left."""
+        lists = self.nodes["categories"].combine_chunks()
+        splits = np.flatnonzero(lists.is_valid().to_numpy(zero_copy_only=False))
+        lengths = pc.list_value_length(lists).drop_null().to_numpy()
+        return splits, offsets_of(lengths), lists.flatten().to_numpy().astype(np.int32)
 
     def is_sound(self, width: int) -> bool:
         """Return whether these are whole trees over `width` features, safe for a kernel to walk."""
@@ -241,20 +309,29 @@ class Ensemble:
         # A tree has one more leaf than splits, so this first reaches -(t + 1) where tree t ends.
         balance = np.cumsum(np.where(features == LEAF, -1, 1))
         ended = -np.minimum.accumulate(np.append(0, balance))
-        categories = self.nodes["categories"].to_pylist()
         return (
             np.array_equal(trees, ended[:-1])
             and ended[-1] == len(self.roots)
             and len(self.roots) % len(self.initial_scores) == 0
             and bool(((features >= LEAF) & (features < width + len(self.derived))).all())
-            and set(self.vocabularies) <= set(features.tolist())
-            and all(map(self._has_sound_categories, features.tolist(), categories))
+            and self._has_sound_categories()
+            and 0 <= self.conventions.missing_trees <= len(self.roots)
+            and {*self.conventions.code_slots, *self.conventions.cut_words} <= {*self.vocabularies}
         )
 
-    def _has_sound_categories(self, slot: int, indices: list[int] | None) -> bool:
-        if slot not in self.vocabularies or indices is None:
-            return slot not in self.vocabularies and indices is None
-        return all(0 <= index < len(self.vocabularies[slot]) for index in indices)
+    def _has_sound_categories(self) -> bool:
+        """Return whether just the splits with a vocabulary have sets, of its ascending codes."""
+        features, (splits, starts, codes) = self.column("feature"), self.category_sets
+        slots = sorted(self.vocabularies)
+        if np.unique(features[splits]).tolist() != slots or LEAF in slots:
+            return False
+        sizes = np.array([len(self.vocabularies[slot]) for slot in slots], np.int64)
+        limits = np.repeat(sizes[np.searchsorted(slots, features[splits])], np.diff(starts))
+        return (
+            np.isin(features, slots).sum() == len(splits)
+            and bool(((codes >= 0) & (codes < limits)).all())
+            and is_set(np.repeat(splits << 32, np.diff(starts)) | codes)
+        )
 
     def thresholds_of(self, slot: int) -> np.ndarray:
         """Return the distinct thresholds of a slot's splits, in ascending order."""
@@ -297,7 +374,8 @@ def translated(
     ensemble = Ensemble.of(nodes, prior.initial_scores, moved)
     derivations = [_translated(one, slots, codes) for one in prior.derived.derivations]
     derived = replace(prior.derived, derivations=derivations)
-    return replace(ensemble, conventions=prior.conventions.moved(slots), derived=derived)
+    conventions = prior.conventions.moved(slots)
+    return replace(ensemble, conventions=conventions, derived=derived, growth=prior.growth)
 
 
 def _translated(
@@ -325,7 +403,8 @@ def continued(prior: Ensemble, new: Ensemble) -> Ensemble:
     for part in prior, new:
         nodes += _recoded(part, {s: _indices(part, s, vocabularies[s]) for s in part.vocabularies})
     ensemble = Ensemble.of(nodes, prior.initial_scores, vocabularies)
-    return replace(ensemble, conventions=prior.conventions, derived=derived)
+    growth = replace(prior.growth, earlier_trees=len(prior.roots))
+    return replace(ensemble, conventions=prior.conventions, derived=derived, growth=growth)
 
 
 def _indices(ensemble: Ensemble, slot: int, words: pa.Array) -> np.ndarray:

@@ -86,7 +86,7 @@ class Explainer:
 def _paths(ensemble: Ensemble, rows: list) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
     """Return each edge's parent, `earlier` edge and `z`, and the most features on any path."""
     features = ensemble.sources.tolist()
-    rights, count = ensemble.links[0].tolist(), len(features)
+    rights, count = ensemble.rights.tolist(), len(features)
     parents, earlier, shares, most = list(range(count)), list(range(count)), [1.0] * count, 0
     for root in ensemble.roots.tolist():
         stack: list[tuple[int, dict[int, int]]] = [(root, {})]  # with each feature's last edge
@@ -130,7 +130,7 @@ def _add_contributions(turns: np.ndarray, edges: _Edges, out: np.ndarray) -> Non
             for local in range(uint64(1), size):
                 node = root + local
                 parent = uint64(edges.parents[node]) - root
-                word = turns[row >> uint64(6), uint64(edges.splits[node])]
+                word = turns[uint64(edges.splits[node]), row >> uint64(6)]
                 follows = (word >> (row & uint64(63)) & uint64(1)) == (local == parent + uint64(1))
                 arrives = states[uint64(edges.earlier[node]) - root] == _PASSES
                 states[local] = arrives * (_STOPPED + follows)
