@@ -24,6 +24,7 @@ from spark_hist_boost.ml.params import ClassParams
 from spark_hist_boost.ml.tree_estimator import TreeEstimator
 from spark_hist_boost.ml.tree_model import TreeModel
 from spark_hist_boost.ml.tree_params import ClassLossParams
+from spark_hist_boost.serving import models
 from spark_hist_boost.serving.classes import Classes
 from spark_hist_boost.serving.schema import InputSchema
 from spark_hist_boost.trees.model.ensemble import Ensemble
@@ -57,12 +58,7 @@ class HistBoostClassificationModel(
         schema: InputSchema,
         summary: TrainingSummary | None = None,
     ) -> None:
-        super().__init__(ensemble, schema, summary)
-        self._classes = classes
-
-    def _score_blocks(self) -> tuple[int, list[int]]:
-        binary = self._classes.share(len(self._ensemble.initial_scores))
-        return (1, [0]) if binary else (self.numClasses, self._classes.trained)
+        super().__init__(models.TreeModel(schema, classes, ensemble), summary)
 
     def _task(self) -> Task:
         if len(self._classes.trained) == 1:
@@ -79,10 +75,6 @@ class HistBoostClassificationModel(
         if len(labels) != len(indices):
             raise InputError(f"The model has {len(indices)} outputs, but the classes {labels}.")
         return cls(Classes(labels, indices, label_type, {}), imported.ensemble, schema)
-
-    @classmethod
-    def _of_saved(cls, state: dict[str, Any], ensemble: Ensemble, schema: InputSchema) -> Self:
-        return cls(Classes(**state["classes"]), ensemble, schema)
 
 
 class HistBoostClassifier(TreeEstimator, ClassParams, ClassLossParams, ProbabilisticClassifier):

@@ -4,7 +4,7 @@
 model classes, and the params that change a prediction. Neither library is imported.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -16,7 +16,7 @@ from spark_hist_boost.data.labels import Label
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.model import Fitted, FittedClassifier
 from spark_hist_boost.serving.schema import InputSchema
-from spark_hist_boost.trees.model.ensemble import Ensemble
+from spark_hist_boost.trees.model.ensemble import Ensemble, Growth
 from spark_hist_boost.trees.model.formats.export_input import LIMITATIONS, ExportInput, refuse
 from spark_hist_boost.trees.model.formats.lightgbm import from_lightgbm, to_lightgbm
 from spark_hist_boost.trees.model.formats.portable import Portable, Task
@@ -153,7 +153,7 @@ class Exchangeable(Fitted):
         10.0
         """
         labels = getattr(text, "classes_", None)
-        return cls._imported(from_lightgbm(text, iterations, frame), labels)
+        return cls._imported(lambda kept: from_lightgbm(text, kept, frame), iterations, labels)
 
     @classmethod
     def fromXGBoost(
@@ -191,10 +191,17 @@ class Exchangeable(Fitted):
         >>> round(HistBoostRegressionModel.fromXGBoost(theirs).predict([1]), 1)
         10.0
         """
-        return cls._imported(from_xgboost(text, iterations, frame, missing))
+        return cls._imported(lambda kept: from_xgboost(text, kept, frame, missing), iterations)
 
     @classmethod
-    def _imported(cls, imported: Portable, labels: Any = None) -> Self:
+    def _imported(
+        cls, read: Callable[[int | None], Portable], iterations: int | None, labels: Any = None
+    ) -> Self:
+        """Construct the model. `read` imports a given number of iterations."""
+        imported = read(iterations)
+        if imported.ensemble.iterations > 1:
+            growth = _growth(imported.ensemble, read(1).ensemble)
+            imported = replace(imported, ensemble=replace(imported.ensemble, growth=growth))
         wanted = _MODEL_BY_TASK.get(imported.task, "HistBoostRegressionModel")
         if not issubclass(cls, getattr(spark_hist_boost, wanted)):
             raise InputError(f"This model's task is {imported.task}. Use {wanted}.")
@@ -237,3 +244,11 @@ class Exchangeable(Fitted):
         if isinstance(self, FittedClassifier) and len(set(self._value("thresholds") or ())) > 1:
             refuse("thresholds", accept, "An export cannot choose the class by thresholds.")
         return list(accept)
+
+
+def _growth(ensemble: Ensemble, first: Ensemble) -> Growth:
+    """Tell how a library grew its trees, from its model of only the `first` iteration."""
+    if (bundle := first.iterations) > 1:
+        return Growth(bundled_iterations=ensemble.iterations // bundle, bundle=bundle)
+    is_averaged = (first.column("value") != ensemble.column("value")[: len(first.nodes)]).any()
+    return Growth(forest_iterations=ensemble.iterations if is_averaged else 0)

@@ -5,26 +5,23 @@ the parameter server, whose own params (`ServerParams`) are therefore declared h
 """
 
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-import pyarrow as pa
 from pyspark.ml.classification import ProbabilisticClassificationModel, ProbabilisticClassifier
 from pyspark.ml.linalg import DenseMatrix, DenseVector, Matrix, SparseMatrix, SparseVector, Vector
 from pyspark.sql import DataFrame
 
 from spark_hist_boost.collective.loop import FailoverPolicy, Traffic
-from spark_hist_boost.data import matrix
 from spark_hist_boost.data.arrays import offsets_of
-from spark_hist_boost.data.features import Features
 from spark_hist_boost.data.labels import ClassWeights
 from spark_hist_boost.data.stats import StatsCollector
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.linear.coefficients import Coefficients
 from spark_hist_boost.linear.fitting import LogisticFit
 from spark_hist_boost.linear.problem import LinearSettings
-from spark_hist_boost.linear.space import MomentFinder, not_finite_message
+from spark_hist_boost.linear.space import MomentFinder
 from spark_hist_boost.losses.classification import CERTAIN
 from spark_hist_boost.ml import validators
 from spark_hist_boost.ml.columns import TrainingInput, find_classes
@@ -39,6 +36,7 @@ from spark_hist_boost.ml.params import (
     declare_param,
 )
 from spark_hist_boost.serving.classes import Classes
+from spark_hist_boost.serving.models import LinearModel
 from spark_hist_boost.serving.schema import InputSchema, Kind
 
 _DEFAULT = LinearSettings()
@@ -152,15 +150,6 @@ class LogisticParams(ColumnParams, ClassParams, ServerParams, CheckpointParams):
         cleared = {"threshold": None, "thresholds": None} if given else {}
         return super()._set(**(cleared | values))
 
-    def _thresholds(self, classes: int, trained: list[int]) -> list[float] | None:
-        """Return `thresholds`, or else the equivalent of `threshold` for two classes."""
-        pair = [0, 1] if classes == 2 else trained
-        if self.isDefined("thresholds") or len(pair) != 2:
-            return super()._thresholds(classes, trained)
-        thresholds, threshold = [1.0] * classes, self._value("threshold")
-        thresholds[pair[0]], thresholds[pair[1]] = 1 - threshold, threshold
-        return thresholds
-
 
 class FetchPushLogisticRegressionModel(
     FittedClassifier, LogisticParams, ProbabilisticClassificationModel
@@ -181,6 +170,10 @@ class FetchPushLogisticRegressionModel(
     1.0
     """
 
+    _model: LinearModel
+    _model_type = LinearModel
+    _in_spark_types: "_SparkCoefficients | None" = None
+
     def __init__(
         self,
         classes: Classes,
@@ -189,11 +182,7 @@ class FetchPushLogisticRegressionModel(
         schema: InputSchema,
         summary: TrainingSummary | None = None,
     ) -> None:
-        super().__init__(schema, summary)
-        self._classes, self._coefficients, self._multinomial = classes, coefficients, multinomial
-        self._scores = partial(_checked_scores, coefficients, schema)
-        rows, height = (classes.trained, len(classes.labels)) if multinomial else ([0], 1)
-        self._for_spark = _SparkCoefficients(coefficients, rows, (height, schema.width))
+        super().__init__(LinearModel(schema, classes, coefficients, multinomial), summary)
 
     @property
     def coefficients(self) -> Vector:
@@ -230,25 +219,22 @@ class FetchPushLogisticRegressionModel(
         if self._multinomial:
             raise InputError(f"A multinomial model has a set for each class. Use {instead}.")
 
-    def _state(self) -> tuple[dict[str, Any], pa.Table]:
-        slots, values = self._coefficients.slots, self._coefficients.values
-        state = {
-            "multinomial": self._multinomial,
-            "intercepts": self._coefficients.intercepts.tolist(),
-            "slots": len(slots),
-        }
-        columns = {f"output{output}": column for output, column in enumerate(values.T)}
-        return super()._state()[0] | state, pa.table({"slot": slots} | columns)
+    @property
+    def _coefficients(self) -> Coefficients:
+        return self._model.coefficients
 
-    @classmethod
-    def _from_state(cls, state: dict[str, Any], table: pa.Table) -> Self:
-        schema = InputSchema.from_state(state["features"])
-        intercepts = np.array(state["intercepts"], float)
-        columns = [table[f"output{output}"].to_numpy() for output in range(len(intercepts))]
-        coefficients = Coefficients(table["slot"].to_numpy(), np.column_stack(columns), intercepts)
-        if len(table) != state["slots"] or not coefficients.is_sound(schema.width):
-            raise ValueError("its coefficients are not those that were saved")
-        return cls(Classes(**state["classes"]), coefficients, state["multinomial"], schema)
+    @property
+    def _multinomial(self) -> bool:
+        return self._model.multinomial
+
+    @property
+    def _for_spark(self) -> "_SparkCoefficients":
+        if self._in_spark_types is None:
+            classes = self._classes
+            rows, height = (classes.trained, self.numClasses) if self._multinomial else ([0], 1)
+            shape = height, self.numFeatures
+            self._in_spark_types = _SparkCoefficients(self._coefficients, rows, shape)
+        return self._in_spark_types
 
 
 class FetchPushLogisticRegression(BaseEstimator, LogisticParams, ProbabilisticClassifier):
@@ -390,15 +376,3 @@ class _SparkCoefficients:
         dense = np.zeros(self.shape)
         dense[:, slots] = values
         return DenseMatrix(height, width, dense.ravel(), isTransposed=True)
-
-
-def _checked_scores(
-    coefficients: Coefficients, schema: InputSchema, features: Features
-) -> np.ndarray:
-    """Return the rows' margins, or raise an error that names a feature that is not finite."""
-    numbers = features.numbers
-    if (invalid := ~np.isfinite(numbers.values)).any():
-        index = invalid.nonzero()[-1][0]
-        slot = numbers.slots[index] if isinstance(numbers, matrix.SparseMatrix) else index
-        raise InputError(not_finite_message(schema.name_of(int(slot))))
-    return coefficients.scores(features)

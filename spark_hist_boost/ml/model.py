@@ -1,12 +1,12 @@
 """The base classes of all fitted models: their features, their summary, and scoring.
 
-A subclass sets `_scores`, its function from features to raw scores. `_scorer` joins that with the
-current params into a `Scorer`, which does the work of `transform`, `scoreLocal` and `predict`.
+Each wraps a model of `serving/models.py`, which knows nothing of Spark. `_scorer` joins that with
+the current params into a `Scorer`, which does the work of `transform`, `scoreLocal` and `predict`.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,6 @@ import pyarrow as pa
 from pyspark.ml.linalg import DenseVector, Vector
 from pyspark.sql import DataFrame, SparkSession
 
-from spark_hist_boost.data.features import Features
 from spark_hist_boost.data.labels import Label
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.columns import is_distributed
@@ -27,20 +26,21 @@ from spark_hist_boost.ml.transform import transform
 from spark_hist_boost.serving.classes import Classes
 from spark_hist_boost.serving.conversion import FeatureReader
 from spark_hist_boost.serving.local import LocalReader
+from spark_hist_boost.serving.models import Model
 from spark_hist_boost.serving.schema import InputSchema
-from spark_hist_boost.serving.scorer import Explanations, Scorer
+from spark_hist_boost.serving.scorer import Scorer
 from spark_hist_boost.spark.refusals import session_zone
 
 
 class Fitted(Deployable, DriftChecks, ColumnParams, Saveable):
     """A fitted model, which scores DataFrames and local rows alike."""
 
-    _scores: Callable[[Features], np.ndarray]  # Executors get it, so it must not refer to `self`.
+    _model_type: ClassVar[type[Model]]
 
-    def __init__(self, schema: InputSchema, summary: TrainingSummary | None) -> None:
+    def __init__(self, model: Model, summary: TrainingSummary | None) -> None:
         super().__init__()
-        self._reader = FeatureReader(schema)
-        self._summary = summary
+        self._model, self._summary = model, summary
+        self._scorers: tuple[Model | None, dict, dict[bool, Scorer]] = None, {}, {}
 
     @property
     def numFeatures(self) -> int:
@@ -59,14 +59,14 @@ class Fitted(Deployable, DriftChecks, ColumnParams, Saveable):
 
     @property
     def hasSummary(self) -> bool:
-        """Whether `summary` exists. A loaded or imported model has none."""
+        """Whether `summary` exists. A loaded, imported or truncated model has none."""
         return self._summary is not None
 
     @property
     def summary(self) -> TrainingSummary:
         """The fit's objective history, timings and traffic. It is not saved with the model."""
         if self._summary is None:
-            raise RuntimeError("A loaded model has no training summary.")
+            raise RuntimeError("A loaded, imported or truncated model has no training summary.")
         return self._summary
 
     def scoreLocal(self, data: Any) -> dict[str, np.ndarray]:
@@ -92,9 +92,7 @@ class Fitted(Deployable, DriftChecks, ColumnParams, Saveable):
         {'prediction': array([ 0., 10.])}
         """
         self._check_local(data)
-        outputs = self._scorer(explanations=self._explanations()).score_rows(data)
-        names = {output: self._value(f"{output}Col") for output in outputs}
-        return {name: outputs[output] for output, name in names.items() if name}
+        return self._scorer(explaining=True).score(data)
 
     def predict(self, value: Vector | Sequence[Any]) -> float:
         """Predict one row in this process. A model with an `offsetCol` needs `scoreLocal`.
@@ -122,15 +120,20 @@ class Fitted(Deployable, DriftChecks, ColumnParams, Saveable):
         return float(self._scorer().score_row(value, "prediction"))
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
-        return transform(self._scorer(explanations=self._explanations()), dataset, self)
+        return transform(self._scorer(explaining=True), dataset, self)
 
-    def _scorer(self, **fields: Any) -> Scorer:
-        """Return the scorer for the current params. Subclasses add their own `fields` to it."""
-        return Scorer(self._local_reader(), self._scores, self._value("offsetCol"), **fields)
+    def _scorer(self, *, explaining: bool = False) -> Scorer:
+        """Return the scorer for the current params, with leaves and SHAP only if `explaining`.
 
-    def _explanations(self) -> Explanations:
-        """Return the functions for the leaf and contribution outputs. They are slow to build."""
-        return {}
+        It is kept until a param changes, since building one takes longer than scoring a row.
+        """
+        model, params, scorers = self._scorers
+        if model is not self._model or params != self._paramMap:
+            model, params, scorers = self._scorers = self._model, dict(self._paramMap), {}
+        if explaining not in scorers:
+            given, defaults = self._param_values()
+            scorers[explaining] = self._model.scorer(defaults | given, explaining=explaining)
+        return scorers[explaining]
 
     def _local_reader(self) -> LocalReader:
         return LocalReader(self._reader, self._value("featuresCols"), self._value("featuresCol"))
@@ -146,20 +149,28 @@ class Fitted(Deployable, DriftChecks, ColumnParams, Saveable):
 
     @property
     def _schema(self) -> InputSchema:
-        return self._reader.schema
+        return self._model.schema
+
+    @property
+    def _reader(self) -> FeatureReader:  # type: ignore[override]
+        return self._model.reader
 
     def _amend_schema(self, **fields: Any) -> None:
         """Record what only the jobs know of the input, such as how its file was written."""
-        self._reader = replace(self._reader, schema=replace(self._schema, **fields))
+        self._model = replace(self._model, schema=replace(self._schema, **fields))
 
-    def _state(self) -> tuple[dict[str, Any], pa.Table | None]:
-        return {"features": self._schema.to_state()}, None
+    def _state(self) -> tuple[dict[str, Any], pa.Table]:
+        return self._model.to_state()
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any], table: pa.Table) -> Self:
+        stage = cls.__new__(cls)
+        Fitted.__init__(stage, cls._model_type.from_state(state, table), None)
+        return stage
 
 
 class FittedClassifier(Fitted, ClassParams):
-    """A fitted model that chooses among classes. A subclass sets `_classes`."""
-
-    _classes: Classes
+    """A fitted model that chooses among classes."""
 
     @property
     def classes(self) -> list[Label]:
@@ -206,10 +217,7 @@ class FittedClassifier(Fitted, ClassParams):
         """
         return DenseVector(self._scorer().score_row(value, "probability"))
 
-    def _scorer(self, **fields: Any) -> Scorer:
-        thresholds = self._thresholds(self.numClasses, self._classes.trained)
-        return super()._scorer(classes=self._classes, thresholds=thresholds, **fields)
-
-    def _state(self) -> tuple[dict[str, Any], pa.Table | None]:
-        state, table = super()._state()
-        return state | {"classes": asdict(self._classes)}, table
+    @property
+    def _classes(self) -> Classes:
+        assert self._model.classes
+        return self._model.classes

@@ -1,18 +1,17 @@
 """Saving and loading stages, through Spark's file systems or from local files without a JVM.
 
-`metadata/` holds Spark's JSON with the params, to which we add a format version, a checksum and the
-model's state. `data/` holds one Parquet table. `docs/models.md` gives the format.
+`serving/saved.py` has the format, and the local files.
 """
 
-import json
 import os
+import time
 import uuid
-from pathlib import Path
-from typing import Any, Self, cast
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Self
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
+import pyspark
 from pyspark.ml.util import (
     DefaultParamsReader,
     DefaultParamsWriter,
@@ -25,7 +24,7 @@ from pyspark.ml.util import (
 import spark_hist_boost
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.params import StageParams
-from spark_hist_boost.serving.checksum import checksum
+from spark_hist_boost.serving import saved
 from spark_hist_boost.spark.compat import from_arrow, metadata_context, to_arrow
 from spark_hist_boost.spark.failures import SPARK_ERRORS, cause_of
 from spark_hist_boost.spark.storage import (
@@ -35,20 +34,6 @@ from spark_hist_boost.spark.storage import (
     path_on,
     refuse_unless_stage,
     replacing,
-)
-
-FORMAT_VERSION = 2
-_METADATA_KEY = "sparkHistBoost"  # our part of Spark's metadata
-_ORDER = "position"  # Parquet files do not promise to keep the order of rows.
-_READ_ERRORS = (
-    LookupError,
-    TypeError,
-    ValueError,
-    AttributeError,
-    ArithmeticError,
-    OSError,
-    pa.ArrowException,
-    *SPARK_ERRORS,
 )
 
 
@@ -88,10 +73,74 @@ class Saveable(StageParams, MLReadable, MLWritable):
 
         Examples
         --------
-        >>> model = HistBoostClassificationModel.loadLocal("late-model")  # doctest: +SKIP
-        >>> model.scoreLocal(frame)["probability"]  # doctest: +SKIP
+        >>> from spark_hist_boost import HistBoostClassifier
+        >>> HistBoostClassifier(maxIter=7).saveLocal("seven")
+        >>> HistBoostClassifier.loadLocal("seven").getMaxIter()
+        7
         """
-        return cast(Self, _LocalFileReader(cls).load(_stage_folder(path)))
+        stages = saved.find_stages(path)
+        if len(stages) != 1:
+            raise InputError(
+                f"{path} is a pipeline of {len(stages)} stages, and loadLocal reads one. To score "
+                "with them all, use spark_hist_boost.serving.load."
+            )
+        return cls._loaded(stages[0].metadata, stages[0].table, stages[0].folder)
+
+    def saveLocal(self, path: str | os.PathLike[str]) -> None:
+        """Save the stage to this machine's files, without Spark or Java. `load` reads them too.
+
+        On a cluster, `save` needs a file system that the executors share, and this does not.
+
+        Parameters
+        ----------
+        path : str or path-like
+            A folder that does not exist yet. `loadLocal` has an example.
+        """
+        self._refuse_functions()
+        if "://" in str(path) and not str(path).startswith("file:"):
+            raise InputError(f"{path} is not on this machine. Use save.")
+        if (folder := saved.local_folder(path)).exists():
+            raise InputError(f"{path} exists already. Remove it, or choose another path.")
+        given, defaults = self._param_values()
+        ours, table = saved.pack(*self._state(), [given, defaults])
+        metadata = {
+            "class": self._saved_class(),
+            "timestamp": round(time.time() * 1000),
+            "sparkVersion": pyspark.__version__,
+            "uid": self.uid,
+            "paramMap": given,
+            "defaultParamMap": defaults,
+        }
+        saved.write_stage(folder, metadata | ours, table)
+
+    @classmethod
+    def _saved_class(cls) -> str:
+        return f"{cls.__module__}.{cls.__name__}"
+
+    @classmethod
+    def _loaded(
+        cls, metadata: saved.Json, read_table: Callable[[], pa.Table], path: object
+    ) -> Self:
+        """Rebuild a saved stage. Refuse another class, a newer format or damage."""
+        with saved.reading_stage(path):
+            if metadata["class"] != cls._saved_class():
+                raise InputError(f"{path} holds a {metadata['class']}, not a {cls._saved_class()}.")
+            stage = cls._from_state(*saved.unpack(metadata, read_table, path))
+            stage._resetUid(metadata["uid"])
+            DefaultParamsReader.getAndSetParams(stage, metadata)
+            return stage
+
+    def _param_values(self) -> list[dict[str, Any]]:
+        """Return the params that are set, and then the defaults, by name."""
+        maps = self._paramMap, self._defaultParamMap
+        return [{param.name: value for param, value in pairs.items()} for pairs in maps]
+
+    def _refuse_functions(self) -> None:
+        if params := self._functions():
+            raise InputError(
+                f"{params[0].name} has a Python function, and nothing saved holds code. Clear it "
+                "before saving. The fitted model can be saved."
+            )
 
     def _state(self) -> tuple[dict[str, Any], pa.Table | None]:
         """Return what is saved beside the params. `_from_state` rebuilds the stage from it."""
@@ -110,11 +159,7 @@ class _Writer(MLWriter):
         self._stage = stage
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        if params := self._stage._functions():
-            raise InputError(
-                f"{params[0].name} has a Python function, and nothing saved holds code. Clear it "
-                "before saving. The fitted model can be saved."
-            )
+        self._stage._refuse_functions()
         path = os.fspath(path)
         refuse_unless_stage(self.sparkSession, path)
         if not self.shouldOverwrite:
@@ -135,93 +180,37 @@ class _Writer(MLWriter):
 
     def saveImpl(self, path: str) -> None:
         stage, spark = self._stage, self.sparkSession
-        state, table = stage._state()
-        ours = {"formatVersion": FORMAT_VERSION, "hasData": table is not None, "state": state}
-        maps = stage._paramMap, stage._defaultParamMap
-        params = [{param.name: value for param, value in pairs.items()} for pairs in maps]
-        ours["checksum"] = checksum([state, *params], table)
-        DefaultParamsWriter.saveMetadata(
-            stage, path, metadata_context(spark), {_METADATA_KEY: ours}
-        )
+        ours, table = saved.pack(*stage._state(), stage._param_values())
+        DefaultParamsWriter.saveMetadata(stage, path, metadata_context(spark), ours)
         check_arrived(spark, f"{path}/metadata")
         if table is not None:
-            ordered = table.append_column(_ORDER, pa.array(np.arange(len(table))))
-            from_arrow(spark, ordered).coalesce(1).write.parquet(f"{path}/data")
+            from_arrow(spark, table).coalesce(1).write.parquet(f"{path}/data")
             check_arrived(spark, f"{path}/data")
 
 
 class _Reader(MLReader):
-    """Loads a stage through Spark, and refuses another class, a newer format or damage."""
+    """Loads a stage through Spark."""
 
     def __init__(self, stage_class: type[Saveable]) -> None:
         super().__init__()
         self._class = stage_class
 
     def load(self, path: str | os.PathLike[str]) -> Saveable:
-        path = os.fspath(path)
-        fault = f"{path} has no readable metadata/ of a saved model"
-        try:
-            metadata = self._read_metadata(path)
-            fault = f"The model at {path} is damaged"
-            return self._stage(metadata, path)
-        except InputError:
-            raise
-        except _READ_ERRORS as error:
-            raise InputError(f"{fault}: {cause_of(error)}") from None
+        path, spark = os.fspath(path), self.sparkSession
+        with saved.reading_metadata(path), _in_short():
+            metadata = DefaultParamsReader.loadMetadata(path, metadata_context(spark))
 
-    def _stage(self, metadata: dict[str, Any], path: str) -> Saveable:
-        wanted = f"{self._class.__module__}.{self._class.__name__}"
-        if metadata["class"] != wanted:
-            raise InputError(f"{path} holds a {metadata['class']}, not a {wanted}.")
-        ours, table = metadata[_METADATA_KEY], None
-        if (version := ours["formatVersion"]) > FORMAT_VERSION:
-            raise InputError(
-                f"{path} has format version {version}, but this spark-hist-boost reads up to "
-                f"{FORMAT_VERSION}. Upgrade it."
-            )
-        if ours["hasData"]:
-            table = self._read_table(path).sort_by(_ORDER).drop_columns(_ORDER)
-        params = metadata["paramMap"], metadata["defaultParamMap"]
-        if ours["checksum"] != checksum([ours["state"], *params], table):
-            raise ValueError("its content does not match its checksum")
-        stage = self._class._from_state(ours["state"], table)
-        stage._resetUid(metadata["uid"])
-        DefaultParamsReader.getAndSetParams(stage, metadata)
-        return stage
+        def read_table() -> pa.Table:
+            with _in_short():
+                return to_arrow(spark.read.parquet(f"{path}/data"))
 
-    def _read_metadata(self, path: str) -> dict[str, Any]:
-        return DefaultParamsReader.loadMetadata(path, metadata_context(self.sparkSession))
-
-    def _read_table(self, path: str) -> pa.Table:
-        return to_arrow(self.sparkSession.read.parquet(f"{path}/data"))
+        return self._class._loaded(metadata, read_table, path)
 
 
-class _LocalFileReader(_Reader):
-    """Reads the same files without a session."""
-
-    def _read_metadata(self, path: str) -> dict[str, Any]:
-        return json.loads(b"".join(map(Path.read_bytes, Path(path).glob("metadata/part-*"))))
-
-    def _read_table(self, path: str) -> pa.Table:
-        return pq.read_table(Path(path, "data"))
-
-
-def _stage_folder(path: str | os.PathLike[str]) -> Path:
-    """Return the local folder of the stage itself, a tuner's best model or a pipeline's one."""
-    folder = Path(os.fspath(path).removeprefix("file:")).expanduser()
-    if not folder.exists():
-        remedy = "Copy it here, or use load" if "://" in str(path) else "Check the path"
-        raise InputError(f"{path} does not exist on this machine. {remedy}.")
-    if not (folder / "metadata").is_dir():
-        inner = sorted(folder.glob("*/metadata"))
-        remedy = f"Did you mean {inner[0].parent}?" if inner else "Give the folder that save wrote."
-        raise InputError(f"{path} has no metadata/ of a saved model. {remedy}")
-    if (folder / "bestModel").is_dir():
-        return _stage_folder(folder / "bestModel")
-    stages = list(folder.glob("stages/*/metadata"))
-    if len(stages) > 1:
-        raise InputError(
-            f"{path} is a pipeline of {len(stages)} stages, and loadLocal reads one. Give it "
-            f"the model's folder under {folder / 'stages'}, and apply the others yourself."
-        )
-    return stages[0].parent if stages else folder
+@contextmanager
+def _in_short() -> Iterator[None]:
+    """Turn Spark's failure to read into an OSError with only its cause."""
+    try:
+        yield
+    except SPARK_ERRORS as error:
+        raise OSError(cause_of(error)) from None

@@ -1,46 +1,39 @@
-"""The base classes of the tree models: inspecting, explaining and saving an `Ensemble`."""
+"""The base classes of the tree models: inspecting, explaining and truncating an `Ensemble`."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
-from functools import partial
-from typing import Any, Self, get_args
+from dataclasses import asdict, replace
+from fractions import Fraction
+from numbers import Integral
+from types import SimpleNamespace
+from typing import Any, Self, cast
 
-import numpy as np
 import pandas as pd
-import pyarrow as pa
 from pyspark.ml.linalg import DenseVector, SparseVector, Vector
 
-from spark_hist_boost.data.derived import Derived
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.exchange import Exchangeable
 from spark_hist_boost.ml.fitting import TrainingSummary
 from spark_hist_boost.ml.tree_params import TreeParams
-from spark_hist_boost.serving.conversion import FeatureReader
+from spark_hist_boost.serving import models
 from spark_hist_boost.serving.schema import InputSchema
-from spark_hist_boost.serving.scorer import Contributions, Explanations, Scorer, leaf_vectors
 from spark_hist_boost.trees.model import describe
-from spark_hist_boost.trees.model.ensemble import NODE_SCHEMA, Conventions, Ensemble
-from spark_hist_boost.trees.model.formats.portable import LOGARITHMIC, Portable, Task
-from spark_hist_boost.trees.model.predictor import Predictor
-from spark_hist_boost.trees.model.shap import Explainer
-from spark_hist_boost.trees.train.validation import MetricHistory
+from spark_hist_boost.trees.model.ensemble import Ensemble
+from spark_hist_boost.trees.model.formats.portable import Portable, Task
+from spark_hist_boost.trees.train.settings import TreeSettings
+from spark_hist_boost.trees.train.validation import MetricHistory, Validation
 
 
 class TreeModel(Exchangeable, TreeParams):
     """A fitted ensemble of trees."""
 
-    def __init__(
-        self, ensemble: Ensemble, schema: InputSchema, summary: TrainingSummary | None = None
-    ) -> None:
-        super().__init__(schema, summary)
-        self._ensemble = ensemble
-        self._predictor = Predictor.of(ensemble)
-        self._scores = self._predictor.scores
-        self._reader = FeatureReader.of_trees(schema, ensemble)
-        self._chosen: dict[str, Any] = {}
-        self._validation = MetricHistory()
+    _model: models.TreeModel
+    _model_type = models.TreeModel
+
+    def __init__(self, model: models.TreeModel, summary: TrainingSummary | None = None) -> None:
         if summary is not None:
-            self._validation = MetricHistory(summary.metricHistory, summary.bestIteration)
+            history = MetricHistory(summary.metricHistory, summary.bestIteration)
+            model = replace(model, validation=asdict(history))
+        super().__init__(model, summary)
 
     @property
     def chosenParams(self) -> dict[str, Any]:
@@ -89,6 +82,49 @@ class TreeModel(Exchangeable, TreeParams):
         """The trees as nested conditions, as in MLlib."""
         scores = f"  Initial scores: {self._ensemble.initial_scores.tolist()}"
         return "\n".join([repr(self), scores, *describe.debug_lines(self.treesToPandas())]) + "\n"
+
+    def truncated(self, n: int) -> Self:
+        """Return the model of the first `n` iterations. This model stays as it is.
+
+        Parameters
+        ----------
+        n : int
+            The iterations to keep, from 0 to all. An iteration has a tree for each class if there
+            are more than two. Those of a warm start's initial model count too.
+
+        Returns
+        -------
+        Self
+            The model that a fit would have given had it ended there, with that part of
+            `metricHistory` and no `summary`. A random forest averages the trees that it keeps.
+
+        Examples
+        --------
+        >>> from spark_hist_boost import HistBoostRegressor
+        >>> rows = spark.range(100).selectExpr("id as x", "if(id < 50, 0, 16) as label")
+        >>> model = HistBoostRegressor(featuresCols=["x"], maxIter=3, stepSize=0.5).fit(rows)
+        >>> [model.truncated(n).predict([80]) for n in range(4)]
+        [8.0, 12.0, 14.0, 15.0]
+        """
+        ensemble, history = self._ensemble, self._validation
+        total = ensemble.iterations
+        if isinstance(n, bool) or not isinstance(n, Integral) or not 0 <= n <= total:
+            raise InputError(f"n must be from 0 to the model's {total} iterations, not {n!r}.")
+        # The history and `maxIter` count only the iterations that the last fit added.
+        earlier = ensemble.growth.iterations(ensemble.growth.earlier_trees // self._model.outputs)
+        added, chosen = int(n) - earlier, self.chosenParams
+        if "maxIter" in chosen:
+            chosen["maxIter"] = max(added, 0)
+        tolerance = chosen.get("validationTol", self._value("validationTol"))
+        stage = self.copy()
+        stage._summary = None
+        stage._model = replace(
+            self._model,
+            ensemble=ensemble.truncated(int(n)),
+            validation=asdict(_history_until(history, added, tolerance)),
+            chosen=chosen,
+        )
+        return stage._set(maxIter=max(added, 0)) if self.isSet("maxIter") else stage
 
     def treesToPandas(self) -> pd.DataFrame:
         """List the nodes of all trees.
@@ -159,60 +195,29 @@ class TreeModel(Exchangeable, TreeParams):
         DenseVector
             For each tree, the leaf's number among that tree's leaves, from left to right.
         """
-        return DenseVector(self._predictor.leaves(self._local_reader().read_row(value))[:, 0])
+        features = self._local_reader().read_row(value)
+        return DenseVector(self._model.predictor.leaves(features)[:, 0])
 
     def __repr__(self) -> str:
         sizes = f"numTrees={self.getNumTrees}, numFeatures={self.numFeatures}"
         return f"{type(self).__name__}: uid={self.uid}, {sizes}"
 
-    def _explanations(self) -> Explanations:
-        explanations: dict[str, Any] = {}
-        if self._value("leafCol"):
-            explanations["leaf"] = partial(leaf_vectors, self._predictor)
-        if self._value("contributionCol"):
-            explainer = Explainer.of(self._ensemble, self._predictor)
-            blocks, scored = self._score_blocks()
-            explanations["contribution"] = Contributions(
-                explainer, self.numFeatures, blocks, scored
-            )
-        return explanations
+    @property
+    def _ensemble(self) -> Ensemble:  # type: ignore[override]
+        ensemble = self._model.ensemble  # A fit's trees do not say that they were averaged.
+        return ensemble.as_forest if self._value("boostingType") == "rf" else ensemble
 
-    def _score_blocks(self) -> tuple[int, list[int]]:
-        """Return the number of blocks in a vector of contributions, and each output's block."""
-        return 1, [0]
+    @property
+    def _validation(self) -> MetricHistory:
+        return MetricHistory(**self._model.validation)
 
-    def _state(self) -> tuple[dict[str, Any], pa.Table]:
-        ensemble = self._ensemble
-        state = {
-            "initialScores": ensemble.initial_scores.tolist(),
-            "vocabularies": {str(s): v.to_pylist() for s, v in ensemble.vocabularies.items()},
-            "conventions": ensemble.conventions.to_state(),
-            "derived": ensemble.derived.to_state(),
-            "nodes": len(ensemble.nodes),
-            "validation": asdict(self._validation),
-            "chosenParams": self._chosen,
-        }
-        return super()._state()[0] | state, ensemble.nodes
+    @property
+    def _chosen(self) -> dict[str, Any]:
+        return self._model.chosen
 
-    @classmethod
-    def _from_state(cls, state: dict[str, Any], table: pa.Table) -> Self:
-        schema = InputSchema.from_state(state["features"])
-        vocabularies = {int(slot): pa.array(words) for slot, words in state["vocabularies"].items()}
-        scores = np.array(state["initialScores"])
-        conventions = Conventions.from_state(state.get("conventions", {}))
-        derived = Derived.from_state(state.get("derived", []), schema.width)
-        ensemble = Ensemble(table.cast(NODE_SCHEMA), scores, vocabularies, conventions, derived)
-        if len(table) != state["nodes"] or not ensemble.is_sound(schema.width):
-            raise ValueError("its nodes do not form the trees that were saved")
-        model = cls._of_saved(state, ensemble, schema)
-        model._validation = MetricHistory(**state.get("validation", {}))
-        model._chosen = state.get("chosenParams", {})
-        return model
-
-    @classmethod
-    def _of_saved(cls, state: dict[str, Any], ensemble: Ensemble, schema: InputSchema) -> Self:
-        """Construct the model from loaded trees, and the subclass's own part of `state`."""
-        raise NotImplementedError
+    @_chosen.setter
+    def _chosen(self, params: dict[str, Any]) -> None:
+        self._model = replace(self._model, chosen=params)
 
 
 class ValueModel(TreeModel):
@@ -225,25 +230,27 @@ class ValueModel(TreeModel):
         summary: TrainingSummary | None = None,
         task: Task = "regression",
     ) -> None:
-        super().__init__(ensemble, schema, summary)
-        self._task_name = task
+        super().__init__(models.TreeModel(schema, None, ensemble, task), summary)
 
     def _task(self) -> Task:
-        return self._task_name
-
-    def _scorer(self, **fields: Any) -> Scorer:
-        return super()._scorer(log_link=self._task_name in LOGARITHMIC, **fields)
-
-    def _state(self) -> tuple[dict[str, Any], pa.Table]:
-        state, table = super()._state()
-        return state | {"task": self._task_name}, table
-
-    @classmethod
-    def _of_saved(cls, state: dict[str, Any], ensemble: Ensemble, schema: InputSchema) -> Self:
-        if (task := state.get("task", "regression")) not in get_args(Task):
-            raise ValueError(f"its task is {task!r}")
-        return cls(ensemble, schema, task=task)
+        return self._model.task
 
     @classmethod
     def _of_portable(cls, imported: Portable, schema: InputSchema, labels: list) -> Self:
         return cls(imported.ensemble, schema, task=imported.task)
+
+
+def _history_until(history: MetricHistory, iterations: int, tolerance: float) -> MetricHistory:
+    """Return the history that a fit would have had after so many iterations."""
+    values = {name: series[: iterations + 1] for name, series in history.values.items()}
+    if iterations < 0 or (best := history.best_iteration) is None:
+        return MetricHistory()
+    if best <= iterations:
+        return MetricHistory(values, best)
+    # A model does not keep its metrics, but the first one's best value shows which way is better.
+    name, series = next(iter(history.values.items()))
+    metric = SimpleNamespace(name=name, larger_is_better=series[best] > series[0])
+    validation, replayed = Validation([cast(Any, metric)], Fraction(1)), MetricHistory()
+    for done, value in enumerate(values[name]):
+        replayed.record(validation, TreeSettings(validation_tol=tolerance), done, [value])
+    return MetricHistory(values, replayed.best_iteration)

@@ -1,5 +1,15 @@
-"""Scoring without Spark: a model's input schema, and the steps from raw values to outputs.
+"""Scoring without Spark. `load` gives a `Scorer` for a saved model, and imports no PySpark.
 
-`schema` records the training input and matches new input to it. `local` turns pandas and Python
-data into Arrow columns, `conversion` turns those into features, and `scorer` scores the features.
+saved, loading   the files of a saved stage, and the way from a folder to a scorer
+models           trees and coefficients with their state, which the models in `ml/` wrap
+schema           the training input, and how new input is matched to it
+local, stages    pandas and Python data to Arrow columns, through a pipeline's stages if any
+conversion       those columns to features; `rows` is its short cut for a row of plain values
+scorer, links    features to raw scores, and those to predictions
+profile, drift   what training's rows held, and how far new ones are from them
 """
+
+from spark_hist_boost.serving.loading import load
+from spark_hist_boost.serving.scorer import Scorer
+
+__all__ = ["Scorer", "load"]

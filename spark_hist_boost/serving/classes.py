@@ -1,7 +1,8 @@
 """A classifier's classes: their labels, and which of them the model has scores for."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from spark_hist_boost.data.labels import Label
@@ -31,3 +32,22 @@ class Classes:
     def share(self, outputs: int) -> bool:
         """Return whether two classes share one score, which is the second's log-odds."""
         return outputs < len(self.trained)
+
+    def suit(self, outputs: int) -> bool:
+        """Return whether the trained classes exist, and are as many as so many scores need."""
+        ascend = all(a < b for a, b in pairwise([-1, *self.trained, len(self.labels)]))
+        return ascend and outputs > 0 and len(self.trained) in (outputs, max(outputs, 2))
+
+    def thresholds(self, params: Mapping[str, Any]) -> list[float] | None:
+        """Return the param `thresholds`, or else the equivalent of `threshold` for two classes."""
+        count = len(self.labels)
+        if (given := params.get("thresholds")) is not None:
+            if len(given) != count:
+                raise InputError(f"thresholds has {len(given)} values, for {count} classes.")
+            return list(given)
+        pair = [0, 1] if count == 2 else self.trained
+        if (threshold := params.get("threshold")) is None or len(pair) != 2:
+            return None
+        thresholds = [1.0] * count
+        thresholds[pair[0]], thresholds[pair[1]] = 1 - threshold, threshold
+        return thresholds

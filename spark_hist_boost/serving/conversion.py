@@ -27,6 +27,7 @@ from spark_hist_boost.data.features import (
 from spark_hist_boost.data.matrix import Matrix, with_columns, with_slots_moved
 from spark_hist_boost.data.zones import DAY, to_clock, to_instants
 from spark_hist_boost.errors import InputError
+from spark_hist_boost.records import Uncached
 from spark_hist_boost.serving import cells
 from spark_hist_boost.serving.schema import (
     NUMBERS,
@@ -49,7 +50,7 @@ _AS_TEXT = "Read the column as text, in pandas with dtype=str."
 
 
 @dataclass(frozen=True)
-class FeatureReader:
+class FeatureReader(Uncached):
     """What a model knows of its input, from which it plans conversions."""
 
     schema: InputSchema
@@ -118,7 +119,7 @@ class FeatureReader:
             return None
         if trained in TIMES and given in TIMES:
             return partial(self._from_times, slot, column)
-        are_digits = given is Kind.NUMBER and cells.is_compact(self._time_pattern(slot))
+        are_digits = given is Kind.NUMBER and cells.is_compact(self.time_pattern(slot))
         if (is_textual or are_digits) and trained in (*TIMES, None):
             return partial(self._times_from_text, slot)
         if is_textual and (trained is Kind.BOOLEAN or (trained in NUMBERS and from_file)):
@@ -131,11 +132,24 @@ class FeatureReader:
         message = f"Feature '{name}' was {trained} in training, not {given}. {remedy}"
         return InputError(message.strip())
 
+    @cached_property
+    def nan_categories(self) -> dict[int, str]:
+        """For a model of a text file: by slot, a category that pandas would read as NaN."""
+        slots = self.vocabularies.keys() & self.schema.text_slots if self.schema.cells else ()
+        lost = {s: pc.is_in(self.vocabularies[s], pa.array(_NAN_IN_PANDAS)) for s in slots}
+        found = {slot: self.vocabularies[slot].filter(mask) for slot, mask in lost.items()}
+        return {slot: words[0].as_py() for slot, words in found.items() if len(words)}
+
+    @cached_property
+    def _trimmed_slots(self) -> set[int]:
+        """The slots of text in which no category has outer spaces."""
+        words = {s: self.vocabularies[s] for s in self.vocabularies.keys() & self.schema.text_slots}
+        return {slot for slot in words if words[slot].equals(pc.utf8_trim_whitespace(words[slot]))}
+
     def _check_no_category_is_nan(self, slot: int) -> None:
-        words = self.vocabularies.get(slot, pa.array([], pa.string()))
-        if lost := words.filter(pc.is_in(words, pa.array(_NAN_IN_PANDAS))).to_pylist():
+        if lost := self.nan_categories.get(slot):
             raise InputError(
-                f"Feature '{self.schema.name_of(slot)}' has the category {lost[0]!r}, which "
+                f"Feature '{self.schema.name_of(slot)}' has the category {lost!r}, which "
                 "pandas reads as NaN, like an empty cell. Read the file with "
                 "keep_default_na=False, or give None for a missing value."
             )
@@ -180,7 +194,7 @@ class FeatureReader:
         return differs
 
     def _times_from_text(self, slot: int, text: pa.Array) -> pa.Array:
-        pattern = self._time_pattern(slot)
+        pattern = self.time_pattern(slot)
         text = text if is_text(text) else cells.as_digits(text, len(pattern))
         written = self._present(text)
         seconds, zoned = cells.read_times(written, pattern or None)
@@ -200,7 +214,7 @@ class FeatureReader:
         self._check_read(slot, written, numbers, "Convert the column first.")
         return pa.array(numbers)
 
-    def _time_pattern(self, slot: int) -> str:
+    def time_pattern(self, slot: int) -> str:
         file = self.schema.cells
         return file.time_patterns.get(self.schema.name_of(slot), "") if file else ""
 
@@ -217,8 +231,7 @@ class FeatureReader:
             return _nulls(pa.string(), values)
         if column.kind in NUMBERS:
             return self._text_from_numbers(slot, column, to_floats(values))
-        words = self.vocabularies[slot]
-        if words.equals(pc.utf8_trim_whitespace(words)):
+        if slot in self._trimmed_slots:
             values = pc.utf8_trim_whitespace(values.cast(pa.string()))
         if column.kind is Kind.TEXT:
             return values

@@ -119,13 +119,17 @@ class LocalReader:
                 columns += [_from_objects("", np.fromiter([value], object)) for value in values]
         return self._convert(columns, title)
 
+    def no_rows(self) -> Features:
+        text = dict.fromkeys(self.reader.schema.text_slots, pa.array([], pa.string()))
+        return Features(DenseMatrix(np.empty((0, self.reader.schema.width))), text)
+
     def warn_of_session_zone(self, frame: pd.DataFrame, session_zone: str) -> None:
         """Warn of times without a zone that are other instants in the session than in training.
 
         Nothing in the frame says whether this session wrote it, or one like training's.
         """
         trained_zone = self.reader.schema.time_zone
-        for values in _find_columns(frame, self.timestamp_names):
+        for values in find_columns(frame, self.timestamp_names):
             if values is not None and pd.api.types.is_datetime64_dtype(values):
                 times = to_floats(pa.array(values))
                 as_read, _ = to_instants(times, trained_zone)
@@ -170,13 +174,13 @@ class LocalReader:
     def _read_frame(self, frame: pd.DataFrame) -> Features:
         """Read the columns by name, or else the column of vectors, or else all by position."""
         trained_names, vector_name = self.reader.schema.names, self.vector_column
-        (found,) = _find_columns(frame, [vector_name])
+        (found,) = find_columns(frame, [vector_name])
         vectors = [] if found is None else [typed_column("", found)]
         if vectors and vectors[0][0].kind is not Kind.VECTOR and not frame.empty:
             vectors = []
         absent: list[str] = []
         for names in filter(None, (self.columns, trained_names)):
-            by_name = dict(zip(names, _find_columns(frame, names), strict=True))
+            by_name = dict(zip(names, find_columns(frame, names), strict=True))
             if lacking := [name for name, values in by_name.items() if values is None]:
                 absent = absent or lacking
                 continue
@@ -212,14 +216,13 @@ class LocalReader:
     ) -> Features:
         described, arrays = zip(*columns, strict=True)
         if not len(arrays[0]):  # Without rows, pandas cannot tell a column of vectors from others.
-            text = dict.fromkeys(self.reader.schema.text_slots, pa.array([], pa.string()))
-            return Features(DenseMatrix(np.empty((0, self.reader.schema.width))), text)
+            return self.no_rows()
         return self.reader.conversion(Inputs(described, title, assembled)).read(arrays)
 
 
 def read_offsets(rows: Any, name: str) -> pa.Array:
     """Return the offset column of rows that `LocalReader.normalized` gave."""
-    found = _find_columns(rows, [name])[0] if isinstance(rows, pd.DataFrame) else None
+    found = find_columns(rows, [name])[0] if isinstance(rows, pd.DataFrame) else None
     if found is None:
         raise InputError(f"The data has no column '{name}' (offsetCol).")
     column, values = typed_column(name, found)
@@ -231,16 +234,17 @@ def read_offsets(rows: Any, name: str) -> pa.Array:
 def typed_column(name: str, values: pd.Series) -> TypedColumn:
     """Return a pandas column's description, and its values in Arrow."""
     array = None
-    if values.dtype != object:
+    if values.dtype != object or pd.api.types.infer_dtype(values) == "string":
         with suppress(pa.ArrowException, TypeError):
             array = pa.array(values, from_pandas=True)
     if array is None or pa.types.is_nested(array.type):
         column, array = _from_objects(name, values.to_numpy(object))
     else:
-        column, array = _from_arrow(name, array, str(values.dtype))
+        type_name = "str" if values.dtype == object else str(values.dtype)
+        column, array = _from_arrow(name, array, type_name)
     if array.null_count:
-        absent = values.array[values.isna().to_numpy()]
-        column = replace(column, has_nan=any(isinstance(value, float) for value in absent))
+        absent = np.asarray(values.array[values.isna().to_numpy()], object)
+        column = replace(column, has_nan=any(issubclass(t, float) for t in set(map(type, absent))))
     return column, array
 
 
@@ -288,7 +292,8 @@ def _from_vectors(name: str, rows: list[Any]) -> TypedColumn:
     slots = [getattr(row, "indices", empty) for row in rows]
     values = [empty if r is None else np.asarray(getattr(r, "values", r), float) for r in rows]
     fields = np.where(sparse, SPARSE_VECTOR, DENSE_VECTOR), sizes, _lists(slots), _lists(values)
-    structs = pa.StructArray.from_arrays(fields, VECTOR_FIELDS)
+    absent = pa.array([row is None for row in rows])
+    structs = pa.StructArray.from_arrays(fields, VECTOR_FIELDS, mask=absent)
     return InputColumn(name, Kind.VECTOR, "vector", max(*sizes, 1)), structs
 
 
@@ -321,7 +326,7 @@ def _positions(names: tuple[str, ...], keys: tuple[str, ...]) -> list[int]:
     return [position for position in find_features(names, keys) if position is not None]
 
 
-def _find_columns(frame: pd.DataFrame, names: Sequence[str]) -> list[pd.Series | None]:
+def find_columns(frame: pd.DataFrame, names: Sequence[str]) -> list[pd.Series | None]:
     """Return each name's column, which may differ in case or spaces, or None if it is absent."""
     wanted = set(names)
     # Spark calls the columns of a file without a header _c0, _c1, ..., and pandas 0, 1, ...

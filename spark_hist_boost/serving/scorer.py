@@ -1,77 +1,147 @@
-"""The step from features to named outputs, which `transform`, `scoreLocal` and `predict` share.
+"""The step from rows to named outputs, which `transform`, `scoreLocal` and `serving` share.
 
 A model supplies raw scores. The scorer adds the offsets, and applies the link function or chooses
 a class. An output is named as its param is, so "prediction" goes to `predictionCol`.
 """
 
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
+from spark_hist_boost import quota
 from spark_hist_boost.data.arrays import offsets_of
 from spark_hist_boost.data.features import (
     DENSE_VECTOR,
     SPARSE_VECTOR,
     VECTOR_FIELDS,
     Features,
+    Row,
     to_floats,
 )
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.losses.classification import CERTAIN, softmax
-from spark_hist_boost.losses.elementary import exp_of
+from spark_hist_boost.losses.classification import CERTAIN
+from spark_hist_boost.records import Uncached
+from spark_hist_boost.serving import drift
 from spark_hist_boost.serving.classes import Classes
 from spark_hist_boost.serving.conversion import Conversion
+from spark_hist_boost.serving.links import ClassLink, Outputs, exponentials
 from spark_hist_boost.serving.local import LocalReader, read_offsets
+from spark_hist_boost.serving.rows import UNUSUAL, RowReader, Unusual, finite_number
+from spark_hist_boost.serving.stages import Pipeline
 from spark_hist_boost.trees.model.predictor import Predictor
 from spark_hist_boost.trees.model.shap import Explainer
 
-Outputs = dict[str, np.ndarray]  # by name: (rows,), or (rows, k) for a vector
+OUTPUTS = "rawPrediction", "probability", "prediction", "predictedLabel", "leaf", "contribution"
 Explanations = Mapping[str, Callable[[Features], "RowVectors"]]  # "leaf" and "contribution"
 
+_FEW_ROWS = 64  # Up to this many are read one by one, in less time than pandas takes to start.
+_THREAD_ROWS = 2048  # A thread gets at least this many.
 _MAX_DENSE_SIZE = 4096  # Longer vectors list only the values that are not 0.
 _MAX_VECTOR_SIZE = 2**31 - 1
 
 
-@dataclass(frozen=True)
-class Scorer:
-    """A model with the current values of its params. `transform` sends it to the executors."""
+@dataclass(frozen=True, repr=False)
+class Scorer(Uncached):
+    """A model with the values of its params, which scores rows in this process.
+
+    `serving.load` gives one. It never changes, so any number of threads may share it.
+    """
 
     local_reader: LocalReader
     raw_scores: Callable[[Features], np.ndarray]  # float64 (outputs, rows)
+    row_scores: Callable[[Row], np.ndarray] | None = None  # the same, if it is faster for one row
     offset_column: str | None = None
     log_link: bool = False  # whether a score is the logarithm of the prediction
     classes: Classes | None = None
     thresholds: list[float] | None = None  # by class
     explanations: Explanations = field(default_factory=dict)
+    columns: Mapping[str, str] = field(default_factory=dict)  # by output, another name or none
+    pipeline: Pipeline | None = None
+    threads: int | None = None
 
-    def score_rows(self, data: Any) -> Outputs:
-        """Return every output for rows in this process."""
-        rows = self.local_reader.normalized(data)
-        features = self.local_reader.read_rows(rows)
-        offsets = read_offsets(rows, self.offset_column) if self.offset_column else None
-        outputs = self._outputs(features, offsets)
-        if self.classes:
-            indices = outputs["predictedLabel"].astype(int)
-            outputs["predictedLabel"] = np.array(self.classes.labels)[indices]
-        return outputs | {name: f(features).to_numpy() for name, f in self.explanations.items()}
+    def score(self, rows: Any) -> dict[str, np.ndarray]:
+        """Score rows. The results equal those of `transform`.
+
+        Parameters
+        ----------
+        rows : dict, list, pandas.DataFrame, pyarrow.Table, numpy.ndarray or SciPy sparse matrix
+            A dict is one row, and a list holds rows. Columns are found by name where they have
+            names, and otherwise by position.
+
+        Returns
+        -------
+        dict of str to numpy.ndarray
+            An array for each output column, with an entry for each row. If a pipeline's stage has
+            `handleInvalid="skip"`, rows may be left out, and "row" has the positions of the others.
+
+        Examples
+        --------
+        >>> from spark_hist_boost import HistBoostClassifier, serving
+        >>> rows = spark.range(100).selectExpr("id as x", "int(id >= 50) as label")
+        >>> HistBoostClassifier(featuresCols=["x"], maxIter=1).fit(rows).save("halves")
+        >>> serving.load("halves").score([{"x": 20}, {"x": 80}])["probability"].round(2)
+        array([[0.55, 0.45],
+               [0.45, 0.55]])
+        """
+        outputs, kept = self._score_plain(rows), None
+        if outputs is None:
+            outputs, kept = self._score_any(rows)
+        if "predictedLabel" in self._names:
+            outputs["predictedLabel"] = self._labels[outputs["predictedLabel"].astype(int)]
+        named = {name: outputs[output] for output, name in self._names.items()}
+        if self.pipeline and self.pipeline.skips:
+            return {"row": np.arange(len(outputs["prediction"])) if kept is None else kept} | named
+        return named
+
+    def check(self, rows: Any) -> pd.DataFrame:
+        """Compare each feature with what it held in training.
+
+        Parameters
+        ----------
+        rows : anything that `score` takes
+            The new rows.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row for each feature, with its shares of `missing`, `unknown` and `outOfRange` values
+            beside those of training. It is the table that a model's `check` gives in Spark.
+
+        Examples
+        --------
+        >>> from spark_hist_boost import HistBoostRegressor, serving
+        >>> rows = spark.range(100).selectExpr("id as x", "id as label")
+        >>> HistBoostRegressor(featuresCols=["x"], maxIter=1).fit(rows).save("line")
+        >>> serving.load("line").check([{"x": 5}, {"x": 500}])[["featureName", "outOfRange"]]
+          featureName  outOfRange
+        0           x         0.5
+        """
+        features, _ = self._read(self.local_reader.normalized(rows))
+        return drift.check(self.local_reader.reader, features)
 
     def score_row(self, row: Any, output: str) -> Any:
-        """Return one output for one row of features."""
+        """Return one output for one row of features. A model's `predict` methods call this."""
         if self.offset_column:
             raise InputError(
                 f"The model adds column '{self.offset_column}' (offsetCol) to its score, and a "
                 "row of features has no offset. Use transform or scoreLocal, or "
                 "setOffsetCol(None) to add none."
             )
-        return self._outputs(self.local_reader.read_row(row), None)[output][0]
+        outputs = self._score_plain([row])
+        return (outputs or self._outputs(self.local_reader.read_row(row), None))[output][0]
 
     def score_batch(self, conversion: Conversion, columns: list[pa.Array]) -> dict[str, pa.Array]:
         """Return every output for the feature columns, which any offset column follows.
 
         Vectors are the structs of Spark's VectorUDT, and "predictedLabel" is the class's index.
+        `transform` calls this on the executors.
         """
         offsets = None
         if self.offset_column:
@@ -83,6 +153,64 @@ class Scorer:
         }
         return arrays | {name: f(features).to_arrow() for name, f in self.explanations.items()}
 
+    def __repr__(self) -> str:
+        features = self.local_reader.reader.schema.width
+        return f"Scorer: numFeatures={features}, outputs={list(self._names.values())}"
+
+    def _score_plain(self, rows: Any) -> Outputs | None:
+        """Return the outputs of a few rows that `RowReader` can read, or else None."""
+        if type(rows) is dict:
+            rows = [rows]
+        is_listed = type(rows) is list or (type(rows) is np.ndarray and rows.ndim == 2)
+        if not is_listed or not 0 < len(rows) <= _FEW_ROWS or self.explanations:
+            return None
+        try:
+            read = list(map(self._read_plain, rows))
+        except UNUSUAL:
+            return None
+        if len(read) == 1:
+            return self._linked(self._row_scores(*read[0]))
+        return self._linked(np.hstack([self._row_scores(*pair) for pair in read]))
+
+    def _read_plain(self, row: Any) -> tuple[Row, float]:
+        """Return one row's features and offset."""
+        offset, reader = 0.0, self._row_reader
+        if self.offset_column:
+            if type(row) is not dict:
+                raise Unusual
+            offset = finite_number(row[self.offset_column])
+        return self.pipeline.read_row(row, reader) if self.pipeline else reader.read(row), offset
+
+    def _row_scores(self, row: Row, offset: float) -> np.ndarray:
+        scores = self.row_scores(row) if self.row_scores else self.raw_scores(row.features())
+        return scores + (offset + 0.0)
+
+    def _score_any(self, rows: Any) -> tuple[Outputs, np.ndarray | None]:
+        """Return the outputs, and the positions of the rows that a pipeline has kept."""
+        rows = self.local_reader.normalized(rows)
+        features, kept = self._read(rows)
+        offsets = read_offsets(rows, self.offset_column) if self.offset_column else None
+        if offsets is not None and kept is not None:
+            offsets = offsets.take(kept)
+
+        def score_range(bounds: tuple[int, int]) -> Outputs:
+            part = features.rows(*bounds)
+            outputs = self._outputs(part, None if offsets is None else offsets[slice(*bounds)])
+            return outputs | {name: f(part).to_numpy() for name, f in self.explanations.items()}
+
+        most = len(features) // _THREAD_ROWS
+        if most < 2 or (threads := min(most, self.threads or quota.cpus())) == 1:
+            return score_range((0, len(features))), kept
+        cuts = [len(features) * thread // threads for thread in range(threads + 1)]
+        with ThreadPoolExecutor(threads) as pool:
+            parts = list(pool.map(score_range, pairwise(cuts)))
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}, kept
+
+    def _read(self, rows: Any) -> tuple[Features, np.ndarray | None]:
+        if self.pipeline:
+            return self.pipeline.read_rows(rows)
+        return self.local_reader.read_rows(rows), None
+
     def _outputs(self, features: Features, offsets: pa.Array | None) -> Outputs:
         scores = self.raw_scores(features) + 0.0  # Adding 0.0 turns -0.0 into 0.0.
         if offsets is not None:
@@ -92,29 +220,31 @@ class Scorer:
                     f"Offset column '{self.offset_column}' is null, NaN or infinite in some rows."
                 )
             scores += shifts
+        return self._linked(scores)
+
+    def _linked(self, scores: np.ndarray) -> Outputs:
         if self.classes:
-            return _class_outputs(self.classes, scores, self.thresholds)
-        return {"prediction": exp_of(scores[0]) if self.log_link else scores[0]}
+            return self._class_link.outputs(scores)
+        return {"prediction": exponentials(scores[0]) if self.log_link else scores[0]}
 
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        """The name of each output that has one."""
+        made = [*(OUTPUTS[:4] if self.classes else ["prediction"]), *self.explanations]
+        return {output: name for output in made if (name := self.columns.get(output, output))}
 
-def _class_outputs(classes: Classes, scores: np.ndarray, thresholds: list[float] | None) -> Outputs:
-    """Return a classifier's outputs for scores of shape (outputs, rows)."""
-    labels, binary = classes.labels, classes.share(len(scores))
-    margins = np.full((scores.shape[1], len(labels)), -CERTAIN)
-    margins[:, classes.trained] = (np.vstack([-scores, scores]) if binary else scores).T
-    probabilities = np.zeros(margins.shape)
-    logits = np.vstack([np.zeros_like(scores), scores]) if binary else scores
-    probabilities[:, classes.trained] = softmax(logits)[0].T
-    with np.errstate(divide="ignore", invalid="ignore"):
-        scaled = np.where(probabilities > 0, probabilities / (thresholds or 1.0), 0.0)
-    chosen = scaled.argmax(axis=1)
-    numbers = np.arange(len(labels)) if isinstance(labels[0], str) else labels
-    return {
-        "rawPrediction": margins,
-        "probability": probabilities,
-        "prediction": np.array(numbers, float)[chosen],
-        "predictedLabel": chosen.astype(float),
-    }
+    @cached_property
+    def _row_reader(self) -> RowReader:
+        return RowReader.of(self.local_reader)
+
+    @cached_property
+    def _class_link(self) -> ClassLink:
+        assert self.classes
+        return ClassLink.of(self.classes, self.thresholds)
+
+    @cached_property
+    def _labels(self) -> np.ndarray:
+        return np.array(self.classes.labels if self.classes else [])
 
 
 class RowVectors(NamedTuple):

@@ -19,6 +19,7 @@ from spark_hist_boost import (
     HistBoostRegressionModel,
     HistBoostRegressor,
     InputError,
+    serving,
 )
 from tests.frames import column, frame, halves, same_trees, sample_frame
 
@@ -57,6 +58,15 @@ def test_a_model_comes_back_whole(model, saved, data):
     assert (loaded.uid, loaded.classes, loaded.hasSummary) == (model.uid, model.classes, False)
     assert loaded.extractParamMap() == model.extractParamMap()
     assert loaded.transform(data).collect() == model.transform(data).collect()
+
+
+def test_what_is_saved_locally_loads_in_spark(model, tmp_path):
+    model.saveLocal(tmp_path / "model")
+    loaded = HistBoostClassificationModel.load(tmp_path / "model")
+    assert same_trees(loaded, model)
+    assert loaded.extractParamMap() == model.extractParamMap()
+    with pytest.raises(InputError, match="exists already"):
+        model.saveLocal(tmp_path / "model")
 
 
 def test_saving_over_needs_overwrite_and_a_model_may_have_no_trees(spark, tmp_path):
@@ -102,6 +112,8 @@ def test_a_cross_validator_model(data, tmp_path):
     assert loaded.bestModel.getMaxLeaves() == 8
     assert loaded.getEstimatorParamMaps() == grid
     assert loaded.transform(data).collect() == tuned.transform(data).collect()
+    served = serving.load(tmp_path / "tuned").score(data.toPandas())["probability"]
+    np.testing.assert_array_equal(served, column(tuned.transform(data), "probability"))
 
 
 @pytest.mark.slow

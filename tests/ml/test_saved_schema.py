@@ -9,6 +9,7 @@ import pytest
 from pyspark.sql import Row
 
 from spark_hist_boost import HistBoostRegressionModel, HistBoostRegressor, InputError
+from tests.serving.test_loading import pipeline_of
 
 SAVED = Path(__file__).parent / "saved"
 # Both versions' `times` were trained on these columns, in a session in Tokyo.
@@ -81,15 +82,13 @@ def test_an_initial_model_still_fits_the_checkpoints_of_format_1():
 
 
 def test_a_pipeline_of_one_stage_loads_as_that_stage(tmp_path):
-    pipeline = tmp_path / "results" / "model"
-    (pipeline / "metadata").mkdir(parents=True)
-    shutil.copytree(SAVED / "format-2" / "times", pipeline / "stages" / "1_trees")
+    pipeline = pipeline_of(tmp_path / "results" / "model", SAVED / "format-2" / "times")
     assert predictions(HistBoostRegressionModel.loadLocal(pipeline.as_uri()), ROWS) == recorded(2)
     with pytest.raises(InputError, match=r"Did you mean .*results/model\?"):
         HistBoostRegressionModel.loadLocal(pipeline.parent)
-    (pipeline / "stages" / "0_indexer" / "metadata").mkdir(parents=True)
-    with pytest.raises(InputError, match="a pipeline of 2 stages"):
-        HistBoostRegressionModel.loadLocal(pipeline)
+    longer = pipeline_of(tmp_path / "longer", "feature.Binarizer", pipeline)
+    with pytest.raises(InputError, match=r"a pipeline of 2 stages.*serving\.load"):
+        HistBoostRegressionModel.loadLocal(longer)
 
 
 @pytest.mark.parametrize(("path", "remedy"), [("absent", "Check"), ("hdfs://x/m", "use load")])

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 from pyspark.ml.linalg import Vectors
 
-from spark_hist_boost.data.features import find_categories
+from spark_hist_boost.data.features import CategoryIndex, find_categories
 from spark_hist_boost.data.zones import to_instants
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.serving.conversion import FeatureReader
@@ -55,6 +55,15 @@ def test_a_category_is_its_exact_spelling_or_the_only_one_like_it():
     assert [find_categories(pa.array([word]), words)[0].as_py() for word in given] == indices
     assert find_categories(pa.array(["RED"]), words, exact=True).to_pylist() == [None]
     assert find_categories(pa.array(["RED"]), words[:0]).to_pylist() == [None]
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_an_index_of_many_categories_finds_the_same(exact):
+    words = pa.array(["red", "US", "us", "Straße", "ΟΔΟΣ", " pad", *map(str, range(2000))])
+    given = ["us", "Us", "STRASSE", "οδος", "pad", "7", "7", None, "\u00a0red"]
+    given = pa.array([*given, *(f"{chr(code)}Red" for code in range(128))])
+    expected = find_categories(given, words, exact=exact)
+    assert find_categories(given, CategoryIndex(words), exact=exact).equals(expected)
 
 
 @pytest.mark.parametrize(

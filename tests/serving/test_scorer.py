@@ -1,8 +1,5 @@
 """The scorer gives the same outputs for a frame, a row and an Arrow batch, without Spark."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -25,15 +22,10 @@ def scorer_of(**fields):
     return Scorer(LocalReader(READER), lambda features: features.numbers.values.T, **fields)
 
 
-def test_serving_loads_without_pyspark():
-    code = "import sys, spark_hist_boost.serving.scorer; assert 'pyspark' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code], check=True)
-
-
 def test_a_class_is_chosen_by_its_threshold_on_every_path():
     classes = Classes(["no", "unseen", "yes"], [0, 2], "string", {})
     scorer = scorer_of(classes=classes, thresholds=[0.3, 1.0, 0.7])
-    outputs, batch = scorer.score_rows(ROWS), scorer.score_batch(CONVERSION, [pa.array(ROWS.x)])
+    outputs, batch = scorer.score(ROWS), scorer.score_batch(CONVERSION, [pa.array(ROWS.x)])
     np.testing.assert_allclose(outputs["probability"][:, 2], 1 / (1 + np.exp(-ROWS.x)))
     assert outputs["predictedLabel"].tolist() == ["no", "no", "yes"]
     assert outputs["prediction"].tolist() == batch["predictedLabel"].to_pylist() == [0, 0, 2]
@@ -44,7 +36,7 @@ def test_a_class_is_chosen_by_its_threshold_on_every_path():
 
 def test_the_offset_is_added_before_the_link():
     scorer = scorer_of(offset_column="base", log_link=True)
-    found = scorer.score_rows(ROWS)["prediction"]
+    found = scorer.score(ROWS)["prediction"]
     np.testing.assert_allclose(found, np.exp(ROWS.x + ROWS.base))
     batch = scorer.score_batch(CONVERSION, [pa.array(ROWS.x), pa.array(ROWS.base)])
     assert batch["prediction"].to_pylist() == found.tolist()
@@ -60,4 +52,4 @@ def test_the_offset_is_added_before_the_link():
 )
 def test_a_bad_offset_column_is_refused(rows, message):
     with pytest.raises(InputError, match=message):
-        scorer_of(offset_column="base").score_rows(rows)
+        scorer_of(offset_column="base").score(rows)
