@@ -328,7 +328,7 @@ class _LogisticTrainer(ModelTrainer):
         }
 
     def model(self, summary: TrainingSummary) -> FetchPushLogisticRegressionModel:
-        schema = self._source.input_schema(self._stats.width)
+        schema = self._source.input_schema(self._stats.width).profiled(self._stats)
         return FetchPushLogisticRegressionModel(
             self._classes, self._fit.coefficients(), self._multinomial, schema, summary
         )

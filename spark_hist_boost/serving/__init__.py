@@ -7,6 +7,7 @@ local, stages    pandas and Python data to Arrow columns, through a pipeline's s
 conversion       those columns to features; `rows` is its short cut for a row of plain values
 scorer, links    features to raw scores, and those to predictions
 profile, drift   what training's rows held, and how far new ones are from them
+    formats/         a model as Spark SQL, or as an ONNX graph
 """
 
 from spark_hist_boost.serving.loading import load

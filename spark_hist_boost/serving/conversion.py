@@ -228,7 +228,7 @@ class FeatureReader(Uncached):
     def _text_from_cells(self, slot: int, column: InputColumn, values: pa.Array) -> pa.Array:
         """Recover categories from a CSV reader, which keeps spaces and types a file in pieces."""
         if slot not in self.vocabularies:
-            return _nulls(pa.string(), values)
+            return values.cast(pa.string())  # No tree reads it, but a drift check does.
         if column.kind in NUMBERS:
             return self._text_from_numbers(slot, column, to_floats(values))
         if slot in self._trimmed_slots:
