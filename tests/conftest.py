@@ -1,5 +1,6 @@
 import os
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -11,9 +12,44 @@ os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
 os.environ.setdefault(
     "JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=256m -XX:+UseSerialGC"
 )
+# The tests start hundreds of Python processes, and each would compile the package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+# These files take minutes each. Started first, they leave the short ones to even out the processes.
+LONGEST_FILES = (
+    "tests/spark/test_executors.py",
+    "tests/cli/test_jobs.py",
+    "tests/ecosystem/",
+    "tests/docs/",
+    "tests/trees/cuda/",
+    "tests/spark/test_transports.py",
+)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would start the files of most tests first.
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [not item.nodeid.startswith(start) for start in LONGEST_FILES])
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _spark_home_without_sources(tmp_path_factory):
+    """Hide `pyspark.zip`, so that Spark's Python workers import the PySpark that pip has compiled.
+
+    The archive has no bytecode, and compiling it is nearly half of a worker's start.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        if "SPARK_HOME" not in os.environ:
+            home, installed = tmp_path_factory.mktemp("home"), Path(find_spec("pyspark").origin)
+            for name in ("bin", "jars"):
+                (home / name).symlink_to(installed.with_name(name))
+            patch.setenv("SPARK_HOME", str(home))
+        yield
 
 
 @pytest.fixture(scope="session")

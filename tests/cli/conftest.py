@@ -6,12 +6,13 @@ FOR_TINY_QUERIES = {
     "spark.sql.codegen.wholeStage": "false",
     "spark.sql.codegen.factoryMode": "NO_CODEGEN",
 }
+WHOLE_JOBS = ("test_jobs.py", "test_one_answer.py")
 
 
 @pytest.fixture(autouse=True)
 def _interpreted_queries(request, monkeypatch):
-    """Have Spark interpret the quick tests' queries. The slow tests run it as users do."""
-    if "spark" not in request.fixturenames or request.node.get_closest_marker("slow"):
+    """Have Spark interpret the queries, except where whole jobs are tested as users run them."""
+    if "spark" not in request.fixturenames or request.path.name in WHOLE_JOBS:
         yield
         return
     spark = request.getfixturevalue("spark")

@@ -237,7 +237,9 @@ def test_public_data_with_flags(spark, public_data, tmp_path, flags, metric, lea
 
 
 def test_the_flights_are_tested_on_their_last_weeks(spark, public_data, tmp_path):
-    flags = ["--data", public_data / "flights", "--label", "arr_delay > 15", "--output", tmp_path]
+    flights = pd.read_csv(public_data / "flights/flights.csv.gz", dtype=str, keep_default_na=False)
+    flights[::4].to_csv(data := tmp_path / "flights.csv", index=False)
+    flags = ["--data", data, "--label", "arr_delay > 15", "--output", tmp_path]
     flags += ["--drop", "dep_time,dep_delay,arr_time,air_time", "--no-refit"]
     assert run(train, *flags, "--set", "maxIter=25") == 0
     metrics = metrics_of(tmp_path)

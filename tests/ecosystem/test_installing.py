@@ -15,7 +15,7 @@ from tests.processes import ROOT, run
 
 pytestmark = pytest.mark.slow
 
-CLUSTER = ["--master", "local-cluster[2,1,1024]", "--conf", "spark.driver.host=127.0.0.1"]
+CLUSTER = ["--master", "local-cluster[1,1,1024]", "--conf", "spark.driver.host=127.0.0.1"]
 TRAIN = ["train", "--data", "rows.csv", "--label", "status", "--output", "out", "--overwrite"]
 TRAIN += ["--set", "execution=resident", "--set", "maxIter=5"]
 
@@ -37,7 +37,8 @@ def environment(tmp_path, monkeypatch):
     """Return the site-packages of an environment that has the dependencies, but not the package."""
     monkeypatch.delenv("PYTHONPATH", raising=False)
     monkeypatch.delenv("PYSPARK_PYTHON")
-    run(sys.executable, "-m", "venv", tmp_path / "env")
+    monkeypatch.delenv("SPARK_HOME")
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
     (packages,) = tmp_path.glob("env/lib/*/site-packages")
     borrowing = f"import sys; sys.path.append({sysconfig.get_path('purelib')!r})"
     (packages / "borrowed.pth").write_text(borrowing)  # venv-pack refuses a bare path
@@ -46,7 +47,8 @@ def environment(tmp_path, monkeypatch):
 
 
 def install(folder, what):
-    run(folder / "env/bin/pip", "install", "--no-deps", "--ignore-installed", what, cwd=folder)
+    pip = folder / "env/bin/python", "-m", "pip"  # It is borrowed too.
+    run(*pip, "install", "--no-deps", "--ignore-installed", what, cwd=folder)
 
 
 def test_a_git_url_installs_the_files_of_the_wheel(source, environment, tmp_path):
@@ -71,21 +73,21 @@ def test_the_installed_command_trains_scores_and_describes(source, environment, 
 
 def test_workers_need_this_version_and_can_be_sent_it(source, environment, tmp_path):
     def train(python, *options, code=0):
-        command = [Path(sys.executable).with_name("spark-hist-boost"), *CLUSTER, *options, *TRAIN]
+        command = [Path(sys.executable).with_name("spark-hist-boost"), *options, *TRAIN]
         return run(*command, cwd=tmp_path, code=code, PYSPARK_PYTHON=python)
 
     python = tmp_path / "env/bin/python"
-    printed = train(python, code=1)
+    printed = train(python, *CLUSTER, code=1)
     assert f"({python}) lacks spark-hist-boost" in printed
     assert "Traceback" not in printed
     install(tmp_path, next(source.glob("dist/*.whl")))
     run("venv-pack", "--prefix", "env", "--output", "environment.tar.gz", cwd=tmp_path)
     init = environment / "spark_hist_boost/__init__.py"
     init.write_text(init.read_text().replace(__version__, "0.0.1.dev0"))
-    assert "has version 0.0.1.dev0" in train(python, code=1)
+    assert "has version 0.0.1.dev0" in train(python, "--master", "local[1]", code=1)
     shutil.rmtree(tmp_path / "env")
     shipping = "--archives", "environment.tar.gz#environment"
-    assert "on resident" in train("./environment/bin/python", *shipping)
+    assert "on resident" in train("./environment/bin/python", *CLUSTER, *shipping)
 
 
 def test_the_wheel_trains_from_py_files_in_a_managed_clusters_containers(

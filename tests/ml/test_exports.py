@@ -220,6 +220,7 @@ def fitted(spark, rows, **params):
     return HistBoostRegressor(**params).fit(spark.createDataFrame(rows).coalesce(1))
 
 
+@pytest.mark.slow
 def test_raw_columns_of_every_type_reach_both_libraries(spark):
     x, y = sample(400)
     rows = pd.DataFrame(
@@ -240,6 +241,7 @@ def test_raw_columns_of_every_type_reach_both_libraries(spark):
     assert_predicts(as_xgboost(model).inplace_predict(given), predictions(model, rows))
 
 
+@pytest.mark.slow
 def test_xgboost_scores_sparse_matrices_if_training_was_sparse(spark):
     x, y = sample(400)
     x[np.random.default_rng(1).random(x.shape) < 0.3] = 0
@@ -272,6 +274,7 @@ def test_xgboost_scores_sparse_matrices_if_training_was_sparse(spark):
     assert_predicts(as_lightgbm(model).predict(scipy.sparse.csr_matrix(x)), predictions(model, x))
 
 
+@pytest.mark.slow
 def test_xgboost_scores_sparse_matrices_if_plain_columns_had_many_zeros(spark):
     x, draws = np.random.default_rng(0).normal(size=(2, 400, 3))
 

@@ -19,6 +19,7 @@ def test_the_optimum_is_mllibs(spark, public_data, name):
     data = PUBLIC[name](public_data / name)
     x = data.features.toarray() if data.is_sparse else data.features.to_numpy(float)
     rows = frame(spark, halves((sparse_rows if data.is_sparse else vector_rows)(x, data.labels)))
+    rows = rows.localCheckpoint()  # Six fits read them.
     for l1_share in (0, 0.5, 1):
         params = {"regParam": 0.01, "elasticNetParam": l1_share, "tol": 1e-12, "maxIter": 2000}
         kinds = FetchPushLogisticRegression, LogisticRegression

@@ -132,9 +132,14 @@ def killed_again_and_again():
             trial.rows.rdd.count()
 
 
-def frozen_workers():
-    spark, frozen = start(histBoost_timeout=5), []
-    trial = Trial(spark)
+def workers_that_stop():
+    trial = Trial(start(histBoost_timeout=5))
+    lost_at_a_barrier(trial)
+    frozen_workers(trial)
+
+
+def frozen_workers(trial):
+    frozen = []
 
     def freeze(worker):
         worker.suspend()
@@ -152,13 +157,12 @@ def frozen_workers():
                 worker.kill()
 
 
-def lost_at_a_barrier():
+def lost_at_a_barrier(trial):
     """The workers share memory, though each is a task of its own executor.
 
     One is stopped before the other gets to the barrier, and is then killed or left frozen.
     """
-    spark, struck = start(histBoost_timeout=5), []
-    trial = Trial(spark)
+    struck = []
 
     def with_shared_memory():
         return python_workers(
@@ -390,7 +394,8 @@ def control_c():
         assert not scratch_folders()
 
 
-def two_hundred_fits():
+def many_fits():
+    """Each transport runs at least 15 times between the two counts, which may differ by 3."""
     spark = start("local[2]")
     rows, process = sample_frame(spark, 200).cache(), psutil.Process()
     blocks = block_manager(spark)
@@ -410,8 +415,8 @@ def two_hundred_fits():
             "megabytes": process.memory_info().rss / 2**20,
         }
 
-    early, late = fit(20), fit(180)
-    assert all(late[key] <= early[key] + (20 if key == "megabytes" else 3) for key in early), (
+    early, late = fit(20), fit(60)
+    assert all(late[key] <= early[key] + (6 if key == "megabytes" else 3) for key in early), (
         early,
         late,
     )

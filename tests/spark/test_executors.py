@@ -13,8 +13,7 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize(
     "scenario",
     [
-        scenarios.frozen_workers,
-        scenarios.lost_at_a_barrier,
+        scenarios.workers_that_stop,
         scenarios.storage_faults,
         scenarios.blocks_larger_than_memory,
         scenarios.crowded_cluster,
@@ -22,7 +21,7 @@ pytestmark = pytest.mark.slow
         scenarios.growth_and_a_silent_executor,
         scenarios.two_cpus_a_task,
         scenarios.control_c,
-        scenarios.two_hundred_fits,
+        scenarios.many_fits,
         scenarios.killed_again_and_again,
         scenarios.every_learner_loses_a_worker_and_an_executor,
     ],

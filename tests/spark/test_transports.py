@@ -96,6 +96,7 @@ def test_auto_leaves_the_driver_for_larger_data(fit, monkeypatch):
     assert fit("auto") == ["resident"]
 
 
+@pytest.mark.slow
 def test_sparks_encryption_is_kept_to(spark, fit, configure, monkeypatch, caplog):
     issued, new = [], Credentials.new
     monkeypatch.setattr(Credentials, "new", lambda **kind: issued.append(new(**kind)) or issued[-1])
@@ -135,7 +136,7 @@ def cut_short(path):
     ("execution", "damage"),
     [
         ("driver", Path.unlink),
-        ("resident", cut_short),
+        pytest.param("resident", cut_short, marks=pytest.mark.slow),
         pytest.param("driver", cut_short, marks=pytest.mark.slow),
         pytest.param("resident", Path.unlink, marks=pytest.mark.slow),
     ],
@@ -151,6 +152,7 @@ def test_rows_are_read_again_if_their_files_are_lost(spark, large, caplog, execu
     assert not spark.sparkContext._jsc.getPersistentRDDs()
 
 
+@pytest.mark.slow
 def test_a_session_without_a_cache_gets_no_spill_files(spark, large, monkeypatch):
     estimator = HistBoostClassifier(maxIter=2, execution="resident", numWorkers=2)
     with once_read(lambda: scratch_folders(spark)) as seen:
@@ -177,11 +179,13 @@ def test_shards_in_mapped_files_give_the_same_trees(large, monkeypatch, tmp_path
     assert [path.name for path in tmp_path.iterdir()] == ["True"]
 
 
+@pytest.mark.slow
 def test_jobs_rebuilds_deleted_scratch_files(spark, fit):
     with after_iteration(2, lambda: shutil.rmtree(scratch_folders(spark)[0] / "1")):
         assert fit("jobs") == ["jobs"]
 
 
+@pytest.mark.slow
 def test_the_same_call_goes_on_from_its_checkpoint(fit, data, tmp_path):
     def interrupt():
         raise KeyboardInterrupt
@@ -221,6 +225,7 @@ def test_resident_goes_on_after_a_worker_freezes(fit, configure, caplog):
     assert "silent for 3 s" in caplog.text
 
 
+@pytest.mark.slow
 def test_with_no_port_anywhere_the_fit_takes_jobs_and_says_why(fit, configure, caplog):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
@@ -236,7 +241,8 @@ def test_tasks_that_cannot_call_the_driver_run_its_loop_themselves(fit, configur
     assert "without a port on the driver: the tasks cannot reach the driver at" in caplog.text
 
 
-@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [1, 2])
 def test_a_delegated_fit_writes_checkpoints(fit, configure, tmp_path, workers):
     def interrupt():
         raise KeyboardInterrupt
@@ -260,6 +266,7 @@ def test_a_busy_slot_leaves_fewer_workers(spark, fit, configure, caplog, listens
     assert "1 of 2 tasks joined" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_cancelled_fit_raises_and_does_not_fall_back(spark, fit, caplog):
     context = spark.sparkContext
 
@@ -273,7 +280,7 @@ def test_a_cancelled_fit_raises_and_does_not_fall_back(spark, fit, caplog):
     assert "Going on" not in caplog.text
 
 
-@pytest.mark.parametrize("execution", ["jobs", "resident"])
+@pytest.mark.parametrize("execution", [pytest.param("jobs", marks=pytest.mark.slow), "resident"])
 def test_an_interrupt_leaves_nothing_behind(fit, execution):
     def interrupt():
         raise KeyboardInterrupt

@@ -21,6 +21,8 @@ from spark_hist_boost.cli.options import ReadOptions
 from spark_hist_boost.cli.splitting import time_columns
 from tests.cli.calls import options
 
+pytestmark = pytest.mark.slow
+
 DAYS = [date(2024, 1, 1) + timedelta(days) for days in range(0, 90, 3)]
 
 
@@ -151,7 +153,6 @@ def test_a_layout_of_format_1_keeps_its_pattern_and_its_missing_cells(read):
     assert list(map(tuple, table.rows.collect())) == [(date(2099, 2, 1), None), (None, "EU")]
 
 
-@pytest.mark.slow
 def test_scoring_reads_as_training_did_and_keeps_the_cells(spark, tmp_path, capsys):
     days, codes, regions = (
         DAYS * 18,
