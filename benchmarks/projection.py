@@ -1,7 +1,8 @@
 """A projection, from costs that are measured here, of a fit of `dense` on many machines.
 
-A machine runs as many workers as the fit wants, up to one on each core, and the cached rows lie in
-one even partition a worker. The fit's time is taken as the sum of parts that do not overlap:
+The fit has as many workers as it wants, up to one on each core, spread evenly over the machines.
+The cached rows lie in one even partition a worker. The fit's time is taken as the sum of parts that
+do not overlap:
 
 rows         all that grows with the rows: the slope between two real Spark fits
 fixed        the rest of those fits
@@ -59,7 +60,10 @@ class Cluster(NamedTuple):
 
     @property
     def workers(self) -> int:
-        return self.machines * self.cores
+        """The number that a fit takes, unless `numWorkers` is set."""
+        config = ExecutionConfig("auto", None, 2)
+        wanted = config.wanted_workers(ROWS, ROWS * workloads.WIDTH["dense"])
+        return min(wanted, self.machines * self.cores)
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,16 @@ class UnitCosts:
     asking: float  # for a task in a round
     summary: float  # to unpickle and merge one
     summary_bytes: int
+
+    def described(self) -> dict[str, str]:
+        return {
+            "a row, on one core": f"{self.row * 1e6:.1f} µs",
+            "Spark's tasks for each worker": f"{self.tasks_a_worker:.1f}",
+            "scheduling a task": f"{self.scheduling * 1e3:.2f} ms",
+            "admitting a task": f"{self.joining * 1e3:.2f} ms",
+            "asking a task in a round": f"{self.asking * 1e6:.0f} µs",
+            "merging a sketch": f"{self.summary * 1e3:.1f} ms, {self.summary_bytes / 1e6:.1f} MB",
+        }
 
 
 @dataclass
@@ -125,7 +139,7 @@ def tree_costs(data: InProcess, cluster: Cluster) -> TreeCosts:
             super().reset(bounds)
 
     learner = data.learner(TreeSettings(max_iter=_REAL_TREES))
-    sizes = [cluster.cores, *[1] * (_REAL_HOSTS - 1)]
+    sizes = [math.ceil(cluster.workers / cluster.machines), *[1] * (_REAL_HOSTS - 1)]
     hosts = TimedLeader(data.rows.flat_map(learner.to_blocks), sizes)
     every_tree = {strategy.COUNT: np.array(1 + _REAL_TREES)}
     with closing(hosts), mock.patch.object(strategy, "Grower", PlannedForCluster):
@@ -141,8 +155,6 @@ def tree_costs(data: InProcess, cluster: Cluster) -> TreeCosts:
 
 def project(data: InProcess, unit: UnitCosts, cluster: Cluster) -> dict[str, float]:
     """Return the seconds of each part of the fit."""
-    wanted = ExecutionConfig("auto", None, 2).wanted_workers(ROWS, ROWS * workloads.WIDTH["dense"])
-    cluster = cluster._replace(cores=min(cluster.cores, math.ceil(wanted / cluster.machines)))
     tree = tree_costs(data, cluster) if cluster.machines > 1 else TreeCosts(0, 0, 0, 0)
     workers, rows = cluster.workers, ROWS * unit.row / cluster.workers
     merges = workers if workers <= 8 else 2 * math.sqrt(workers)

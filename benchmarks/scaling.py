@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-from dataclasses import asdict
 
 from benchmarks import projection, workloads
 from benchmarks.in_process import InProcess
@@ -39,21 +38,27 @@ def project(options: argparse.Namespace) -> None:
     print(describe_machine())
     data = projection.sample()
     unit = projection.unit_costs(data)
-    measured = [[name, f"{value:.3g}"] for name, value in asdict(unit).items()]
-    print_table(["measured", "seconds, or a count"], measured)
     network = options.latency * 1e-6, options.gigabits * 1e9 / 8
+    print(
+        f"\nA PROJECTION of {projection.TREES} trees on {projection.ROWS:,} rows, in seconds. "
+        f"Assumed: {options.gigabits:g} Gbit/s, and {options.latency:g} µs one way."
+    )
+    wholes, by_part = [], []
     for cores in options.cores:
-        print(
-            f"\nA PROJECTION of {projection.TREES} trees on {projection.ROWS:,} rows, in seconds. "
-            f"Assumed: {cores} cores, {options.gigabits:g} Gbit/s, {options.latency:g} µs one way."
-        )
-        clusters = (projection.Cluster(machines, cores, *network) for machines in MACHINES)
+        clusters = [projection.Cluster(machines, cores, *network) for machines in MACHINES]
         columns = [projection.project(data, unit, cluster) for cluster in clusters]
         totals = [sum(column.values()) for column in columns]
-        table = [[part, *(f"{column[part]:.2f}" for column in columns)] for part in columns[0]]
-        table.append(["whole fit", *(f"{total:.1f}" for total in totals)])
-        table.append(["speed-up", *(f"{totals[0] / total:.1f}x" for total in totals)])
-        print_table(["machines", *map(str, MACHINES)], table)
+        wholes += [
+            [f"of {cores} cores: workers", *(f"{cluster.workers:,}" for cluster in clusters)],
+            ["seconds", *(f"{total:,.1f}" for total in totals)],
+            ["speed-up", *(f"{totals[0] / total:.1f}x" for total in totals)],
+        ]
+        parts = [[part, *(f"{column[part]:,.1f}" for column in columns)] for part in columns[0]]
+        by_part.append(([f"machines of {cores} cores", *map(str, MACHINES)], parts))
+    print_table(["machines", *map(str, MACHINES)], wholes)
+    for header, parts in by_part:
+        print_table(header, parts)
+    print_table(["measured", "value"], unit.described().items())
 
 
 def main() -> None:
