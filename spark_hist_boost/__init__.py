@@ -1,6 +1,7 @@
 """Gradient-boosted trees and logistic regression as Spark ML estimators.
 
 The names below are imported on first use, so that the lower layers load without PySpark.
+`spark_hist_boost.serving` scores saved models where there is no Spark at all.
 """
 
 from importlib import import_module

@@ -69,7 +69,9 @@ class LocalReader:
             data = list(map(self._normalized_row, data))
         if isinstance(data, pa.Table | pa.RecordBatch):
             return data.to_pandas()
-        if isinstance(data, list) and data and isinstance(data[0], Mapping):
+        if isinstance(data, list) and any(issubclass(t, Mapping) for t in set(map(type, data))):
+            if not all(isinstance(row, Mapping) for row in data):
+                raise InputError("Either all rows must name their columns, or none.")
             return pd.DataFrame(data, dtype=object)
         if isinstance(data, Mapping):  # This is one row.
             return pd.DataFrame(np.fromiter(data.values(), object)[None], None, list(data), object)
@@ -80,6 +82,8 @@ class LocalReader:
         data = self.normalized(data)
         if isinstance(data, pd.DataFrame):
             return self._read_frame(data)
+        if isinstance(data, list) and not data:
+            return self.no_rows()
         if hasattr(data, "tocsr"):
             return self._read_scipy(data)
         cells = np.array(data, object) if isinstance(data, list) else data  # Rows may be ragged.
@@ -233,6 +237,13 @@ def read_offsets(rows: Any, name: str) -> pa.Array:
 
 def typed_column(name: str, values: pd.Series) -> TypedColumn:
     """Return a pandas column's description, and its values in Arrow."""
+    try:
+        return _typed_column(name, values)
+    except (OverflowError, UnicodeError) as error:
+        raise InputError(f"Column '{name}' has a value that cannot be read: {error}") from None
+
+
+def _typed_column(name: str, values: pd.Series) -> TypedColumn:
     array = None
     if values.dtype != object or pd.api.types.infer_dtype(values) == "string":
         with suppress(pa.ArrowException, TypeError):

@@ -114,6 +114,7 @@ class RowReader:
         for slot in self.words:
             word, cells[slot] = cells[slot], 0.0
             if type(word) is str:
+                word.encode()  # JSON can hold half of a character, which Arrow refuses.
                 if reader.schema.cells and word != word.strip():
                     raise Unusual
             elif word is not None:

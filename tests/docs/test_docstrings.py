@@ -9,11 +9,13 @@ import pytest
 from pyspark.ml.param import Params
 
 import spark_hist_boost
-from spark_hist_boost import ps
+from spark_hist_boost import ps, serving
 from tests.processes import ROOT
 
 PUBLIC = {
-    name: getattr(module, name) for module in (spark_hist_boost, ps) for name in module.__all__
+    name: getattr(module, name)
+    for module in (spark_hist_boost, ps, serving)
+    for name in module.__all__
 }
 STAGES = [name for name, item in PUBLIC.items() if inspect.isclass(item) and Params in item.__mro__]
 

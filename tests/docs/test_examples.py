@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from pyspark.ml import PipelineModel
 
 from spark_hist_boost.cli import inspecting, predict, train
 from spark_hist_boost.cli.options import parse_train_options
@@ -69,6 +70,18 @@ def test_mlflow_gives_the_pipeline_back_in_both_flavours(readme):
     expected = names["pipeline"].transform(readme["test"]).select("probability", "prediction")
     assert names["scored"].select(expected.columns).collect() == expected.collect()
     assert list(names["served"]) == [row.prediction for row in expected.head(3)]
+
+
+def test_every_way_of_serving_scores_as_ours(readme):
+    names = run_page("docs/serving.md", readme)
+    expected = readme["model"].scoreLocal(names["rows"])["probability"]
+    assert names["served"].probability.tolist() == expected.tolist()
+    np.testing.assert_allclose(names["probability"], expected)
+
+    flavour = names["spark_hist_boost"].mlflow
+    with names["mlflow"].start_run():
+        uri = flavour.log_model(PipelineModel([readme["model"]])).model_uri
+    np.testing.assert_equal(flavour.load_model(uri).score(names["rows"])["probability"], expected)
 
 
 def test_the_jobs_commands(tutorial):

@@ -1,14 +1,20 @@
-"""A model gives one answer, or names the column, however its input is arranged and typed."""
+"""A model gives one answer, or names the column, however its input is arranged and typed.
+
+The first test holds every way of scoring to that, over random schemas and models.
+"""
 
 import copy
 import pickle
 
+import lightgbm
 import numpy as np
 import pandas as pd
 import pytest
+import xgboost
 from pyspark import cloudpickle
 from pyspark.ml.classification import OneVsRest
 from pyspark.ml.feature import Bucketizer, OneHotEncoder, StringIndexer, VectorAssembler
+from pyspark.ml.functions import array_to_vector
 from pyspark.sql import functions as sql
 
 import spark_hist_boost
@@ -16,13 +22,95 @@ from spark_hist_boost import (
     FetchPushLogisticRegression,
     HistBoostClassifier,
     HistBoostEvaluator,
+    HistBoostRanker,
     HistBoostRegressor,
     InputError,
+    serving,
 )
+from spark_hist_boost.ml.columns import quoted
 from tests.frames import column, in_zone
+from tests.ml.random_tables import KINDS, NUMERIC_KINDS, random_table
+from tests.serving.formats import test_onnx, test_sql
 
 SMALL = {"maxIter": 4, "stepSize": 0.5, "minInstancesPerNode": 2, "minInstancesPerCategory": 2}
 COLOURS = ["red", "green", "blue", "Köln", "grey"]
+
+TREES = SMALL | {"maxIter": 12, "maxLeaves": 12}
+ESTIMATORS = [
+    HistBoostClassifier(labelCol="class", predictedLabelCol="guess", **TREES),
+    HistBoostClassifier(labelCol="flag", boostingType="rf", subsamplingRate=0.6, **TREES),
+    HistBoostRegressor(labelCol="amount", lossType="poisson", offsetCol="offset", **TREES),
+    HistBoostRanker(labelCol="grade", groupCol="query", **TREES),
+    FetchPushLogisticRegression(labelCol="class", regParam=0.1, maxIter=5),
+]
+
+
+def in_spark(spark, table, folder):
+    folder.mkdir()
+    frame = test_sql.as_frame(spark, table, folder)
+    vectors = [name for name in frame.columns if "vector" in name]
+    return frame.withColumns({name: array_to_vector(quoted(name)) for name in vectors})
+
+
+def as_json(row):
+    """Return a row as a web service would get it."""
+    return {name: x.isoformat() if hasattr(x, "isoformat") else x for name, x in row.items()}
+
+
+def margins_in_peers(model, table):
+    """Yield the raw scores of both exports without any offset, each with its tolerance."""
+    given = model.toExportInput(table, missing=np.nan)
+    booster = lightgbm.Booster(model_str=model.toLightGBM(accept="offsetCol"))
+    yield booster.predict(given, raw_score=True), 1e-9
+    try:
+        exported = model.toXGBoost(missing=np.nan, accept="offsetCol")
+    except InputError as refusal:
+        if "precision" not in str(refusal):  # Only float32 may stand in the way.
+            raise
+        return
+    booster = xgboost.Booster(model_file=bytearray(exported, "utf-8"))
+    yield booster.predict(xgboost.DMatrix(given, enable_categorical=True), output_margin=True), 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(len(ESTIMATORS)))
+def test_every_way_of_scoring_gives_one_answer(spark, tmp_path, seed):
+    rng, estimator = np.random.default_rng(seed), ESTIMATORS[seed % len(ESTIMATORS)].copy()
+    is_linear = isinstance(estimator, FetchPushLogisticRegression)
+    kinds = rng.permutation(NUMERIC_KINDS if is_linear else list(KINDS))[: rng.integers(6, 11)]
+    names, training = random_table(rng, kinds, 900, gaps=not is_linear)
+    _, table = random_table(rng, kinds, 100, gaps=not is_linear, is_new=True)
+    if not is_linear:
+        estimator.setCategoricalFeatures([name for name in names if "code" in name])
+    with in_zone(spark, rng.choice(["UTC", "America/New_York", "Asia/Kathmandu"])):
+        model = estimator.setFeaturesCols(names).fit(in_spark(spark, training, tmp_path / "old"))
+    frame = in_spark(spark, table, tmp_path / "new")
+    expected = test_sql.outputs(model.transform(frame), table.num_columns)
+    assert len(np.unique(expected.get("probability", expected["prediction"]))) > 30
+
+    model.saveLocal(tmp_path / "model")
+    scorer, dicts = serving.load(tmp_path / "model"), table.to_pylist()
+    np.testing.assert_equal(model.scoreLocal(table.to_pandas()), expected)
+    for rows in table, dicts, list(map(as_json, dicts)):
+        np.testing.assert_equal(scorer.score(rows), expected)
+    for rows in dicts, map(as_json, dicts):
+        by_row = list(map(scorer.score, rows))
+        found = {name: np.concatenate([one[name] for one in by_row]) for name in expected}
+        np.testing.assert_equal(found, expected)
+
+    in_sql = test_sql.outputs(model.toSQLTransformer().transform(frame), table.num_columns)
+    for found in in_sql, test_onnx.score(model.toONNX(), table):
+        assert set(found) == set(expected) & {"prediction", "probability"}
+        for name, values in found.items():
+            np.testing.assert_allclose(values, expected[name], rtol=1e-10, atol=1e-13)
+
+    if not is_linear:
+        margins = expected.get("rawPrediction", expected["prediction"])
+        margins = margins[:, 1] if margins.shape[1:] == (2,) else margins
+        if model.getOffsetCol():
+            margins = np.log(margins) - table["offset"].to_numpy()
+        for found, tolerance in margins_in_peers(model, table):
+            np.testing.assert_allclose(found, margins, rtol=0, atol=tolerance)
 
 
 @pytest.fixture(scope="module")

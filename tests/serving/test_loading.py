@@ -116,6 +116,23 @@ def test_the_saved_params_name_and_choose_the_outputs(tmp_path):
     np.testing.assert_equal(found, model.scoreLocal(words(50)))
 
 
+@pytest.mark.parametrize(
+    "rows",
+    [None, 5, "x", {}, [5], [[1]], [{"x": 1, "word": "a"}, 5], [[1, "a"], {"x": 1}]]
+    + [{"x": x, "word": "a"} for x in ("1", [], [1, 2], [[1]], ["a"], {"y": 1}, 10**400)]
+    + [{"x": 1, "word": word} for word in (7, ["a"], {"y": 1}, "\ud800")],
+    ids=lambda rows: ascii(rows)[:30],
+)
+def test_any_json_that_is_no_row_gets_an_input_error(rows):
+    with pytest.raises(InputError):
+        serving.load(TREES).score(rows)
+
+
+def test_no_rows_give_empty_outputs():
+    for rows in [], words(0):
+        assert serving.load(TREES).score(rows)["probability"].shape == (0, 3)
+
+
 def test_check_reports_what_the_model_does_not_know():
     rows = pd.DataFrame({"x": [1, None, None, 2], "word": ["a", "new", "A", "é"]})
     table = serving.load(TREES).check(rows).set_index("featureName")
