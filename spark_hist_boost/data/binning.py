@@ -312,7 +312,7 @@ def _vocabularies(
     """Return the categories that get a bin, for each feature that could be split on."""
     vocabularies = {}
     for slot, unchecked in stats.features.categories.items():
-        counts = _checked(unchecked, name_of(slot, schema.feature_names))
+        counts = checked_counts(unchecked, name_of(slot, schema.feature_names))
         sizes = counts["counts"].to_numpy()
         commonest = sizes.max(initial=stats.rows - sizes.sum())  # or the missing values
         if stats.rows - commonest >= limits.min_rows:
@@ -320,7 +320,8 @@ def _vocabularies(
     return vocabularies
 
 
-def _checked(counts: Counts, name: str) -> pa.Table:
+def checked_counts(counts: Counts, name: str) -> pa.Table:
+    """Return a feature's counts, or raise an InputError if its values are no categories."""
     if counts is None:
         raise InputError(
             f"Feature '{name}' has over {MAX_DISTINCT:,} categories. Leave it out if it is an id."

@@ -10,6 +10,8 @@ from functools import reduce
 from typing import Any, Generic, Protocol, TypeVar
 
 Summary = TypeVar("Summary")
+Split = Callable[[Any, int], list]  # from a chunk to a piece for each of so many partitions
+Finish = Callable[[Iterable], Iterable]  # from all pieces of a partition to its chunks
 
 
 class Summariser(Protocol[Summary]):
@@ -41,6 +43,13 @@ class Dataset(Protocol):
         """Merge each share apart, and return each one's `finish`. There must be a chunk."""
 
 
+class StoredDataset(Dataset, Protocol):
+    """A `Dataset` whose chunks are kept somewhere."""
+
+    def regroup(self, split: Split, finish: Finish) -> None:
+        """Replace the chunks: send each one's pieces to their partitions, and `finish` those."""
+
+
 @dataclass(frozen=True)
 class LocalDataset:
     """A `Dataset` in this process's memory."""
@@ -58,8 +67,44 @@ class LocalDataset:
         shares = zip(*parts, strict=True)
         return [summariser.finish(merged(share, summariser.merge)) for share in shares]
 
+    def regroup(self, split: Split, finish: Finish) -> None:
+        self.chunks[:] = list(finish(self))
+
     def flat_map(self, convert: Callable[[Any], Iterable]) -> "LocalDataset":
         return LocalDataset([converted for chunk in self for converted in convert(chunk)])
+
+
+@dataclass(frozen=True)
+class MappedDataset:
+    """A `Dataset` whose chunks are converted anew in each pass, and never stored."""
+
+    chunks: Dataset
+    convert: Callable[[Any], Any]
+
+    def aggregate(self, summariser: Summariser[Summary]) -> Summary | None:
+        return self.chunks.aggregate(_Converting(self.convert, summariser))
+
+    def in_shares(self, summariser: SharedSummariser) -> list:
+        return self.chunks.in_shares(_Converting(self.convert, summariser))
+
+
+@dataclass(frozen=True)
+class _Converting:
+    convert: Callable[[Any], Any]
+    summariser: Any
+
+    def summarise(self, chunk: Any) -> Any:
+        return self.summariser.summarise(self.convert(chunk))
+
+    def merge(self, first: Any, second: Any) -> Any:
+        return self.summariser.merge(first, second)
+
+    def cut(self, summary: Any, shares: int) -> list:
+        return self.summariser.cut(summary, shares)
+
+    @property
+    def finish(self) -> Callable[[Any], Any]:
+        return self.summariser.finish
 
 
 class Merger(Generic[Summary]):

@@ -253,12 +253,16 @@ def merge_counts(first: Counts, second: Counts) -> Counts:
     return merged.select(["values", "counts"]).combine_chunks()
 
 
+def commonest_first(counts: pa.Table) -> pa.Table:
+    return counts.sort_by([("counts", "descending"), ("values", "ascending")])
+
+
 def choose_vocabulary(counts: pa.Table, max_bins: int, min_rows: float) -> pa.Array:
     """Return, sorted, the `max_bins` commonest categories and any more with `min_rows` rows.
 
     The other categories share the bin of the missing values.
     """
-    ranked = counts.sort_by([("counts", "descending"), ("values", "ascending")])
+    ranked = commonest_first(counts)
     frequent = int((ranked["counts"].to_numpy() >= min_rows).sum())
     kept = max(max_bins, min(frequent, _MAX_KEPT))
     return ranked["values"][:kept].combine_chunks().sort()

@@ -62,11 +62,17 @@ def row_checksum_of(hashes: np.ndarray) -> np.ndarray:
     return np.array([len(hashes), hashes.sum()], np.uint64)
 
 
-def number_repeats(hashes: np.ndarray) -> np.ndarray:
-    """Give equal rows different keys, by occurrence. It does not matter which gets which."""
+def occurrences(hashes: np.ndarray) -> np.ndarray:
+    """Count off the rows that have equal hashes, from 0. It does not matter which gets which."""
     order = np.argsort(hashes)
-    ranked = hashes[order]
-    occurrence = (np.arange(len(ranked)) - np.searchsorted(ranked, ranked)).astype(np.uint64)
-    keys = np.empty_like(hashes)
-    keys[order] = ranked + occurrence * _GOLDEN
+    ranked, numbers = hashes[order], np.empty_like(hashes)
+    numbers[order] = np.arange(len(ranked)) - np.searchsorted(ranked, ranked)
+    return numbers
+
+
+def number_repeats(hashes: np.ndarray) -> np.ndarray:
+    """Give equal rows different keys, by their `occurrences`."""
+    keys = occurrences(hashes)
+    keys *= _GOLDEN
+    keys += hashes
     return keys

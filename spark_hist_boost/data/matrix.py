@@ -152,6 +152,24 @@ def side_by_side(parts: list[Matrix]) -> Matrix:
     return SparseMatrix(values, slots, offsets, width)
 
 
+def stacked(parts: list[Matrix]) -> Matrix:
+    """Join matrices of the same width, one below another."""
+    if all(isinstance(part, DenseMatrix) for part in parts):
+        return DenseMatrix(np.vstack([part.values for part in parts]))
+    values, slots, offsets = zip(*(part.entries() for part in parts), strict=True)
+    lengths = np.concatenate(list(map(np.diff, offsets)))
+    arrays = np.concatenate(values), np.concatenate(slots), offsets_of(lengths)
+    return SparseMatrix(*arrays, parts[0].width).compacted()
+
+
+def taken_rows(matrix: Matrix, rows: np.ndarray) -> Matrix:
+    if isinstance(matrix, DenseMatrix):
+        return DenseMatrix(matrix.values.take(rows, axis=0))
+    lengths = np.diff(matrix.offsets)[rows]
+    kept = places_in_runs(matrix.offsets[rows], lengths)
+    return SparseMatrix(matrix.values[kept], matrix.slots[kept], offsets_of(lengths), matrix.width)
+
+
 def with_slots_moved(matrix: Matrix, moved: dict[int, int]) -> Matrix:
     """Return the matrix with some slots permuted. `moved` maps old slots to new ones."""
     if not moved:

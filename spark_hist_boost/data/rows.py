@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +13,7 @@ import pyarrow.compute as pc
 from spark_hist_boost.data import features as reading
 from spark_hist_boost.data.features import Features
 from spark_hist_boost.data.hashing import hash_strings, key_of, mix
-from spark_hist_boost.data.matrix import SparseMatrix
+from spark_hist_boost.data.matrix import SparseMatrix, stacked, taken_rows
 from spark_hist_boost.data.packs import Packs, unpacked
 
 # These are a batch's *roles*, of which only the label is required. Other columns are features.
@@ -28,6 +29,7 @@ _CHUNK_BYTES = 8 << 20
 # Long rows get larger chunks: merging two sketches costs as much as making one from 8,000 rows.
 _CHUNK_ROWS, _MOST_CHUNK_BYTES = 8000, 32 << 20
 _HELD_OUT = key_of("validation")
+_BY_ROW = "labels", "weights", "offsets", "groups", "hashes", "occurrences"
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Rows:
     hashes: np.ndarray  # of each row's whole content, with its group xor-ed in last
     was_sparse: bool  # whether some came as sparse vectors, however they are stored now
     validation: "Rows | None" = None
+    occurrences: np.ndarray | None = None  # uint64, once `folds.numbered` has counted equal rows
 
     @property
     def row_count(self) -> int:
@@ -50,6 +53,32 @@ class Rows:
     @property
     def weights_or_ones(self) -> np.ndarray:
         return np.ones(self.row_count) if self.weights is None else self.weights
+
+    def take(self, rows: np.ndarray) -> "Rows":
+        """Return these training rows, without any validation rows."""
+        text = {slot: column.take(rows) for slot, column in self.features.text.items()}
+        features = Features(taken_rows(self.features.numbers, rows), text)
+        arrays: Any = {n: a.take(rows) for n in _BY_ROW if (a := getattr(self, n)) is not None}
+        return replace(self, features=features, validation=None, **arrays)
+
+    @classmethod
+    def joined(cls, chunks: Sequence["Rows"]) -> "Rows":
+        """Return the rows of several chunks as one."""
+
+        def concatenated(parts: list) -> Any:
+            return (np.concatenate if isinstance(parts[0], np.ndarray) else pa.concat_arrays)(parts)
+
+        first, parts = chunks[0], [rows.features for rows in chunks]
+        text = {slot: concatenated([part.text[slot] for part in parts]) for slot in parts[0].text}
+        names = (name for name in _BY_ROW if getattr(first, name) is not None)
+        held_out = [rows.validation for rows in chunks if rows.validation]
+        return replace(
+            first,
+            features=Features(stacked([part.numbers for part in parts]), text),
+            was_sparse=any(rows.was_sparse for rows in chunks),
+            validation=cls.joined(held_out) if held_out else None,
+            **{name: concatenated([getattr(rows, name) for rows in chunks]) for name in names},
+        )
 
 
 @dataclass(frozen=True)

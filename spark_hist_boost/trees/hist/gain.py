@@ -31,6 +31,7 @@ class SplitParams(NamedTuple):
     min_gain: float
     l2: float
     l1: float
+    max_thresholds: int  # how many a node tries in a dense column; 0 for all
     max_categories: int  # the most categories that may go left
     min_category_rows: int  # the fewest rows on a side of a split that groups categories
     min_ranked_rows: float  # the fewest rows that a category needs to be ranked

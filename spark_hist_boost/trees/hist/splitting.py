@@ -13,15 +13,16 @@ the lowest column and then to the lowest bin. In all kernels, `i` counts the bat
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import uint64
+from numba import int64, uint64
 
 from spark_hist_boost.compiled import float_bits, float_from_bits, helper
+from spark_hist_boost.data.hashing import mix_word
 from spark_hist_boost.steps import Step, bind
 from spark_hist_boost.trees.hist import gain, histogram
 from spark_hist_boost.trees.hist.batch import NO_COLUMN, SEARCHES, Batch, BestSplits
 from spark_hist_boost.trees.hist.gain import EMPTY, SplitParams, Sums, minus, plus, plus_bin
 from spark_hist_boost.trees.hist.histogram import COLUMN_SHIFT, COUNT, GRADIENT, HESSIAN, KEY
-from spark_hist_boost.trees.hist.layout import WHOLE, Layout, Share, TreeLayouts, is_sampled
+from spark_hist_boost.trees.hist.layout import SALT, WHOLE, Layout, Share, TreeLayouts, is_sampled
 from spark_hist_boost.trees.hist.pool import HistogramPool
 
 ONE_AGAINST_REST_BINS = 4  # A column with no more bins than this tries each category alone.
@@ -143,7 +144,8 @@ def _search_dense(work: _Work, dense: _DenseColumns, scratch: np.ndarray) -> Non
                 continue
             if not _screen_dense(bins, total, params, to_beat, scratch):
                 continue
-            run, missing = (1, len(bins), len(bins)), plus_bin(EMPTY, bins, 0)
+            grid = _grid(len(bins) - 2, column, work.batch.samples[i], params)
+            run, missing = (1, len(bins), len(bins), *grid), plus_bin(EMPTY, bins, 0)
             score, threshold = _scan(bins, run, missing, EMPTY, total, column, params, to_beat)
             left, last, missing_left = threshold
             if last != _NO_SPLIT:
@@ -154,9 +156,16 @@ def _search_dense(work: _Work, dense: _DenseColumns, scratch: np.ndarray) -> Non
 
 
 @helper
+def _grid(edges: int, column: int, sample: np.ndarray, params: SplitParams) -> tuple[int, int]:
+    """Return the first bin after which a node may cut a column, and the step to the next such."""
+    step = max(-(-edges // params.max_thresholds), 1) if params.max_thresholds else 1
+    return 1 + int64(mix_word(~sample[SALT] + uint64(column)) % uint64(step)), step
+
+
+@helper
 def _scan(
     bins: np.ndarray,
-    run: tuple[int, int, int],
+    run: tuple[int, int, int, int, int],
     missing: Sums,
     default: Sums,
     total: Sums,
@@ -164,19 +173,23 @@ def _scan(
     params: SplitParams,
     to_beat: float,
 ) -> tuple[float, Threshold]:
-    """Try every threshold of a dense or sparse column, with missing values right and then left.
+    """Try the thresholds of a dense or sparse column, with missing values right and then left.
 
     `bins` is int64 (n, 3 or 4). `run` says where in it the column's values start, where its
-    `default` bin belongs, and where they stop. The returned last bin is an index into `bins`.
+    `default` bin belongs, and where they stop, and then has the `_grid` of the thresholds to try.
+    The returned last bin is an index into `bins`.
     """
-    first, middle, stop = run
+    first, middle, stop, first_tried, step = run
     last, best_left, missing_left = _NO_SPLIT, EMPTY, False
     for with_missing in range(2 if missing[COUNT] else 1):
         left = missing if with_missing else EMPTY
+        next_tried, tried_rows = first_tried, left[COUNT]
         for position in range(first, stop + 1):
             index = position - (position > middle)
-            rows_before = left[COUNT]
             left = plus(left, default) if position == middle else plus_bin(left, bins, index)
+            if position < min(next_tried, stop):
+                continue
+            next_tried, rows_before, tried_rows = next_tried + step, tried_rows, left[COUNT]
             if not gain.may_beat(left, total, to_beat, params):
                 continue
             score = gain.split_score(left, total, params.l2, gain.direction(column, params), params)
@@ -381,7 +394,7 @@ def _scan_sparse(
     has_missing = histogram.bin_of_inline(cells[uint64(start), KEY]) == 0
     missing = plus_bin(EMPTY, cells, start) if has_missing else EMPTY
     default, column = minus(total, stored), cells[uint64(start), KEY] >> COLUMN_SHIFT
-    run = start + has_missing, stop - above, stop
+    run = start + has_missing, stop - above, stop, 0, 1
     score, (left, last, side) = _scan(cells, run, missing, default, total, column, params, to_beat)
     return score, (left, histogram.bin_of_inline(cells[last, KEY]) if last >= 0 else last, side)
 

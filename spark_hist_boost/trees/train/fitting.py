@@ -1,50 +1,62 @@
-"""From rows to a tree learner, wherever the rows lie: stats, then bins, then the learner.
+"""From rows to a tree learner, wherever the rows lie: stats, derived features, bins, the learner.
 
 `ml/tree_estimator.py` takes these steps on Spark. Without Spark, a whole fit is:
 
     data = TrainingSet(rows, Schema(), ClassWeights, settings.max_bins)  # of a LocalDataset
     learner = data.learner(settings)
     learner.train(lambda _: LocalTransport(rows.flat_map(learner.to_blocks)))
+
+The rows are stored only as they were read. Holding some out and deriving features are conversions
+that each pass applies anew.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 
-from spark_hist_boost.data.binning import Bins, find_bins
-from spark_hist_boost.data.dataset import Dataset
-from spark_hist_boost.data.labels import ClassWeights, LabelMean
-from spark_hist_boost.data.stats import Profiler, Schema, StatsCollector
+import numpy as np
+import pyarrow as pa
+
+from spark_hist_boost.data.binning import Bins, checked_counts, find_bins
+from spark_hist_boost.data.dataset import Dataset, MappedDataset, StoredDataset
+from spark_hist_boost.data.derived import Calendar, Derived
+from spark_hist_boost.data.features import name_of
+from spark_hist_boost.data.folds import Folds, RepeatSurvey, numbered, split_by_content
+from spark_hist_boost.data.labels import ClassWeights, LabelMean, encode_labels
+from spark_hist_boost.data.rows import Rows
+from spark_hist_boost.data.stats import DatasetStats, Profiler, Schema, StatsCollector
 from spark_hist_boost.losses.metrics import Metric
+from spark_hist_boost.losses.ranking import LambdaRank
+from spark_hist_boost.trees.train import encoding
+from spark_hist_boost.trees.train.encoding import Encoder
 from spark_hist_boost.trees.train.learner import TreeLearner
 from spark_hist_boost.trees.train.objective import Objective
 from spark_hist_boost.trees.train.settings import TreeSettings
 from spark_hist_boost.trees.train.validation import Validation
 
+Step = Callable[[Rows], Rows]
+
 
 class TrainingSet:
-    """Rows with their stats and bins, for any number of fits with the same `max_bins`.
+    """Rows with their stats, for any number of fits with the same `max_bins`.
 
     Making one takes a pass over the rows, and raises `InputError` if they cannot be trained on.
+    `calendars` has the features that hold dates or times.
     """
 
     def __init__(
         self,
-        rows: Dataset,
+        rows: StoredDataset,
         schema: Schema,
         label_summary: type[LabelMean] | type[ClassWeights],
         max_bins: int,
+        calendars: Sequence[Calendar] = (),
     ) -> None:
         collector = StatsCollector(schema, label_summary, Profiler(schema.categorical, max_bins))
         self.stats = collector.conclude(rows.aggregate(collector))
-        self._rows, self._schema = rows, schema
-        self._bins: dict[tuple, Bins] = {}
-
-    def bins(self, settings: TreeSettings) -> Bins:
-        """Return the bins for these settings. Finding new ones may take further passes."""
-        limits = settings.max_bins, settings.min_instances_per_node, settings.category_smoothing
-        key, exact = (*limits, settings.exact), settings.exact
-        if key not in self._bins:
-            self._bins[key] = find_bins(self._rows, self.stats, self._schema, *limits, exact=exact)
-        return self._bins[key]
+        self._rows, self._schema, self._calendars = rows, schema, calendars
+        self._collector, self._max_bins = collector, max_bins
+        self._views = {"": View(rows, schema, self.stats)}
 
     def learner(
         self,
@@ -56,5 +68,123 @@ class TrainingSet:
         if objective is None:
             classes = sorted(self.stats.labels.by_label)
             objective = Objective.of_classes(classes, (), self._rows, self.stats)
-        validation = Validation.of(list(metrics), self.stats, self._schema, objective.labels)
-        return TreeLearner(settings, self.stats, self.bins(settings), objective, validation)
+        return self.view(settings, objective).learner(settings, objective, metrics)
+
+    def encoded(self, settings: TreeSettings) -> dict[int, pa.Table]:
+        """Return the categories' counts of the features that are target-encoded, by slot."""
+        counts: dict[int, pa.Table] = {}
+        for slot, found in self.stats.features.categories.items():
+            table = checked_counts(found, name_of(slot, self._schema.feature_names))
+            if 0 < settings.target_encoding_threshold < len(table):
+                counts[slot] = table
+        return counts
+
+    def folds(self, count: int, purpose: str, seed: int, objective: Objective) -> Folds:
+        """Return a division of the training rows. The first may take a pass, and a shuffle."""
+        by_query = isinstance(objective.loss, LambdaRank)
+        return Folds.of(count, purpose, seed, numbered=not by_query and self._are_numbered)
+
+    def view(self, settings: TreeSettings, objective: Objective) -> "View":
+        """Return the rows with their derived features. Learning those takes further passes."""
+        encoder = self._encoder(self._rows, settings, objective)
+        if (key := encoder.digest()) not in self._views:
+            self._views[key] = self._converted([], encoder, key)
+        return self._views[key]
+
+    def holding_out(
+        self, folds: Folds, fold: int, settings: TreeSettings, objective: Objective
+    ) -> "View":
+        """Return a `view` that validates on one fold, and learns nothing from it."""
+        hold_out = partial(_held_out, folds, fold, objective.labels, objective.class_weights)
+        encoder = self._encoder(MappedDataset(self._rows, hold_out), settings, objective)
+        return self._converted([hold_out], encoder, "")
+
+    @cached_property
+    def _are_numbered(self) -> bool:
+        repeats = self._rows.aggregate(RepeatSurvey())
+        assert repeats is not None
+        if are_numbered := repeats.need_numbering(self.stats, self._schema.categorical):
+            self._rows.regroup(split_by_content, numbered)
+        return are_numbered
+
+    def _encoder(self, rows: Dataset, settings: TreeSettings, objective: Objective) -> Encoder:
+        # A score that may only rise with a time cannot also follow its hour.
+        monotone = {slot for slot, _ in settings.monotone_constraints}
+        calendars = [one for one in self._calendars if one.source not in monotone]
+        counts = self.encoded(settings)
+        folds = self.folds(encoding.FOLDS, "encoding", 0, objective) if counts else None
+        calendars = calendars if settings.calendar_features else []
+        return Encoder.learn(rows, self.stats.width, calendars, counts, objective, folds)
+
+    def _converted(self, steps: list[Step], encoder: Encoder, key: str) -> "View":
+        """Return the view after these steps and the encoder, with stats of its own."""
+        convert = partial(_in_turn, [*steps, encoder] if encoder.derived else steps)
+        rows, stats = MappedDataset(self._rows, convert), self.stats
+        if steps or encoder.derived:
+            counted = [slot for slot in self._schema.categorical if slot not in encoder.grouped]
+            profiler = Profiler(counted, self._max_bins)
+            found = rows.aggregate(replace(self._collector, features=profiler))
+            assert isinstance(found, DatasetStats)
+            stats = found
+        features = replace(stats.features, categories=stats.features.categories | encoder.grouped)
+        stats = replace(stats, features=features)
+        return View(rows, self._schema, stats, convert, encoder.derived, key)
+
+
+@dataclass(frozen=True)
+class View:
+    """The rows as a learner sees them, which `convert` makes of the stored ones."""
+
+    rows: Dataset
+    schema: Schema
+    stats: DatasetStats
+    convert: Step | None = None
+    derived: Derived = field(default_factory=Derived)
+    key: str = ""  # equal for views of all rows that have the same derived features
+    _bins: dict[tuple, Bins] = field(default_factory=dict)
+
+    def bins(self, settings: TreeSettings) -> Bins:
+        """Return the bins for these settings. Finding new ones may take further passes."""
+        limits = settings.max_bins, settings.min_instances_per_node, settings.category_smoothing
+        key, exact = (*limits, settings.exact), settings.exact
+        if key not in self._bins:
+            self._bins[key] = find_bins(self.rows, self.stats, self.schema, *limits, exact=exact)
+        return self._bins[key]
+
+    def learner(
+        self,
+        settings: TreeSettings,
+        objective: Objective,
+        metrics: Sequence[Metric] = (),
+        negligible: float = 0.0,
+    ) -> TreeLearner:
+        """Return a new learner. A derived feature may interact with whatever its source may."""
+        sources = {slot: one.source for slot, (one, _) in self.derived.features.items()}
+        groups = [
+            [*group, *(slot for slot, source in sources.items() if source in group)]
+            for group in settings.interaction_constraints
+        ]
+        settings = replace(settings, interaction_constraints=groups)
+        validation = Validation.of(list(metrics), self.stats, self.schema, objective.labels)
+        validation = validation and replace(validation, negligible=negligible)
+        bins = self.bins(settings)
+        return TreeLearner(
+            settings, self.stats, bins, objective, validation, self.derived, self.convert
+        )
+
+
+def _held_out(
+    folds: Folds, fold: int, labels: list | None, class_weights: Sequence[float], rows: Rows
+) -> Rows:
+    """Hold a fold out. Its rows get the class weights, so that they measure what is minimised."""
+    rows = folds.hold_out(fold, rows)
+    if (held := rows.validation) and len(class_weights):
+        factors = np.take(class_weights, encode_labels(held.labels, labels).astype(np.intp))
+        rows = replace(rows, validation=replace(held, weights=held.weights_or_ones * factors))
+    return rows
+
+
+def _in_turn(steps: Sequence[Step], rows: Rows) -> Rows:
+    for step in steps:
+        rows = step(rows)
+    return rows

@@ -6,9 +6,10 @@ the workers for histograms. Either way, `TreeLearner` receives an `Outcome` for 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +20,8 @@ from spark_hist_boost.collective.message import Message, as_json, from_json, wit
 from spark_hist_boost.collective.roles import Exchange, ParallelStrategy
 from spark_hist_boost.data.binning import Bins
 from spark_hist_boost.data.column_blocks import ColumnBinning
+from spark_hist_boost.data.derived import Derived
+from spark_hist_boost.data.rows import Rows
 from spark_hist_boost.data.stats import DatasetStats
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.losses.ranking import LambdaRank
@@ -61,14 +64,19 @@ class TreeLearner:
         bins: Bins,
         objective: Objective,
         validation: Validation | None = None,
+        derived: Derived | None = None,
+        convert: Callable[[Rows], Rows] | None = None,
     ) -> None:
+        """`convert` turns stored rows into those that `stats` and `bins` describe."""
+        self.phase = "training"  # the name under which it reports its progress
+        self._derived = derived or Derived()
         self._settings, self._bins, self._objective = settings, bins, objective
         self._row_checksum = stats.row_checksum
         self.problem = problem = Problem.of(settings, stats, bins, objective, validation)
         check_size(settings, problem.most_leaves, problem.outputs)
         self.strategy: ParallelStrategy = TreeStrategy(problem)
         binning = ColumnBinning(bins) if settings.by_column else bins
-        self.to_blocks = partial(binning.blocks, coder=objective.coder())
+        self.to_blocks = partial(_blocks, binning, convert, coder=objective.coder())
         self.shard_bytes = problem.shard_bytes()
         self.needs_shuffle = settings.needs_shuffle or isinstance(objective.loss, LambdaRank)
         self.objective_history: list[float] = []  # before any tree, then after each iteration
@@ -116,7 +124,7 @@ class TreeLearner:
             for outcome in outcomes:
                 done = self._record(outcome)
                 metrics = {name: values[-1] for name, values in self.metric_history.values.items()}
-                yield Progress("training", done, total, self.objective_history[-1], metrics)
+                yield Progress(self.phase, done, total, self.objective_history[-1], metrics)
                 if done == total or self.metric_history.patience(self._settings, done) <= 0:
                     return
         finally:
@@ -134,6 +142,7 @@ class TreeLearner:
             values = pa.array(nodes["value"].to_numpy() / max(kept, 1))
             nodes = nodes.set_column(nodes.column_names.index("value"), "value", values)
         new = Ensemble.of_table(nodes, self.problem.initial_scores, self._bins.vocabularies)
+        new = new.deriving(self._derived)
         return continued(self._objective.prior, new) if self._objective.prior else new
 
     def _start(self) -> Start:
@@ -169,6 +178,12 @@ class TreeLearner:
         if outcome.scores.size:  # The rows' scores replace all updates so far.
             self._history = History(outcome.scores, done)
         return done
+
+
+def _blocks(
+    binning: Bins | ColumnBinning, convert: Callable | None, rows: Rows, **options: Any
+) -> Iterator:
+    return binning.blocks(convert(rows) if convert else rows, **options)
 
 
 def iterations_a_round(problem: Problem, workers: int, done: int) -> int:

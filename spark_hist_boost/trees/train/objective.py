@@ -203,7 +203,7 @@ def _mean_score(loss: RegressionLoss, dataset: Dataset, stats: DatasetStats) -> 
     """Return the score that, added to the offsets, predicts the labels' mean."""
     observed, expected = stats.labels.weighted_sum, stats.labels.weight
     if stats.has_offsets:
-        observed, expected = _sums(dataset, partial(_mean_terms, loss))
+        observed, expected = weighted_sums(dataset, partial(_mean_terms, loss))
     if max(abs(observed), expected) >= _LARGEST_SUM or not expected:
         raise InputError(
             "The labels' sum overflows. Scale down the label, weight or offset column."
@@ -224,7 +224,7 @@ def _residual_quantile(level: float, dataset: Dataset, stats: DatasetStats) -> f
 
 def _minimise(loss: RegressionLoss, dataset: Dataset, score: float) -> float:
     """Improve a constant score by Newton steps, each of which takes one pass over the rows."""
-    gradient, curvature, total = _sums(dataset, partial(_loss_terms, loss, score))
+    gradient, curvature, total = weighted_sums(dataset, partial(_loss_terms, loss, score))
     for _ in range(_NEWTON_PASSES):
         if not gradient or not 0 < total < _LARGEST_SUM:
             break
@@ -233,7 +233,7 @@ def _minimise(loss: RegressionLoss, dataset: Dataset, score: float) -> float:
         if gradient * gradient / curvature <= _NEWTON_TOLERANCE * total:
             break
         step = float(-gradient / curvature)
-        new_gradient, hessian, new_total = _sums(dataset, partial(_loss_terms, loss, score + step))
+        new_gradient, hessian, new_total = weighted_sums(dataset, partial(_loss_terms, loss, score + step))
         if new_total >= total:
             curvature *= 4  # The step overshot, so try a quarter of it.
             continue
@@ -248,7 +248,7 @@ def _log_odds_beside_offsets(
     dataset: Dataset, labels: list[Label], factors: list[float], weights: list[Fraction]
 ) -> float:
     """Return log(observed odds / expected odds). It is best if offsets are calibrated or equal."""
-    negatives, positives = _sums(dataset, partial(_expected_classes, labels, factors))
+    negatives, positives = weighted_sums(dataset, partial(_expected_classes, labels, factors))
     if not (negatives and positives):
         return 0.0
     return log_of_fraction(weights[1] / weights[0] * negatives / positives)
@@ -274,7 +274,7 @@ def _offsets(rows: Rows) -> np.ndarray:
     return np.zeros(rows.row_count) if rows.offsets is None else rows.offsets
 
 
-def _sums(dataset: Dataset, terms: Callable) -> list[Fraction]:
+def weighted_sums(dataset: Dataset, terms: Callable) -> list[Fraction]:
     """Return the exact weighted sum, over all rows, of each array that `terms(rows)` gives."""
     return dataset.aggregate(_Sums(terms)) or []
 

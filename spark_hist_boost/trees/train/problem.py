@@ -152,6 +152,7 @@ class Problem:
             min_gain=float(settings.min_split_gain),
             l2=max(float(settings.reg_lambda), damping),
             l1=float(settings.reg_alpha),
+            max_thresholds=int(settings.max_thresholds),
             max_categories=int(settings.max_categories_per_split),
             min_category_rows=int(settings.min_instances_per_category),
             min_ranked_rows=float(settings.category_smoothing),

@@ -108,7 +108,7 @@ class ColumnSampler:
         self._per_tree = max(round(settings.feature_fraction * self._columns), 1)
         strategy = settings.feature_subset_strategy
         per_node = subset_size(strategy, self._per_tree)
-        self._by_node = per_node < self._per_tree
+        self._by_node = per_node < self._per_tree or settings.max_thresholds > 0
         counted = self._per_tree if self._by_node and self._per_tree <= _COUNTED_COLUMNS else 0
         grouped = np.array(sorted(set().union(*groups)), np.int64)
         members = np.array([np.isin(grouped, list(group)) for group in groups], np.bool_)

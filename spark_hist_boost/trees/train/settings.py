@@ -34,7 +34,10 @@ class TreeSettings:
     subsampling_rate: float = 1.0
     feature_fraction: float = 1.0
     feature_subset_strategy: str = "all"
+    max_thresholds: int = 0
     seed: int = 0
+    calendar_features: bool = True
+    target_encoding_threshold: int = 32
     max_categories_per_split: int = 32
     min_instances_per_category: int = 100
     category_smoothing: float = 10.0
