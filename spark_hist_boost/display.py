@@ -45,6 +45,11 @@ def showProgress(bar: bool | None = None) -> "_Display":
     return _Bar() if bar else _Lines()
 
 
+def _is_trial(progress: Progress) -> bool:
+    """An automatic fit may run dozens of short trials, which should not fill the screen."""
+    return progress.phase == "tuning" and progress.total > 0
+
+
 class _Display(logging.Handler):
     """A handler that stays attached to the package's logger until it is closed."""
 
@@ -82,6 +87,7 @@ class _Lines(_Display):
         if not self._first_done or done <= self._first_done:
             self._first_time, self._first_done = now, done
         is_milestone = done % max(1, total // _LINES_PER_FIT) == 0 or done in (1, total)
+        is_milestone &= not _is_trial(progress)
         if is_milestone or now - self._last_line > _LONGEST_SILENCE_SECONDS:
             self._last_line = now
             line = f"[{now - self._started:6.1f} s] {record.getMessage()}"
@@ -106,7 +112,8 @@ class _Bar(_Display):
             self._finish()
         if self._bar is None:
             counts = {"total": progress.total, "initial": progress.done}
-            self._bar = tqdm(desc=str(progress), file=sys.stdout, bar_format=_BAR, **counts)
+            style: Any = {"bar_format": _BAR, "leave": not _is_trial(progress)}
+            self._bar = tqdm(desc=str(progress), file=sys.stdout, **style, **counts)
         self._bar.set_description_str(str(progress), refresh=False)
         self._bar.update(progress.done - self._bar.n)
         if progress.done == progress.total:

@@ -11,7 +11,7 @@ logger = logging.getLogger("spark_hist_boost")
 class Progress:
     """How far a fit has got. Its INFO log record carries it as `record.progress`."""
 
-    phase: str  # "reading", "binning" or "training"
+    phase: str  # "reading", "tuning", "binning" or "training"
     done: int = 0  # iterations finished
     total: int = 0  # 0 in a phase that has no iterations
     objective: float | None = None  # mean training loss after `done` iterations

@@ -1,6 +1,6 @@
 """Fits without a JVM: the same passes and loop as on Spark, over in-process chunks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 
@@ -13,6 +13,7 @@ from spark_hist_boost.data.dataset import LocalDataset
 from spark_hist_boost.data.labels import ClassWeights, LabelMean
 from spark_hist_boost.data.rows import GROUP, LABEL, OFFSET, VALIDATION, WEIGHT, read_rows
 from spark_hist_boost.data.stats import Schema
+from spark_hist_boost.losses.metrics import CLASS_METRICS, loss_metric
 from spark_hist_boost.losses.regression import SquaredLoss
 from spark_hist_boost.trees.cuda.strategy import move_to_gpu
 from spark_hist_boost.trees.model.describe import trees_table
@@ -21,7 +22,7 @@ from spark_hist_boost.trees.train.fitting import TrainingSet
 from spark_hist_boost.trees.train.learner import TreeLearner
 from spark_hist_boost.trees.train.objective import Objective
 from spark_hist_boost.trees.train.settings import TreeSettings
-from spark_hist_boost.trees.train.validation import Validation
+from spark_hist_boost.trees.train.tuning import CHOSEN, Tuner
 
 
 def workers(count, hosts=1, *, can_link=True):
@@ -99,10 +100,17 @@ def prepare(
     prior=None,
     class_weights=(),
     on_gpu=False,
+    calendars=(),
+    choose=(),
+    transport=LocalTransport,
 ):
-    """Return the learner, its blocks and the row checksum. A classifier's `loss` is a function."""
+    """Return the learner, its blocks and the row checksum. A classifier's `loss` is a function.
+
+    `choose` names the settings that are to be tuned first, by trials over `transport`.
+    """
     schema = Schema(categorical=categorical)
-    data = TrainingSet(dataset, schema, ClassWeights if classify else LabelMean, settings.max_bins)
+    summary = ClassWeights if classify else LabelMean
+    data = TrainingSet(dataset, schema, summary, settings.max_bins, calendars)
     stats = data.stats
     if classify:
         labels = sorted(stats.labels.by_label)
@@ -110,9 +118,15 @@ def prepare(
         objective = objective if loss is None else objective.by_function(loss)
     else:
         objective = Objective.of_numbers(loss or SquaredLoss(), dataset, stats, prior)
-    # This is `data.learner`, written out because the fault simulation intercepts `TreeLearner`.
-    validation = Validation.of(list(metrics), stats, schema, objective.labels)
-    learner = TreeLearner(settings, stats, data.bins(settings), objective, validation)
+    if choose:
+
+        def train(_view, trial):
+            trial.train(lambda _: transport(dataset.flat_map(trial.to_blocks)))
+
+        metrics = metrics or [CLASS_METRICS["logloss"] if classify else loss_metric(objective.loss)]
+        choices = Tuner(data, settings, choose, objective, metrics[0], train).choose()
+        settings = replace(settings, **choices)
+    learner = data.learner(settings, objective, metrics)
     if on_gpu:
         move_to_gpu(learner, lambda: None)
     return learner, dataset.flat_map(learner.to_blocks), stats.row_checksum
@@ -150,6 +164,7 @@ def fit(
     sparse=False,
     transport=LocalTransport,
     checkpoints=None,
+    automatic=False,
     **settings,
 ):
     """Fit trees. `settings` may also have the further arguments of `chunked` and of `prepare`."""
@@ -158,7 +173,9 @@ def fit(
         return {name: settings.pop(name) for name in names if name in settings}
 
     dataset = chunked(x, y, weights, parts, sparse, **take("offsets", "groups", "held_out"))
-    options = take("loss", "metrics", "prior", "class_weights", "on_gpu")
+    options = take("loss", "metrics", "prior", "class_weights", "on_gpu", "calendars")
+    if automatic:
+        options |= {"choose": set(CHOSEN) - set(settings), "transport": transport}
     learner, blocks, _ = prepare(
         dataset, TreeSettings(**settings), classify, categorical, **options
     )

@@ -29,6 +29,8 @@ from spark_hist_boost.ml.evaluation import HistBoostEvaluator
 from spark_hist_boost.ml.logistic import FetchPushLogisticRegression
 from spark_hist_boost.ml.ranking import HistBoostRanker
 from spark_hist_boost.ml.regression import HistBoostRegressor
+from spark_hist_boost.ml.tree_estimator import TreeEstimator
+from spark_hist_boost.ml.tree_model import TreeModel
 from spark_hist_boost.spark.failures import blaming_input
 from spark_hist_boost.spark.storage import HadoopPath
 
@@ -155,6 +157,10 @@ def _param_values(stage: Any, names: Sequence[str] | None = None) -> dict[str, A
     return {n: stage.getOrDefault(n) for n in names if stage.hasParam(n) and stage.isDefined(n)}
 
 
+def _chosen(model: Any) -> dict[str, Any]:
+    return model.chosenParams if isinstance(model, TreeModel) else {}
+
+
 def _grid_points(estimator: Any, grid: dict[str, list]) -> list[dict]:
     builder = ParamGridBuilder()
     for name, values in grid.items():
@@ -188,9 +194,9 @@ def _fit(estimator: Any, data: PreparedData) -> tuple[Any, dict[str, Any] | None
 
 
 def _refit(spark: SparkSession, estimator: Any, tested: Any, data: PreparedData) -> Any:
-    """Fit on all rows, with the tested model's point of the grid and its best iteration."""
+    """Fit on all rows, with the tested model's choices, point of the grid and best iteration."""
     say("Training the model to save on all rows (--no-refit saves the tested one)")
-    params = _param_values(tested, list(data.options.grid))
+    params = _chosen(tested) | _param_values(tested, list(data.options.grid))
     if data.options.has_validation:
         params |= {"validationIndicatorCol": None, "earlyStoppingRounds": None}
         if tested.getEarlyStoppingRounds():
@@ -257,6 +263,7 @@ def _metrics_record(
         "format": data.format,
         "warnings": data.warnings,
         "params": _param_values(model),
+        **({"chosenParams": _chosen(model)} if _chosen(model) else {}),
         "training": {
             "seconds": seconds,
             "secondsByPhase": summary.secondsByPhase,
@@ -293,6 +300,9 @@ def _config_to_write(folder: HadoopPath, options: TrainOptions) -> list[str]:
 def _resolved_config(spark: SparkSession, options: TrainOptions, estimator: Any) -> str:
     """Return resolved.toml, with the params' defaults spelt out and with absolute paths."""
     params = {k: v for k, v in _param_values(estimator).items() if not k.endswith(_NOT_RESOLVED)}
+    # A default that is written out would no longer be chosen.
+    for name in estimator._open_params() if isinstance(estimator, TreeEstimator) else ():
+        del params[name]
     paths = {"output": options.output, "data": options.data, "test": options.test}
     if options.format == "table":
         paths = {"output": options.output}

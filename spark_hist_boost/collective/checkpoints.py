@@ -46,14 +46,18 @@ class Checkpoints:
         self._files = list(files)  # The next to be written comes first.
         self._identity = from_json(as_json(identity))
         self._interval, self._done = interval, 0
+        self.choices: dict[str, Any] = {}  # what the fit chose for itself, which is saved too
+
+    def saved_choices(self, of_version_1: dict[str, Any]) -> dict[str, Any] | None:
+        """Return the `choices` of the fit that would be resumed, or None if there is none."""
+        newest = self._newest()
+        return newest[0].get("choices", of_version_1) if newest else None
 
     @contextmanager
     def resuming(self, learner: Learner) -> Iterator[None]:
         """Resume the learner from the newest checkpoint, and remove the files if the fit ends."""
-        whole = [(found, file) for file in self._files if (found := _read(file))]
-        if whole:
-            (about, state), file = max(whole, key=lambda entry: entry[0][0]["done"])
-            self._check(about, file)
+        if newest := self._newest():
+            about, state, file = newest
             learner.resume(state)
             self._done = about["done"]
             self._files.sort(key=lambda other: other is file)
@@ -78,6 +82,7 @@ class Checkpoints:
     def save(self, done: int, state: Message) -> None:
         """Write the state after `done` iterations. A failure only logs a warning."""
         about = {"formatVersion": FORMAT_VERSION, "done": done, "identity": self._identity}
+        about["choices"] = self.choices
         parts = message.encode({"about": as_json(about)} | with_prefix("state", state))
         digest = hashlib.sha256()
         for part in parts:
@@ -88,6 +93,14 @@ class Checkpoints:
             self._files.reverse()
         except OSError as error:
             logger.warning("Going on without the checkpoint after %d iterations: %s", done, error)
+
+    def _newest(self) -> tuple[dict[str, Any], Message, File] | None:
+        whole = [(*found, file) for file in self._files if (found := _read(file))]
+        if not whole:
+            return None
+        about, state, file = max(whole, key=lambda entry: entry[0]["done"])
+        self._check(about, file)
+        return about, state, file
 
     def _check(self, about: dict[str, Any], file: File) -> None:
         if about["formatVersion"] > FORMAT_VERSION:

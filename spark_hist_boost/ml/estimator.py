@@ -151,7 +151,9 @@ class BaseEstimator(KeywordParams, ExecutionParams, Saveable, CheckpointParams):
         # A model holds no Python function, so that it can be saved.
         return model._set(**{param.name: CUSTOM for param in self._functions()})
 
-    def _checkpoints(self, frame: DataFrame, row_checksum: np.ndarray) -> Checkpoints | None:
+    def _checkpoints(
+        self, frame: DataFrame, row_checksum: np.ndarray, prefix: str = ""
+    ) -> Checkpoints | None:
         """Return the checkpoints of a fit to these rows, or None if the params ask for none."""
         folder, interval = self._value("checkpointDir"), self._value("checkpointInterval")
         if not folder or interval < 0:
@@ -159,7 +161,7 @@ class BaseEstimator(KeywordParams, ExecutionParams, Saveable, CheckpointParams):
         identity = self._identity() | {"the rows": row_checksum.tolist()}
         if self._in_grid:
             folder += f"/{checksum(identity, None)[:16]}"
-        files = [path_on(frame.sparkSession, f"{folder}/{name}") for name in FILE_NAMES]
+        files = [path_on(frame.sparkSession, f"{folder}/{prefix}{name}") for name in FILE_NAMES]
         return Checkpoints(files, interval, identity)
 
     def _identity(self) -> dict[str, Any]:

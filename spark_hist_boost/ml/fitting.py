@@ -9,14 +9,15 @@ import copy
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from pyspark.sql import DataFrame
 
 from spark_hist_boost.collective.loop import FailoverPolicy, Traffic
-from spark_hist_boost.data.dataset import SharedSummariser, Summariser, Summary
+from spark_hist_boost.data.dataset import Finish, SharedSummariser, Split, Summariser, Summary
 from spark_hist_boost.progress import Progress, report
 from spark_hist_boost.spark.placement import ExecutionConfig, Placement
 
@@ -29,6 +30,11 @@ def run_fit(trainer: "Trainer", rows: "TrainingRows") -> "TrainingSummary":
     with rows.lock:  # Fits that share the rows prepare in turn, and then train side by side.
         clock.enter("reading")
         cells = trainer.read(rows)
+        if cells is not None and trainer.needs_trials():
+            clock.enter("tuning")
+            rows.size_for(cells)
+            with rows.trials():
+                trainer.run_trials(rows)
         clock.enter(trainer.placing_phase)
         if cells is not None:
             rows.size_for(cells)
@@ -57,6 +63,13 @@ class Trainer(ABC):
         Return the work of one pass in cells (stored values times outputs), or None if there is
         nothing to learn.
         """
+
+    def needs_trials(self) -> bool:
+        """Return whether settings are still to be chosen, by `run_trials`."""
+        return False
+
+    def run_trials(self, rows: "TrainingRows") -> None:
+        raise NotImplementedError
 
     @abstractmethod
     def plan_blocks(self, rows: "TrainingRows") -> "BlockPlan":
@@ -97,6 +110,7 @@ class TrainingRows:
         self.lock = threading.Lock()  # Hold it to call anything but `close`.
         self._read, self._is_read = read, False
         self._results: dict[Hashable, Any] = {}
+        self._trial_policies: dict[Hashable, Any] | None = None
 
     def aggregate(self, summariser: Summariser[Summary]) -> Summary | None:
         """Summarise all rows. The first pass also reads and caches them, in the same Spark job."""
@@ -108,6 +122,20 @@ class TrainingRows:
 
     def in_shares(self, summariser: SharedSummariser) -> list:
         return self.placement.in_shares(summariser)
+
+    def regroup(self, split: Split, finish: Finish) -> None:
+        self.placement.regroup(split, finish)
+
+    @contextmanager
+    def trials(self) -> Iterator[None]:
+        """Within this, `place` keeps the rows. The blocks that it makes are released at the end."""
+        self.placement.begin_trials()
+        self._trial_policies = {}
+        try:
+            yield
+        finally:
+            self._trial_policies = None
+        self.placement.end_trials()
 
     def once(self, key: Hashable, compute: Callable[[], Result]) -> Result:
         """Return `compute()`, or the result that an earlier fit computed under the same key."""
@@ -121,17 +149,18 @@ class TrainingRows:
 
     def place(self, plan: BlockPlan) -> FailoverPolicy:
         """Put the blocks where the workers will be, and return the policy that opens transports."""
-        policy = self.once(
-            ("blocks", plan.key, plan.needs_shuffle, plan.workers_matter),
-            lambda: self.placement.failover(
+        key = "blocks", plan.key, plan.needs_shuffle, plan.workers_matter
+        policies = self._results if self._trial_policies is None else self._trial_policies
+        if key not in policies:
+            policies[key] = self.placement.failover(
                 plan.to_blocks,
                 plan.shard_bytes,
                 needs_shuffle=plan.needs_shuffle,
                 workers_matter=plan.workers_matter,
                 mappable=plan.mappable,
-            ),
-        )
-        return copy.copy(policy)  # A policy counts its failures, so each fit needs a fresh one.
+                is_trial=self._trial_policies is not None,
+            )
+        return copy.copy(policies[key])  # A policy counts its failures, so each fit needs its own.
 
     def close(self) -> None:
         self._results.clear()  # They refer back to this object, and may hold blocks.
@@ -156,7 +185,8 @@ class TrainingSummary:
     bytesMoved, bytesToDriver : int
         The bytes of all requests, answers and fetches, and the part that the driver received.
     secondsByPhase : dict of str to float
-        The time spent "reading", "binning" (trees only) and "training".
+        The time spent "reading", "tuning" (automatic mode only), "binning" (trees only) and
+        "training".
     totalIterations : int
         The number of iterations, or of passes over the rows.
     metricHistory : dict of str to list of float

@@ -39,6 +39,7 @@ _FOREIGN_NAMES = {
     "subsamplingRate": "subsample baggingfraction",
     "featureFraction": "colsamplebytree",
     "featureSubsetStrategy": "colsamplebynode featurefractionbynode",
+    "maxThresholds": "extratrees",
     "seed": "randomstate",
     "categoricalFeatures": "categoricalfeature categoricalslotindexes categoricalslotnames",
     "maxCategoriesPerSplit": "maxcatthreshold",
@@ -76,6 +77,11 @@ def declare_param(
     A `scoring` param is used by `transform`, so fitted models have a setter for it too.
     """
     return _DeclaredParam(default, converter, doc, scoring)
+
+
+def param_name(field: str) -> str:
+    """Return the name of the param that a field of some settings is named after."""
+    return re.sub("_(mb|.)", lambda match: match[1].upper(), field)
 
 
 class _DeclaredParam(Param):
@@ -131,8 +137,7 @@ class StageParams(Params):
 
     def _as_settings(self, kind: type[_Settings]) -> _Settings:
         """Fill a dataclass whose fields are named after params, as `max_memory_in_mb` is."""
-        names = (field.name for field in fields(cast(Any, kind)))
-        return kind(*(self._value(re.sub("_(mb|.)", lambda m: m[1].upper(), n)) for n in names))
+        return kind(*(self._value(param_name(field.name)) for field in fields(cast(Any, kind))))
 
     def _set(self, **values: Any) -> Self:
         """Set params. None clears one, since PySpark would save it and then fail to load it."""

@@ -1,8 +1,8 @@
 """The base of the tree estimators, and the trees' part of the fit pipeline.
 
-`_TreeTrainer` collects the dataset's stats, finds the bins and boosts. The classifier, regressor
-and ranker each supply the objective and the model. For a warm start, the functions at the end match
-the initial model's features to those of the new rows.
+`_TreeTrainer` collects the dataset's stats, runs the trials of automatic mode, finds the bins and
+boosts. The classifier, regressor and ranker each supply the objective and the model. For a warm
+start, the functions at the end match the initial model's features to those of the new rows.
 """
 
 from collections.abc import Callable
@@ -10,26 +10,34 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
 from spark_hist_boost.collective.loop import FailoverPolicy, Traffic
+from spark_hist_boost.data.arrays import offsets_of
 from spark_hist_boost.data.dataset import Dataset
+from spark_hist_boost.data.derived import DATE_PARTS, TIME_PARTS, Calendar
 from spark_hist_boost.data.labels import ClassWeights, LabelMean
 from spark_hist_boost.data.stats import DatasetStats
 from spark_hist_boost.errors import InputError
+from spark_hist_boost.losses.loss import PythonLoss
 from spark_hist_boost.losses.metrics import Metric
 from spark_hist_boost.ml.columns import TrainingInput
 from spark_hist_boost.ml.estimator import BaseEstimator, ModelTrainer
 from spark_hist_boost.ml.fitting import BlockPlan, TrainingRows, TrainingSummary
+from spark_hist_boost.ml.params import param_name
 from spark_hist_boost.ml.tree_params import TreeParams, constrained_settings
-from spark_hist_boost.serving.schema import NUMBERS, InputSchema, Kind, Match, in_words
+from spark_hist_boost.progress import logger
+from spark_hist_boost.serving.schema import NUMBERS, TIMES, InputSchema, Kind, Match, in_words
 from spark_hist_boost.spark.tasks import assigned_gpu
 from spark_hist_boost.trees.cuda.strategy import move_to_gpu
 from spark_hist_boost.trees.model.ensemble import LEAF, Ensemble, translated
-from spark_hist_boost.trees.train.fitting import TrainingSet
+from spark_hist_boost.trees.train.fitting import TrainingSet, View
+from spark_hist_boost.trees.train.learner import TreeLearner
 from spark_hist_boost.trees.train.objective import Objective
 from spark_hist_boost.trees.train.precompile import precompile, read_while_compiling
+from spark_hist_boost.trees.train.tuning import CHOSEN, Choices, Tuner, fixed_schedule
 
 
 class TreeEstimator(BaseEstimator, TreeParams):
@@ -91,6 +99,13 @@ class TreeEstimator(BaseEstimator, TreeParams):
     def _trainer(self, source: TrainingInput) -> ModelTrainer:
         return _TreeTrainer(self, source)
 
+    def _fit_rows(self, source: TrainingInput, rows: TrainingRows) -> Any:
+        model = super()._fit_rows(source, rows)
+        return model._setDefault(**model.chosenParams)
+
+    def _identity(self) -> dict[str, Any]:
+        return super()._identity() | {"the params left to choose": self._open_params()}
+
     def _set(self, **values: Any) -> Self:
         if "initialModel" in values:
             self.setInitialModel(values.pop("initialModel"))
@@ -116,13 +131,17 @@ class _TreeTrainer(ModelTrainer):
     def __init__(self, estimator: TreeEstimator, source: TrainingInput) -> None:
         self._estimator, self._source = estimator, source
         self._settings, self._metrics = estimator._tree_settings(), estimator._metrics()
+        self._choices: Choices | None = None
+        self._trials = 0
 
     def read(self, rows: TrainingRows) -> int:
         estimator, source, max_bins = self._estimator, self._source, self._settings.max_bins
         precompile()  # This is for the driver's host. The reading tasks do it for theirs.
         self._data = rows.once(
             ("training set", max_bins),
-            lambda: TrainingSet(rows, source.schema, estimator._label_summary, max_bins),
+            lambda: TrainingSet(
+                rows, source.schema, estimator._label_summary, max_bins, _calendars(source)
+            ),
         )
         stats, prior = self._data.stats, None
         self._settings = constrained_settings(estimator, source.schema, stats.width)
@@ -131,28 +150,68 @@ class _TreeTrainer(ModelTrainer):
                 raise InputError("boostingType='rf' cannot go on from an initial model.")
             prior = _initial_trees(estimator._initial_model, source, stats.width)
         self._objective = estimator._build_objective(source, rows, stats, prior)
+        self._checkpoints = estimator._checkpoints(source.frame, stats.row_checksum)
+        if self._checkpoints:  # The first release derived no features.
+            underived = {"calendar_features": False, "target_encoding_threshold": 0}
+            self._choices = self._checkpoints.saved_choices(of_version_1=underived)
         entries = stats.entries * stats.all_rows // stats.rows  # with the validation rows'
         return entries * len(self._objective.initial_scores)
 
+    def needs_trials(self) -> bool:
+        return self._choices is None and bool(self._estimator._open_params())
+
+    def run_trials(self, rows: TrainingRows) -> None:
+        estimator, settings = self._estimator, self._settings
+        # Only its user can say how to measure a loss that is written in Python.
+        if isinstance(self._objective.loss, PythonLoss) and not estimator._value("metricName"):
+            self._choices = fixed_schedule(settings)
+            return
+        fields = [name for name in CHOSEN if param_name(name) in estimator._open_params()]
+        train = partial(self._run_trial, rows)
+        tuner = Tuner(self._data, settings, fields, self._objective, self._metrics[0], train)
+        self._choices = tuner.choose()
+        logger.info("chose %s", ", ".join(f"{k}={v}" for k, v in self._chosen_params().items()))
+
     def plan_blocks(self, rows: TrainingRows) -> BlockPlan:
-        settings = self._settings
-        learner = self._learner = self._data.learner(settings, self._objective, self._metrics)
-        if self._estimator._value("device") == "cuda":
+        settings = replace(self._settings, **self._choices or {})
+        view = self._data.view(settings, self._objective)
+        self._learner = view.learner(settings, self._objective, self._metrics)
+        return self._plan(rows, view, self._learner)
+
+    def train(self, failover: FailoverPolicy) -> Traffic:
+        if self._checkpoints:
+            self._checkpoints.choices = self._choices or {}
+        return self._learner.train(failover, self._checkpoints)
+
+    def _run_trial(self, rows: TrainingRows, view: View, learner: TreeLearner) -> None:
+        """Trials on the driver's small data are soon done again, and so need no checkpoints."""
+        self._trials, checkpoints = self._trials + 1, None
+        if rows.placement.is_large:
+            row_checksum, prefix = self._data.stats.row_checksum, f"trial-{self._trials}-"
+            checkpoints = self._estimator._checkpoints(self._source.frame, row_checksum, prefix)
+        plan = self._plan(rows, view, learner, may_use_gpu=rows.placement.is_large)
+        learner.train(rows.place(plan), checkpoints)
+
+    def _plan(
+        self, rows: TrainingRows, view: View, learner: TreeLearner, *, may_use_gpu: bool = True
+    ) -> BlockPlan:
+        settings = learner.problem.settings
+        if may_use_gpu and self._estimator._value("device") == "cuda":
             under_jobs = rows.placement.starts_with_jobs(learner.shard_bytes)
             move_to_gpu(learner, assigned_gpu, under_jobs=under_jobs)
+        # Other settings often give the same bins, and so the same blocks.
+        digest = view.bins(settings).digest() if rows.shared else None
         return BlockPlan(
             learner.to_blocks,
             learner.shard_bytes,
             needs_shuffle=learner.needs_shuffle or rows.shared,  # A later fit may need it.
             workers_matter=settings.votes,
-            # Other settings often give the same bins, and so the same blocks.
-            key=(self._data.bins(settings).digest(), settings.by_column) if rows.shared else None,
+            key=(view, digest, settings.by_column),
             mappable=not settings.by_column,
         )
 
-    def train(self, failover: FailoverPolicy) -> Traffic:
-        frame, row_checksum = self._source.frame, self._data.stats.row_checksum
-        return self._learner.train(failover, self._estimator._checkpoints(frame, row_checksum))
+    def _chosen_params(self) -> dict[str, Any]:
+        return {param_name(name): value for name, value in (self._choices or {}).items()}
 
     def summary_fields(self) -> dict[str, Any]:
         losses, metrics = self._learner.objective_history, self._learner.metric_history
@@ -166,9 +225,29 @@ class _TreeTrainer(ModelTrainer):
 
     def model(self, summary: TrainingSummary) -> Any:
         source, stats = self._source, self._data.stats
+        ensemble = self._learner.ensemble()
         schema = _model_schema(self._estimator._initial_model, source, stats)
+        schema = schema.profiled(stats, ensemble.known_categories)
         make_model = self._estimator._model_factory(source, stats)
-        return make_model(self._learner.ensemble(), schema, summary)
+        model = make_model(ensemble, schema, summary)
+        if self._estimator._open_params():
+            model._chosen = self._chosen_params() | {"maxIter": self._learner.kept_iterations}
+        return model
+
+
+def _calendars(source: TrainingInput) -> list[Calendar]:
+    """Return the parts of each date and time, unless the user has made it categorical."""
+    columns = source.inputs.columns
+    slots = offsets_of(np.array([column.width or 1 for column in columns])).tolist()
+    return [
+        Calendar(
+            slot,
+            DATE_PARTS if column.kind is Kind.DATE else TIME_PARTS,
+            source.time_zone if column.kind is Kind.TIMESTAMP else None,
+        )
+        for slot, column in zip(slots, columns, strict=False)
+        if column.kind in TIMES and slot not in source.schema.categorical
+    ]
 
 
 def _model_schema(initial: Any, source: TrainingInput, stats: DatasetStats) -> InputSchema:

@@ -31,6 +31,7 @@ from spark_hist_boost.ml.params import (
     ExecutionParams,
     StageParams,
     declare_param,
+    param_name,
 )
 from spark_hist_boost.ml.validators import CUSTOM
 from spark_hist_boost.spark.functions import Shipped
@@ -41,6 +42,7 @@ from spark_hist_boost.trees.train.settings import (
     USUAL_MIN_HESSIAN,
     TreeSettings,
 )
+from spark_hist_boost.trees.train.tuning import CHOSEN
 
 _DEFAULT = TreeSettings()
 NDCG = "ndcg@K"  # in a list of metric names, this stands for every K
@@ -55,13 +57,14 @@ class TreeParams(ColumnParams, ExecutionParams, CheckpointParams):
         _DEFAULT.max_iter,
         validators.whole(0),
         "Number of boosting iterations. Each adds a tree, or one for each class if there are more "
-        "than two. Raise it while the validation metric still improves.",
+        "than two. While neither this nor stepSize is set, the fit chooses both, and other unset "
+        "params too. Set it for exactly that many trees, with the defaults listed here.",
     )
     stepSize = declare_param(
         _DEFAULT.step_size,
         validators.positive,
         "Learning rate, which scales every tree. Lower it and raise maxIter for a more accurate "
-        "model that takes longer to train.",
+        "model that takes longer to train. Setting it turns automatic mode off, as maxIter does.",
     )
     boostingType = declare_param(
         _DEFAULT.boosting_type,
@@ -134,6 +137,13 @@ class TreeParams(ColumnParams, ExecutionParams, CheckpointParams):
         "How many of its tree's features each node samples: 'all' (or 'auto'), 'sqrt', 'log2', "
         "'onethird', a fraction or a count. Lower it if a few features dominate every tree.",
     )
+    maxThresholds = declare_param(
+        _DEFAULT.max_thresholds,
+        validators.whole(0),
+        "How many thresholds of a feature each node tries, evenly spaced from a random start, or 0 "
+        "for all. Lower it for a smoother model on small data. Sparse features and exact splits "
+        "always try all.",
+    )
     topRate = declare_param(
         _DEFAULT.top_rate,
         validators.between(0, 1),
@@ -159,6 +169,13 @@ class TreeParams(ColumnParams, ExecutionParams, CheckpointParams):
         "Indices or names of numeric features to treat as categories. Set it for codes that have "
         "no order. Strings and features with nominal metadata are categorical anyway.",
     )
+    targetEncodingThreshold = declare_param(
+        _DEFAULT.target_encoding_threshold,
+        validators.whole(0),
+        "A categorical feature with more categories than this is split by its target statistics, "
+        "which a row's own label never enters. 0 turns that off. Raise it if such a feature "
+        "matters only together with others.",
+    )
     maxCategoriesPerSplit = declare_param(
         _DEFAULT.max_categories_per_split,
         validators.whole(1),
@@ -181,6 +198,13 @@ class TreeParams(ColumnParams, ExecutionParams, CheckpointParams):
         validators.at_least_zero,
         "L2 penalty added to regLambda for a split that groups categories. Raise it if categories "
         "overfit.",
+    )
+
+    calendarFeatures = declare_param(
+        _DEFAULT.calendar_features,
+        validators.boolean,
+        "Whether trees may also split on a date's or a time's hour, weekday, day of the month and "
+        "day of the year. Turn it off if only the order of the times should count.",
     )
 
     # Constraints and validation
@@ -275,6 +299,12 @@ class TreeParams(ColumnParams, ExecutionParams, CheckpointParams):
         "Output column of each feature's SHAP value, and then the bias. Set it to explain scores.",
         scoring=True,
     )
+
+    def _open_params(self) -> list[str]:
+        """Return the params that a fit would choose. There are none outside automatic mode."""
+        if self.isSet("maxIter") or self.isSet("stepSize"):
+            return []
+        return [name for name in map(param_name, CHOSEN) if not self.isSet(name)]
 
     def _tree_settings(self) -> TreeSettings:
         """Return the validated settings, without the constraints, which need the schema."""

@@ -22,9 +22,11 @@ import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 
 from spark_hist_boost.data.dataset import (
+    Finish,
     LocalDataset,
     Merger,
     SharedSummariser,
+    Split,
     Summariser,
     Summary,
     merged,
@@ -108,6 +110,20 @@ class SparkDataset:
 
         return self._map(split)._shuffle(partitions)
 
+    def regrouped(self, split: Split, finish: Finish) -> "SparkDataset":
+        """Return what `StoredDataset.regroup` leaves, in as many partitions as there are now."""
+        keys = _partition_keys(self.runner.spark, self.partitions)
+
+        def send(batches: Batches) -> Batches:
+            for chunk in chunks_in(batches):
+                for piece, key in zip(split(chunk, len(keys)), keys, strict=True):
+                    yield _row(pack(piece), key=key)
+
+        def receive(batches: Batches) -> Batches:
+            return (_row(pack(new), rows=new.row_count) for new in finish(chunks_in(batches)))
+
+        return self._map(send)._shuffle(self.partitions)._map(receive)
+
     def persist(self) -> "SparkDataset":
         """Have Spark cache the dataset until its runner is closed, if the session has a cache."""
         self.runner.persist(self.frame)
@@ -152,6 +168,7 @@ class CachedRows(Generic[Summary]):
         self, runner: JobRunner, source: DataFrame, read: Convert, summariser: Summariser[Summary]
     ) -> None:
         self._runner, self._convert = runner, read
+        self._arrange: Callable[[SparkDataset], SparkDataset] = lambda rows: rows
         self._source = runner.run(
             lambda: in_bounded_batches(runner.in_few_partitions(source)),
             is_loss,
@@ -179,6 +196,13 @@ class CachedRows(Generic[Summary]):
     def run_pass(self, action: Callable[[SparkDataset], Result]) -> Result:
         """Call `action` on the rows, and again after a fault. `dataset` may be replaced then."""
         return self._runner.run(lambda: action(self.dataset), self._recover)
+
+    def regroup(self, split: Split, finish: Finish) -> None:
+        """Regroup the rows, now and whenever they are read again. `sizes` keeps only its sum."""
+        self._arrange = lambda rows: rows.regrouped(split, finish).persist()
+        as_read, self.dataset = self.dataset, self._arrange(self.dataset)
+        self.run_pass(SparkDataset.materialize)
+        as_read.unpersist()
 
     def collect(self) -> LocalDataset:
         """Bring the rows to the driver. A task loads the spilled ones first."""
@@ -212,7 +236,7 @@ class CachedRows(Generic[Summary]):
         else:
             return is_loss(error)
         self.dataset.unpersist()
-        self.dataset = self._read(self._spill, self.dataset.partitions)
+        self.dataset = self._arrange(self._read(self._spill, self.dataset.partitions))
         return True
 
     def _remove_spill_files(self) -> None:

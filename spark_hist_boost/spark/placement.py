@@ -14,7 +14,14 @@ from pyspark.sql import DataFrame
 from spark_hist_boost import quota
 from spark_hist_boost.collective.local import LocalTransport
 from spark_hist_boost.collective.loop import FailoverPolicy
-from spark_hist_boost.data.dataset import LocalDataset, SharedSummariser, Summariser, Summary
+from spark_hist_boost.data.dataset import (
+    Finish,
+    LocalDataset,
+    SharedSummariser,
+    Split,
+    Summariser,
+    Summary,
+)
 from spark_hist_boost.progress import logger
 from spark_hist_boost.spark.dataset import CachedRows, Convert, SparkDataset
 from spark_hist_boost.spark.failover import SparkFailover
@@ -76,7 +83,9 @@ class Placement:
     def __init__(self, source: DataFrame, config: ExecutionConfig, *, reused: bool = False) -> None:
         self._runner = runner_for(source.sparkSession, config.aggregation_depth)
         self._source, self._config, self._reused = source, config, reused
-        self._collected: LocalDataset | None = None  # the rows, if the fit runs on the driver
+        self._collected: LocalDataset | None = None  # the rows, if they are on the driver
+        self._on_driver = False
+        self._trial_blocks: list[SparkDataset] = []
 
     def close(self) -> None:
         """Release all that was cached or broadcast."""
@@ -102,13 +111,34 @@ class Placement:
 
     def size_for(self, cells: int) -> None:
         """Note the work of one pass (stored values times outputs), and collect a small data set."""
-        self._cells = cells
-        if self._config.suits_driver(cells):
+        self._cells, self._on_driver = cells, self._config.suits_driver(cells)
+        if self._on_driver:
             self._collected = self._rows.collect()
+
+    @property
+    def is_large(self) -> bool:
+        """Whether the rows are more than `auto` would bring to the driver."""
+        return self._cells > _DRIVER_CELLS
+
+    def begin_trials(self) -> None:
+        """Collect a small data set, wherever the fit is to run. Its trials give the same there."""
+        if self._collected is None and not self.is_large:
+            self._collected = self._rows.collect()
+
+    def end_trials(self) -> None:
+        while self._trial_blocks:
+            self._trial_blocks.pop().unpersist()
+
+    def regroup(self, split: Split, finish: Finish) -> None:
+        """Regroup the rows, in each place that a pass or a worker may read them from."""
+        if self._collected is not None:
+            self._collected.regroup(split, finish)
+        if not self._on_driver:
+            self._rows.regroup(split, finish)
 
     def starts_with_jobs(self, shard_bytes: int) -> bool:
         """Return whether `failover`, given the same bytes, will choose `jobs` first."""
-        return self._collected is None and self._plan(shard_bytes, mappable=False)[0] == "jobs"
+        return not self._on_driver and self._plan(shard_bytes, mappable=False)[0] == "jobs"
 
     def failover(
         self,
@@ -118,17 +148,19 @@ class Placement:
         needs_shuffle: bool,
         workers_matter: bool,
         mappable: bool,
+        is_trial: bool = False,
     ) -> FailoverPolicy:
         """Turn the rows into blocks, and return the policy that opens transports on them.
 
         `shard_bytes` is the memory that all shards need together. Without `needs_shuffle`, each
         partition may become a shard where it lies. `workers_matter` says that another number of
         workers changes the model by more than rounding. A `mappable` shard may outgrow its memory.
+        A trial leaves the rows in place, and its blocks last until `end_trials`.
         """
-        if self._collected is None:
-            return self._spark_failover(to_blocks, shard_bytes, needs_shuffle, mappable)
+        if self._collected is None or not (self._on_driver or is_trial):
+            return self._spark_failover(to_blocks, shard_bytes, needs_shuffle, mappable, is_trial)
         blocks = self._collected.flat_map(to_blocks)
-        if not self._reused:
+        if not (self._reused or is_trial):
             self._collected = None
         threads = self._config.driver_threads(workers_matter)
         return lambda _loss: LocalTransport(blocks, threads)
@@ -138,7 +170,7 @@ class Placement:
         return self._config.on_spark(self._runner, rows, self._cells, nbytes, mappable)
 
     def _spark_failover(
-        self, to_blocks: Convert, nbytes: int, shuffle: bool, mappable: bool
+        self, to_blocks: Convert, nbytes: int, shuffle: bool, mappable: bool, is_trial: bool
     ) -> FailoverPolicy:
         transport, shards, wanted = self._plan(nbytes, mappable)
         if transport == "jobs" != self._config.execution:
@@ -158,7 +190,9 @@ class Placement:
             else:
                 blocks = rows.hash_partition(to_blocks, shards)
             blocks.materialize()
-            if not self._reused:
+            if is_trial:
+                self._trial_blocks.append(blocks)
+            elif not self._reused:
                 rows.unpersist()
             return blocks
 

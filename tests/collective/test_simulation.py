@@ -111,7 +111,10 @@ def test_every_schedule_ends_with_the_same_model(name, tmp_path, monkeypatch):
     usual = {"max_iter": 3, "max_leaves": 5, "subsampling_rate": 0.8, "max_bins": 16}
     settings = TreeSettings(**usual | LEARNERS[name], min_instances_per_node=3)
     dataset, made = chunked(*wide_sample(200, 12, classes=2), parts=2), []
-    monkeypatch.setattr("tests.local.TreeLearner", lambda *a: made.extend(a) or TreeLearner(*a))
+    monkeypatch.setattr(
+        "spark_hist_boost.trees.train.fitting.TreeLearner",
+        lambda *a: made.extend(a) or TreeLearner(*a),
+    )
     learner, blocks, row_checksum = prepare(dataset, settings, classify=True, categorical=[4])
     expected = Fit(
         learner, train(learner, learner.strategy, lambda _: LocalTransport(blocks), row_checksum)

@@ -17,16 +17,21 @@ import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from spark_hist_boost.data.arrays import run_bounds
-from spark_hist_boost.data.blocks import RowCoder
 from spark_hist_boost.data.dataset import Dataset
-from spark_hist_boost.data.derived import Calendar, Derived, TargetEncoding, category_rows
+from spark_hist_boost.data.derived import (
+    Calendar,
+    Derivation,
+    Derived,
+    TargetEncoding,
+    category_rows,
+)
 from spark_hist_boost.data.features import commonest_first
 from spark_hist_boost.data.folds import Folds
 from spark_hist_boost.data.rows import Rows
@@ -68,14 +73,17 @@ class Encoder:
     ) -> "Encoder":
         """Find the statistics of the slots in `counts`, if there are any, in two passes."""
         learned = list(_learn(dataset, counts, objective, folds)) if folds else []
-        derivations = [*calendars, *(encoding for encoding, _ in learned)]
+        derivations: list[Derivation] = [*calendars, *(encoding for encoding, _ in learned)]
         grouped = {slot: _common_categories(table) for slot, table in counts.items()}
         return cls(Derived(width, derivations), grouped, folds, [values for _, values in learned])
 
     def digest(self) -> str:
         """Return a hash that is equal for encoders that give the same rows, and "" for none."""
         derivations = [(one.source, one.parts) for one in self.derived.derivations]
-        parts = [repr((derivations, list(self.grouped))).encode(), *(a.tobytes() for a in self.out_of_fold)]
+        parts = [
+            repr((derivations, list(self.grouped))).encode(),
+            *(a.tobytes() for a in self.out_of_fold),
+        ]
         return hashlib.sha256(b"".join(parts)).hexdigest() if derivations or self.grouped else ""
 
     def __call__(self, rows: Rows) -> Rows:
@@ -96,23 +104,24 @@ def _learn(
     dataset: Dataset, counts: dict[int, pa.Table], objective: Objective, folds: Folds
 ) -> Iterator[tuple[TargetEncoding, np.ndarray]]:
     outputs = len(objective.initial_scores)
-    gradients = _Gradients(replace(objective, loss=_encoded_loss(objective.loss)))
-    magnitudes = weighted_sums(dataset, gradients.magnitudes)
+    objective = replace(objective, loss=_encoded_loss(objective.loss))
+    magnitudes = weighted_sums(dataset, partial(_magnitudes, objective))
     bits = np.array(list(map(scale_bits, magnitudes)))
     most = _MOST_SUMS // (folds.count * outputs)
     vocabularies = {slot: _vocabulary(table, most) for slot, table in counts.items()}
-    found = dataset.aggregate(_CategorySums(gradients, bits, vocabularies, folds)) or []
+    found = dataset.aggregate(_CategorySums(objective, bits, vocabularies, folds)) or []
     for (slot, vocabulary), (cells, sums) in zip(vocabularies.items(), found, strict=True):
-        table = np.zeros((folds.count * (len(vocabulary) + 1), 2, outputs))
-        table[cells] = sums
-        table = table.reshape(folds.count, -1, 2, outputs)
+        table = np.zeros((folds.count, len(vocabulary) + 1, 2, outputs))
+        table.reshape(-1, 2, outputs)[cells] = sums
         fits = [_Spread.of(-table[:, :, 0, k], table[:, :, 1, k]) for k in range(outputs)]
         ranked = sorted(range(outputs), key=lambda output: -fits[output].evidence)[:_MOST_OUTPUTS]
         if kept := sorted(output for output in ranked if fits[output].evidence > _SIGNIFICANT):
             shrinkage = np.array([fits[output].shrinkage for output in kept])
             table, unit = table[..., kept], math.ldexp(1.0, int(bits[1] - bits[0]))
-            total = sum(table)
-            values, out_of_fold = (_steps(part, shrinkage) * unit for part in (total, total - table))
+            total = table.sum(axis=0)
+            values, out_of_fold = (
+                _steps(part, shrinkage) * unit for part in (total, total - table)
+            )
             yield TargetEncoding(slot, vocabulary, values), out_of_fold
 
 
@@ -152,51 +161,28 @@ class _Spread(NamedTuple):
         """Estimate it from integer sums (folds, categories). `fsum` is the same on any machine."""
         filled = np.count_nonzero(hessians > 0, axis=0)
         gradients, hessians = gradients[:, filled > 1], hessians[:, filled > 1]
-        total = sum(hessians)
+        total = hessians.sum(axis=0)
         if not total.size:
             return cls(0.0, 1.0)
         # The start need not suit all rows on average, and only the differences count here.
-        gradients = gradients - hessians * (math.fsum(sum(gradients)) / math.fsum(total))
+        gradients = gradients - hessians * (math.fsum(gradients.sum(axis=0)) / math.fsum(total))
         squares = gradients * gradients
-        within, summed = sum(squares), sum(gradients)
+        within, summed = squares.sum(axis=0), gradients.sum(axis=0)
         # Products of two folds' sums have the mean 0 if the categories do not differ.
         agreement = math.fsum((summed * summed - within) / total)
-        variance = 2 * math.fsum((within * within - sum(squares * squares)) / (total * total))
+        variance = 2 * math.fsum(
+            (within * within - (squares * squares).sum(axis=0)) / (total * total)
+        )
         if agreement <= 0 or variance <= 0:
             return cls(0.0, 1.0)
-        between = agreement / math.fsum(total - sum(hessians * hessians) / total)
-        residuals = sum(squares / np.maximum(hessians, 1)) - summed * summed / total
+        between = agreement / math.fsum(total - (hessians * hessians).sum(axis=0) / total)
+        residuals = (squares / np.maximum(hessians, 1)).sum(axis=0) - summed * summed / total
         noise = math.fsum(residuals) / int((filled[filled > 1] - 1).sum())
         return cls(agreement / math.sqrt(variance), max(noise / between, 1.0))
 
 
-@dataclass(frozen=True)
-class _Gradients:
-    """The rows' gradients and hessians before the first tree."""
-
-    objective: Objective
-
-    def of(self, rows: Rows) -> np.ndarray:
-        """Return float64 (2, outputs, rows), with the class weights but not the rows' own."""
-        objective = self.objective
-        scores = np.zeros((len(objective.initial_scores), rows.row_count))
-        if not rows.row_count:
-            return np.array([scores, scores])
-        _, by_row = next(self._coder.parts(rows))
-        scores += np.array(objective.initial_scores)[:, None]
-        if len(by_row["starts"]):
-            scores += by_row["starts"].T
-        pairs = np.array(objective.loss.derivatives(scores, by_row["labels"])[:2])
-        if len(objective.class_weights):
-            pairs *= np.take(objective.class_weights, by_row["labels"].astype(np.intp))
-        return pairs
-
-    def magnitudes(self, rows: Rows) -> list[np.ndarray]:
-        return [np.abs(values).max(axis=0) for values in self.of(rows)]
-
-    @cached_property
-    def _coder(self) -> RowCoder:
-        return self.objective.coder()
+def _magnitudes(objective: Objective, rows: Rows) -> list[np.ndarray]:
+    return [np.abs(values).max(axis=0) for values in objective.derivatives_at_start(rows)[:2]]
 
 
 Cells = tuple[np.ndarray, np.ndarray]  # ascending (fold, category) cells, and their (2, outputs)
@@ -206,14 +192,14 @@ Cells = tuple[np.ndarray, np.ndarray]  # ascending (fold, category) cells, and t
 class _CategorySums:
     """Sums the gradient pairs of each feature by fold and category, for those that occur."""
 
-    gradients: _Gradients
+    objective: Objective
     bits: np.ndarray  # the scales of the gradients and of the hessians
     vocabularies: dict[int, pa.Array]
     folds: Folds
 
     def summarise(self, rows: Rows) -> list[Cells]:
         with np.errstate(all="ignore"):  # The booster reports any overflow.
-            pairs = self.gradients.of(rows) * rows.weights_or_ones
+            pairs = np.array(self.objective.derivatives_at_start(rows)[:2]) * rows.weights_or_ones
             scaled = np.rint(np.ldexp(pairs, self.bits[:, None, None]))
             by_row = scaled.astype(np.int64).transpose(2, 0, 1)
         folds = self.folds.assign(rows)

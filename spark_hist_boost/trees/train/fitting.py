@@ -12,6 +12,7 @@ that each pass applies anew.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from functools import cached_property, partial
 
 import numpy as np
@@ -30,7 +31,7 @@ from spark_hist_boost.losses.ranking import LambdaRank
 from spark_hist_boost.trees.train import encoding
 from spark_hist_boost.trees.train.encoding import Encoder
 from spark_hist_boost.trees.train.learner import TreeLearner
-from spark_hist_boost.trees.train.objective import Objective
+from spark_hist_boost.trees.train.objective import Objective, weighted_sums
 from spark_hist_boost.trees.train.settings import TreeSettings
 from spark_hist_boost.trees.train.validation import Validation
 
@@ -79,6 +80,10 @@ class TrainingSet:
                 counts[slot] = table
         return counts
 
+    def sums(self, terms: Callable[[Rows], Sequence[np.ndarray]]) -> list[Fraction]:
+        """Return the exact weighted sum of each of the `terms` of the training rows."""
+        return weighted_sums(self._rows, terms)
+
     def folds(self, count: int, purpose: str, seed: int, objective: Objective) -> Folds:
         """Return a division of the training rows. The first may take a pass, and a shuffle."""
         by_query = isinstance(objective.loss, LambdaRank)
@@ -88,7 +93,7 @@ class TrainingSet:
         """Return the rows with their derived features. Learning those takes further passes."""
         encoder = self._encoder(self._rows, settings, objective)
         if (key := encoder.digest()) not in self._views:
-            self._views[key] = self._converted([], encoder, key)
+            self._views[key] = self._converted([], encoder)
         return self._views[key]
 
     def holding_out(
@@ -97,7 +102,7 @@ class TrainingSet:
         """Return a `view` that validates on one fold, and learns nothing from it."""
         hold_out = partial(_held_out, folds, fold, objective.labels, objective.class_weights)
         encoder = self._encoder(MappedDataset(self._rows, hold_out), settings, objective)
-        return self._converted([hold_out], encoder, "")
+        return self._converted([hold_out], encoder)
 
     @cached_property
     def _are_numbered(self) -> bool:
@@ -116,7 +121,7 @@ class TrainingSet:
         calendars = calendars if settings.calendar_features else []
         return Encoder.learn(rows, self.stats.width, calendars, counts, objective, folds)
 
-    def _converted(self, steps: list[Step], encoder: Encoder, key: str) -> "View":
+    def _converted(self, steps: list[Step], encoder: Encoder) -> "View":
         """Return the view after these steps and the encoder, with stats of its own."""
         convert = partial(_in_turn, [*steps, encoder] if encoder.derived else steps)
         rows, stats = MappedDataset(self._rows, convert), self.stats
@@ -128,10 +133,10 @@ class TrainingSet:
             stats = found
         features = replace(stats.features, categories=stats.features.categories | encoder.grouped)
         stats = replace(stats, features=features)
-        return View(rows, self._schema, stats, convert, encoder.derived, key)
+        return View(rows, self._schema, stats, convert, encoder.derived)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class View:
     """The rows as a learner sees them, which `convert` makes of the stored ones."""
 
@@ -140,7 +145,6 @@ class View:
     stats: DatasetStats
     convert: Step | None = None
     derived: Derived = field(default_factory=Derived)
-    key: str = ""  # equal for views of all rows that have the same derived features
     _bins: dict[tuple, Bins] = field(default_factory=dict)
 
     def bins(self, settings: TreeSettings) -> Bins:

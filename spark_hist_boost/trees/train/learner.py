@@ -76,7 +76,7 @@ class TreeLearner:
         check_size(settings, problem.most_leaves, problem.outputs)
         self.strategy: ParallelStrategy = TreeStrategy(problem)
         binning = ColumnBinning(bins) if settings.by_column else bins
-        self.to_blocks = partial(_blocks, binning, convert, coder=objective.coder())
+        self.to_blocks = partial(_blocks, binning, convert, coder=objective.coder)
         self.shard_bytes = problem.shard_bytes()
         self.needs_shuffle = settings.needs_shuffle or isinstance(objective.loss, LambdaRank)
         self.objective_history: list[float] = []  # before any tree, then after each iteration
@@ -130,12 +130,16 @@ class TreeLearner:
         finally:
             self._booster = None
 
+    @property
+    def kept_iterations(self) -> int:
+        """The iterations of this fit that the model has. Early stopping ends it at the best."""
+        best = self.metric_history.best_iteration
+        stops_early = self._settings.early_stopping_rounds > 0
+        return best if stops_early and best is not None else self._history.iterations
+
     def ensemble(self) -> Ensemble:
-        """Return the model's trees. With early stopping, they end at the best iteration."""
-        kept, best = self._history.iterations, self.metric_history.best_iteration
-        if self._settings.early_stopping_rounds > 0 and best is not None:
-            kept = best
-        nodes = self._nodes.table()
+        """Return the model's trees."""
+        nodes, kept = self._nodes.table(), self.kept_iterations
         end = (self.problem.earlier_iterations + kept) * self.problem.outputs
         nodes = nodes[: nodes["tree"].to_numpy().searchsorted(end)]
         if self._settings.is_forest:  # A forest predicts the mean of its trees, not their sum.

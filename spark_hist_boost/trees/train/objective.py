@@ -15,7 +15,7 @@ All of this depends only on exact sums, so the trees are the same on any cluster
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -38,7 +38,7 @@ from spark_hist_boost.losses.classification import LogisticLoss, SoftmaxLoss
 from spark_hist_boost.losses.elementary import log_of, log_of_fraction
 from spark_hist_boost.losses.exact import weighted_sum
 from spark_hist_boost.losses.fixed_point import whole_weights
-from spark_hist_boost.losses.loss import Function, Loss, PythonLoss
+from spark_hist_boost.losses.loss import Derivatives, Function, Loss, PythonLoss
 from spark_hist_boost.losses.regression import LogLinkLoss, RegressionLoss, RobustLoss
 from spark_hist_boost.trees.model.ensemble import Ensemble
 from spark_hist_boost.trees.model.predictor import Predictor
@@ -111,8 +111,22 @@ class Objective:
         """Return the same objective, with a user's function for its gradients and hessians."""
         return replace(self, loss=PythonLoss(function, self.loss))
 
+    def derivatives_at_start(self, rows: Rows) -> Derivatives:
+        """Return those of some training rows before any tree, with only the classes' weights."""
+        scores = np.repeat(np.array(self.initial_scores)[:, None], rows.row_count, axis=1)
+        if not rows.row_count:
+            return Derivatives.like(scores)
+        _, by_row = next(self.coder.parts(rows))
+        if len(by_row["starts"]):
+            scores += by_row["starts"].T
+        derivatives = self.loss.derivatives(scores, by_row["labels"])
+        for values in derivatives if len(self.class_weights) else ():
+            values *= np.take(self.class_weights, by_row["labels"].astype(np.intp))
+        return derivatives
+
+    @cached_property
     def coder(self) -> RowCoder:
-        """Return what turns labels, offsets and the prior model into each row's arrays."""
+        """What turns labels, offsets and the prior model into each row's arrays."""
         prior = Predictor.of(self.prior).scores if self.prior else None
         return RowCoder(self.labels, len(self.initial_scores), prior)
 
@@ -233,7 +247,9 @@ def _minimise(loss: RegressionLoss, dataset: Dataset, score: float) -> float:
         if gradient * gradient / curvature <= _NEWTON_TOLERANCE * total:
             break
         step = float(-gradient / curvature)
-        new_gradient, hessian, new_total = weighted_sums(dataset, partial(_loss_terms, loss, score + step))
+        new_gradient, hessian, new_total = weighted_sums(
+            dataset, partial(_loss_terms, loss, score + step)
+        )
         if new_total >= total:
             curvature *= 4  # The step overshot, so try a quarter of it.
             continue

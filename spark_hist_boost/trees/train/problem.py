@@ -79,7 +79,7 @@ class Problem:
             validation=validation,
             constraints=Constraints.of(settings, bins.slots),
             layout=Layout.of(bins),
-            empty_block=bins.empty_block(objective.coder()),
+            empty_block=bins.empty_block(objective.coder),
             rows=int(stats.rows),
             all_rows=stats.all_rows,
             entries_per_row=0.0 if all_dense else stats.entries / stats.rows,

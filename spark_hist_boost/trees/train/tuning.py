@@ -13,21 +13,28 @@ Work is counted in iterations and never in seconds, so the choices are the same 
 """
 
 import math
+import statistics
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
-from fractions import Fraction
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from spark_hist_boost.losses.loss import PythonLoss
+from spark_hist_boost.data.rows import Rows
 from spark_hist_boost.losses.metrics import AreaMetric, Metric
+from spark_hist_boost.losses.regression import RegressionLoss, RobustLoss
 from spark_hist_boost.trees.train.fitting import TrainingSet, View
 from spark_hist_boost.trees.train.learner import TreeLearner
 from spark_hist_boost.trees.train.objective import Objective
 from spark_hist_boost.trees.train.settings import TreeSettings
 
 Choices = dict[str, Any]  # by the name of a field of `TreeSettings`
+CHOSEN = (  # all that may be chosen
+    *("max_iter", "step_size", "early_stopping_rounds", "max_leaves", "min_instances_per_node"),
+    *("reg_lambda", "subsampling_rate", "feature_subset_strategy", "max_thresholds"),
+    *("min_instances_per_category", "target_encoding_threshold"),
+)
 
 _FOLDS, _MOST_FOLDS = 5, 100  # Large data has more and smaller folds, and validates on one.
 _ENOUGH_ROWS, _PLENTY_ROWS = 8000, 100_000  # the least and the most that are wanted for validation
@@ -41,46 +48,59 @@ _MOST_TRIAL_ITERATIONS, _TRIAL_WORK = 3000, 3e9
 _REFINEMENT = 4  # the final fit's iterations for each of a trial's
 _TRIAL_STEP, _LONGEST_TRIAL_STEP = 0.2, 0.6
 _PATIENCE = 15
-_NEGLIGIBLE = 1e-5  # as a share of the metric's first value
-_GROWTH = 1.2  # Shorter steps and more rows both put off overfitting.
-_CLEAR_GAIN = 0.001  # A change must beat the best trial by this share.
+# Both are shares of a trial's whole gain. It goes on for more than the first. It may end later than
+# its best iteration at the cost of the second, so that a model that cannot overfit converges.
+_NEGLIGIBLE, _HARMLESS = 1e-4, 0.005
+_GROWTH = 1.1  # Shorter steps and more rows both put off overfitting.
+_CLEAR_GAIN, _CLEAR_ERRORS = 0.001, 1.0  # as a share of the loss, and in standard errors
+_FEW_FEATURES = 6  # Among fewer, a node's sample would often lack the one that it needs.
+_FEW_ROWS = 4  # Where no more rows than this make up the loss, it says nothing of the others.
 
 
 class _Trial(NamedTuple):
     choices: Choices
     loss: float  # the least of the folds' mean, with the sign that makes less better
-    iterations: int  # where that was reached
+    iterations: int  # the last at which it was about as low
+    by_fold: np.ndarray  # each fold's loss where the mean was least
+
+    def beats(self, other: "_Trial") -> bool:
+        """Return whether this trial is clearly better, also against the spread of the folds."""
+        gains, gain = (other.by_fold - self.by_fold).tolist(), other.loss - self.loss
+        error = statistics.stdev(gains) / math.sqrt(len(gains)) if len(gains) > 1 else 0.0
+        return gain > max(_CLEAR_GAIN * abs(other.loss), _CLEAR_ERRORS * error)
 
 
 class Tuner:
     """Chooses the settings of one fit. `train` runs a trial's learner to its end.
 
-    `given` names the fields of `settings` that the user has set, which are obeyed in all trials.
+    Only the fields of `settings` that are `open_fields` are chosen. All trials obey the others.
     """
 
     def __init__(
         self,
         data: TrainingSet,
         settings: TreeSettings,
-        given: Collection[str],
+        open_fields: Collection[str],
         objective: Objective,
         metric: Metric,
-        train: Callable[[TreeLearner], object],
+        train: Callable[[View, TreeLearner], object],
     ) -> None:
-        self._data, self._settings, self._given = data, settings, given
+        self._data, self._settings, self._open = data, settings, open_fields
         self._objective, self._metric, self._train = objective, metric, train
         work = max(data.stats.entries, 1) * len(objective.initial_scores)
         iterations = _MOST_ITERATIONS * math.sqrt(_LIGHT_WORK / work)
         self._most = round(min(max(iterations, _FEWEST_ITERATIONS), _MOST_ITERATIONS))
-        self._step = min(_TRIAL_STEP * math.sqrt(_MOST_ITERATIONS / self._most), _LONGEST_TRIAL_STEP)
+        self._step = min(
+            _TRIAL_STEP * math.sqrt(_MOST_ITERATIONS / self._most), _LONGEST_TRIAL_STEP
+        )
         self._left = min(_MOST_TRIAL_ITERATIONS, _TRIAL_WORK / work)  # iterations for the trials
         self._cost = 0  # the iterations of the last trial
         self._views: dict[int, list[View]] = {}
 
     def choose(self) -> Choices:
         """Run the trials, and return a value for each setting that is open."""
-        if not self._can_measure() or not (best := self._try(self._first_guess())):
-            return {"max_iter": self._settings.max_iter, "step_size": self._settings.step_size}
+        if not self._trials_can_tell() or not (best := self._try(self._first_guess())):
+            return fixed_schedule(self._settings)
         for name, directions in self._alternatives(best.choices):
             for values in directions:
                 if (better := self._climb(best, name, values)) is not best:
@@ -88,10 +108,17 @@ class Tuner:
                     break
         return best.choices | self._schedule(best.iterations)
 
-    def _can_measure(self) -> bool:
-        """A forest cannot have too many trees, and only its user can measure a loss in Python."""
-        is_unknown = isinstance(self._objective.loss, PythonLoss) and "metric_name" not in self._given
-        return not (is_unknown or self._settings.is_forest)
+    def _trials_can_tell(self) -> bool:
+        """A forest cannot have too many trees, and a few huge labels would hide all gains."""
+        loss = self._objective.loss
+        if self._settings.is_forest:
+            return False
+        if not isinstance(loss, RegressionLoss) or isinstance(loss, RobustLoss):
+            return True
+        if self._data.stats.rows <= _FEW_ROWS * _MOST_FOLDS:
+            return True
+        total, squares = self._data.sums(partial(_losses_and_squares, self._objective))
+        return total * total >= _FEW_ROWS * squares
 
     def _first_guess(self) -> Choices:
         rows, settings = self._data.stats.rows, self._settings
@@ -101,22 +128,22 @@ class Tuner:
             "min_instances_per_node": min(max(round(math.sqrt(rows) / 25), 2), 50),
             "reg_lambda": 2 * self._objective.observations.unit,
             "subsampling_rate": 1.0 if is_large or settings.boosting_type == "goss" else 0.8,
-            "feature_subset_strategy": "0.5",
+            "feature_subset_strategy": "all" if self._data.stats.width < _FEW_FEATURES else "0.5",
             "max_thresholds": 0 if is_large else 32,
             "min_instances_per_category": min(max(round(math.sqrt(rows) / 3), 2), 100),
         }
-        return {name: value for name, value in guess.items() if name not in self._given}
+        return {name: value for name, value in guess.items() if name in self._open}
 
     def _alternatives(self, guess: Choices) -> Iterator[tuple[str, list[list]]]:
-        """Yield settings with their directions: values, each further from the guess than the last."""
+        """Yield each setting with its directions: lists of values that lead away from the guess."""
         if leaves := guess.get("max_leaves"):
             fewer = sorted({max(leaves // 3, 2), max(leaves // 9, 2)}, reverse=True)
             yield "max_leaves", [fewer, [min(3 * leaves, 1023)]]
         if "max_thresholds" in guess:
             yield "max_thresholds", [[2], [0]]
-        if "feature_subset_strategy" in guess:
-            yield "feature_subset_strategy", [["0.2"], ["all"]]
-        if "target_encoding_threshold" not in self._given and self._data.encoded(self._settings):
+        if strategy := guess.get("feature_subset_strategy"):
+            yield "feature_subset_strategy", [["0.2"], ["all"]] if strategy == "0.5" else [["0.5"]]
+        if "target_encoding_threshold" in self._open and self._data.encoded(self._settings):
             yield "target_encoding_threshold", [[0]]
 
     def _climb(self, best: _Trial, name: str, values: Sequence) -> _Trial:
@@ -125,7 +152,7 @@ class Tuner:
             if self._cost > self._left or value == best.choices.get(name):
                 break
             trial = self._try(best.choices | {name: value})
-            if not trial or trial.loss >= best.loss - _CLEAR_GAIN * abs(best.loss):
+            if not trial or not trial.beats(best):
                 break
             best = trial
         return best
@@ -135,15 +162,15 @@ class Tuner:
         iterations = min(math.ceil(trial_iterations * _REFINEMENT), self._most)
         step = _GROWTH * self._step / _REFINEMENT
         schedule: Choices = {"max_iter": iterations, "step_size": float(f"{step:.2g}")}
-        if self._data.stats.validation_labels and "early_stopping_rounds" not in self._given:
+        if self._data.stats.validation_labels and "early_stopping_rounds" in self._open:
             stopping = {"early_stopping_rounds": _PATIENCE * _REFINEMENT}
             return schedule | stopping | {"max_iter": self._most}
         return schedule
 
     def _try(self, choices: Choices) -> _Trial | None:
         """Fit these choices on each fold. Return None if no fold can be measured."""
-        schedule = {"max_iter": self._most // _REFINEMENT, "step_size": self._step}
-        stopping = {"early_stopping_rounds": _PATIENCE, "validation_tol": 0.0}
+        schedule: Choices = {"max_iter": self._most // _REFINEMENT, "step_size": self._step}
+        stopping: Choices = {"early_stopping_rounds": _PATIENCE, "validation_tol": 0.0}
         settings = replace(self._settings, **choices, **schedule, **stopping)
         curves, weights = [], []
         for view in self._validating(settings):
@@ -151,15 +178,22 @@ class Tuner:
             objective = replace(self._objective, total_weight=self._objective.total_weight * share)
             learner = view.learner(settings, objective, [self._metric], _NEGLIGIBLE)
             learner.phase = "tuning"
-            self._train(learner)
+            self._train(view, learner)
             curves.append(learner.metric_history.values[self._metric.name])
             weights.append(view.stats.validation_labels.weight)
         if not curves:
             return None
         self._cost = sum(map(len, curves))
         self._left -= self._cost
-        losses = _mean_curve(curves, weights) * (-1 if self._metric.larger_is_better else 1)
-        return _Trial(choices, float(losses.min()), int(losses.argmin()))
+        longest, sign = max(map(len, curves)), -1 if self._metric.larger_is_better else 1
+        # A fold that has stopped keeps its last value.
+        by_fold = sign * np.array([np.pad(c, (0, longest - len(c)), "edge") for c in curves])
+        shares = (float(weight / sum(weights)) for weight in weights)
+        losses = reduce(np.add, map(np.multiply, by_fold, shares))
+        best = int(losses.argmin())
+        as_low = losses <= losses[best] + _HARMLESS * (losses[0] - losses[best])
+        last = int(np.flatnonzero(as_low)[-1]) if best else 0
+        return _Trial(choices, float(losses[best]), last, by_fold[:, best])
 
     def _validating(self, settings: TreeSettings) -> list[View]:
         """Return the views that a trial is fitted on. They are made once for each encoding."""
@@ -184,8 +218,12 @@ class Tuner:
         return 0 < stats.rows < stats.all_rows
 
 
-def _mean_curve(curves: list[list[float]], weights: list[Fraction]) -> np.ndarray:
-    """Average the folds' metrics by iteration. A fold that has stopped keeps its last value."""
-    longest, total = max(map(len, curves)), sum(weights)
-    padded = (np.pad(curve, (0, longest - len(curve)), "edge") for curve in curves)
-    return sum(curve * float(weight / total) for curve, weight in zip(padded, weights, strict=True))
+def fixed_schedule(settings: TreeSettings) -> Choices:
+    """Return the choices of a fit that has nothing to go by."""
+    return {"max_iter": settings.max_iter, "step_size": settings.step_size}
+
+
+def _losses_and_squares(objective: Objective, rows: Rows) -> list[np.ndarray]:
+    """Return the rows' losses at the start, and their squares, for sums that add one weight."""
+    losses = objective.derivatives_at_start(rows).losses
+    return [losses, losses * losses * rows.weights_or_ones]

@@ -36,7 +36,7 @@ class Validation:
 
     metrics: list[Metric]  # the first decides when to stop
     weight: Fraction  # the total of the validation rows
-    negligible: float = 0.0  # A gain of this share of the first value is no improvement.
+    negligible: float = 0.0  # A gain of this share of all gains so far is no improvement.
 
     @classmethod
     def of(
@@ -110,7 +110,7 @@ class MetricHistory:
         latest = self.values[first.name][done]
         gain = latest - best if first.larger_is_better else best - latest
         needed = settings.validation_tol * max(abs(best), _LEAST_REFERENCE)
-        needed = max(needed, validation.negligible * abs(self.values[first.name][0]))
+        needed = max(needed, validation.negligible * abs(self.values[first.name][0] - best))
         if not done or gain > needed:
             self.best_iteration = done
 
