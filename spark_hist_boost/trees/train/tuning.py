@@ -13,7 +13,6 @@ Work is counted in iterations and never in seconds, so the choices are the same 
 """
 
 import math
-import statistics
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial, reduce
@@ -52,7 +51,7 @@ _PATIENCE = 15
 # its best iteration at the cost of the second, so that a model that cannot overfit converges.
 _NEGLIGIBLE, _HARMLESS = 1e-4, 0.005
 _GROWTH = 1.1  # Shorter steps and more rows both put off overfitting.
-_CLEAR_GAIN, _CLEAR_ERRORS = 0.001, 1.0  # as a share of the loss, and in standard errors
+_CLEAR_GAIN = 0.001  # A change must beat the best trial by this share of its loss.
 _FEW_FEATURES = 6  # Among fewer, a node's sample would often lack the one that it needs.
 _FEW_ROWS = 4  # Where no more rows than this make up the loss, it says nothing of the others.
 
@@ -61,13 +60,6 @@ class _Trial(NamedTuple):
     choices: Choices
     loss: float  # the least of the folds' mean, with the sign that makes less better
     iterations: int  # the last at which it was about as low
-    by_fold: np.ndarray  # each fold's loss where the mean was least
-
-    def beats(self, other: "_Trial") -> bool:
-        """Return whether this trial is clearly better, also against the spread of the folds."""
-        gains, gain = (other.by_fold - self.by_fold).tolist(), other.loss - self.loss
-        error = statistics.stdev(gains) / math.sqrt(len(gains)) if len(gains) > 1 else 0.0
-        return gain > max(_CLEAR_GAIN * abs(other.loss), _CLEAR_ERRORS * error)
 
 
 class Tuner:
@@ -152,7 +144,7 @@ class Tuner:
             if self._cost > self._left or value == best.choices.get(name):
                 break
             trial = self._try(best.choices | {name: value})
-            if not trial or not trial.beats(best):
+            if not trial or trial.loss >= best.loss - _CLEAR_GAIN * abs(best.loss):
                 break
             best = trial
         return best
@@ -193,7 +185,7 @@ class Tuner:
         best = int(losses.argmin())
         as_low = losses <= losses[best] + _HARMLESS * (losses[0] - losses[best])
         last = int(np.flatnonzero(as_low)[-1]) if best else 0
-        return _Trial(choices, float(losses[best]), last, by_fold[:, best])
+        return _Trial(choices, float(losses[best]), last)
 
     def _validating(self, settings: TreeSettings) -> list[View]:
         """Return the views that a trial is fitted on. They are made once for each encoding."""
