@@ -17,7 +17,7 @@ export PYSPARK_PYTHON := $(BIN)/python
 export SPARK_LOCAL_IP := 127.0.0.1
 unexport SPARK_HOME
 
-.PHONY: demo test test-slow test-cluster s3 test-spark3 lint bench limits accuracy scaling shap faults java clean
+.PHONY: demo test test-slow test-cluster s3 test-spark3 lint bench limits accuracy parity scaling shap faults java clean
 
 demo: java $(VENV)/.has-demo
 	$(BIN)/python jobs/demo.py
@@ -51,8 +51,11 @@ bench: java $(VENV)/.has-bench
 limits: java $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.limits $(ARGS)
 
-accuracy: java $(VENV)/.has-bench
+accuracy: java $(VENV)/.has-accuracy
 	$(BIN)/python -m benchmarks.accuracy $(ARGS)
+
+parity: java $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.parity $(ARGS)
 
 scaling: java $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.scaling $(ARGS)

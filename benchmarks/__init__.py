@@ -1,4 +1,4 @@
-"""Comparisons with other boosting libraries: `speed` and `accuracy` are the entry points."""
+"""Comparisons with other boosting libraries: `speed`, `accuracy` and `parity` are the main ones."""
 
 from pathlib import Path
 

@@ -1,119 +1,173 @@
-"""Held-out accuracy beside LightGBM with the same settings, over seeded splits."""
+"""Held-out loss and time with nothing set, beside CatBoost, LightGBM and XGBoost.
+
+The rules of automatic mode were chosen on the sets of `DEVELOPMENT`. Those of `REPORTED` had no
+part in that, so only they decide the verdicts on accuracy.
+"""
 
 import argparse
 import os
+import statistics
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from sklearn.model_selection import GroupShuffleSplit, train_test_split
+from sklearn.metrics import roc_auc_score
 
-from benchmarks import DATA_VARIABLE, datasets
+from benchmarks import CORES, DATA_VARIABLE, datasets, workloads
 from benchmarks.datasets import Dataset
-from benchmarks.objectives import OBJECTIVES, Metric, Objective
-from benchmarks.predictions import predict_with_lightgbm, predict_with_ours
+from benchmarks.frames import cached_vectors
+from benchmarks.objectives import LOG_LOSS, NDCG, RMSE
+from benchmarks.predictions import LIBRARIES, OURS
 from benchmarks.report import describe_machine, print_table
 
-HELD_OUT_SHARE = 0.2
+DEVELOPMENT = [
+    *("heart_scale", "titanic", "concrete", "Sacramento", "ames", "credit_data", "hpc_data"),
+    *("higgs_sample", "lending_club", "bike_sharing", "adult", "InstEval", "flights"),
+]
+REPORTED = [
+    *("attrition", "cells", "sparse_text", "lgbm_lambdarank", "spam7", "mlc_churn", "Computers"),
+    *("agaricus", "letter", "california_housing", "diamonds", "gss_wages"),
+]
+_SOLVED = 0.001  # The log loss is floored here, since a ratio of two such losses means nothing.
 
 
 @dataclass(frozen=True)
-class Comparison:
-    """Both libraries' scores on the same splits."""
+class Result:
+    """Each library's mean loss on one data set, and the mean seconds of its fits."""
 
-    dataset: str
-    metric: Metric
-    ours: np.ndarray
-    lightgbm: np.ndarray
+    name: str
+    losses: dict[str, float]
+    seconds: dict[str, float]
 
-    @property
-    def difference(self) -> float:
-        return float(np.mean(self.ours - self.lightgbm))
+    def against(self, *peers: str) -> float:
+        return self.losses[OURS] / min(self.losses[peer] for peer in peers)
 
     @property
-    def standard_error(self) -> float:
-        return float(np.std(self.ours - self.lightgbm, ddof=1) / np.sqrt(len(self.ours)))
+    def against_best(self) -> float:
+        return self.against(*(library for library in self.losses if library != OURS))
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A ratio, and the most that it should be."""
+
+    subject: str
+    ratio: float
+    most: float
 
     @property
-    def no_worse(self) -> bool:
-        shortfall = -self.difference if self.metric.higher_is_better else self.difference
-        return shortfall <= 2 * self.standard_error
+    def holds(self) -> bool:
+        return self.ratio <= self.most
 
 
 def main() -> None:
-    options = parse_options()
-    comparisons = []
-    for objective in (each for each in OBJECTIVES if each.name in options.objectives):
-        for name, data in load([n for n in objective.datasets if n in options.only], options.scale):
-            for comparison in compare(objective, name, data, options.splits):
-                print(*table_row(comparison), sep=", ", file=sys.stderr)  # a run takes minutes
-                comparisons.append(comparison)
-    if not comparisons:
-        sys.exit("No data set was compared.")
-    print(f"\n{describe_machine()}")
-    header = ["data set", "metric", "ours", "LightGBM", "difference", "standard error", "no worse"]
-    print_table(header, map(table_row, comparisons))
-    sys.exit(0 if all(comparison.no_worse for comparison in comparisons) else 1)
-
-
-def parse_options() -> argparse.Namespace:
-    sets = list(dict.fromkeys(name for objective in OBJECTIVES for name in objective.datasets))
-    objectives = [objective.name for objective in OBJECTIVES]
+    names = [*REPORTED, *DEVELOPMENT, "dense"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
-    parser.add_argument("--scale", type=float, default=1.0, help="of dense: 1 is 2,000,000 rows")
-    parser.add_argument("--only", nargs="+", choices=sets, default=sets)
-    parser.add_argument("--objectives", nargs="+", choices=objectives, default=objectives)
-    parser.add_argument("--splits", type=int, default=5, help="of each data set")
-    options = parser.parse_args()
-    if options.splits < 2:
-        parser.error("--splits must be at least 2, to give a standard error")
-    return options
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    wanted, results = parser.parse_args().only, []
+    for library in LIBRARIES.values():  # This starts Spark, and compiles.
+        warm_up = datasets.packaged("Sacramento")
+        library(warm_up, warm_up)
+    for name, data in _loaded([name for name in wanted if name != "dense"]):
+        results.append(compare(name, data))
+        print(*_table_row(results[-1]), sep=", ", file=sys.stderr)  # A run takes half an hour.
+    verdicts = [*judge(results), *(_on_dense() if "dense" in wanted else ())]
+    print(f"\n{describe_machine()}")
+    header = ["data set", *LIBRARIES, "over CatBoost", "over the best", "our s", "CatBoost's s"]
+    for half in REPORTED, DEVELOPMENT:
+        if some := [result for result in results if result.name in half]:
+            print_table(header, map(_table_row, some))
+            print(f"\nGeometric mean over CatBoost: {_mean_ratio(some):.3f}")
+    rows = ([v.subject, f"{v.ratio:.3f}", f"{v.most:.2f}", v.holds] for v in verdicts)
+    print_table(["", "ratio", "at most", "holds"], rows)
+    sys.exit(0 if verdicts and all(verdict.holds for verdict in verdicts) else 1)
 
 
-def load(names: list[str], scale: float) -> Iterator[tuple[str, Dataset]]:
+def compare(name: str, data: Dataset) -> Result:
+    """Fit every library on the same splits. Small sets get more, since their losses are noisy."""
+    splits = 5 if len(data.labels) < 2000 else 3 if len(data.labels) < 7000 else 1
+    losses, seconds = dict.fromkeys(LIBRARIES, 0.0), dict.fromkeys(LIBRARIES, 0.0)
+    for seed in range(splits):
+        train, test = data.split(seed)
+        for library, fit_and_predict in LIBRARIES.items():
+            predictions, taken = fit_and_predict(train, test)
+            losses[library] += _loss(test, predictions) / splits
+            seconds[library] += taken / splits
+    return Result(name, losses, seconds)
+
+
+def judge(results: list[Result]) -> Iterator[Verdict]:
+    if reported := [result for result in results if result.name in REPORTED]:
+        yield Verdict("loss over CatBoost's, geometric mean", _mean_ratio(reported), 0.98)
+        worst = max(reported, key=lambda result: result.against_best)
+        yield Verdict(f"the worst set over the best peer: {worst.name}", worst.against_best, 1.02)
+    if results:
+        ours, theirs = (sum(r.seconds[name] for r in results) for name in (OURS, "CatBoost"))
+        yield Verdict("total time over CatBoost's", ours / theirs, 1 / 3)
+
+
+def _on_dense() -> Iterator[Verdict]:
+    """Time whole fits. Ours count only if they reach the AUC of LightGBM's 1,000 trees."""
+    import pandas as pd
+    from lightgbm import LGBMClassifier
+
+    from spark_hist_boost import HistBoostClassifier
+
+    folder, held_out = workloads.training_folder(1.0), pd.read_parquet(workloads.held_out_folder())
+    labels, features = held_out.pop("label"), held_out.to_numpy()
+    rows = cached_vectors(folder)
+    HistBoostClassifier(maxIter=5).fit(rows)  # Spark's first reading is slower.
+    _, fixed_seconds = _timed(lambda: HistBoostClassifier(maxIter=100).fit(rows))
+    model, seconds = _timed(lambda: HistBoostClassifier().fit(rows))
+    auc = roc_auc_score(labels, model.scoreLocal(features)["probability"][:, 1])
+    data = datasets.dense(1.0)
+    x, peer = data.features.to_numpy(), LGBMClassifier(n_estimators=1000, n_jobs=CORES, verbose=-1)
+    _, peer_seconds = _timed(lambda: peer.fit(x, data.labels))
+    peer_auc = roc_auc_score(labels, peer.predict_proba(features)[:, 1])
+    print(f"\ndense: AUC {auc:.4f} in {seconds:.1f} s, with {model.chosenParams}")
+    print(f"100 trees: {fixed_seconds:.1f} s. LightGBM: AUC {peer_auc:.4f} in {peer_seconds:.1f} s")
+    ratio = seconds / peer_seconds if auc >= peer_auc else np.inf
+    yield Verdict("dense: time to the AUC of LightGBM's 1,000 trees, over theirs", ratio, 0.25)
+    yield Verdict("dense: time over that of 100 trees", seconds / fixed_seconds, 6)
+
+
+def _loaded(names: list[str]) -> Iterator[tuple[str, Dataset]]:
     for name in names:
-        if name == "dense":
-            yield name, datasets.dense(scale)
+        if name in datasets.PACKAGED:
+            yield name, datasets.packaged(name)
         elif folder := os.environ.get(DATA_VARIABLE):
             yield name, datasets.public(Path(folder), name)
         else:
             print(f"Skipping {name}: {DATA_VARIABLE} is not set.", file=sys.stderr)
 
 
-def compare(objective: Objective, name: str, data: Dataset, splits: int) -> list[Comparison]:
-    chosen = objective.metrics(data)
-    scores = np.empty((len(chosen), 2, splits))
-    for seed in range(splits):  # also the libraries', or one draw's luck would count in each
-        train, test = split(data, seed)
-        for library, predict in enumerate((predict_with_ours, predict_with_lightgbm)):
-            predictions = predict(objective, train, test, seed)
-            scores[:, library, seed] = [metric.score(test, predictions) for metric in chosen]
-    title = name if objective.name == "plain" else f"{objective.name}: {name}"
-    return [Comparison(title, metric, *pair) for metric, pair in zip(chosen, scores, strict=True)]
+def _loss(test: Dataset, predictions: np.ndarray) -> float:
+    if test.groups is not None:
+        return 1 - NDCG.score(test, predictions)
+    if test.classes:
+        return max(LOG_LOSS.score(test, predictions), _SOLVED)
+    return RMSE.score(test, predictions)
 
 
-def split(data: Dataset, seed: int) -> tuple[Dataset, Dataset]:
-    sizes = {"test_size": HELD_OUT_SHARE, "random_state": seed}
-    if data.groups is not None:
-        train, test = next(GroupShuffleSplit(1, **sizes).split(data.labels, groups=data.groups))
-    else:
-        strata = data.labels if data.classes else None
-        train, test = train_test_split(np.arange(len(data.labels)), stratify=strata, **sizes)
-    return data.take(train), data.take(test)
+def _mean_ratio(results: list[Result]) -> float:
+    return statistics.geometric_mean(result.against("CatBoost") for result in results)
 
 
-def table_row(comparison: Comparison) -> list[str]:
-    decimals = 5 if comparison.lightgbm.mean() < 10 else 2
+def _timed(run: Callable[[], Any]) -> tuple[Any, float]:
+    started = time.monotonic()
+    return run(), time.monotonic() - started
+
+
+def _table_row(result: Result) -> list[str]:
     return [
-        comparison.dataset,
-        comparison.metric.name,
-        f"{comparison.ours.mean():.{decimals}f}",
-        f"{comparison.lightgbm.mean():.{decimals}f}",
-        f"{comparison.difference:+.{decimals}f}",
-        f"{comparison.standard_error:.{decimals}f}",
-        "yes" if comparison.no_worse else "NO",
+        result.name,
+        *(f"{loss:.4g}" if loss < 1000 else f"{loss:.0f}" for loss in result.losses.values()),
+        *(f"{ratio:.3f}" for ratio in (result.against("CatBoost"), result.against_best)),
+        *(f"{result.seconds[library]:.1f}" for library in (OURS, "CatBoost")),
     ]
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 from sklearn.datasets import load_svmlight_files
+from sklearn.model_selection import GroupShuffleSplit, train_test_split
 
 from benchmarks import workloads
 
@@ -29,10 +30,26 @@ class Dataset:
     def is_sparse(self) -> bool:
         return sparse.issparse(self.features)
 
+    @property
+    def categorical(self) -> list[str]:
+        if self.is_sparse:
+            return []
+        return [*self.features.select_dtypes("object"), *self.coded_categories]
+
     def take(self, rows: np.ndarray) -> "Dataset":
         features = self.features[rows] if self.is_sparse else self.features.iloc[rows]
         groups = None if self.groups is None else self.groups[rows]
         return replace(self, features=features, labels=self.labels[rows], groups=groups)
+
+    def split(self, seed: int) -> tuple["Dataset", "Dataset"]:
+        """Return training rows, and a fifth that is held out."""
+        sizes = {"test_size": 0.2, "random_state": seed}
+        if self.groups is not None:
+            train, test = next(GroupShuffleSplit(1, **sizes).split(self.labels, groups=self.groups))
+        else:
+            strata = self.labels if self.classes else None
+            train, test = train_test_split(np.arange(len(self.labels)), stratify=strata, **sizes)
+        return self.take(train), self.take(test)
 
 
 def dense(scale: float) -> Dataset:

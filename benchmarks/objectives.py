@@ -36,6 +36,7 @@ def _ndcg(data: Dataset, scores: np.ndarray) -> float:
 AUC = Metric("AUC", lambda data, p: metrics.roc_auc_score(data.labels, p[:, 1]), True)
 LOG_LOSS = _of_labels("log loss", metrics.log_loss)
 ERROR = Metric("error", lambda data, p: metrics.zero_one_loss(data.labels, p.argmax(axis=1)))
+NDCG = Metric("NDCG@10", _ndcg, True)
 RMSE = _of_labels("RMSE", metrics.root_mean_squared_error)
 
 
@@ -95,7 +96,7 @@ OBJECTIVES = [
             ("tweedie", 1.5, ["casual_riders"]),
         ]
     ),
-    Objective("ranking", ["lgbm_lambdarank"], metric=Metric("NDCG@10", _ndcg, True)),
+    Objective("ranking", ["lgbm_lambdarank"], metric=NDCG),
     Objective("goss", _MIXED, {"boostingType": "goss"}, {"data_sample_strategy": "goss"}),
     Objective(
         "forest",

@@ -1,17 +1,17 @@
-"""Fit on one part of a data set and predict the other, with our estimators and with LightGBM.
+"""Fit on one part of a data set and predict the other, with our estimators and with the peers.
 
-Both return, for each held-out row, a row of class probabilities, or a value.
+Each library gets the columns of categories in its own way, and no setting but those passed in.
 """
 
-from dataclasses import replace
+import time
+from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from lightgbm import LGBMClassifier, LGBMRanker, LGBMRegressor
 from pyspark.ml.functions import vector_to_array
 from pyspark.ml.linalg import SparseVector
 from pyspark.sql import DataFrame
@@ -20,45 +20,77 @@ from pyspark.sql.functions import col
 import spark_hist_boost
 from benchmarks import CORES
 from benchmarks.datasets import Dataset
-from benchmarks.objectives import Objective
 from benchmarks.session import local_spark
-from benchmarks.settings import BEST_FIRST
+
+OURS = "ours"
 
 
-def predict_with_ours(objective: Objective, train: Dataset, test: Dataset, seed: int) -> np.ndarray:
+class Predicted(NamedTuple):
+    predictions: np.ndarray  # for each held-out row, a row of class probabilities, or a value
+    seconds: float  # of the fit
+
+
+def with_ours(train: Dataset, test: Dataset, **params: Any) -> Predicted:
+    if not train.is_sparse:
+        params["featuresCols"] = list(train.features)
+        params["categoricalFeatures"] = list(train.coded_categories)
+    estimator = getattr(spark_hist_boost, f"HistBoost{_kind(train)}")(**params)
     with TemporaryDirectory() as scratch:
-        estimator = _our_estimator(train).setParams(seed=seed, **objective.ours)
-        model = estimator.fit(_to_spark(train, Path(scratch, "train")))
+        rows, started = _to_spark(train, Path(scratch, "train")), time.monotonic()
+        model = estimator.fit(rows)
+        seconds = time.monotonic() - started
         scored = model.transform(_to_spark(test, Path(scratch, "test")))
         output = vector_to_array(col("probability")) if train.classes else col("prediction")
         table = scored.select("row", output.alias("output")).toArrow().sort_by("row")
-    return np.array(table["output"].to_pylist())
+    return Predicted(np.array(table["output"].to_pylist()), seconds)
 
 
-def predict_with_lightgbm(
-    objective: Objective, train: Dataset, test: Dataset, seed: int
-) -> np.ndarray:
-    estimator: Any = LGBMClassifier if train.classes else LGBMRegressor
-    queries = {}
-    if train.groups is not None:
-        estimator, queries = LGBMRanker, {"group": np.unique(train.groups, return_counts=True)[1]}
-    params = BEST_FIRST.for_lightgbm() | objective.lightgbm
-    model = estimator(n_jobs=CORES, bagging_seed=seed, feature_fraction_seed=seed, **params)
-    model.fit(_with_pandas_categories(train).features, train.labels, **queries)
-    predict = model.predict_proba if train.classes else model.predict
-    return predict(_with_pandas_categories(test).features)
+def with_lightgbm(train: Dataset, test: Dataset, **params: Any) -> Predicted:
+    import lightgbm
+
+    model = getattr(lightgbm, f"LGBM{_kind(train)}")(**{"n_jobs": CORES, "verbosity": -1} | params)
+    sizes = {} if train.groups is None else {"group": np.unique_counts(train.groups).counts}
+    return _fit_and_predict(model, train, *_with_pandas_categories(train, test), **sizes)
 
 
-def _our_estimator(data: Dataset) -> Any:
-    params = BEST_FIRST.for_hist_boost()
-    if not data.is_sparse:
-        params["featuresCols"] = list(data.features)
-        params["categoricalFeatures"] = list(data.coded_categories)
-    if data.groups is not None:
-        return spark_hist_boost.HistBoostRanker(**params)
-    if data.classes:
-        return spark_hist_boost.HistBoostClassifier(**params)
-    return spark_hist_boost.HistBoostRegressor(**params)
+def with_xgboost(train: Dataset, test: Dataset) -> Predicted:
+    import xgboost
+
+    model = getattr(xgboost, f"XGB{_kind(train)}")(n_jobs=CORES, enable_categorical=True)
+    queries = {} if train.groups is None else {"qid": train.groups}
+    return _fit_and_predict(model, train, *_with_pandas_categories(train, test), **queries)
+
+
+def with_catboost(train: Dataset, test: Dataset) -> Predicted:
+    import catboost
+
+    quiet = {"verbose": False, "allow_writing_files": False}
+    model = getattr(catboost, f"CatBoost{_kind(train)}")(thread_count=CORES, **quiet)
+    as_text = dict.fromkeys(train.categorical, str)
+    features = (
+        part.features.astype(as_text) if as_text else part.features for part in (train, test)
+    )
+    queries = {} if train.groups is None else {"group_id": train.groups}
+    return _fit_and_predict(model, train, *features, cat_features=train.categorical, **queries)
+
+
+LIBRARIES: dict[str, Callable[[Dataset, Dataset], Predicted]] = {
+    OURS: with_ours,
+    "CatBoost": with_catboost,
+    "LightGBM": with_lightgbm,
+    "XGBoost": with_xgboost,
+}
+
+
+def _kind(data: Dataset) -> str:
+    return "Ranker" if data.groups is not None else "Classifier" if data.classes else "Regressor"
+
+
+def _fit_and_predict(model: Any, train: Dataset, seen: Any, new: Any, **options: Any) -> Predicted:
+    started = time.monotonic()
+    model.fit(seen, train.labels, **options)
+    seconds = time.monotonic() - started
+    return Predicted((model.predict_proba if train.classes else model.predict)(new), seconds)
 
 
 def _to_spark(data: Dataset, path: Path) -> DataFrame:
@@ -75,9 +107,11 @@ def _to_spark(data: Dataset, path: Path) -> DataFrame:
     return spark.read.parquet(str(path))
 
 
-def _with_pandas_categories(data: Dataset) -> Dataset:
-    """LightGBM splits by category on the columns of this dtype."""
-    if data.is_sparse:
-        return data
-    columns = [*data.features.select_dtypes("object"), *data.coded_categories]
-    return replace(data, features=data.features.astype(dict.fromkeys(columns, "category")))
+def _with_pandas_categories(train: Dataset, test: Dataset) -> tuple[Any, Any]:
+    """Return both parts' features, with the categories of training as pandas' categories."""
+    if train.is_sparse:
+        return train.features, test.features
+    seen = train.features.astype(dict.fromkeys(train.categorical, "category"))
+    for name in train.coded_categories:  # XGBoost takes no categories that are floats.
+        seen[name] = seen[name].cat.rename_categories(int)
+    return seen, test.features.astype({name: seen[name].dtype for name in train.categorical})

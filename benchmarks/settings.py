@@ -8,7 +8,7 @@ LARGEST_LOG_LOSS_HESSIAN = 0.25
 
 @dataclass(frozen=True)
 class Settings:
-    """The defaults are ours and LightGBM's alike."""
+    """The defaults are LightGBM's, and ours outside automatic mode."""
 
     trees: int = 100  # for logistic regression, the most iterations
     leaves: int = 31

@@ -45,14 +45,22 @@ class Folds:
     def assign(self, rows: Rows) -> np.ndarray:
         """Return each row's fold. Taking turns would make the folds agree more than by chance."""
         if self.numbered:
-            assert rows.occurrences is not None
-            keys = rows.hashes + mix(rows.occurrences)
+            keys = self.told_apart(rows).hashes
         else:
             keys = rows.features.hashes() if rows.groups is None else rows.groups
         return (mix(keys + self.salt) % np.uint64(self.count)).astype(np.intp)
 
+    def told_apart(self, rows: Rows) -> Rows:
+        """Give numbered rows hashes of their own, since their folds make them differ."""
+        if not self.numbered:
+            return rows
+        assert rows.occurrences is not None
+        hashes = rows.hashes + mix(rows.occurrences)  # 0 mixes to 0, so twice is the same as once.
+        return replace(rows, hashes=hashes, occurrences=np.zeros_like(hashes))
+
     def hold_out(self, fold: int, rows: Rows) -> Rows:
         """Return the rows with those of one fold as their validation rows."""
+        rows = self.told_apart(rows)
         is_held = self.assign(rows) == fold
         held_out = rows.take(np.flatnonzero(is_held))
         return replace(rows.take(np.flatnonzero(~is_held)), validation=held_out)

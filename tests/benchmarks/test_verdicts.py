@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from benchmarks.accuracy import Comparison
+from benchmarks.accuracy import Result, judge
 from benchmarks.memory import DRIVER, JVM, LARGEST, WORKERS, Sample, peak_bytes
 from benchmarks.objectives import AUC, RMSE
+from benchmarks.parity import Comparison
 from benchmarks.targets import judge_fixed_costs, judge_memory, judge_others, judge_speed
 from benchmarks.trial import Trial
 
@@ -89,3 +90,13 @@ def test_accuracy_may_fall_short_by_two_paired_standard_errors(metric, shift, no
     lightgbm = np.linspace(0.6, 0.8, 5)
     noise = np.array([-0.02, -0.01, 0, 0.01, 0.02])  # a standard error of 0.00707
     assert Comparison("any", metric, lightgbm + noise + shift, lightgbm).no_worse == no_worse
+
+
+@pytest.mark.parametrize(("loss", "holds"), [(0.97, [True] * 3), (1.03, [False] * 3)])
+def test_defaults_are_judged_on_the_reported_sets(loss, holds):
+    def result(name, ours):
+        seconds = {"ours": loss, "CatBoost": 3}
+        return Result(name, {"ours": ours, "CatBoost": 1, "LightGBM": 2}, seconds)
+
+    verdicts = judge([result("letter", loss), result("adult", 1 / loss**3)])
+    assert [verdict.holds for verdict in verdicts] == holds

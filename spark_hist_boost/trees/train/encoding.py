@@ -11,6 +11,10 @@ statistics are the same on any cluster.
 
 The folds also show how much the categories really differ, as in a one-way analysis of variance.
 That sets the shrinkage, and a feature whose folds do not agree beyond chance gets no statistic.
+
+A statistic is made once, so it keeps the noise that the other features add to a category's labels.
+Splits that group categories work on what the earlier trees have left, and can do better. They stay
+possible for the categories that have rows enough not to be overfitted.
 """
 
 import hashlib
@@ -22,6 +26,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from spark_hist_boost.data.arrays import run_bounds
 from spark_hist_boost.data.dataset import Dataset
@@ -43,8 +48,9 @@ from spark_hist_boost.trees.train.objective import Objective, weighted_sums
 
 FOLDS = 5
 
-# An encoded feature's category may still be split off by name if it has this many rows, and this
-# share of all rows, up to a number that is plenty whatever its share.
+# A category is reliable with this many times the hessian of its feature's shrinkage. It is common
+# with this many rows and this share of all rows, or with plenty of rows whatever its share.
+_RELIABLE = 6.0
 _COMMON_ROWS, _COMMON_SHARE, _PLENTY_ROWS = 2000, 1 / 256, 10_000
 _MOST_SUMS = 1 << 24  # for one feature: its categories, times the folds and the outputs
 _MOST_OUTPUTS = 32  # Among more classes, those that the feature tells most about get a statistic.
@@ -56,7 +62,7 @@ class Encoder:
     """Gives training rows their derived features. Validation rows get those of scoring."""
 
     derived: Derived
-    grouped: dict[int, pa.Table]  # for each encoded slot, its `_common_categories`
+    grouped: dict[int, pa.Table]  # for each encoded slot, its `_groupable` categories
     folds: Folds | None
     # For each of the `TargetEncoding`s: (folds, vocabulary + 1, outputs), without each fold's rows.
     out_of_fold: Sequence[np.ndarray]
@@ -73,9 +79,12 @@ class Encoder:
     ) -> "Encoder":
         """Find the statistics of the slots in `counts`, if there are any, in two passes."""
         learned = list(_learn(dataset, counts, objective, folds)) if folds else []
-        derivations: list[Derivation] = [*calendars, *(encoding for encoding, _ in learned)]
-        grouped = {slot: _common_categories(table) for slot, table in counts.items()}
-        return cls(Derived(width, derivations), grouped, folds, [values for _, values in learned])
+        derivations: list[Derivation] = [*calendars, *(one.encoding for one in learned)]
+        reliable = {one.encoding.source: one.reliable for one in learned}
+        grouped = {slot: _groupable(table, reliable.get(slot)) for slot, table in counts.items()}
+        return cls(
+            Derived(width, derivations), grouped, folds, [one.out_of_fold for one in learned]
+        )
 
     def digest(self) -> str:
         """Return a hash that is equal for encoders that give the same rows, and "" for none."""
@@ -89,7 +98,9 @@ class Encoder:
     def __call__(self, rows: Rows) -> Rows:
         derivations = self.derived.derivations
         columns = [one.columns(rows.features) for one in derivations if isinstance(one, Calendar)]
-        folds = self.folds.assign(rows) if self.folds and self.out_of_fold else None
+        if self.folds and self.out_of_fold:
+            rows = self.folds.told_apart(rows)
+            folds = self.folds.assign(rows)
         for encoding, values in zip(derivations[len(columns) :], self.out_of_fold, strict=True):
             assert isinstance(encoding, TargetEncoding)
             categories = category_rows(rows.features, encoding.source, encoding.vocabulary)
@@ -100,9 +111,15 @@ class Encoder:
         return replace(rows, features=features, validation=held_out)
 
 
+class _Learned(NamedTuple):
+    encoding: TargetEncoding
+    out_of_fold: np.ndarray
+    reliable: pa.Array  # the categories whose own rows tell much about them
+
+
 def _learn(
     dataset: Dataset, counts: dict[int, pa.Table], objective: Objective, folds: Folds
-) -> Iterator[tuple[TargetEncoding, np.ndarray]]:
+) -> Iterator[_Learned]:
     outputs = len(objective.initial_scores)
     objective = replace(objective, loss=_encoded_loss(objective.loss))
     magnitudes = weighted_sums(dataset, partial(_magnitudes, objective))
@@ -122,7 +139,8 @@ def _learn(
             values, out_of_fold = (
                 _steps(part, shrinkage) * unit for part in (total, total - table)
             )
-            yield TargetEncoding(slot, vocabulary, values), out_of_fold
+            reliable = vocabulary.filter((total[:-1, 1] >= _RELIABLE * shrinkage).any(axis=1))
+            yield _Learned(TargetEncoding(slot, vocabulary, values), out_of_fold, reliable)
 
 
 def _encoded_loss(loss: Loss) -> Loss:
@@ -132,10 +150,13 @@ def _encoded_loss(loss: Loss) -> Loss:
     return SquaredLoss() if isinstance(loss, LambdaRank) else loss
 
 
-def _common_categories(counts: pa.Table) -> pa.Table:
+def _groupable(counts: pa.Table, reliable: pa.Array | None) -> pa.Table:
     """Return the counts of those of an encoded feature's categories that splits may also group."""
     sizes = counts["counts"].to_numpy()
-    return counts.filter(sizes >= max(_COMMON_ROWS, min(sizes.sum() * _COMMON_SHARE, _PLENTY_ROWS)))
+    kept = sizes >= max(_COMMON_ROWS, min(sizes.sum() * _COMMON_SHARE, _PLENTY_ROWS))
+    if reliable is not None:
+        kept |= np.asarray(pc.is_in(counts["values"], reliable))
+    return counts.filter(kept)
 
 
 def _vocabulary(counts: pa.Table, most: int) -> pa.Array:

@@ -183,6 +183,7 @@ def _held_out(
     """Hold a fold out. Its rows get the class weights, so that they measure what is minimised."""
     rows = folds.hold_out(fold, rows)
     if (held := rows.validation) and len(class_weights):
+        rows = replace(rows, weights=rows.weights_or_ones)  # All rows have weights, or none has.
         factors = np.take(class_weights, encode_labels(held.labels, labels).astype(np.intp))
         rows = replace(rows, validation=replace(held, weights=held.weights_or_ones * factors))
     return rows

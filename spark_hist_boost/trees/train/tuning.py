@@ -37,6 +37,7 @@ CHOSEN = (  # all that may be chosen
 
 _FOLDS, _MOST_FOLDS = 5, 100  # Large data has more and smaller folds, and validates on one.
 _ENOUGH_ROWS, _PLENTY_ROWS = 8000, 100_000  # the least and the most that are wanted for validation
+_SMALL_ROWS = 10_000  # With fewer, the best of all thresholds is often so by chance.
 _LARGE_ROWS = 500_000  # From here on, sampling gains less than its shuffle costs.
 
 # Work is the stored values times the outputs. The final fit's limit on its iterations falls with
@@ -44,7 +45,7 @@ _LARGE_ROWS = 500_000  # From here on, sampling gains less than its shuffle cost
 _MOST_ITERATIONS, _FEWEST_ITERATIONS, _LIGHT_WORK = 1000, 200, 3e6
 _MOST_TRIAL_ITERATIONS, _TRIAL_WORK = 3000, 3e9
 
-_REFINEMENT = 4  # the final fit's iterations for each of a trial's
+_REFINEMENT, _MOST_REFINEMENT = 4, 8  # the final fit's iterations for each of a trial's
 _TRIAL_STEP, _LONGEST_TRIAL_STEP = 0.2, 0.6
 _PATIENCE = 15
 # Both are shares of a trial's whole gain. It goes on for more than the first. It may end later than
@@ -116,12 +117,12 @@ class Tuner:
         rows, settings = self._data.stats.rows, self._settings
         is_large = rows >= _LARGE_ROWS
         guess = {
-            "max_leaves": min(max(round(math.sqrt(rows) / 5), 8), 255),
+            "max_leaves": min(max(round(math.sqrt(rows) / 5), 12), 255),
             "min_instances_per_node": min(max(round(math.sqrt(rows) / 25), 2), 50),
             "reg_lambda": 2 * self._objective.observations.unit,
             "subsampling_rate": 1.0 if is_large or settings.boosting_type == "goss" else 0.8,
             "feature_subset_strategy": "all" if self._data.stats.width < _FEW_FEATURES else "0.5",
-            "max_thresholds": 0 if is_large else 32,
+            "max_thresholds": 0 if is_large else 32 if rows >= _SMALL_ROWS else 8,
             "min_instances_per_category": min(max(round(math.sqrt(rows) / 3), 2), 100),
         }
         return {name: value for name, value in guess.items() if name in self._open}
@@ -151,8 +152,8 @@ class Tuner:
 
     def _schedule(self, trial_iterations: int) -> Choices:
         """Return the iterations and the step of the final fit."""
-        iterations = min(math.ceil(trial_iterations * _REFINEMENT), self._most)
-        step = _GROWTH * self._step / _REFINEMENT
+        iterations = min(trial_iterations * _MOST_REFINEMENT, self._most)
+        step = _GROWTH * self._step * max(trial_iterations / self._most, 1 / _MOST_REFINEMENT)
         schedule: Choices = {"max_iter": iterations, "step_size": float(f"{step:.2g}")}
         if self._data.stats.validation_labels and "early_stopping_rounds" in self._open:
             stopping = {"early_stopping_rounds": _PATIENCE * _REFINEMENT}
