@@ -49,7 +49,7 @@ def test_explanations_are_by_input_column(derived):
     scored = derived.copy({derived.contributionCol: "shap"}).scoreLocal(rows)
     np.testing.assert_allclose(scored["shap"].sum(axis=1), scored["prediction"], atol=1e-12)
     shops = rows.shop.str[5:].astype(int) % 4
-    np.testing.assert_allclose(scored["shap"][:, 1], shops - 1.5, atol=0.15)
+    assert np.abs(scored["shap"][:, 1] - (shops - 1.5)).mean() < 0.05
 
 
 def test_exports_and_saved_models_give_the_same_scores(derived, tmp_path):
@@ -153,3 +153,19 @@ def test_any_cluster_chooses_the_same_and_a_resumed_fit_does_not_choose_again(
     assert same_trees(resumed, expected)
     assert resumed.chosenParams == expected.chosenParams
     assert not spark.sparkContext._jsc.getPersistentRDDs()
+
+
+@pytest.mark.slow
+def test_a_raw_timestamp_forecasts_bikes_as_well_as_calendar_columns(spark, public_data):
+    table = pd.read_csv(public_data / "bike_sharing" / "hour.csv.gz")
+    table["when"] = pd.to_datetime(table.dteday, format="mixed") + pd.to_timedelta(table.hr, "h")
+    is_late, weather = table["when"] >= "2012-10-01", ["weathersit", "temp", "hum", "windspeed"]
+
+    def error(features, **params):
+        estimator = HistBoostRegressor(featuresCols=[*features, *weather], labelCol="cnt", **params)
+        with in_zone(spark, "UTC"):
+            model = estimator.fit(spark.createDataFrame(table[~is_late]))
+            found = model.scoreLocal(table[is_late])["prediction"]
+        return np.sqrt(np.mean((found - table.cnt[is_late]) ** 2))
+
+    assert error(["when"]) < 1.05 * error(["yr", "mnth", "weekday", "hr"], maxIter=100)

@@ -55,7 +55,7 @@ class TrainingSet:
     ) -> None:
         collector = StatsCollector(schema, label_summary, Profiler(schema.categorical, max_bins))
         self.stats = collector.conclude(rows.aggregate(collector))
-        self._rows, self._schema, self._calendars = rows, schema, calendars
+        self._rows, self._schema, self.calendars = rows, schema, calendars
         self._collector, self._max_bins = collector, max_bins
         self._views = {"": View(rows, schema, self.stats)}
 
@@ -115,7 +115,7 @@ class TrainingSet:
     def _encoder(self, rows: Dataset, settings: TreeSettings, objective: Objective) -> Encoder:
         # A score that may only rise with a time cannot also follow its hour.
         monotone = {slot for slot, _ in settings.monotone_constraints}
-        calendars = [one for one in self._calendars if one.source not in monotone]
+        calendars = [one for one in self.calendars if one.source not in monotone]
         counts = self.encoded(settings)
         folds = self.folds(encoding.FOLDS, "encoding", 0, objective) if counts else None
         calendars = calendars if settings.calendar_features else []

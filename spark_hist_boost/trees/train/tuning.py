@@ -116,12 +116,13 @@ class Tuner:
     def _first_guess(self) -> Choices:
         rows, settings = self._data.stats.rows, self._settings
         is_large = rows >= _LARGE_ROWS
+        has_few = self._data.stats.width < _FEW_FEATURES and not self._data.calendars
         guess = {
             "max_leaves": min(max(round(math.sqrt(rows) / 5), 12), 255),
             "min_instances_per_node": min(max(round(math.sqrt(rows) / 25), 2), 50),
             "reg_lambda": 2 * self._objective.observations.unit,
             "subsampling_rate": 1.0 if is_large or settings.boosting_type == "goss" else 0.8,
-            "feature_subset_strategy": "all" if self._data.stats.width < _FEW_FEATURES else "0.5",
+            "feature_subset_strategy": "all" if has_few else "0.5",
             "max_thresholds": 0 if is_large else 32 if rows >= _SMALL_ROWS else 8,
             "min_instances_per_category": min(max(round(math.sqrt(rows) / 3), 2), 100),
         }
@@ -134,7 +135,9 @@ class Tuner:
             yield "max_leaves", [fewer, [min(3 * leaves, 1023)]]
         if "max_thresholds" in guess:
             yield "max_thresholds", [[2], [0]]
-        if strategy := guess.get("feature_subset_strategy"):
+        # Trees that always see a time learn its past by heart, which random folds reward. Sampling
+        # makes them use its calendar parts too, and those still hold later.
+        if (strategy := guess.get("feature_subset_strategy")) and not self._data.calendars:
             yield "feature_subset_strategy", [["0.2"], ["all"]] if strategy == "0.5" else [["0.5"]]
         if "target_encoding_threshold" in self._open and self._data.encoded(self._settings):
             yield "target_encoding_threshold", [[0]]
