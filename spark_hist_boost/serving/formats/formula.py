@@ -250,7 +250,14 @@ def _linear_scores(coefficients: Coefficients, slots: _Slots) -> Term:
     # The intercepts are the weights of a last feature, which is 1.
     matrix = np.vstack([weights(alone), coefficients.intercepts])
     parts.append(terms.dot(terms.stack([*finite, 1.0]), np.arange(len(matrix)), matrix))
-    return reduce(lambda one, other: terms.each(Term.__add__, one, other), parts)
+    return _added(parts)
+
+
+def _added(vectors: Sequence[Term]) -> Term:
+    """Add by halves, since Spark's analyser gives up on functions that are nested 100 deep."""
+    if not (half := len(vectors) // 2):
+        return vectors[0]
+    return terms.each(Term.__add__, _added(vectors[:half]), _added(vectors[half:]))
 
 
 def _without(slots: np.ndarray, others: np.ndarray) -> np.ndarray:

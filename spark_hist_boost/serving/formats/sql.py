@@ -5,8 +5,10 @@ far too long for those of a large model. They are *tables*: each is one string, 
 splits into a constant array, and which higher-order functions walk. So the statement has the same
 few expressions for any number of trees.
 
-A value that is used twice, or within a lambda, becomes a column of a `LATERAL VIEW` of one row. The
-optimiser never copies those, as it does the expressions of nested selects, and streams allow them.
+A value that is used twice, or within a lambda, becomes a column of a *view*: a lateral table of one
+row. The optimiser never copies those, as it does the expressions of nested selects, and streams
+allow them. The analyser resolves each apart. With `LATERAL VIEW` they would share its limit of 100
+passes, which Spark 3.5 soon reaches.
 
 Names and categories are written in hexadecimal or Base64, unless they are plain words. Quoting
 would not do: `${x}` and `__THIS__` are replaced even within quotes.
@@ -119,8 +121,8 @@ def _statement(result: _Sql) -> str:
     outputs, _ = write(result)
     rows = {f"step{view}": f"named_struct({', '.join(views[view])})" for view in sorted(views)}
     rows["outputs"] = outputs
-    lines = (f"LATERAL VIEW inline(array({row})) {name}" for name, row in rows.items())
-    return "\n".join(["SELECT given.*, outputs.* FROM __THIS__ AS given", *lines])
+    lines = (f"LATERAL inline(array({row})) {name}" for name, row in rows.items())
+    return ",\n".join(["SELECT given.*, outputs.* FROM __THIS__ AS given", *lines])
 
 
 class _Translation:
@@ -160,13 +162,13 @@ class _Translation:
         brackets = _text(r"[()]|,?[\[\]]")
         parts = _Sql(f"split({{0}}, {brackets})", (text,))
         is_sparse = "startswith({0}, '(')"
-        listed = "filter(split({}, ', ?'), x -> x != '')"
-        slots = f"if({is_sparse}, CAST({listed.format('{1}[2]')} AS ARRAY<INT>), NULL)"
+        listed = "filter(split({1}[2], ','), x -> x != '')"
+        slots = f"if({is_sparse}, CAST({listed} AS ARRAY<INT>), NULL)"
         # A float is written with the digits that only a float needs.
         is_float = f"typeof({_identifier(column.name)}) = 'array<float>'"
         number = (
-            f"CASE x WHEN 'null' THEN {_NAN} WHEN 'true' THEN 1D WHEN 'false' THEN 0D "
-            f"ELSE if({is_float}, double(float(x)), double(x)) END"
+            f"CASE WHEN x IN ('null', '') THEN {_NAN} WHEN x = 'true' THEN 1D "
+            f"WHEN x = 'false' THEN 0D ELSE if({is_float}, double(float(x)), double(x)) END"
         )
         cells = f"split({{1}}[if({is_sparse}, 4, 1)], ', ?')"
         values = f"transform(if(contains({{0}}, '[]'), array(), {cells}), x -> {number})"
@@ -339,17 +341,13 @@ def _number(value: float) -> str:
     return f"{float(value)!r}D" if np.isfinite(value) else f"double('{value}')"
 
 
-def _is_plain(text: str) -> bool:
-    return bool(re.fullmatch(r"[\w ]*", text, re.ASCII)) and "__THIS__" not in text
-
-
 def _text(text: str) -> str:
-    return f"'{text}'" if _is_plain(text) else f"string(X'{text.encode().hex()}')"
+    is_plain = re.fullmatch(r"[\w .`]*", text, re.ASCII) and "__THIS__" not in text
+    return f"'{text}'" if is_plain else f"string(X'{text.encode().hex()}')"
 
 
 def _identifier(name: str) -> str:
-    quoted = "given.`" + name.replace("`", "``") + "`"
-    return quoted if _is_plain(name) else f"IDENTIFIER({_text(quoted)})"
+    return f"IDENTIFIER({_text('given.`' + name.replace('`', '``') + '`')})"
 
 
 def _check_length(length: int) -> None:

@@ -45,7 +45,9 @@ def settings(spark, values):
 @pytest.mark.parametrize("case", [case for case in CASES if case is not cases.many_trees])
 def test_a_statement_scores_as_the_model_does(spark, tmp_path, case):
     model, rows = make(case)
-    with in_zone(spark, "Australia/Lord_Howe"), settings(spark, {"ansi.enabled": "true"}):
+    # The analyser gets fewer than its 100 passes, so that some are left for larger formulas.
+    strict = {"ansi.enabled": "true", "analyzer.maxIterations": "60"}
+    with in_zone(spark, "Australia/Lord_Howe"), settings(spark, strict):
         scored = model.toSQLTransformer().transform(as_frame(spark, rows, tmp_path))
         assert scored.columns[: rows.num_columns] == rows.column_names
         assert_same(outputs(scored, rows.num_columns), model.scoreLocal(rows))
@@ -74,7 +76,7 @@ def test_the_jvm_loads_a_thousand_trees_and_scores_a_stream_to_the_last_bit(spar
 @pytest.mark.slow
 def test_names_and_categories_stay_text_under_other_parser_settings(spark, tmp_path):
     model, rows = make(cases.strings)
-    rows = rows.rename_columns(["`${env:HOME}` \\ '", "__THIS__"])
+    rows = rows.rename_columns(["`${env:HOME}` \\ ' __THIS__", "twins"])
     stage = model.setFeaturesCols(rows.column_names).toSQLTransformer()
     frame = as_frame(spark, rows, tmp_path)
     changed = {"parser.escapedStringLiterals": "true", "parser.quotedRegexColumnNames": "true"}
