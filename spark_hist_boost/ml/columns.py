@@ -166,6 +166,12 @@ class FeatureColumns:
         return selected
 
     @property
+    def vectors(self) -> list[int]:
+        """The indices of the vectors, among the columns of `packed` and then of `alone`."""
+        found = enumerate(self._unpacked, len(self.packs))
+        return [index for index, one in found if isinstance(one.field.dataType, VectorUDT)]
+
+    @property
     def _unpacked(self) -> list["ResolvedColumn"]:
         packed = {index for pack in self.packs for index in pack}
         return [found for index, found in enumerate(self.resolved) if index not in packed]

@@ -1,14 +1,15 @@
 """Scoring a DataFrame, by applying a `Scorer` through one UDF.
 
-Only the features and offsets leave the JVM, as one struct, and the outputs come back as another.
-From PySpark 4.1 the UDF takes Arrow batches. Before that they pass through pandas.
+Only the features and offsets leave the JVM, and the outputs come back as one struct. From PySpark
+4.1 the UDF takes Arrow batches. Before that they pass through pandas. A narrow linear model needs
+no UDF: `linear_sql.py` scores it in the JVM.
 """
 
 import operator
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import pyarrow as pa
@@ -19,10 +20,11 @@ from pyspark.sql import functions as sql
 from pyspark.sql.pandas.types import to_arrow_type
 from pyspark.sql.types import DoubleType, StructField, StructType
 
-from spark_hist_boost.data.features import DENSE_VECTOR
+from spark_hist_boost.data.features import DENSE_VECTOR, VECTOR_FIELDS, Features
 from spark_hist_boost.data.packs import Packs, unpacked
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.columns import FeatureColumns, find_column, require_spark
+from spark_hist_boost.ml.linear_sql import LinearQuery
 from spark_hist_boost.ml.params import ColumnParams
 from spark_hist_boost.serving.classes import Classes
 from spark_hist_boost.serving.conversion import Conversion
@@ -35,44 +37,85 @@ _CLASS_OUTPUTS = ["rawPrediction", "probability", "prediction", "predictedLabel"
 _DOUBLE_OUTPUTS = {"prediction", "predictedLabel"}  # The other outputs are vectors.
 
 
-def transform(scorer: Scorer, dataset: DataFrame, params: ColumnParams) -> DataFrame:
-    """Append the outputs that the params give a column name. This starts no job."""
+Watch = Callable[[Features], None]  # It is shown each batch, on the executors.
+
+
+class _Scored(NamedTuple):
+    """The outputs by name, as columns of a frame that has `added` columns to the user's."""
+
+    frame: DataFrame
+    added: list[str]
+    outputs: dict[str, Column]
+
+
+def transform(scorer: Scorer, dataset: DataFrame, model: ColumnParams) -> DataFrame:
+    """Append the outputs that the model's params give a column name. This starts no job."""
     require_spark(dataset, "transform", ", or use scoreLocal")
-    features = FeatureColumns.of(dataset, params, scoring=True)
-    conversion = scorer.local_reader.reader.conversion(features.inputs)
-    inputs = features.alone()
+    features = FeatureColumns.of(dataset, model, scoring=True)
+    conversion, offset = scorer.local_reader.reader.conversion(features.inputs), None
     if scorer.offset_column:
-        inputs.append(find_column(dataset, params, "offsetCol").plain("Offset column", text=False))
+        offset = find_column(dataset, model, "offsetCol").plain("Offset column", text=False)
+    watch, coefficients = getattr(model, "_watch", None), getattr(model, "_coefficients", None)
+    query = coefficients and LinearQuery(dataset, scorer, coefficients, conversion)
+    if query and query.can_score(features) and not watch:
+        columns = query.outputs(features, offset)
+        scored = _Scored(query.frame, query.added, columns)
+    else:
+        scored = _score_in_python(scorer, dataset, features, conversion, offset, watch)
+    outputs: dict[str, tuple[Column, dict]] = {n: (c, {}) for n, c in scored.outputs.items()}
+    if scorer.classes:
+        outputs |= _class_columns(scorer.classes, scored.outputs)
+    return scored.frame.select("*", *_named(outputs, model, dataset.columns)).drop(*scored.added)
+
+
+def _score_in_python(
+    scorer: Scorer,
+    dataset: DataFrame,
+    features: FeatureColumns,
+    conversion: Conversion,
+    offset: Column | None,
+    watch: Watch | None,
+) -> _Scored:
     # A projection goes before the UDF, and the optimiser keeps one whose columns are used twice. It
     # makes the packs, so that the UDF need not carry their columns. And it hands the UDF rows:
     # given a columnar scan, Spark 4.3 fails to carry vector columns past it.
-    made = features.packed() or [inputs[0].isNull().cast("int")]
+    made = features.packed() or [features.resolved[0].column.isNull().cast("int")]
     added = {f"added_{uuid.uuid4().hex}": column for column in made}
     marked, columns = dataset.withColumns(added), list(map(sql.col, added))
-    uses = list(map(sql.size, columns)) if features.packs else columns * 2
-    inputs = [*columns[: len(features.packs)], *inputs, reduce(operator.add, uses)]
-    struct = sql.struct(*(column.alias(f"f{index}") for index, column in enumerate(inputs)))
+    uses = reduce(operator.add, map(sql.size, columns) if features.packs else columns * 2)
+    inputs = [*columns[: len(features.packs)], *features.alone()]
+    inputs += [] if offset is None else [offset]
 
     names = [*(_CLASS_OUTPUTS if scorer.classes else ["prediction"]), *scorer.explanations]
     fields = [StructField(n, DoubleType() if n in _DOUBLE_OUTPUTS else VectorUDT()) for n in names]
-    task = partial(_score_batches, scorer, conversion, features.packs, names)
-    scored = _apply(task, marked, struct, StructType(fields), conversion.schema.width)
-    outputs: dict[str, tuple[Column, dict]] = {name: (scored[name], {}) for name in names}
-    if scorer.classes:
-        outputs |= _class_columns(scorer.classes, scored)
-    return marked.select("*", *_named(outputs, params, dataset.columns)).drop(*added)
+    task = partial(_score_batches, scorer, conversion, features.packs, names, watch)
+    if VERSION >= (4, 1):
+        scored = _through_arrow_udf(task, inputs, features.vectors, uses, StructType(fields))
+    else:
+        struct = sql.struct(*(c.alias(f"f{index}") for index, c in enumerate([*inputs, uses])))
+        scored = _through_older_udfs(
+            task, marked, struct, StructType(fields), conversion.schema.width
+        )
+    return _Scored(marked, list(added), {name: scored[name] for name in names})
 
 
 def _score_batches(
-    scorer: Scorer, conversion: Conversion, packs: Packs, names: list[str], batches: Iterator
+    scorer: Scorer,
+    conversion: Conversion,
+    packs: Packs,
+    names: list[str],
+    watch: Watch | None,
+    batches: Iterator[list[pa.Array]],
 ) -> Iterator[pa.Array]:
     for batch in batches:
-        *columns, _uses = batch.flatten()
-        outputs = scorer.score_batch(conversion, unpacked(columns, packs))
+        columns = unpacked(batch, packs)
+        if watch:
+            watch(conversion.read(columns))
+        outputs = scorer.score_batch(conversion, columns)
         yield pa.StructArray.from_arrays([outputs[name] for name in names], names)
 
 
-def _class_columns(classes: Classes, scored: Column) -> dict[str, tuple[Column, dict]]:
+def _class_columns(classes: Classes, scored: dict[str, Column]) -> dict[str, tuple[Column, dict]]:
     """Return a classifier's outputs with the metadata that MLlib and `HistBoostEvaluator` read."""
     ours = {"spark_hist_boost": {"classes": classes.labels}}
     if values := classes.label_attribute.get("vals"):
@@ -81,10 +124,10 @@ def _class_columns(classes: Classes, scored: Column) -> dict[str, tuple[Column, 
     nominal = ours | ({"ml_attr": classes.label_attribute} if classes.label_attribute else {})
     labels = sql.lit(classes.labels).cast(f"array<{classes.label_type}>")
     return {
-        "rawPrediction": (scored.rawPrediction, vector),
-        "probability": (scored.probability, vector),
-        "prediction": (scored.prediction, nominal),
-        "predictedLabel": (labels[scored.predictedLabel.cast("int")], {}),
+        "rawPrediction": (scored["rawPrediction"], vector),
+        "probability": (scored["probability"], vector),
+        "prediction": (scored["prediction"], nominal),
+        "predictedLabel": (labels[scored["predictedLabel"].cast("int")], {}),
     }
 
 
@@ -101,22 +144,52 @@ def _named(
             yield column.alias(name, metadata=metadata)
 
 
-def _apply(
+def _through_arrow_udf(
+    task: Task, inputs: list[Column], vectors: list[int], uses: Column, returned: StructType
+) -> Column:
+    """Apply a task that maps lists of Arrow arrays to batches of type `returned`.
+
+    Spark measures every field of a batch after each row, and a struct costs as much as 20 numbers.
+    So the inputs with the indices `vectors` travel as their fields, and `uses` does not travel.
+    """
+    flat: list[Column] = []
+    for index, column in enumerate(inputs):
+        flat += [column[name] for name in VECTOR_FIELDS] if index in vectors else [column]
+    flat[0] = sql.when(uses >= 0, flat[0])
+    given = pa.Array if len(flat) == 1 else tuple[pa.Array, ...]
+    run = partial(_through_fields, task, vectors)
+    return _udf(sql.arrow_udf, run, given, pa.Array, returned)(*flat)
+
+
+def _through_fields(task: Task, vectors: list[int], batches: Iterator) -> Iterator[pa.Array]:
+    def joined(batch: pa.Array | tuple) -> list[pa.Array]:
+        columns = list(batch) if isinstance(batch, tuple) else [batch]
+        for index in vectors:
+            fields = slice(index, index + len(VECTOR_FIELDS))
+            is_null = columns[index].is_null()
+            columns[fields] = [
+                pa.StructArray.from_arrays(columns[fields], VECTOR_FIELDS, mask=is_null)
+            ]
+        return columns
+
+    return task(map(joined, batches))
+
+
+def _through_older_udfs(
     task: Task, frame: DataFrame, struct: Column, returned: StructType, width: int
 ) -> Column:
-    """Apply a task that maps Arrow batches of `frame`'s `struct` to batches of type `returned`.
+    """Apply the task before PySpark 4.1, to all fields of `frame`'s `struct` but the last.
 
     A row has at most `width` values.
     """
-    if VERSION >= (4, 1):
-        return _udf(sql.arrow_udf, task, pa.Array, returned)(struct)
     # These versions cannot return a vector within a struct, so it travels as its plain fields.
     vectors = {field.name for field in returned if isinstance(field.dataType, VectorUDT)}
     plain = StructType(
         [StructField(f.name, VectorUDT.sqlType()) if f.name in vectors else f for f in returned]
     )
     given = to_arrow_type(frame.select(struct).schema[0].dataType)
-    by_batch = _udf(sql.pandas_udf, partial(_through_pandas, task, given), pd.DataFrame, plain)
+    run = partial(_through_pandas, task, given)
+    by_batch = _udf(sql.pandas_udf, run, pd.DataFrame, pd.DataFrame, plain)
     if width <= (longest := longest_batched_row(frame.sparkSession)):
         scored = by_batch(struct)
     else:  # Spark calls both UDFs for every row, so each gets a null for the other's rows.
@@ -127,10 +200,10 @@ def _apply(
     return sql.struct(*fields)
 
 
-def _udf(declare: Any, task: Task, batch_type: Any, returned: StructType) -> Any:
+def _udf(declare: Any, task: Task, given: Any, yielded: Any, returned: StructType) -> Any:
     run = guarded(task)
     # Spark tells the kind of UDF from the annotations.
-    run.__annotations__ = dict.fromkeys(["batches", "return"], Iterator[batch_type])
+    run.__annotations__ = {"batches": Iterator[given], "return": Iterator[yielded]}
     return declare(run, returned)
 
 
@@ -162,7 +235,7 @@ def _row_udf(task: Task, given: pa.StructType, returned: StructType) -> Any:
 
 
 def _through_rows(task: Task, given: pa.StructType, rows: Iterator) -> Iterator[dict]:
-    batches = (pa.array([row.asDict(recursive=True)], given) for row in rows)
+    batches = (pa.array([row.asDict(recursive=True)], given).flatten()[:-1] for row in rows)
     return (scored[0].as_py() for scored in task(batches))
 
 
@@ -181,9 +254,8 @@ def _vector(fields: Column) -> Column:
     return sql.when(is_dense, array_to_vector(fields["values"])).otherwise(sparse)
 
 
-def _from_pandas(table: pd.DataFrame, kind: pa.StructType) -> pa.Array:
-    columns = [pa.array(table[field.name], field.type, from_pandas=True) for field in kind]
-    return pa.StructArray.from_arrays(columns, list(table))
+def _from_pandas(table: pd.DataFrame, kind: pa.StructType) -> list[pa.Array]:
+    return [pa.array(table[field.name], field.type, from_pandas=True) for field in list(kind)[:-1]]
 
 
 def _to_pandas(column: pa.Array) -> Any:
