@@ -9,7 +9,6 @@ They come in three groups, in the order in which `preparing.py` calls them:
 """
 
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 
 import numpy as np
@@ -182,14 +181,21 @@ def warn_of_times(rows: DataFrame, ranges: dict[str, list[float]], subject: str)
     outside = [F.avg((~_seconds(name).between(*ranges[name])).cast("int")) for name in ranges]
     shares = rows.agg(*outside).collect()[0] if ranges else []
     return [
-        warn(
-            f"{name!r} lies outside the training range ({_day(first)} to {_day(last)}) in "
-            f"{share:.0%} of the {subject}. Trees treat those as the nearest time they saw, so a "
-            "model trained with --drop for it may do better"
-        )
+        warning
         for (name, (first, last)), share in zip(ranges.items(), shares, strict=True)
-        if share and share > _NOTABLE_SHARE
+        if (warning := warn_of_time(name, first, last, share or 0.0, subject))
     ]
+
+
+def warn_of_time(name: str, first: float, last: float, share: float, subject: str) -> str | None:
+    """Warn if a notable `share` of a feature's times lie outside those of training."""
+    if share <= _NOTABLE_SHARE:
+        return None
+    return warn(
+        f"{name!r} lies outside the training range ({_day(first)} to {_day(last)}) in "
+        f"{share:.0%} of the {subject}. Trees treat those as the nearest time they saw, so a "
+        "model trained with --drop for it may do better"
+    )
 
 
 def _categorical(features: Features, options: TrainOptions) -> list[str]:
@@ -238,4 +244,4 @@ def _seconds(name: str) -> Column:
 
 
 def _day(seconds: float) -> str:
-    return str((datetime.fromtimestamp(0, UTC) + timedelta(seconds=seconds)).date())
+    return str(np.datetime64(int(seconds // 86400), "D"))

@@ -173,9 +173,11 @@ class TrainOptions(ReadOptions):
 
 @dataclass(frozen=True)
 class PredictOptions(ReadOptions):
-    """Score rows with a model that the train job saved."""
+    """Score rows with a saved model, and check them for drift."""
 
-    model: str = flag(str, "the saved model", MISSING, metavar="FOLDER/model")
+    model: str = flag(
+        str, "the train job's FOLDER/model, or what Python saved", MISSING, metavar="PATH"
+    )
     data: str = flag(str, _DATA_HELP, MISSING, metavar="PATH")
     output: str = flag(
         str, "a Parquet folder, or one CSV file if it ends in .csv", MISSING, metavar="PATH"

@@ -1,4 +1,7 @@
-"""The predict job: score a file with a saved model, and write its rows with the predictions."""
+"""The predict job: score a file with a saved model, and write its rows with the predictions.
+
+The features are checked for drift as they are scored, so that takes no pass of its own.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,17 +11,18 @@ from pyspark.sql import Column, DataFrame, SparkSession
 
 from spark_hist_boost.cli.columns import column, unused_name
 from spark_hist_boost.cli.data_checks import warn_of_times
+from spark_hist_boost.cli.drift import print_check
 from spark_hist_boost.cli.io.csv_writer import write_csv
-from spark_hist_boost.cli.io.reading import read_table
-from spark_hist_boost.cli.io.table import ReadRequest, Table
+from spark_hist_boost.cli.io.table import Table
 from spark_hist_boost.cli.job import exit_code_of, say, start_spark
 from spark_hist_boost.cli.options import PredictOptions, parse_predict_options
 from spark_hist_boost.cli.results import input_of, writing_results
-from spark_hist_boost.cli.saved import load_layout, load_stages
+from spark_hist_boost.cli.scoring import SavedModel
 from spark_hist_boost.ml.model import FittedClassifier
-from spark_hist_boost.serving.schema import TIMES
 from spark_hist_boost.spark.failures import blaming_input
 from spark_hist_boost.spark.storage import HadoopPath, check_arrived
+
+_CHECK = "check.json"
 
 
 def main(argv: Sequence[str], prog: str = "predict.py") -> int:
@@ -39,43 +43,39 @@ def predict(spark: SparkSession, options: PredictOptions) -> None:
         input_of(spark, "--data", options.data, options.format),
         input_of(spark, "--model", options.model),
     ]
-    names = [output.name]
+    names, is_csv = [output.name], output.name.lower().endswith(".csv")
     replaceable = names if options.overwrite else []
-    with writing_results("predict", output.parent, names, inputs, replaceable) as scratch:
-        model, layout = load_stages(spark, options.model)[-1], load_layout(spark, options.model)
-        _read_as_in_training(spark, model)
-        options = options.with_defaults(**layout.spelling)
-        table = read_table(ReadRequest(spark, options.data, options, layout))
-        is_csv = output.name.lower().endswith(".csv")
+    # Spark and Arrow skip a file whose name begins with _, so the check is never read as rows.
+    check_name = f"_{output.name}.{_CHECK}" if is_csv else f"{output.name}/_{_CHECK}"
+    notes = [check_name] if is_csv else []
+    with writing_results("predict", output.parent, names, inputs, replaceable, notes) as scratch:
+        saved = SavedModel.load(spark, options.model)
+        table, model = saved.read(spark, options), saved.model
+        checked = model._check_while_scoring(spark)
         with blaming_input(f"cannot score {options.data}"):
-            warn_of_times(table.rows, layout.time_ranges, "rows")
-            scored = _scored(table, model, keeps_types=not is_csv)
+            if saved.layout and not model._schema.profile:
+                warn_of_times(table.rows, saved.layout.time_ranges, "rows")
+            scored = _scored(table, saved, keeps_types=not is_csv)
             if is_csv:
                 write_csv(_with_plain_probabilities(scored, model), scratch / output.name)
             else:
                 scored.write.parquet(str(scratch / output.name))
                 check_arrived(spark, str(scratch / output.name))
-    say(f"Wrote {output}")
+        check = checked()
+        records = check.to_json(orient="records", indent=1, double_precision=15)
+        (scratch / check_name).write_text(records + "\n")
+    print_check(check, model._schema)
+    say(f"Wrote {output}, and the check in {output.parent / check_name}")
 
 
-def _read_as_in_training(spark: SparkSession, model: Any) -> None:
-    """Match categories in any letter case, and read times in the zone of training.
-
-    A model of format version 1 has no zone, and would otherwise match categories exactly.
-    """
-    model._amend_schema(exact_categories=False)
-    if TIMES.intersection(model._schema.typed_slots.values()):
-        spark.conf.set("spark.sql.session.timeZone", model._schema.time_zone)
-
-
-def _scored(table: Table, model: Any, keeps_types: bool) -> DataFrame:
+def _scored(table: Table, saved: SavedModel, keeps_types: bool) -> DataFrame:
     """Score the rows. Input cells stay as written, or typed if `keeps_types` and none is lost."""
     names = [n for n, how in table.conversions.items() if not (keeps_types and how.is_lossless)]
     prefix = unused_name("written", [name.partition(" ")[0] for name in table.cells.columns])
     copies = {name: f"{prefix} {index}" for index, name in enumerate(names)}
     rows = table.cells.select(*table.values, *(column(n).alias(copies[n]) for n in names))
     written = {name: column(copy) for name, copy in copies.items()}
-    return model.transform(rows).withColumns(written).drop(*copies.values())
+    return saved.transform(rows).withColumns(written).drop(*copies.values())
 
 
 def _with_plain_probabilities(scored: DataFrame, model: Any) -> DataFrame:
@@ -83,6 +83,8 @@ def _with_plain_probabilities(scored: DataFrame, model: Any) -> DataFrame:
     if not isinstance(model, FittedClassifier):
         return scored
     name, raw = (model.getOrDefault(param) for param in ("probabilityCol", "rawPredictionCol"))
+    if not name:
+        return scored.drop(raw)
     probabilities = vector_to_array(column(name))
     by_class: dict[str, Column] = {}
     for index, label in enumerate(model.classes):

@@ -69,15 +69,17 @@ def writing_results(
     names: Sequence[str],
     inputs: Sequence[Input],
     replaceable: Sequence[str],
+    notes: Sequence[str] = (),
 ) -> Iterator[HadoopPath]:
     """Yield a scratch folder in which to write `names`. They move to `folder` on success.
 
     Entering refuses all that would cost the user a file, so enter before any long work. Of the
-    job's own earlier results, only those in `replaceable` may be replaced.
+    job's own earlier results, only those in `replaceable` may be replaced. `notes` are further
+    files that go with the results and always replace the job's own. No reader takes them for data.
     """
 
     def check() -> None:
-        for name in names:
+        for name in [*names, *notes]:
             if problem := _why_foreign(job, folder / name):
                 remedy = "move it, or name another --output"
                 raise InputError(f"{folder / name} {problem}, so it is never replaced: {remedy}")
@@ -87,10 +89,10 @@ def writing_results(
 
     for source in inputs:
         _refuse_overlap([folder / name for name in names], source)
-    moved = list(names)  # The manifests of single files join them once they are written.
+    moved = [*names, *notes]  # The manifests of single files join them once they are written.
     with replacing(folder, moved, check) as scratch:
         yield scratch
-        for name in names:
+        for name in [*names, *notes]:
             result, manifest = scratch / name, _manifest_of(scratch / name)
             content = {"job": job, "formatVersion": _FORMAT_VERSION, "files": dict(_files(result))}
             manifest.write_text(json.dumps(content, indent=1) + "\n")

@@ -1,6 +1,7 @@
 """Saving and loading a job's model: a PipelineModel, with its input's `Layout` beside the stages.
 
 Spark imports whatever class a saved stage names, so all the names are checked before loading.
+An `SQLTransformer` may be loaded but not run, since SQL can call any Java method or drop a table.
 """
 
 import json
@@ -52,41 +53,41 @@ def save_model(model: Any, layout: Layout, folder: HadoopPath) -> None:
     (folder / _LAYOUT_FILE).write_text(layout.to_json())
 
 
-def load_stages(spark: SparkSession, path: str) -> list[Any]:
+def load_stages(spark: SparkSession, path: str, *, to_run: bool = False) -> list[Any]:
     """Load the stages of a pipeline, or a model that was saved alone, if all are trusted."""
     folder = HadoopPath(spark, path)
     if not (folder / "metadata").exists():
         nearby = f" Did you mean {folder / 'model'}?" if (folder / "model").exists() else ""
         raise InputError(f"{path} is not a saved model.{nearby}")
     with blaming_input(f"cannot load the model {path}"):
-        _check_classes(spark, folder)
+        _check_classes(spark, folder, to_run)
         if (folder / "stages").exists():
             return PipelineModel.load(path).stages
         return [DefaultParamsReader.loadParamsInstance(path, metadata_context(spark))]
 
 
-def load_layout(spark: SparkSession, path: str) -> Layout:
-    """Load the layout that the train job saved with the model at `path`."""
+def load_layout(spark: SparkSession, path: str) -> Layout | None:
+    """Load the layout of the model at `path`, or return None if the train job did not save it."""
     file = HadoopPath(spark, path) / _LAYOUT_FILE
     if not file.exists():
-        raise InputError(f"{path} is a model that the train job did not save: load it in PySpark")
+        return None
     try:
         return Layout.from_json(file.read_bytes())
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise InputError(f"{file} cannot be read: {error!r}") from None
 
 
-def _check_classes(spark: SparkSession, folder: HadoopPath) -> None:
+def _check_classes(spark: SparkSession, folder: HadoopPath, to_run: bool) -> None:
     """Check this folder and those below, where pipelines, tuners and OneVsRest keep parts."""
     if (folder / "metadata").exists():
         for line in spark.read.text(str(folder / "metadata")).collect():
-            _check_metadata(line[0], folder)
+            _check_metadata(line[0], folder, to_run)
     for name in folder.child_names():
         if (folder / name).is_folder():
-            _check_classes(spark, folder / name)
+            _check_classes(spark, folder / name, to_run)
 
 
-def _check_metadata(line: str, folder: HadoopPath) -> None:
+def _check_metadata(line: str, folder: HadoopPath, to_run: bool) -> None:
     try:
         metadata = json.loads(line)
         is_trusted = _is_trusted(metadata["class"])
@@ -97,6 +98,11 @@ def _check_metadata(line: str, folder: HadoopPath) -> None:
         raise InputError(
             f"{folder} names the class {metadata['class']!r}, which is neither ours nor one of "
             "pyspark.ml's stages. If you trust the model, load it in PySpark."
+        )
+    if to_run and metadata["class"].endswith(".SQLTransformer"):
+        raise InputError(
+            f"{folder} is an SQLTransformer, whose statement could run any code. If you trust the "
+            "model, load it in PySpark."
         )
     if unsafe:
         raise InputError(f"{folder} names a part {unsafe[0]!r}, which is no plain folder name.")

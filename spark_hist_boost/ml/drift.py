@@ -4,30 +4,34 @@ Each partition converts its rows as `transform` would, and counts them (`serving
 the counts reach the driver.
 """
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import pandas as pd
 import pyarrow as pa
-from pyspark.sql import DataFrame
+from pyspark.accumulators import AccumulatorParam
+from pyspark.sql import DataFrame, SparkSession
 
 from spark_hist_boost.data.dataset import summary_of
 from spark_hist_boost.data.packs import Packs, unpacked
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.columns import FeatureColumns, require_spark
 from spark_hist_boost.ml.params import ColumnParams
+from spark_hist_boost.ml.transform import Watch
 from spark_hist_boost.serving.conversion import Conversion, FeatureReader
 from spark_hist_boost.serving.drift import DriftCounter
 from spark_hist_boost.spark.batches import in_bounded_batches
 from spark_hist_boost.spark.failures import blaming_input
-from spark_hist_boost.spark.session import pack, runner_for
+from spark_hist_boost.spark.session import merge_present, pack, runner_for
 
 
 class DriftChecks:
     """A fitted model that can tell how far new rows are from those of training."""
 
     _reader: FeatureReader
+    _watch: Watch | None = None  # `transform` shows it the features that it scores
 
     def check(self, dataset: DataFrame) -> pd.DataFrame:
         """Compare each feature with what it held in training, in one pass over the rows.
@@ -62,18 +66,35 @@ class DriftChecks:
         if dataset.isStreaming:
             raise InputError("check needs rows that end. Call it on each batch, in foreachBatch.")
         features = FeatureColumns.of(dataset, cast(ColumnParams, self), scoring=True)
-        counter, conversion = (
-            DriftCounter.of(self._reader),
-            self._reader.conversion(features.inputs),
-        )
-        columns = [*features.packed(), *features.alone()]
+        conversion = self._reader.conversion(features.inputs)
+        counter, columns = DriftCounter.of(self._reader), [*features.packed(), *features.alone()]
         rows = dataset.select([column.alias(f"f{index}") for index, column in enumerate(columns)])
         with runner_for(dataset.sparkSession) as runner, blaming_input("Cannot check the rows"):
             task = runner.ship(partial(_count_batches, counter, conversion, features.packs))
-            cells = in_bounded_batches(runner.in_few_partitions(rows)).mapInArrow(
-                task, "counts binary"
-            )
+            rows = in_bounded_batches(runner.in_few_partitions(rows))
+            cells = rows.mapInArrow(task, "counts binary")
             return counter.table(runner.merge_cells(cells, counter.merge, partitions=0))
+
+    def _check_while_scoring(self, spark: SparkSession) -> Callable[[], pd.DataFrame]:
+        """Count the rows that `transform` scores from now on, which saves `check` its pass.
+
+        The returned function gives the table of those that a job has scored. It needs a classic
+        session. Rows that Spark scores twice count twice, which leaves the shares as they are.
+        """
+        counter = DriftCounter.of(self._reader)
+        total = spark.sparkContext.accumulator(None, _AddCounts())
+        self._watch = lambda features: total.add(counter.summarise(features))
+        return lambda: counter.table(total.value)
+
+
+class _AddCounts(AccumulatorParam):
+    """How Spark's accumulator adds `DriftCounts`. None stands for no rows."""
+
+    def zero(self, value: Any) -> None:
+        return None
+
+    def addInPlace(self, value1: Any, value2: Any) -> Any:
+        return merge_present(operator.add, value1, value2)
 
 
 def _count_batches(

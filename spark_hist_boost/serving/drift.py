@@ -57,13 +57,10 @@ class DriftCounter:
         if profile is None:
             bounds, limits = span_bounds(schema.width, schema.slot_names, categorical), None
         else:
-            bounds, limits = (
-                np.array(profile.bounds),
-                np.column_stack([profile.least, profile.most]),
-            )
-            known = {
-                s: pa.array(found.commonest) for s, found in profile.categories.items()
-            } | known
+            bounds = np.array(profile.bounds)
+            limits = np.column_stack([profile.least, profile.most])
+            for slot in profile.categories.keys() - known.keys():
+                known[slot] = pa.array(profile.categories[slot].commonest)
         return cls(schema, reader.vocabularies, known, categorical, bounds, limits)
 
     def summarise(self, features: Features) -> DriftCounts:
