@@ -79,7 +79,8 @@ def test_categorical_splits_equal_lightgbm(categories, settings):
     rng = np.random.default_rng(2)
     x = np.column_stack([rng.integers(0, categories, 8000), rng.normal(size=8000).round(1)])
     y = rng.normal(size=categories)[x[:, 0].astype(int)] * (1 + x[:, 1]) + rng.normal(size=8000)
-    assert_as_lightgbm(x, y, "regression", categorical=[0], max_leaves=8, **settings)
+    settings = settings | {"max_leaves": 8, "target_encoding_threshold": 0}
+    assert_as_lightgbm(x, y, "regression", categorical=[0], **settings)
 
 
 def shrunk_sum(values, settings):

@@ -40,6 +40,8 @@ def variant(name, wide=False):
             {"y": grades, "weights": weights},
             {"classify": True, "boosting_type": "rf", "subsampling_rate": 0.6},
         ),
+        "thresholds": ({}, {"max_thresholds": 3}),
+        "encoded": ({"weights": weights}, {"target_encoding_threshold": 4}),
         "ties": ({"y": (grades - 1).clip(0)}, {"loss": QuantileLoss(0.6)}),
         "validation": (
             {"y": binary, "held_out": held_out, "weights": weights, "offsets": offsets},
@@ -74,6 +76,8 @@ NAMES = [
     "goss",
     "forest",
     "counted forest",
+    "thresholds",
+    "encoded",
     "ties",
     "validation",
     "ranking",

@@ -43,3 +43,13 @@ def test_more_categories_than_max_bins_are_all_learned():
 def test_a_pure_node_is_not_split_on_rounding_error():
     x, _ = sample()
     assert len(fit(x.round(1), (x[:, 0].round(1) > 0) * 0.1, max_iter=5).trees) == 5 * 3
+
+
+@pytest.mark.parametrize("most", [1, 4])
+def test_a_node_tries_only_so_many_thresholds_and_each_node_others(most):
+    x = np.repeat(np.arange(101.0), 20)[:, None]
+    params = {"max_iter": 200, "step_size": 1e-9, "max_leaves": 2, "max_thresholds": most}
+    trees = fit(x, (x[:, 0] > 49) * 1.0, **params).trees
+    misses = np.abs(trees.threshold.dropna() - 49.5)
+    assert 0.4 * 100 / most < misses.max() <= 0.55 * 100 / most
+    assert misses.nunique() > 10

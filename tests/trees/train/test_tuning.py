@@ -30,6 +30,7 @@ def test_it_beats_the_fixed_defaults_and_trains_on_every_row():
     assert automatic.learner.problem.rows == 500
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_discrete", [False, True])
 def test_the_choices_are_the_same_on_any_cluster(is_discrete):
     x, y = sample(300, classes=2)
@@ -97,6 +98,7 @@ def test_queries_are_held_out_whole(queries):
     assert np.corrcoef(fitted.scores(x)[0], y)[0, 1] > 0.3
 
 
+@pytest.mark.slow
 def test_tied_labels_and_tiny_weights_reach_their_values():
     x, y = table((100, 0, 0), (100, 1, 10))
     for params in {"loss": QuantileLoss(0.9)}, {"weights": np.full(200, 1e-6)}:
