@@ -34,6 +34,7 @@ def assert_as_lightgbm(x, y, objective, weights=None, categorical=(), **settings
     data = lightgbm.Dataset(x, y, weight=weights, categorical_feature=list(categorical))
     expected = lightgbm.train(params, data, 8).predict(x, raw_score=True)
     classify = objective != "regression"
+    settings["target_encoding_threshold"] = 0  # LightGBM only groups categories.
     ours = fit(x, y, weights, classify=classify, categorical=categorical, max_iter=8, **settings)
     np.testing.assert_allclose(ours.scores(x).T.squeeze(), expected, atol=2e-5)
 
@@ -79,8 +80,7 @@ def test_categorical_splits_equal_lightgbm(categories, settings):
     rng = np.random.default_rng(2)
     x = np.column_stack([rng.integers(0, categories, 8000), rng.normal(size=8000).round(1)])
     y = rng.normal(size=categories)[x[:, 0].astype(int)] * (1 + x[:, 1]) + rng.normal(size=8000)
-    settings = settings | {"max_leaves": 8, "target_encoding_threshold": 0}
-    assert_as_lightgbm(x, y, "regression", categorical=[0], **settings)
+    assert_as_lightgbm(x, y, "regression", categorical=[0], max_leaves=8, **settings)
 
 
 def shrunk_sum(values, settings):
