@@ -41,7 +41,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _LONGEST_WAIT = 20.0  # seconds to wait for another process, which may freeze while it compiles
 _LONGEST_INTERPRETED = 0.25  # seconds that a process spends in Python before it compiles instead
-_FEW_STEPS = 10_000  # Python takes some microseconds for each.
+_FEW_STEPS = 10_000  # Python takes up to some tens of microseconds for each.
 
 MASK_WORDS = 8  # A mask is this many uint64, which is the widest vector of any CPU.
 
@@ -107,6 +107,7 @@ def interpreted(function: Any) -> Callable[..., Any]:
     named = {name: source.__globals__.get(name) for name in source.__code__.co_names}
     plain = {name: interpreted(callee) for name, callee in named.items() if is_jitted(callee)}
     plain["uint64"] = int
+    plain["choose"] = lambda condition, first, second: first if condition else second
     plain["float_bits"] = lambda value: struct.unpack("q", struct.pack("d", value))[0]
     plain["float_from_bits"] = lambda bits: struct.unpack("d", struct.pack("Q", bits % 2**64))[0]
     return FunctionType(source.__code__, source.__globals__ | plain)

@@ -1,31 +1,38 @@
 """Scoring a few rows, by walking down each tree. `masks.py` is faster for more of them.
 
-A node takes 16 bytes, and its left child follows it, so a path touches few lines of the cache. A
-*column* is a feature's index among those that the trees use. A category is its code.
+A row takes one step in every tree before the next in any. A step has no branch, so the CPU overlaps
+the trees' loads and mispredicts nothing. A node takes 16 bytes, and its left child follows it.
+
+A *column* is a feature's index among those that the trees use. A category is its code.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numba import uint64
 
-from spark_hist_boost.compiled import PromptKernel, helper
+from spark_hist_boost.compiled import PromptKernel, choose
+from spark_hist_boost.data.arrays import offsets_of
+from spark_hist_boost.records import Uncached
 from spark_hist_boost.trees.model.ensemble import LEAF, Ensemble
 
 # A node's `kind` is its column times KINDS, plus these flags. A marked split takes the values in an
 # imported model's `missing_range` as missing.
 IS_LEAF, IS_CATEGORICAL, MISSING_LEFT, IS_MARKED, KINDS = 1, 2, 4, 8, 16
-# A categorical split's `threshold` is the number of its set. A leaf's `right` is its own number.
+# A categorical split's `threshold` is where its bits start. A leaf's `right` is its own number.
 _NODE = np.dtype([("threshold", np.float64), ("right", np.uint32), ("kind", np.uint32)], align=True)
 
 
-class FlatTrees(NamedTuple):
+@dataclass(frozen=True)
+class FlatTrees(Uncached):
     """The trees' shapes and splits, without the values of their leaves."""
 
     nodes: np.ndarray  # in preorder
     roots: np.ndarray
-    set_starts: np.ndarray  # where each set starts in `set_codes`, and then where the last stops
+    set_starts: np.ndarray  # where each categorical split's codes start, and where the last stop
     set_codes: np.ndarray  # the categories that go left, ascending within a set
+    bit_starts: np.ndarray  # the same for bits, of which it has one for each known category
     missing_above: float  # The two give the `missing_range`.
     missing_up_to: float
 
@@ -40,55 +47,60 @@ class FlatTrees(NamedTuple):
         kinds[categorical] = kinds[categorical] & ~IS_MARKED | IS_CATEGORICAL
         nodes = np.empty(len(features), _NODE)
         nodes["threshold"], nodes["kind"] = ensemble.column("threshold"), kinds
-        nodes["threshold"][categorical] = np.arange(len(categorical))
+        sizes = np.array([len(ensemble.vocabularies.get(slot, ())) for slot in slots.tolist()], int)
+        bit_starts = offsets_of(sizes[kinds[categorical] // KINDS])
+        nodes["threshold"][categorical] = bit_starts[:-1]
         nodes["right"] = np.where(is_leaf, is_leaf.cumsum() - 1, ensemble.rights)
-        return cls(nodes, ensemble.roots, starts, codes, *conventions.missing_range)
+        return cls(nodes, ensemble.roots, starts, codes, bit_starts, *conventions.missing_range)
 
     def add(self, leaf_values: np.ndarray, tile: np.ndarray, scores: np.ndarray) -> None:
         """Add the leaves that `tile` (rows, columns) reaches to `scores` (outputs, rows)."""
-        _walk(len(tile) * len(self.roots), *self, leaf_values, tile, scores)
+        _walk(len(tile) * len(self.roots), *self._for_kernel, leaf_values, tile, scores)
 
-
-@helper
-def _is_among(code: int, codes: np.ndarray, start: int, stop: int) -> bool:
-    while start < stop:
-        middle = (start + stop) >> 1
-        if codes[uint64(middle)] == code:
-            return True
-        start, stop = (middle + 1, stop) if codes[uint64(middle)] < code else (start, middle)
-    return False
+    @cached_property
+    def _for_kernel(self) -> tuple:
+        places = np.repeat(self.bit_starts[:-1], np.diff(self.set_starts)) + self.set_codes
+        bits = np.zeros(self.bit_starts[-1] // 8 + 1, np.uint8)
+        np.add.at(bits, places >> 3, (1 << (places & 7)).astype(np.uint8))
+        return self.nodes, self.roots, bits, self.missing_above, self.missing_up_to
 
 
 @PromptKernel
 def _walk(
     nodes: np.ndarray,
     roots: np.ndarray,
-    set_starts: np.ndarray,
-    set_codes: np.ndarray,
+    left_bits: np.ndarray,
     missing_above: float,
     missing_up_to: float,
     leaf_values: np.ndarray,
     tile: np.ndarray,
     scores: np.ndarray,
 ) -> None:
-    for tree in range(len(roots)):
-        output = uint64(tree % len(scores))
-        for row in range(len(tile)):
-            index = uint64(roots[tree])
-            node = nodes[index]
-            kind = int(node["kind"])
-            while not kind & IS_LEAF:
-                value = tile[row, uint64(kind // KINDS)]
-                is_marked = kind & IS_MARKED and missing_up_to >= value
-                if value != value or (is_marked and not value <= missing_above):
-                    goes_left = kind & MISSING_LEFT != 0
-                elif kind & IS_CATEGORICAL:
-                    number = int(node["threshold"])
-                    start, stop = set_starts[number], set_starts[number + 1]
-                    goes_left = _is_among(int(value), set_codes, start, stop)
-                else:
-                    goes_left = value <= node["threshold"]
-                index = index + uint64(1) if goes_left else uint64(node["right"])
-                node = nodes[index]
-                kind = int(node["kind"])
-            scores[output, row] += leaf_values[node["right"]]
+    reached, walking = np.empty(len(roots), np.uint64), np.empty(len(roots), np.uint64)
+    for row in range(len(tile)):
+        for tree in range(len(roots)):
+            reached[tree], walking[tree] = roots[tree], tree
+        count = uint64(len(roots) if tile.shape[1] else 0)  # Without columns there are only leaves.
+        while count:
+            unfinished = uint64(0)
+            for place in range(count):
+                current = walking[place]
+                index = uint64(reached[current])
+                threshold, kind = nodes[index]["threshold"], uint64(nodes[index]["kind"])
+                value = tile[row, kind // uint64(KINDS)]
+                is_marked = (value <= missing_up_to) & (not value <= missing_above)
+                is_missing = (value != value) | (is_marked & (kind & uint64(IS_MARKED) != 0))
+                is_category = (kind & uint64(IS_CATEGORICAL) != 0) & (value == value)
+                bit = uint64(int(choose(is_category, threshold + value, 0.0)))
+                is_listed = left_bits[bit >> uint64(3)] >> (bit & uint64(7)) & uint64(1) != 0
+                goes_left = choose(is_category, is_listed, value <= threshold)
+                goes_left = choose(is_missing, kind & uint64(MISSING_LEFT) != 0, goes_left)
+                child = choose(goes_left, index + uint64(1), uint64(nodes[index]["right"]))
+                is_split = kind & uint64(IS_LEAF) == 0
+                reached[current], walking[unfinished] = choose(is_split, child, index), current
+                unfinished += uint64(is_split)
+            count = unfinished
+        output = 0
+        for tree in range(len(roots)):
+            scores[output, row] += leaf_values[nodes[reached[tree]]["right"]]
+            output = output + 1 if output + 1 < len(scores) else 0
