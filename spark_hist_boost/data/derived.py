@@ -63,7 +63,7 @@ class Calendar:
         parts["hour"] = since_midnight // 60 / 60
         return np.where(is_time[:, None], np.column_stack([parts[p] for p in self.parts]), np.nan)
 
-    def of_row(self, row: Row) -> list[float]:
+    def of_row(self, row: Row) -> Sequence[float]:
         """Return what `columns` does, for one row."""
         seconds = row.numbers.item(self.source)
         if seconds != seconds:
@@ -75,13 +75,11 @@ class Calendar:
             return self.of(np.array([seconds]))[0].tolist()
         number, since_midnight = divmod(math.floor(seconds) + offset, DAY)
         day = date.fromordinal(_EPOCH + number)
-        parts = {
-            "hour": since_midnight // 60 / 60,
-            "weekday": day.weekday(),
-            "dayOfMonth": day.day,
-            "dayOfYear": (day - date(day.year, 1, 1)).days + 1,
-        }
-        return [parts[part] for part in self.parts]
+        day_of_year = day.toordinal() - date(day.year, 1, 1).toordinal() + 1
+        values = since_midnight // 60 / 60, day.weekday(), day.day, day_of_year  # as in TIME_PARTS
+        if self.parts == TIME_PARTS:
+            return values
+        return [values[TIME_PARTS.index(part)] for part in self.parts]
 
     def to_state(self) -> dict[str, Any]:
         return vars(self) | {"parts": list(self.parts)}

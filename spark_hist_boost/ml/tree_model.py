@@ -117,7 +117,8 @@ class TreeModel(Exchangeable, TreeParams):
             chosen["maxIter"] = max(added, 0)
         tolerance = chosen.get("validationTol", self._value("validationTol"))
         stage = self.copy()
-        stage._summary = None
+        stage._summary, stage._scorers = None, (None, {}, {})
+        stage._setDefault(**chosen)  # An automatic fit's choices are its model's defaults.
         stage._model = replace(
             self._model,
             ensemble=ensemble.truncated(int(n)),

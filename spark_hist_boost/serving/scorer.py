@@ -165,25 +165,20 @@ class Scorer(Uncached):
         if not is_listed or not 0 < len(rows) <= _FEW_ROWS or self.explanations:
             return None
         try:
-            read = list(map(self._read_plain, rows))
-        except UNUSUAL:
+            scores = [self._plain_scores(row) for row in rows]
+        except UNUSUAL:  # A refusal is among these, and the general rules then raise it again.
             return None
-        if len(read) == 1:
-            return self._linked(self._row_scores(*read[0]))
-        return self._linked(np.hstack([self._row_scores(*pair) for pair in read]))
+        return self._linked(scores[0] if len(scores) == 1 else np.hstack(scores))
 
-    def _read_plain(self, row: Any) -> tuple[Row, float]:
-        """Return one row's features and offset."""
-        offset, reader = 0.0, self._row_reader
-        if self.offset_column:
-            if type(row) is not dict:
-                raise Unusual
-            offset = finite_number(row[self.offset_column])
-        return self.pipeline.read_row(row, reader) if self.pipeline else reader.read(row), offset
-
-    def _row_scores(self, row: Row, offset: float) -> np.ndarray:
-        scores = self.row_scores(row) if self.row_scores else self.raw_scores(row.features())
-        return scores + (offset + 0.0)
+    def _plain_scores(self, row: Any) -> np.ndarray:
+        reader = self._row_reader
+        read = self.pipeline.read_row(row, reader) if self.pipeline else reader.read(row)
+        scores = self.row_scores(read) if self.row_scores else self.raw_scores(read.features())
+        if not self.offset_column:
+            return scores + 0.0
+        if type(row) is not dict:
+            raise Unusual
+        return scores + 0.0 + finite_number(row[self.offset_column])
 
     def _score_any(self, rows: Any) -> tuple[Outputs, np.ndarray | None]:
         """Return the outputs, and the positions of the rows that a pipeline has kept."""

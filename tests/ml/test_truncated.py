@@ -74,6 +74,8 @@ def test_a_warm_start_counts_the_initial_iterations_and_keeps_its_own_history(tm
         assert found.metricHistory == expected.metricHistory
         assert found.bestIteration == expected.bestIteration
         assert found.chosenParams == {"maxIter": added, "maxLeaves": 31}
+    model.clear(model.maxIter)
+    assert model.truncated(5).getMaxIter() == 2
     assert_same(model.truncated(2), fitted(2, **FOREST))
     assert (model.truncated(2).metricHistory, model.truncated(2).bestIteration) == ({}, None)
 
