@@ -1,19 +1,21 @@
 """A model's methods for scoring where there is no Python: in the JVM, and in an ONNX runtime.
 
-`serving/formats/` does the work. This module adds the params: the columns that are read and added.
+`serving/formats/` restates the model as one formula, and writes that in either form.
 """
-
-from typing import Any
 
 from pyspark.ml.feature import SQLTransformer
 
-from spark_hist_boost.serving.formats.formula import feature_columns, formula_of
+from spark_hist_boost.serving.formats.formula import formula_of
 from spark_hist_boost.serving.formats.sql import to_sql
 from spark_hist_boost.serving.formats.terms import Formula
+from spark_hist_boost.serving.models import Model
+from spark_hist_boost.serving.scorer import Scorer
 
 
 class Deployable:
     """A fitted model that can be written as Spark SQL or as an ONNX graph."""
+
+    _model: Model
 
     def toSQLTransformer(self) -> SQLTransformer:
         """Export the model as one SQL statement, which Spark runs with no Python and no JAR.
@@ -68,15 +70,8 @@ class Deployable:
 
         return to_onnx(self._formula())
 
-    def _formula(self: Any) -> Formula:
-        scorer, schema = self._scorer(), self._schema
-        return formula_of(
-            self._ensemble if hasattr(self, "_ensemble") else self._coefficients,
-            schema,
-            feature_columns(schema, self._value("featuresCols"), self._value("featuresCol")),
-            {output: self._value(f"{output}Col") for output in ("prediction", "probability")},
-            offset_column=scorer.offset_column,
-            log_link=scorer.log_link,
-            classes=scorer.classes,
-            thresholds=scorer.thresholds,
-        )
+    def _formula(self) -> Formula:
+        return formula_of(self._model, self._scorer())
+
+    def _scorer(self) -> Scorer:
+        raise NotImplementedError

@@ -4,8 +4,9 @@ Each part follows the code that `transform` runs: `Conversion` for the columns, 
 `Coefficients` for the scores, and `Scorer` for the outputs. Tests hold them to the same answers.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache, reduce
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +23,7 @@ from spark_hist_boost.serving.classes import Classes
 from spark_hist_boost.serving.formats import categories, terms
 from spark_hist_boost.serving.formats.calendar import calendar_parts
 from spark_hist_boost.serving.formats.terms import Column, Forest, Formula, Term, at_most, where
+from spark_hist_boost.serving.models import LinearModel, Model, TreeModel
 from spark_hist_boost.serving.schema import (
     NUMBERS,
     InputColumn,
@@ -31,6 +33,7 @@ from spark_hist_boost.serving.schema import (
     Match,
     in_words,
 )
+from spark_hist_boost.serving.scorer import Scorer
 from spark_hist_boost.trees.model.ensemble import LEAF, Ensemble
 
 _LEAST_EXPONENT, _GREATEST_EXPONENT = -708.0, 709.0  # as in `losses/elementary.py`
@@ -60,23 +63,15 @@ def feature_columns(schema: InputSchema, names: Sequence[str] | None, vector: st
     ]
 
 
-def formula_of(
-    model: Ensemble | Coefficients,
-    schema: InputSchema,
-    columns: Sequence[Column],
-    names: Mapping[str, str | None],
-    *,
-    offset_column: str | None = None,
-    log_link: bool = False,
-    classes: Classes | None = None,
-    thresholds: Sequence[float] | None = None,
-) -> Formula:
-    """Restate a model. `names` has the columns for "prediction" and "probability", if any."""
-    slots = _Slots(schema, columns)
-    if isinstance(model, Ensemble):
-        scores, count = _tree_scores(model, slots), len(model.initial_scores)
+def formula_of(model: Model, scorer: Scorer) -> Formula:
+    """Restate a model. Its scorer has the values of the params."""
+    reader, classes, offset_column = scorer.local_reader, model.classes, scorer.offset_column
+    columns = feature_columns(model.schema, reader.columns, reader.vector_column)
+    slots = _Slots(model.schema, columns)
+    if isinstance(model, LinearModel):
+        scores = _linear_scores(model.coefficients, slots)
     else:
-        scores, count = _linear_scores(model, slots), len(model.intercepts)
+        scores = _tree_scores(cast(TreeModel, model).ensemble, slots)
     if offset_column:
         columns = [*columns, Column(offset_column, Kind.NUMBER)]
         offset = terms.read(columns[-1])
@@ -84,16 +79,16 @@ def formula_of(
         offset = terms.require(terms.is_finite(terms.stack([offset])), offset, fault)
         scores = terms.each(lambda score: score + offset, scores)
     if classes:
-        probability = _probability(classes, scores, count)
-        chosen = _prediction(classes, probability, thresholds)
+        probability = _probability(classes, scores, model.outputs)
+        chosen = _prediction(classes, probability, scorer.thresholds)
         found = {"prediction": (chosen, PLAIN), "probability": (probability, len(classes.labels))}
     else:
         score = terms.first(scores)
-        found = {"prediction": (_exp(score) if log_link else score, PLAIN)}
+        found = {"prediction": (_exp(score) if scorer.log_link else score, PLAIN)}
 
     outputs, widths, taken = {}, {}, {column.name.lower() for column in columns}
     for output, (term, width) in found.items():
-        if name := names[output]:
+        if name := scorer.columns[output]:
             if name.lower() in taken:
                 raise InputError(f"Column '{name}' exists already. Change {output}Col.")
             taken.add(name.lower())

@@ -187,12 +187,14 @@ class _Translation:
 
     def look_up(self, key: _Sql, table: Mapping[Any, float]) -> _Sql:
         keys = sorted(table)  # Code points sort as their UTF-8 does.
-        values = self._table(np.array([table[key] for key in keys], float))
+        values = np.array([table[key] for key in keys], float)
+        is_index = np.array_equal(values, np.arange(len(keys)))
+        value = "double(i)" if is_index else f"{self._table(values)}[i]"
         if isinstance(keys[0], str):
             sorted_keys, key = self._words(keys, "BINARY"), _Sql("binary({0})", (key,))
         else:
             sorted_keys = self._table(np.array(keys, float))
-        found = _search(len(keys), "{0}", f"if(sorted[i] = {{0}}, {values}[i], {_NAN})")
+        found = _search(len(keys), "{0}", f"if(sorted[i] = {{0}}, {value}, {_NAN})")
         return _Sql(_let({"sorted": sorted_keys}, found), (key,), looped=True)
 
     def step(self, number: _Sql, starts: np.ndarray, values: np.ndarray) -> _Sql:
@@ -354,5 +356,5 @@ def _check_length(length: int) -> None:
     if length > MAX_LENGTH:
         raise InputError(
             f"The model is too large for SQL: Spark loads a statement of at most {MAX_LENGTH:,} "
-            "characters, which hold about 500,000 leaves or coefficients. Use toONNX."
+            "characters, which hold about 500,000 leaves or 400,000 categories. Use toONNX."
         )
