@@ -15,6 +15,7 @@ import threading
 import time
 import uuid
 from abc import abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -142,7 +143,7 @@ class JobRunner(ExitStack):
                 partial(_merge_groups, merge, span), f"{_CELL} binary, {_PARTITION} int"
             )
             span *= fan_in
-        return _merge_in_order(merge, to_arrow(cells))
+        return _merge_in_order(merge, _in_order(to_arrow(cells)))
 
     def tree_aggregate(self, cells: DataFrame, merge: Merge, partitions: int) -> Any:
         """Do as `merge_cells`, but by `treeAggregate` where the session has it."""
@@ -363,12 +364,18 @@ def _merge_groups(merge: Merge, span: int, batches: Iterator) -> Iterator[pa.Rec
         table = pa.Table.from_batches(received)
         groups = table[_PARTITION].to_numpy() // span
         for group in np.unique(groups).tolist():
-            merged = pack(_merge_in_order(merge, table.filter(groups == group)))
+            merged = pack(_merge_in_order(merge, _in_order(table.filter(groups == group))))
             yield pa.record_batch({_CELL: [merged], _PARTITION: pa.array([group * span], "int32")})
 
 
-def _merge_in_order(merge: Merge, table: pa.Table) -> Any:
-    values = (pickle.loads(cell.as_buffer()) for cell in table.sort_by(_PARTITION)[_CELL])
+def _in_order(table: pa.Table) -> deque[pa.ChunkedArray]:
+    """Return a view of each cell, by partition."""
+    return deque(table[_CELL].slice(row, 1) for row in np.argsort(table[_PARTITION].to_numpy()))
+
+
+def _merge_in_order(merge: Merge, cells: deque[pa.ChunkedArray]) -> Any:
+    """Consume the cells, so that each one's memory is free once it has been unpickled."""
+    values = (pickle.loads(cells.popleft()[0].as_buffer()) for _ in range(len(cells)))
     return reduce(partial(merge_present, merge), values, None)
 
 
