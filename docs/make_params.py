@@ -12,7 +12,7 @@ HEAD = """# Params
 
 Each param is a keyword argument, and has a getter and a setter. A star marks those that a fitted
 model can change too. `explainParams()` and `help()` show the same texts.
-In [automatic mode](automatic.md), a fit chooses some of the trees' params in place of these defaults.
+In [automatic mode](automatic.md), a fit chooses some of the trees' params itself.
 
 `docs/make_params.py` writes this page from the code.
 """

@@ -11,7 +11,7 @@ logger = logging.getLogger("spark_hist_boost")
 class Progress:
     """How far a fit has got. Its INFO log record carries it as `record.progress`."""
 
-    phase: str  # "reading", "tuning", "binning" or "training"
+    phase: str  # "reading", "tuning", "binning" or "training"; empty for work that is not reported
     done: int = 0  # iterations finished
     total: int = 0  # 0 in a phase that has no iterations
     objective: float | None = None  # mean training loss after `done` iterations
@@ -29,5 +29,6 @@ latest: ContextVar[Progress] = ContextVar("progress")  # the last report of this
 
 def report(progress: Progress) -> None:
     """Log the progress, and keep it as the latest."""
-    latest.set(progress)
-    logger.info("%s", progress, extra={"progress": progress})
+    if progress.phase:
+        latest.set(progress)
+        logger.info("%s", progress, extra={"progress": progress})

@@ -9,8 +9,9 @@ equal ones are brought together and counted off, and the number joins the hash. 
 rows gets which number makes no difference. `RepeatSurvey` tells the two kinds of data apart.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -18,12 +19,14 @@ import numpy as np
 from spark_hist_boost.data.arrays import run_bounds
 from spark_hist_boost.data.blocks import partition_rows
 from spark_hist_boost.data.hashing import key_of, mix, occurrences
-from spark_hist_boost.data.rows import Rows
+from spark_hist_boost.data.rows import Rows, label_words
 from spark_hist_boost.data.stats import DatasetStats
 
 _SAMPLE = 4096  # This many distinct rows estimate the number of all to about 2%.
 _FEW_REPEATS = 0.05  # Up to this share of the rows, repeats cannot mislead a fit.
 _FEW_DISAGREE = 0.01  # the share of the repeated features that may differ in their labels
+_MOST_COPIES = 10  # With more on average, the features describe something, such as a shop.
+_BY_CHANCE = 0.25  # Equal rows are copies if chance would give a row fewer equals than this.
 _MANY_VALUES = 100  # A number with more values is a measurement, not a list to choose from.
 _MANY_ENTRIES = 8  # Chance seldom repeats a wide row that has this many entries.
 _JOINED_ROWS = 1 << 15
@@ -66,15 +69,29 @@ class Folds:
         return replace(rows.take(np.flatnonzero(~is_held)), validation=held_out)
 
 
+@dataclass(frozen=True)
+class FirstFold:
+    """The summariser that collects the training rows of one fold, as a sample."""
+
+    folds: Folds
+
+    def summarise(self, rows: Rows) -> list[Rows]:
+        kept = np.flatnonzero(self.folds.assign(rows) == 0)
+        return [self.folds.told_apart(rows).take(kept)] if len(kept) else []
+
+    def merge(self, first: list[Rows], second: list[Rows]) -> list[Rows]:
+        return first + second
+
+
 class Repeats(NamedTuple):
     """A sample of the distinct feature vectors: those with the least hashes."""
 
     keys: np.ndarray  # ascending
     counts: np.ndarray
-    least: np.ndarray  # the least and the greatest hash of the whole rows that have them
+    least: np.ndarray  # the least and the greatest `label_words` of the rows that have them
     greatest: np.ndarray
 
-    def need_numbering(self, stats: DatasetStats, categorical: Iterable[int]) -> bool:
+    def need_numbering(self, stats: DatasetStats, categorical: Sequence[int]) -> bool:
         """Return whether many rows have equal features without being copies of each other."""
         distinct = float(len(self.keys))
         if distinct == _SAMPLE:
@@ -85,7 +102,8 @@ class Repeats(NamedTuple):
         agree = np.count_nonzero(self.least != self.greatest) < _FEW_DISAGREE * repeated
         # The sample misses a few very common rows, and no copying would explain those.
         is_typical = distinct * int(self.counts.sum()) / len(self.keys) > stats.rows / 2
-        return not (agree and is_typical and _has_measurements(stats, categorical))
+        are_few = stats.rows <= _MOST_COPIES * distinct
+        return not (agree and is_typical and are_few and _is_beyond_chance(stats, categorical))
 
 
 class RepeatSurvey:
@@ -93,7 +111,8 @@ class RepeatSurvey:
 
     def summarise(self, rows: Rows) -> Repeats:
         keys = mix(rows.features.hashes() + key_of("repeats"))
-        return _sampled(Repeats(keys, np.ones(len(keys), np.int64), rows.hashes, rows.hashes))
+        labels = label_words(rows.labels)
+        return _sampled(Repeats(keys, np.ones(len(keys), np.int64), labels, labels))
 
     def merge(self, first: Repeats, second: Repeats) -> Repeats:
         return _sampled(Repeats(*map(np.concatenate, zip(first, second, strict=True))))
@@ -146,9 +165,17 @@ def _sampled(rows: Repeats) -> Repeats:
     return Repeats(*(f.reduceat(a[order], starts) for f, a in zip(merges, rows, strict=True)))
 
 
-def _has_measurements(stats: DatasetStats, categorical: Iterable[int]) -> bool:
-    """Return whether the features could make far more rows than chance would repeat."""
+def _is_beyond_chance(stats: DatasetStats, categorical: Sequence[int]) -> bool:
+    """Return whether chance would seldom give two rows equal features, were those independent."""
     if (sketch := stats.features.sketch) is None:
         return stats.nonzeros >= _MANY_ENTRIES * stats.rows
-    slots, starts, stops = sketch.runs()
-    return bool(((stops - starts > _MANY_VALUES) & ~np.isin(slots, list(categorical))).any())
+    runs = zip(*(part.tolist() for part in sketch.runs()), strict=True)
+    numbers = [sketch.rows[start:stop] for slot, start, stop in runs if slot not in categorical]
+    if any(len(counts) > _MANY_VALUES for counts in numbers):
+        return True
+    categories = [table["counts"].to_numpy() for table in stats.features.categories.values()]
+    equals = Fraction(stats.rows)
+    for counts in map(np.ndarray.tolist, numbers + categories):
+        counts.append(stats.rows - sum(counts))  # the zeros, or the missing categories
+        equals *= Fraction(sum(count * count for count in counts), stats.rows**2)
+    return equals < _BY_CHANCE

@@ -116,6 +116,11 @@ def read_rows(
             yield invalid or _split_validation(batch, widths, *invalid.widths)
 
 
+def label_words(labels: pa.Array) -> np.ndarray:
+    """Return a uint64 for each label, which is equal where the labels are."""
+    return hash_strings(labels) if reading.is_text(labels) else labels.to_numpy().view(np.uint64)
+
+
 def rechunked(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """Join small batches and cut large ones, since a chunk is the unit of memory and overhead."""
     held, held_bytes = [], 0
@@ -183,12 +188,9 @@ def _split_validation(batch: pa.RecordBatch, widths: Sequence[int], width: int) 
 
 def _read(batch: pa.RecordBatch, widths: Sequence[int], salt: np.uint64) -> Rows:
     features, labels = reading.read_columns(_feature_columns(batch), widths), batch[LABEL]
-    if reading.is_text(labels):
-        label_words = hash_strings(labels)
-    else:
-        numbers = reading.to_floats(labels) + 0.0  # Adding 0.0 turns -0.0 into 0.0.
-        labels, label_words = pa.array(numbers), numbers.view(np.uint64)
-    hashes = mix(features.hashes() + salt) + label_words
+    if not reading.is_text(labels):
+        labels = pa.array(reading.to_floats(labels) + 0.0)  # Adding 0.0 turns -0.0 into 0.0.
+    hashes = mix(features.hashes() + salt) + label_words(labels)
     weights, offsets = (
         reading.to_floats(batch[name]).copy() if name in batch.schema.names else None
         for name in (WEIGHT, OFFSET)

@@ -53,6 +53,10 @@ class DatasetStats:
     has_sparse_vectors: bool
     extents: Extents
 
+    def values_to_visit(self, categorical: int) -> int:
+        """Estimate the values that a histogram visits. Unlike `entries`, it is free of storage."""
+        return min(self.rows * self.width, 4 * self.nonzeros + categorical * self.rows)
+
     @property
     def all_rows(self) -> int:
         return int(self.row_checksum[0])

@@ -152,13 +152,17 @@ class BaseEstimator(KeywordParams, ExecutionParams, Saveable, CheckpointParams):
         return model._set(**{param.name: CUSTOM for param in self._functions()})
 
     def _checkpoints(
-        self, frame: DataFrame, row_checksum: np.ndarray, prefix: str = ""
+        self, frame: DataFrame, row_checksum: np.ndarray, prefix: str = "", zone: str | None = None
     ) -> Checkpoints | None:
-        """Return the checkpoints of a fit to these rows, or None if the params ask for none."""
+        """Return the checkpoints of a fit to these rows, or None if the params ask for none.
+
+        `zone` is the time zone, if the fit derives features in it.
+        """
         folder, interval = self._value("checkpointDir"), self._value("checkpointInterval")
         if not folder or interval < 0:
             return None
         identity = self._identity() | {"the rows": row_checksum.tolist()}
+        identity |= {"the session's time zone": zone} if zone else {}
         if self._in_grid:
             folder += f"/{checksum(identity, None)[:16]}"
         files = [path_on(frame.sparkSession, f"{folder}/{prefix}{name}") for name in FILE_NAMES]

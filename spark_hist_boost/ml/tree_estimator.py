@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
+from spark_hist_boost.collective.checkpoints import Checkpoints
 from spark_hist_boost.collective.loop import FailoverPolicy, Traffic
 from spark_hist_boost.data.arrays import offsets_of
 from spark_hist_boost.data.dataset import Dataset
@@ -23,6 +24,7 @@ from spark_hist_boost.data.stats import DatasetStats
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.losses.loss import PythonLoss
 from spark_hist_boost.losses.metrics import Metric
+from spark_hist_boost.losses.ranking import LambdaRank
 from spark_hist_boost.ml.columns import TrainingInput
 from spark_hist_boost.ml.estimator import BaseEstimator, ModelTrainer
 from spark_hist_boost.ml.fitting import BlockPlan, TrainingRows, TrainingSummary
@@ -150,7 +152,7 @@ class _TreeTrainer(ModelTrainer):
                 raise InputError("boostingType='rf' cannot go on from an initial model.")
             prior = _initial_trees(estimator._initial_model, source, stats.width)
         self._objective = estimator._build_objective(source, rows, stats, prior)
-        self._checkpoints = estimator._checkpoints(source.frame, stats.row_checksum)
+        self._checkpoints = self._checkpoints_named("")
         if self._checkpoints:  # The first release derived no features.
             underived = {"calendar_features": False, "target_encoding_threshold": 0}
             self._choices = self._checkpoints.saved_choices(of_version_1=underived)
@@ -162,13 +164,12 @@ class _TreeTrainer(ModelTrainer):
 
     def run_trials(self, rows: TrainingRows) -> None:
         estimator, settings = self._estimator, self._settings
-        # Only its user can say how to measure a loss that is written in Python.
-        if isinstance(self._objective.loss, PythonLoss) and not estimator._value("metricName"):
+        if not (metric := self._trials_metric()):
             self._choices = fixed_schedule(settings)
             return
         fields = [name for name in CHOSEN if param_name(name) in estimator._open_params()]
         train = partial(self._run_trial, rows)
-        tuner = Tuner(self._data, settings, fields, self._objective, self._metrics[0], train)
+        tuner = Tuner(self._data, settings, fields, self._objective, metric, train)
         self._choices = tuner.choose()
         logger.info("chose %s", ", ".join(f"{k}={v}" for k, v in self._chosen_params().items()))
 
@@ -187,8 +188,7 @@ class _TreeTrainer(ModelTrainer):
         """Trials on the driver's small data are soon done again, and so need no checkpoints."""
         self._trials, checkpoints = self._trials + 1, None
         if rows.placement.is_large:
-            row_checksum, prefix = self._data.stats.row_checksum, f"trial-{self._trials}-"
-            checkpoints = self._estimator._checkpoints(self._source.frame, row_checksum, prefix)
+            checkpoints = self._checkpoints_named(f"trial-{self._trials}-")
         plan = self._plan(rows, view, learner, may_use_gpu=rows.placement.is_large)
         learner.train(rows.place(plan), checkpoints)
 
@@ -209,6 +209,22 @@ class _TreeTrainer(ModelTrainer):
             key=(view, digest, settings.by_column),
             mappable=not settings.by_column,
         )
+
+    def _checkpoints_named(self, prefix: str) -> Checkpoints | None:
+        zones = (one.zone for one in self._data.calendars if self._settings.calendar_features)
+        frame, row_checksum = self._source.frame, self._data.stats.row_checksum
+        return self._estimator._checkpoints(
+            frame, row_checksum, prefix, next(filter(None, zones), None)
+        )
+
+    def _trials_metric(self) -> Metric | None:
+        """Folds are measured by the loss itself, since accuracy, say, can stand still for long."""
+        estimator, loss = self._estimator, self._objective.loss
+        if isinstance(loss, PythonLoss):  # Only its user can say how to measure it.
+            return self._metrics[0] if estimator._value("metricName") else None
+        if self._data.stats.validation_labels or isinstance(loss, LambdaRank):
+            return self._metrics[0]
+        return estimator.copy()._set(metricName=None)._metrics()[0]
 
     def _chosen_params(self) -> dict[str, Any]:
         return {param_name(name): value for name, value in (self._choices or {}).items()}

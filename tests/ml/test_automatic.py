@@ -8,7 +8,12 @@ import pandas as pd
 import pytest
 import xgboost
 
-from spark_hist_boost import HistBoostClassifier, HistBoostRegressionModel, HistBoostRegressor
+from spark_hist_boost import (
+    HistBoostClassifier,
+    HistBoostRegressionModel,
+    HistBoostRegressor,
+    InputError,
+)
 from spark_hist_boost.progress import logger
 from tests.frames import column, in_zone, same_trees, sample_frame
 
@@ -113,6 +118,12 @@ def test_a_loss_in_python_is_tuned_only_by_a_metric_of_its_own(spark):
     assert "maxLeaves" in estimator.setMetricName("mae").fit(rows).chosenParams
 
 
+def test_folds_are_measured_by_the_loss_whatever_the_metric(spark):
+    rows = spark.range(400).selectExpr("id % 2 as x", "int(id % 10 = 1) as label")
+    estimator = HistBoostClassifier(featuresCols=["x"], metricName="accuracy", maxLeaves=2)
+    assert estimator.fit(rows).predictProbability([1])[1] == pytest.approx(0.2, abs=0.02)
+
+
 class Interrupting(logging.Handler):
     def __init__(self, phase):
         super().__init__()
@@ -169,3 +180,14 @@ def test_a_raw_timestamp_forecasts_bikes_as_well_as_calendar_columns(spark, publ
         return np.sqrt(np.mean((found - table.cnt[is_late]) ** 2))
 
     assert error(["when"]) < 1.05 * error(["yr", "mnth", "weekday", "hr"], maxIter=100)
+
+
+def test_a_checkpoint_is_not_resumed_by_other_clocks(spark, tmp_path, monkeypatch, caplog):
+    rows, estimator = spark.createDataFrame(sales(300)), HistBoostRegressor(featuresCols=["when"])
+    estimator.setParams(maxIter=9, checkpointDir=str(tmp_path), checkpointInterval=3)
+    caplog.set_level(logging.INFO, logger.name)
+    monkeypatch.setattr(logger, "handlers", [Interrupting("training")])
+    with in_zone(spark, "UTC"), pytest.raises(KeyboardInterrupt):
+        estimator.fit(rows)
+    with in_zone(spark, "Asia/Tokyo"), pytest.raises(InputError, match="time zone"):
+        estimator.fit(rows)

@@ -2,8 +2,9 @@
 
 A split that groups thousands of categories by their gradients fits noise, and wins over the splits
 that would help. So each category gets a *target statistic* instead: the step by which its rows'
-scores would have to move from the start, shrunk towards 0. It follows from the gradients and
-hessians, and so suits every loss, and takes offsets, weights and an initial model into account.
+scores would have to move, shrunk towards 0. It follows from the gradients and hessians, and so
+suits every loss, and takes offsets, weights and an initial model into account. The scores are those
+of a *pilot*: a few trees on the other features, whose effects could drown those of the categories.
 
 A training row never sees its own label. Rows are divided into folds (`data/folds.py`), and each
 gets the statistic of the other folds. Scoring uses all folds. The sums are integers, so the
@@ -12,27 +13,25 @@ statistics are the same on any cluster.
 The folds also show how much the categories really differ, as in a one-way analysis of variance.
 That sets the shrinkage, and a feature whose folds do not agree beyond chance gets no statistic.
 
-A statistic is made once, so it keeps the noise that the other features add to a category's labels.
-Splits that group categories work on what the earlier trees have left, and can do better. They stay
-possible for the categories that have rows enough not to be overfitted.
+A statistic misses a category that matters only together with another feature. So splits may still
+group the categories that have too many rows to be overfitted.
 """
 
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from spark_hist_boost.data.arrays import run_bounds
 from spark_hist_boost.data.dataset import Dataset
 from spark_hist_boost.data.derived import (
     Calendar,
-    Derivation,
     Derived,
     TargetEncoding,
     category_rows,
@@ -45,12 +44,13 @@ from spark_hist_boost.losses.loss import Loss, PythonLoss
 from spark_hist_boost.losses.ranking import LambdaRank
 from spark_hist_boost.losses.regression import SquaredLoss
 from spark_hist_boost.trees.train.objective import Objective, weighted_sums
+from spark_hist_boost.trees.train.settings import TreeSettings
 
 FOLDS = 5
+PILOT_ROWS, PILOT_VALUES = 20_000, 2_000_000  # The pilot is fitted on the driver, to about so many.
+PILOT = TreeSettings(max_iter=12, step_size=0.5, max_leaves=16, min_instances_per_node=40)
 
-# A category is reliable with this many times the hessian of its feature's shrinkage. It is common
-# with this many rows and this share of all rows, or with plenty of rows whatever its share.
-_RELIABLE = 6.0
+# A category is common with this many rows and this share of all rows, or else with plenty of rows.
 _COMMON_ROWS, _COMMON_SHARE, _PLENTY_ROWS = 2000, 1 / 256, 10_000
 _MOST_SUMS = 1 << 24  # for one feature: its categories, times the folds and the outputs
 _MOST_OUTPUTS = 32  # Among more classes, those that the feature tells most about get a statistic.
@@ -62,29 +62,20 @@ class Encoder:
     """Gives training rows their derived features. Validation rows get those of scoring."""
 
     derived: Derived
-    grouped: dict[int, pa.Table]  # for each encoded slot, its `_groupable` categories
-    folds: Folds | None
+    grouped: Mapping[int, pa.Array] = field(default_factory=dict)  # `_common`, by encoded slot
+    folds: Folds | None = None
     # For each of the `TargetEncoding`s: (folds, vocabulary + 1, outputs), without each fold's rows.
-    out_of_fold: Sequence[np.ndarray]
+    out_of_fold: Sequence[np.ndarray] = ()
 
-    @classmethod
     def learn(
-        cls,
-        dataset: Dataset,
-        width: int,
-        calendars: Sequence[Calendar],
-        counts: dict[int, pa.Table],
-        objective: Objective,
-        folds: Folds | None,
+        self, dataset: Dataset, counts: dict[int, pa.Table], objective: Objective, folds: Folds
     ) -> "Encoder":
-        """Find the statistics of the slots in `counts`, if there are any, in two passes."""
-        learned = list(_learn(dataset, counts, objective, folds)) if folds else []
-        derivations: list[Derivation] = [*calendars, *(one.encoding for one in learned)]
-        reliable = {one.encoding.source: one.reliable for one in learned}
-        grouped = {slot: _groupable(table, reliable.get(slot)) for slot, table in counts.items()}
-        return cls(
-            Derived(width, derivations), grouped, folds, [one.out_of_fold for one in learned]
-        )
+        """Return this encoder with statistics for the slots in `counts`. It takes two passes."""
+        learned = list(_learn(dataset, counts, objective, folds))
+        derivations = [*self.derived.derivations, *(encoding for encoding, _ in learned)]
+        grouped = {slot: _common(table) for slot, table in counts.items()}
+        derived = replace(self.derived, derivations=derivations)
+        return Encoder(derived, grouped, folds, [values for _, values in learned])
 
     def digest(self) -> str:
         """Return a hash that is equal for encoders that give the same rows, and "" for none."""
@@ -111,17 +102,10 @@ class Encoder:
         return replace(rows, features=features, validation=held_out)
 
 
-class _Learned(NamedTuple):
-    encoding: TargetEncoding
-    out_of_fold: np.ndarray
-    reliable: pa.Array  # the categories whose own rows tell much about them
-
-
 def _learn(
     dataset: Dataset, counts: dict[int, pa.Table], objective: Objective, folds: Folds
-) -> Iterator[_Learned]:
+) -> Iterator[tuple[TargetEncoding, np.ndarray]]:
     outputs = len(objective.initial_scores)
-    objective = replace(objective, loss=_encoded_loss(objective.loss))
     magnitudes = weighted_sums(dataset, partial(_magnitudes, objective))
     bits = np.array(list(map(scale_bits, magnitudes)))
     most = _MOST_SUMS // (folds.count * outputs)
@@ -139,24 +123,21 @@ def _learn(
             values, out_of_fold = (
                 _steps(part, shrinkage) * unit for part in (total, total - table)
             )
-            reliable = vocabulary.filter((total[:-1, 1] >= _RELIABLE * shrinkage).any(axis=1))
-            yield _Learned(TargetEncoding(slot, vocabulary, values), out_of_fold, reliable)
+            yield TargetEncoding(slot, vocabulary, values), out_of_fold
 
 
-def _encoded_loss(loss: Loss) -> Loss:
+def encoded_loss(loss: Loss) -> Loss:
     """Return the loss that the statistics follow. It must be smooth enough, and work row by row."""
     if isinstance(loss, PythonLoss):
         return loss.standard
     return SquaredLoss() if isinstance(loss, LambdaRank) else loss
 
 
-def _groupable(counts: pa.Table, reliable: pa.Array | None) -> pa.Table:
-    """Return the counts of those of an encoded feature's categories that splits may also group."""
+def _common(counts: pa.Table) -> pa.Array:
+    """Return those of an encoded feature's categories that splits may also group."""
     sizes = counts["counts"].to_numpy()
-    kept = sizes >= max(_COMMON_ROWS, min(sizes.sum() * _COMMON_SHARE, _PLENTY_ROWS))
-    if reliable is not None:
-        kept |= np.asarray(pc.is_in(counts["values"], reliable))
-    return counts.filter(kept)
+    least = max(_COMMON_ROWS, min(sizes.sum() * _COMMON_SHARE, _PLENTY_ROWS))
+    return counts["values"].filter(sizes >= least).combine_chunks()
 
 
 def _vocabulary(counts: pa.Table, most: int) -> pa.Array:
@@ -187,19 +168,21 @@ class _Spread(NamedTuple):
             return cls(0.0, 1.0)
         # The start need not suit all rows on average, and only the differences count here.
         gradients = gradients - hessians * (math.fsum(gradients.sum(axis=0)) / math.fsum(total))
-        squares = gradients * gradients
-        within, summed = squares.sum(axis=0), gradients.sum(axis=0)
-        # Products of two folds' sums have the mean 0 if the categories do not differ.
-        agreement = math.fsum((summed * summed - within) / total)
-        variance = 2 * math.fsum(
-            (within * within - (squares * squares).sum(axis=0)) / (total * total)
-        )
+        # The product of two folds' sums has the mean 0 if the categories do not differ. Its weight
+        # must come from the other folds, since weights and copies can depend on the labels.
+        typical, agreement, variance, expected = math.fsum(total) / len(total), 0.0, 0.0, 0.0
+        for one, other in combinations(range(len(hessians)), 2):
+            weights = 1 / (total - hessians[one] - hessians[other] + typical)
+            products = weights * gradients[one] * gradients[other]
+            agreement += math.fsum(products)
+            variance += math.fsum(products * products)
+            expected += math.fsum(weights * hessians[one] * hessians[other])
         if agreement <= 0 or variance <= 0:
             return cls(0.0, 1.0)
-        between = agreement / math.fsum(total - (hessians * hessians).sum(axis=0) / total)
-        residuals = (squares / np.maximum(hessians, 1)).sum(axis=0) - summed * summed / total
-        noise = math.fsum(residuals) / int((filled[filled > 1] - 1).sum())
-        return cls(agreement / math.sqrt(variance), max(noise / between, 1.0))
+        summed, squares = gradients.sum(axis=0), gradients * gradients / np.maximum(hessians, 1)
+        residuals = math.fsum(squares.sum(axis=0) - summed * summed / total)
+        noise = residuals / int((filled[filled > 1] - 1).sum())
+        return cls(agreement / math.sqrt(variance), max(noise * expected / agreement, 1.0))
 
 
 def _magnitudes(objective: Objective, rows: Rows) -> list[np.ndarray]:

@@ -10,6 +10,7 @@ The rows are stored only as they were read. Holding some out and deriving featur
 that each pass applies anew.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -17,12 +18,14 @@ from functools import cached_property, partial
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from spark_hist_boost.collective.local import LocalTransport
 from spark_hist_boost.data.binning import Bins, checked_counts, find_bins
-from spark_hist_boost.data.dataset import Dataset, MappedDataset, StoredDataset
+from spark_hist_boost.data.dataset import Dataset, LocalDataset, MappedDataset, StoredDataset
 from spark_hist_boost.data.derived import Calendar, Derived
 from spark_hist_boost.data.features import name_of
-from spark_hist_boost.data.folds import Folds, RepeatSurvey, numbered, split_by_content
+from spark_hist_boost.data.folds import FirstFold, Folds, RepeatSurvey, numbered, split_by_content
 from spark_hist_boost.data.labels import ClassWeights, LabelMean, encode_labels
 from spark_hist_boost.data.rows import Rows
 from spark_hist_boost.data.stats import DatasetStats, Profiler, Schema, StatsCollector
@@ -117,22 +120,47 @@ class TrainingSet:
         monotone = {slot for slot, _ in settings.monotone_constraints}
         calendars = [one for one in self.calendars if one.source not in monotone]
         counts = self.encoded(settings)
-        folds = self.folds(encoding.FOLDS, "encoding", 0, objective) if counts else None
         calendars = calendars if settings.calendar_features else []
-        return Encoder.learn(rows, self.stats.width, calendars, counts, objective, folds)
+        if not counts:
+            return Encoder(Derived(self.stats.width, calendars))
+        folds = self.folds(encoding.FOLDS, "encoding", 0, objective)
+        others = Encoder(
+            Derived(self.stats.width, calendars),
+            {s: t["values"][:0].combine_chunks() for s, t in counts.items()},
+        )
+        return others.learn(rows, counts, self._after_pilot(rows, others, objective), folds)
+
+    def _after_pilot(self, rows: Dataset, others: Encoder, objective: Objective) -> Objective:
+        """Return an objective that starts from a few trees on a sample, as `others` converts it."""
+        values = self.stats.values_to_visit(len(self._schema.categorical))
+        values *= len(objective.initial_scores)
+        count = math.ceil(
+            max(self.stats.rows / encoding.PILOT_ROWS, values / encoding.PILOT_VALUES)
+        )
+        folds = self.folds(count, "pilot", 0, objective)
+        objective = replace(objective, loss=encoding.encoded_loss(objective.loss))
+        if not (chunks := rows.aggregate(FirstFold(folds))):
+            return objective
+        sample = LocalDataset([Rows.joined(chunks)])
+        data = TrainingSet(sample, self._schema, self._collector.label_summary, self._max_bins)
+        pilot = data._converted([], others).learner(encoding.PILOT, objective)
+        pilot.phase = ""
+        pilot.train(lambda _: LocalTransport(sample.flat_map(pilot.to_blocks)))
+        zeros = [0.0] * len(objective.initial_scores)
+        return replace(objective, prior=pilot.ensemble(), initial_scores=zeros)
 
     def _converted(self, steps: list[Step], encoder: Encoder) -> "View":
         """Return the view after these steps and the encoder, with stats of its own."""
         convert = partial(_in_turn, [*steps, encoder] if encoder.derived else steps)
         rows, stats = MappedDataset(self._rows, convert), self.stats
         if steps or encoder.derived:
-            counted = [slot for slot in self._schema.categorical if slot not in encoder.grouped]
-            profiler = Profiler(counted, self._max_bins)
-            found = rows.aggregate(replace(self._collector, features=profiler))
+            found = rows.aggregate(self._collector)
             assert isinstance(found, DatasetStats)
             stats = found
-        features = replace(stats.features, categories=stats.features.categories | encoder.grouped)
-        stats = replace(stats, features=features)
+        categories = dict(stats.features.categories)
+        for slot, kept in encoder.grouped.items():
+            categories[slot] = categories[slot].filter(pc.is_in(categories[slot]["values"], kept))
+        stats = replace(stats, features=replace(stats.features, categories=categories))
         return View(rows, self._schema, stats, convert, encoder.derived)
 
 

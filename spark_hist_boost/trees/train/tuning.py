@@ -40,7 +40,7 @@ _ENOUGH_ROWS, _PLENTY_ROWS = 8000, 100_000  # the least and the most that are wa
 _SMALL_ROWS = 10_000  # With fewer, the best of all thresholds is often so by chance.
 _LARGE_ROWS = 500_000  # From here on, sampling gains less than its shuffle costs.
 
-# Work is the stored values times the outputs. The final fit's limit on its iterations falls with
+# Work is the values to visit times the outputs. The final fit's limit on its iterations falls with
 # the square root of it, and the limit for all trials together in proportion to it.
 _MOST_ITERATIONS, _FEWEST_ITERATIONS, _LIGHT_WORK = 1000, 200, 3e6
 _MOST_TRIAL_ITERATIONS, _TRIAL_WORK = 3000, 3e9
@@ -53,6 +53,8 @@ _PATIENCE = 15
 _NEGLIGIBLE, _HARMLESS = 1e-4, 0.005
 _GROWTH = 1.1  # Shorter steps and more rows both put off overfitting.
 _CLEAR_GAIN = 0.001  # A change must beat the best trial by this share of its loss.
+# Chance alone can take about this many validation rows' worth off the loss.
+_CHANCE_GAIN, _MOST_CHANCE_GAIN = 5, 0.05
 _FEW_FEATURES = 6  # Among fewer, a node's sample would often lack the one that it needs.
 _FEW_ROWS = 4  # Where no more rows than this make up the loss, it says nothing of the others.
 
@@ -80,7 +82,9 @@ class Tuner:
     ) -> None:
         self._data, self._settings, self._open = data, settings, open_fields
         self._objective, self._metric, self._train = objective, metric, train
-        work = max(data.stats.entries, 1) * len(objective.initial_scores)
+        work = max(data.stats.values_to_visit(len(data.stats.features.categories)), 1) * len(
+            objective.initial_scores
+        )
         iterations = _MOST_ITERATIONS * math.sqrt(_LIGHT_WORK / work)
         self._most = round(min(max(iterations, _FEWEST_ITERATIONS), _MOST_ITERATIONS))
         self._step = min(
@@ -168,7 +172,7 @@ class Tuner:
         schedule: Choices = {"max_iter": self._most // _REFINEMENT, "step_size": self._step}
         stopping: Choices = {"early_stopping_rounds": _PATIENCE, "validation_tol": 0.0}
         settings = replace(self._settings, **choices, **schedule, **stopping)
-        curves, weights = [], []
+        curves, weights, rows = [], [], 0
         for view in self._validating(settings):
             share = view.stats.labels.weight / self._data.stats.labels.weight
             objective = replace(self._objective, total_weight=self._objective.total_weight * share)
@@ -177,6 +181,7 @@ class Tuner:
             self._train(view, learner)
             curves.append(learner.metric_history.values[self._metric.name])
             weights.append(view.stats.validation_labels.weight)
+            rows += view.stats.all_rows - view.stats.rows
         if not curves:
             return None
         self._cost = sum(map(len, curves))
@@ -187,6 +192,10 @@ class Tuner:
         shares = (float(weight / sum(weights)) for weight in weights)
         losses = reduce(np.add, map(np.multiply, by_fold, shares))
         best = int(losses.argmin())
+        # Outliers can make up most of a robust loss, so its relative gain says nothing.
+        by_chance = 0 if isinstance(self._objective.loss, RobustLoss) else _CHANCE_GAIN / rows
+        if losses[0] - losses[best] < min(by_chance, _MOST_CHANCE_GAIN) * abs(losses[0]):
+            best = 0
         as_low = losses <= losses[best] + _HARMLESS * (losses[0] - losses[best])
         last = int(np.flatnonzero(as_low)[-1]) if best else 0
         return _Trial(choices, float(losses[best]), last)

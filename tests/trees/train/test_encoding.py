@@ -39,11 +39,11 @@ def encoded(x, y, loss=None, **columns):
 def test_statistics_are_shrunk_as_bayes_would():
     x, effects, rng = coded(40_000, 4000)
     y = effects + rng.normal(0, 3, len(x))
-    encoding, _ = encoded(x, y)
+    encoding, _ = encoded(x * [1, 0], y)  # The pilot would fit a little noise.
     codes = x[:, 0].astype(int)
     best = np.bincount(codes, y - y.mean()) / (np.bincount(codes) + 9)
     known = encoding.vocabulary.to_numpy().astype(int)
-    np.testing.assert_allclose(encoding.values[:-1, 0], best[known], rtol=0.06)
+    np.testing.assert_allclose(encoding.values[:-1, 0], best[known], rtol=0.06, atol=0.003)
 
 
 def test_a_rows_own_label_does_not_enter_its_statistic():
@@ -53,7 +53,7 @@ def test_a_rows_own_label_does_not_enter_its_statistic():
     y[0] += 10
     _, after = encoded(x, y)
     others = np.flatnonzero(x[:, 0] == x[0, 0])[1:]
-    assert abs(after[0] - before[0]) < 0.03  # The start and the shrinkage follow all labels.
+    assert abs(after[0] - before[0]) < 0.05  # The pilot and the shrinkage follow all labels.
     assert (after[others] - before[others]).max() > 0.5
 
 
@@ -118,3 +118,29 @@ def test_a_statistic_interacts_only_where_its_source_may():
         return np.std(fit(x, y, **QUICK, interaction_constraints=groups).scores(x)[0] - y)
 
     assert error([[0, 1]]) < 0.25 < 0.4 < error([[0], [1]])
+
+
+@pytest.mark.parametrize("categories", [50, 1000])
+def test_a_larger_effect_of_another_feature_does_not_hide_them(categories):
+    x, effects, rng = coded(14_000, categories)
+    x[:, 1] = rng.integers(0, 20, len(x))
+    y = 10 * x[:, 1] + effects + rng.normal(0, 0.1, len(x))
+    fitted = fit(x[4000:], y[4000:], categorical=[0], max_iter=60, step_size=0.3)
+    assert np.std(fitted.scores(x[:4000])[0] - y[:4000]) < 0.3
+
+
+def test_copies_of_a_row_do_not_lend_it_their_label():
+    x, _, rng = coded(9000, 2000)
+    x = np.column_stack([x[:, 0], rng.integers(0, 10, (len(x), 9))])
+    y = (rng.random(len(x)) < expit(x[:, 1] / 3 - 4)) * 1.0
+    rows = np.repeat(np.arange(len(x)), 1 + 4 * y.astype(int))
+    fitted = fit(x[rows], y[rows], rng.random(len(rows)) + 0.5, classify=True, **QUICK)
+    assert not fitted.learner.ensemble().derived
+
+
+def test_a_ranker_puts_an_unknown_category_in_the_middle():
+    x, effects, rng = coded(6000, 100)
+    grades = np.clip(np.rint(2 + effects + rng.normal(0, 0.5, len(x))), 0, 4)
+    fitted = fit(x, grades, loss=LambdaRank(), groups=np.arange(len(x)) // 10, **QUICK)
+    (encoding,) = fitted.learner.ensemble().derived.derivations
+    assert 0.3 < (encoding.values[:-1] < encoding.values[-1]).mean() < 0.7

@@ -6,9 +6,15 @@ from scipy.optimize import brentq
 from scipy.special import expit
 from sklearn.metrics import log_loss, roc_auc_score
 
+from spark_hist_boost.data.labels import LabelMean
+from spark_hist_boost.data.stats import Schema
 from spark_hist_boost.losses.metrics import CLASS_METRICS, loss_metric, ndcg_metric
 from spark_hist_boost.losses.ranking import LambdaRank
 from spark_hist_boost.losses.regression import AbsoluteLoss, PoissonLoss, QuantileLoss, SquaredLoss
+from spark_hist_boost.trees.train.fitting import TrainingSet
+from spark_hist_boost.trees.train.objective import Objective
+from spark_hist_boost.trees.train.settings import TreeSettings
+from spark_hist_boost.trees.train.tuning import Tuner
 from tests import local
 from tests.local import sample, workers
 from tests.trees.test_right_answers import predictions, table
@@ -144,3 +150,15 @@ def test_two_huge_labels_do_not_drown_the_rest():
     y = 1 + x[:, 0] / 10 + rng.normal(0, 0.02, len(x))
     x[1], y[:2] = x[0], (1e9, -1e9)
     assert np.std((predictions(fit(x, y), x) - y)[2:]) < 0.022
+
+
+def test_the_budget_does_not_depend_on_how_the_rows_are_stored():
+    x = np.zeros((2000, 2000))
+    x[:, :3], y = sample()[0][:, :3], np.ones(2000)
+    tuners = []
+    for sparse in False, True:
+        dataset = local.chunked(x, y, sparse=sparse)
+        data = TrainingSet(dataset, Schema(), LabelMean, 255)
+        objective = Objective.of_numbers(SquaredLoss(), dataset, data.stats)
+        tuners.append(Tuner(data, TreeSettings(), (), objective, None, None))
+    assert len({(tuner._most, tuner._left, tuner._step) for tuner in tuners}) == 1
