@@ -43,7 +43,7 @@ class LogisticFit:
         by_class = [stats.labels.by_label[label] for label in labels]
         if not 1 / _WEIGHT_RANGE < sum(by_class) < _WEIGHT_RANGE:
             raise InputError(f"Weight column '{schema.weight_column}' is too large or too small.")
-        self._settings, self._stats = settings, stats
+        self._settings, self._stats = settings, replace(stats, features=None)
         self.is_constant = len(labels) == 1  # With one class there is nothing to learn.
         self.uses_sgd = settings.solver == "sgd"
         total = float(sum(by_class))
@@ -61,17 +61,18 @@ class LogisticFit:
             float(settings.fit_intercept),
             len(intercepts),
         )
-        self._lbfgs = partial(LbfgsLearner, settings, problem, key_stats, total_weight=total)
+        lbfgs = partial(LbfgsLearner, settings, problem, key_stats, total_weight=total)
         self._hands_over = self.uses_sgd and start.size <= _MOST_HANDED_OVER
         self._learners: list[SgdLearner | LbfgsLearner] = []  # in the order in which they run
         if self.uses_sgd:
+            self._lbfgs = lbfgs
             if self._hands_over:  # SGD may stop early, since L-BFGS finishes the work.
                 settings = replace(settings, tol=math.sqrt(settings.tol))
             self._learners.append(
                 SgdLearner(settings, problem, key_stats, start, total, stats.rows)
             )
         else:
-            self._learners.append(self._lbfgs(start))
+            self._learners.append(lbfgs(start))
 
     def train(self, failover: FailoverPolicy, checkpoints: Checkpoints | None = None) -> Traffic:
         """Run the solver, and warn if it has not converged."""

@@ -4,8 +4,8 @@ This module has its params, its model and its estimator. The solvers are in `lin
 the parameter server, whose own params (`ServerParams`) are therefore declared here too.
 """
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -296,9 +296,9 @@ class _LogisticTrainer(ModelTrainer):
     def read(self, rows: TrainingRows) -> int | None:
         estimator, source = self._estimator, self._source
         collector = StatsCollector(source.schema, ClassWeights, MomentFinder())
-        stats = self._stats = collector.conclude(
-            rows.once("stats", lambda: rows.aggregate(collector))
-        )
+        collect = partial(rows.aggregate, collector)
+        stats = collector.conclude(rows.once("stats", collect) if rows.shared else collect())
+        self._stats = replace(stats, features=None)  # The moments take 28 bytes a feature.
         classes = find_classes(sorted(stats.labels.by_label), stats.rows, source.label)
         estimator._thresholds(len(classes.labels), classes.trained)  # This validates their number.
         self._classes, self._multinomial = classes, estimator._is_multinomial(classes)

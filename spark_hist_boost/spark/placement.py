@@ -94,7 +94,8 @@ class Placement:
     def read(self, read: Convert, summariser: Summariser[Summary]) -> Summary | None:
         """Cache the chunks that `read` makes of each partition's batches, and summarise them."""
         self._rows: CachedRows = CachedRows(self._runner, self._source, read, summariser)
-        return self._rows.summary
+        summary, self._rows.summary = self._rows.summary, None  # The caller may let it go.
+        return summary
 
     def aggregate(self, summariser: Summariser[Summary]) -> Summary | None:
         """Summarise the rows in a further pass."""
