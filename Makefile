@@ -5,7 +5,7 @@ SPARK3 := $(CURDIR)/build/spark3
 S3 := $(CURDIR)/build/s3
 # What differs between Spark's versions: reading, the transports, scoring and saving.
 SPARK3_TESTS := tests/ml/test_persistence.py tests/ml/test_models.py tests/spark/test_transports.py \
-	tests/ml/test_explaining.py tests/spark/test_batches.py \
+	tests/ml/test_explaining.py tests/spark/test_batches.py tests/serving/formats/test_sql.py \
 	tests/cli/test_jobs.py::test_the_predictions_have_the_reported_auc \
 	tests/cli/test_jobs.py::test_regression_on_libsvm
 # Each process has its own Spark, and keeps a file's tests together for the fixtures that they share.
@@ -17,7 +17,7 @@ export PYSPARK_PYTHON := $(BIN)/python
 export SPARK_LOCAL_IP := 127.0.0.1
 unexport SPARK_HOME
 
-.PHONY: demo test test-slow test-cluster s3 test-spark3 lint bench limits accuracy parity scaling shap faults java clean
+.PHONY: demo test test-slow test-cluster s3 test-spark3 lint bench limits accuracy parity serving scaling shap faults java clean
 
 demo: java $(VENV)/.has-demo
 	$(BIN)/python jobs/demo.py
@@ -56,6 +56,10 @@ accuracy: java $(VENV)/.has-accuracy
 
 parity: java $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.parity $(ARGS)
+
+serving: java $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.transform
 
 scaling: java $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.scaling $(ARGS)

@@ -21,7 +21,7 @@ from spark_hist_boost.data.matrix import with_columns
 from spark_hist_boost.data.zones import DAY, steady_offset, to_clock
 from spark_hist_boost.records import Uncached
 
-DATE_PARTS = ("weekday", "dayOfMonth", "dayOfYear")
+DATE_PARTS = ("weekday", "dayOfYear")
 TIME_PARTS = ("hour", *DATE_PARTS)
 
 _THURSDAY = 3  # the weekday of 1970-01-01
@@ -76,7 +76,7 @@ class Calendar:
         number, since_midnight = divmod(math.floor(seconds) + offset, DAY)
         day = date.fromordinal(_EPOCH + number)
         day_of_year = day.toordinal() - date(day.year, 1, 1).toordinal() + 1
-        values = since_midnight // 60 / 60, day.weekday(), day.day, day_of_year  # as in TIME_PARTS
+        values = since_midnight // 60 / 60, day.weekday(), day_of_year  # as in TIME_PARTS
         if self.parts == TIME_PARTS:
             return values
         return [values[TIME_PARTS.index(part)] for part in self.parts]
@@ -200,7 +200,6 @@ def _day_parts(numbers: np.ndarray) -> dict[str, np.ndarray]:
     days = numbers.astype("datetime64[D]")
     return {
         "weekday": (numbers + _THURSDAY) % 7,
-        "dayOfMonth": (days - days.astype("datetime64[M]")).astype(float) + 1,
         "dayOfYear": (days - days.astype("datetime64[Y]")).astype(float) + 1,
     }
 

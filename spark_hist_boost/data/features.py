@@ -116,7 +116,9 @@ class CategoryIndex(Uncached):
         code = self._codes.get(value)
         if code is not None or exact or not isinstance(value, str):
             return code
-        folded = value.strip().lower() if value.isascii() else _folded(pa.array([value]))[0].as_py()
+        folded = (
+            value.strip().lower() if value.isascii() else folded_words(pa.array([value]))[0].as_py()
+        )
         return self._folded_codes.get(folded)
 
     def find(self, values: pa.Array, exact: bool) -> pa.Array:
@@ -283,13 +285,13 @@ def find_categories(
         return places
     strays = pc.if_else(places.is_null(), values, None).dictionary_encode()
     words, codes = _unambiguous(vocabulary)
-    found = pa.array(codes).take(pc.index_in(_folded(strays.dictionary), words))
+    found = pa.array(codes).take(pc.index_in(folded_words(strays.dictionary), words))
     return pc.coalesce(places, found.take(strays.indices))
 
 
 def _unambiguous(vocabulary: pa.Array) -> tuple[pa.Array, np.ndarray]:
     """Return the normalised words that stand for only one category, and its code."""
-    words = _folded(vocabulary)
+    words = folded_words(vocabulary)
     firsts = pc.index_in(words, value_set=words).to_numpy()
     alone = np.flatnonzero(np.bincount(firsts) == 1).astype(np.int32)
     return words.take(alone), alone
@@ -299,7 +301,7 @@ def _as_list(words: pa.Array) -> list:
     return words.to_numpy(zero_copy_only=False).tolist()  # `to_pylist` may take ten times as long.
 
 
-def _folded(words: pa.Array) -> pa.Array:
+def folded_words(words: pa.Array) -> pa.Array:
     """Normalise strings. Upper case comes first, since Greek has two small sigmas."""
     if pc.all(pc.string_is_ascii(words)).as_py():
         return pc.ascii_lower(pc.utf8_trim_whitespace(words))

@@ -203,8 +203,8 @@ class TreeParams(ColumnParams, ExecutionParams, CheckpointParams):
     calendarFeatures = declare_param(
         _DEFAULT.calendar_features,
         validators.boolean,
-        "Whether trees may also split on a date's or a time's hour, weekday, day of the month and "
-        "day of the year. Turn it off if only the order of the times should count.",
+        "Whether trees may also split on a date's or a time's hour, weekday and day of the year. "
+        "Turn it off if only the order of the times should count.",
     )
 
     # Constraints and validation

@@ -15,7 +15,7 @@ from spark_hist_boost.data.derived import TIME_PARTS, Calendar
 def test_the_parts_are_those_that_the_zones_clocks_show(seconds, zone):
     time = datetime.fromtimestamp(seconds, ZoneInfo(zone) if zone else UTC)
     hour = (60 * time.hour + time.minute) / 60
-    expected = [hour, time.weekday(), time.day, time.timetuple().tm_yday]
+    expected = [hour, time.weekday(), time.timetuple().tm_yday]
     assert Calendar(0, TIME_PARTS, zone).of(np.array([seconds])).tolist() == [expected]
 
 

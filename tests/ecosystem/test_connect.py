@@ -88,6 +88,14 @@ def as_a_client(folder, port):
         ).fit(rows)
         assert same_trees(model, expected)
         assert model.summary.transports == [params.get("execution", "driver")]
+    assert model.check(rows.selectExpr("x + 9 as x", "word"))["outOfRange"].tolist() == [1, 0]
+    assert linear_on(spark, "driver").transform(rows).where("prediction = 1").count()
+    # These rows coincide, so they are shuffled to be numbered before their categories are encoded.
+    shops = spark.range(4000).selectExpr(
+        "string(id % 50) as shop", "int(id % 50 < id % 47) as label"
+    )
+    encoding = HistBoostClassifier(featuresCols=["shop"], maxIter=2)
+    assert same_trees(encoding.fit(shops), encoding.setParams(execution="resident").fit(shops))
     interrupt_and_queue(spark, rows)
     model.save(f"{folder}/connect")
     model.write().overwrite().save(f"{folder}/connect")

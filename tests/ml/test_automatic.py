@@ -73,7 +73,7 @@ def test_exports_and_saved_models_give_the_same_scores(derived, tmp_path):
 
 def test_a_warm_start_keeps_the_derived_features_of_both_fits(spark, derived):
     rows = sales(4000, seed=1)
-    rows["label"] += rows.shop.str.endswith("7") * 5 + (rows["when"].dt.day < 9) * 3
+    rows["label"] += rows.shop.str.endswith("7") * 5 + (rows["when"].dt.weekday == 2) * 3
     estimator = HistBoostRegressor(featuresCols=FEATURES[::-1], maxIter=10, stepSize=0.5)
     with in_zone(spark, "Asia/Tokyo"):
         model = estimator.setInitialModel(derived).fit(spark.createDataFrame(rows))

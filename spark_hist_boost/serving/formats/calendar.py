@@ -26,13 +26,11 @@ def calendar_parts(calendar: Calendar, seconds: Term) -> list[Term]:
         time = time + step(time, *_offsets(calendar.zone))
     days = floor(time / DAY)
     in_cycle = _remainder(days, _CYCLE_DAYS)
-    months = np.arange(12 * _CYCLE_YEARS).astype("datetime64[M]").astype("datetime64[D]")
-    starts = months.astype(float)
+    starts = np.arange(_CYCLE_YEARS).astype("datetime64[Y]").astype("datetime64[D]").astype(float)
     parts = {
         "hour": floor((time - days * DAY) / 60) / 60,
         "weekday": _remainder(days + _THURSDAY, 7),
-        "dayOfMonth": in_cycle - step(in_cycle, starts, starts - 1),
-        "dayOfYear": in_cycle - step(in_cycle, starts[::12], starts[::12] - 1),
+        "dayOfYear": in_cycle - step(in_cycle, starts, starts - 1),
     }
     return [parts[name] for name in calendar.parts]
 

@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from spark_hist_boost.data.features import _folded, find_categories
+from spark_hist_boost.data.features import find_categories, folded_words
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.serving.formats import terms
 from spark_hist_boost.serving.formats.terms import Term, at_most, is_nan, or_else, where
@@ -87,7 +87,7 @@ def _guess_code(conventions: Conventions, value: Term, vocabulary: pa.Array) -> 
 
 def _other_spelling(text: Term, vocabulary: pa.Array) -> terms.Operand:
     """Return the index of the only category that folds to the same as the text, or NaN."""
-    words = _folded(vocabulary).to_pylist()
+    words = folded_words(vocabulary).to_pylist()
     counts = Counter(words)
     table = {word: index for index, word in enumerate(words) if counts[word] == 1}
     if not table:
@@ -128,7 +128,7 @@ def _orders(words: Iterable[str], marks: str) -> dict[str, str]:
 def _fold_pieces(pieces: Sequence[str]) -> list[str]:
     """Fold parts of words. The bars keep their spaces from being trimmed."""
     barred = pc.binary_join_element_wise("|", pa.array(pieces, pa.string()), "|", "")
-    return pc.utf8_slice_codeunits(_folded(barred), 1, -1).to_pylist()
+    return pc.utf8_slice_codeunits(folded_words(barred), 1, -1).to_pylist()
 
 
 @cache
@@ -144,7 +144,7 @@ def _spaces() -> str:
 @cache
 def _folds() -> dict[str, str]:
     """Map the characters that folding changes. An iota below stays, until its marks are sorted."""
-    characters = _characters().filter(pc.not_equal(_folded(_characters()), _characters()))
+    characters = _characters().filter(pc.not_equal(folded_words(_characters()), _characters()))
     decomposed = pc.utf8_normalize(characters, "NFKD").to_pylist()
     parts = sorted(set("".join(decomposed)) - {_IOTA_BELOW})
     table = str.maketrans(dict(zip(parts, _fold_pieces(parts), strict=True)))
