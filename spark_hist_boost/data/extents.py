@@ -108,11 +108,13 @@ def _measure(
     outside: np.ndarray,
 ) -> None:
     """Add CSR rows to the arrays from `least` on, which are by span."""
+    all_single = bounds[-1] == len(bounds) - 1
     for row in range(len(offsets) - 1):
         span, last_missing, last_outside = uint64(0), uint64(len(bounds)), uint64(len(bounds))
         for entry in range(offsets[row], offsets[row + 1]):
             slot = slots[uint64(entry)] if len(slots) else entry - offsets[row]
-            span, value = _span_of(slot, bounds, span), np.float64(values[uint64(entry)])
+            span = uint64(slot) if all_single else _span_of(slot, bounds, span)
+            value = np.float64(values[uint64(entry)])
             stored[span] += 1
             if least[span] <= value <= most[span] and limits[span, 0] <= value <= limits[span, 1]:
                 continue
