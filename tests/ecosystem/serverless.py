@@ -74,7 +74,7 @@ def as_a_restricted_client(port):
             log.write_text("")
             model = HistBoostClassifier(**TREES, **params).fit(rows)
             assert same_trees(model, trees)
-            assert log.read_text() == ".."  # once for the statistics, and once for the blocks
+            assert log.read_text() == "..."  # for the statistics, the time's parts and the blocks
         assert model._schema.time_zone == ZONE
         assert results(rows) == pytest.approx(others, rel=1e-12)
     draw = sql.udf(lambda: np.random.default_rng().random(), "double", useArrow=False)
