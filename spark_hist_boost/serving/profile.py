@@ -9,14 +9,14 @@ off split on. So the profile keeps each column's commonest categories, to stand 
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
+from itertools import accumulate, groupby
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from spark_hist_boost.data.arrays import is_set
 from spark_hist_boost.data.extents import Extents
 from spark_hist_boost.data.features import find_categories, is_text
 
@@ -69,28 +69,32 @@ class Profile:
         return cls(extents.bounds.tolist(), extents.rows, least, most, missing, dict(categories))
 
     def to_state(self) -> dict[str, Any]:
-        """Return plain JSON values. Infinities are strings, since JSON has none."""
+        """Return plain JSON values. Infinities are strings, since JSON has none.
+
+        Most slots of a sparse vector are alike, so each run of equal spans is listed once: as its
+        length, the slots of a span, and their least value, greatest value and missing rows.
+        """
         least, most = (
             [value if math.isfinite(value) else repr(value) for value in values]
             for values in (self.least, self.most)
         )
         categories = {str(slot): asdict(found) for slot, found in self.categories.items()}
-        return vars(self) | {"least": least, "most": most, "categories": categories}
+        spans = zip(np.diff(self.bounds).tolist(), least, most, self.missing, strict=True)
+        runs = [[len(list(run)), *span] for span, run in groupby(spans)]
+        return {"rows": self.rows, "spans": runs, "categories": categories}
 
     @classmethod
     def from_state(cls, state: dict[str, Any], width: int) -> "Profile":
         """Load the profile of an input with `width` slots. Raise ValueError for a fault."""
-        saved = cls(**state)
-        bounds, spans = saved.bounds, {len(saved.least), len(saved.most), len(saved.missing)}
-        covers = is_set(np.array(bounds, np.int64)) and (bounds[0], bounds[-1]) == (0, width)
-        if not covers or spans != {len(bounds) - 1}:
+        runs = state["spans"]
+        if min(min(run[:2]) for run in runs) < 1 or sum(n * size for n, size, *_ in runs) != width:
             raise ValueError("its profile does not match its features")
-        return replace(
-            saved,
-            least=list(map(float, saved.least)),
-            most=list(map(float, saved.most)),
-            categories={int(s): Categories(**found) for s, found in state["categories"].items()},
+        sizes, least, most, missing = zip(
+            *(run[1:] for run in runs for _ in range(run[0])), strict=True
         )
+        categories = {int(s): Categories(**found) for s, found in state["categories"].items()}
+        ranges = list(map(float, least)), list(map(float, most))
+        return cls([0, *accumulate(sizes)], state["rows"], *ranges, list(missing), categories)
 
 
 def is_unknown(

@@ -149,10 +149,10 @@ def test_no_rows_have_no_shares():
     assert table.loc[0, "trainingMax"] == 3
 
 
-@pytest.mark.parametrize(
-    "damage", [{"bounds": [0, 2, 1, 3]}, {"bounds": [0, 1, 2, 4]}, {"most": []}]
-)
-def test_a_profile_of_other_features_is_refused(damage):
+@pytest.mark.parametrize("sizes", [(1, 1), (99, 1), (-1, -3)])
+def test_a_profile_of_other_features_is_refused(sizes):
     state = reader_of(TRAINING, {}).schema.to_state()
     with pytest.raises(ValueError, match="profile"):
-        InputSchema.from_state(state | {"profile": state["profile"] | damage})
+        InputSchema.from_state(
+            state | {"profile": state["profile"] | {"spans": [[*sizes, 0, 1, 0]]}}
+        )

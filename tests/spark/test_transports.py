@@ -274,7 +274,11 @@ def test_a_cancelled_fit_raises_and_does_not_fall_back(spark, fit, caplog):
         context.setJobGroup("doomed", "a fit")
         return fit("resident", maxIter=10**5)
 
-    cancelling = after_iteration(1, lambda: context.cancelJobGroup("doomed"))
+    def cancel():
+        caplog.clear()  # An earlier test's cancelled job may have taken a Python worker with it.
+        context.cancelJobGroup("doomed")
+
+    cancelling = after_iteration(1, cancel)
     with cancelling, ThreadPoolExecutor() as pool, pytest.raises(FitError, match="cancelled"):
         pool.submit(in_a_group).result()
     assert "Going on" not in caplog.text

@@ -42,9 +42,9 @@ def read_while_compiling(read: Callable[[Iterator], Iterable], batches: Iterator
     return read(batches)
 
 
-def _tiny_fit(precision: str) -> None:
+def _tiny_fit(precision: str, unit: float) -> None:
     values = np.arange(100.0)
-    batch = pa.record_batch({"first": values, "second": -values, LABEL: values // 50})
+    batch = pa.record_batch({"first": values * unit, "second": -values, LABEL: values // 50})
     rows = LocalDataset([*read_rows([batch])] * 2)  # Two chunks also need the kernels that merge.
     settings = TreeSettings(max_iter=1, gradient_precision=precision)
     learner = TrainingSet(rows, Schema(), ClassWeights, settings.max_bins).learner(settings)
@@ -53,5 +53,5 @@ def _tiny_fit(precision: str) -> None:
 
 if __name__ == "__main__":
     gc.disable()  # Collecting garbage would take a sixth of the time.
-    _tiny_fit("full")
-    _tiny_fit("low")
+    _tiny_fit("full", 1.0)
+    _tiny_fit("low", 0.1)  # These values do not fit float32, and so are kept as float64.
