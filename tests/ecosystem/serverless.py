@@ -74,7 +74,8 @@ def as_a_restricted_client(port):
             log.write_text("")
             model = HistBoostClassifier(**TREES, **params).fit(rows)
             assert same_trees(model, trees)
-            assert log.read_text() == "..."  # for the statistics, the time's parts and the blocks
+            # The rows are read for the statistics and the blocks, and off the driver for the hours.
+            assert log.read_text() == ("..." if params else "..")
         assert model._schema.time_zone == ZONE
         assert results(rows) == pytest.approx(others, rel=1e-12)
     draw = sql.udf(lambda: np.random.default_rng().random(), "double", useArrow=False)
