@@ -24,7 +24,7 @@ from spark_hist_boost.records import Uncached
 DATE_PARTS = ("weekday", "dayOfYear")
 TIME_PARTS = ("hour", *DATE_PARTS)
 
-_THURSDAY = 3  # the weekday of 1970-01-01
+THURSDAY = 3  # the weekday of 1970-01-01
 _EPOCH = date(1970, 1, 1).toordinal()
 _NEAR = 6e10  # Python's dates reach this many seconds from 1970.
 _FARTHEST = 1e13  # Spark's times lie within this many seconds of 1970.
@@ -199,7 +199,7 @@ def _day_parts(numbers: np.ndarray) -> dict[str, np.ndarray]:
     """Return the parts of days that are counted from 1970."""
     days = numbers.astype("datetime64[D]")
     return {
-        "weekday": (numbers + _THURSDAY) % 7,
+        "weekday": (numbers + THURSDAY) % 7,
         "dayOfYear": (days - days.astype("datetime64[Y]")).astype(float) + 1,
     }
 

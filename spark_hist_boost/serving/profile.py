@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from spark_hist_boost.data.extents import Extents
-from spark_hist_boost.data.features import find_categories, is_text
+from spark_hist_boost.data.features import commonest_first, find_categories, is_text
 
 _CATEGORY_BYTES = 32_000  # for one column's commonest categories
 _ENTRY_BYTES = 8  # what a category takes of those, besides its text
@@ -37,7 +37,7 @@ class Categories:
         cls, counts: pa.Table, vocabulary: pa.Array | None, catch_all: int | None
     ) -> "Categories":
         """Summarise `counts`, given the model's vocabulary if it has one for the slot."""
-        ranked = counts.sort_by([("counts", "descending"), ("values", "ascending")])
+        ranked = commonest_first(counts)
         values, rows = ranked["values"].combine_chunks(), ranked["counts"].to_numpy()
         text = pc.binary_length(values).to_numpy() if is_text(values) else np.zeros(len(values))
         kept = np.cumsum(text + _ENTRY_BYTES) <= _CATEGORY_BYTES

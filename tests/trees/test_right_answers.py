@@ -67,6 +67,10 @@ def test_rare_amounts_among_noise_do_not_overfit_and_keep_their_segment():
 
 
 def test_one_positive_in_a_thousand_is_learned():
+    assert_learns_one_in_a_thousand(fit)
+
+
+def assert_learns_one_in_a_thousand(fit):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(150_000, 5))
     signal = 1.5 * x[:, 0] + x[:, 1]

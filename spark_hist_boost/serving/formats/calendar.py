@@ -8,11 +8,10 @@ from functools import cache
 
 import numpy as np
 
-from spark_hist_boost.data.derived import Calendar
+from spark_hist_boost.data.derived import THURSDAY, Calendar
 from spark_hist_boost.data.zones import DAY, to_clock
 from spark_hist_boost.serving.formats.terms import Term, at_most, floor, step, where
 
-_THURSDAY = 3  # the weekday of 1970-01-01
 _FARTHEST = 1e13 - 1e-3  # Larger numbers of seconds are not times.
 _CYCLE_YEARS, _CYCLE_DAYS = 400, 146_097  # The calendar repeats after these.
 _ZONE_DAYS = 82_000  # No offset changes further from 1970.
@@ -29,7 +28,7 @@ def calendar_parts(calendar: Calendar, seconds: Term) -> list[Term]:
     starts = np.arange(_CYCLE_YEARS).astype("datetime64[Y]").astype("datetime64[D]").astype(float)
     parts = {
         "hour": floor((time - days * DAY) / 60) / 60,
-        "weekday": _remainder(days + _THURSDAY, 7),
+        "weekday": _remainder(days + THURSDAY, 7),
         "dayOfYear": in_cycle - step(in_cycle, starts, starts - 1),
     }
     return [parts[name] for name in calendar.parts]

@@ -202,19 +202,23 @@ class Tuner:
 
     def _validating(self, settings: TreeSettings) -> list[View]:
         """Return the views that a trial is fitted on. They are made once for each encoding."""
-        data, key = self._data, settings.target_encoding_threshold
+        if (key := settings.target_encoding_threshold) not in self._views:
+            self._views[key] = self._new_views(settings)
+        return self._views[key]
+
+    def _new_views(self, settings: TreeSettings) -> list[View]:
+        data = self._data
         if data.stats.validation_labels:
             return [data.view(settings, self._objective)]
-        if key not in self._views:
-            count = min(max(data.stats.rows // _PLENTY_ROWS, _FOLDS), _MOST_FOLDS)
-            folds = data.folds(count, "trials", settings.seed, self._objective)
-            views = self._views[key] = []
-            for fold in range(count):
-                if sum(view.stats.all_rows - view.stats.rows for view in views) >= _ENOUGH_ROWS:
-                    break
-                view = data.holding_out(folds, fold, settings, self._objective)
-                views += [view] if self._is_measurable(view) else []
-        return self._views[key]
+        count = min(max(data.stats.rows // _PLENTY_ROWS, _FOLDS), _MOST_FOLDS)
+        folds = data.folds(count, "trials", settings.seed, self._objective)
+        views: list[View] = []
+        for fold in range(count):
+            if sum(view.stats.all_rows - view.stats.rows for view in views) >= _ENOUGH_ROWS:
+                break
+            view = data.holding_out(folds, fold, settings, self._objective)
+            views += [view] if self._is_measurable(view) else []
+        return views
 
     def _is_measurable(self, view: View) -> bool:
         stats = view.stats

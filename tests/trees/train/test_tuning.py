@@ -2,9 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy.optimize import brentq
 from scipy.special import expit
-from sklearn.metrics import log_loss, roc_auc_score
 
 from spark_hist_boost.data.labels import LabelMean
 from spark_hist_boost.data.stats import Schema
@@ -17,7 +15,7 @@ from spark_hist_boost.trees.train.settings import TreeSettings
 from spark_hist_boost.trees.train.tuning import Tuner
 from tests import local
 from tests.local import sample, workers
-from tests.trees.test_right_answers import predictions, table
+from tests.trees.test_right_answers import assert_learns_one_in_a_thousand, predictions, table
 
 
 def fit(*columns, **params):
@@ -133,14 +131,7 @@ def test_a_rare_count_gets_its_mean():
 
 @pytest.mark.slow
 def test_one_positive_in_a_thousand_is_learned():
-    rng = np.random.default_rng(0)
-    x = rng.normal(size=(150_000, 5))
-    signal = 1.5 * x[:, 0] + x[:, 1]
-    chances = expit(signal + brentq(lambda c: expit(signal + c).mean() - 0.001, -20, 0))
-    y = (rng.random(len(x)) < chances) * 1.0
-    found, held = predictions(fit(x[:50_000], y[:50_000], classify=True), x[50_000:]), y[50_000:]
-    assert roc_auc_score(held, found) > 0.8
-    assert log_loss(held, found) < log_loss(held, np.full(len(held), 0.001))
+    assert_learns_one_in_a_thousand(fit)
 
 
 @pytest.mark.slow
