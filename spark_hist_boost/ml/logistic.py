@@ -36,7 +36,7 @@ from spark_hist_boost.ml.params import (
     declare_param,
 )
 from spark_hist_boost.serving.classes import Classes
-from spark_hist_boost.serving.models import LinearModel
+from spark_hist_boost.serving.linear_model import LinearModel
 from spark_hist_boost.serving.schema import InputSchema, Kind
 
 _DEFAULT = LinearSettings()

@@ -4,10 +4,19 @@ import os
 from dataclasses import replace
 
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.serving.models import MODELS
+from spark_hist_boost.serving.linear_model import LinearModel
+from spark_hist_boost.serving.models import Model, TreeModel
 from spark_hist_boost.serving.saved import find_stages, reading_stage
 from spark_hist_boost.serving.scorer import Scorer
 from spark_hist_boost.serving.stages import STAGES, Pipeline, Step
+
+# This is by the class that a saved stage names. Nothing is imported by that name.
+MODELS: dict[str, type[Model]] = {
+    "spark_hist_boost.FetchPushLogisticRegressionModel": LinearModel,
+    "spark_hist_boost.HistBoostClassificationModel": TreeModel,
+    "spark_hist_boost.HistBoostRankingModel": TreeModel,
+    "spark_hist_boost.HistBoostRegressionModel": TreeModel,
+}
 
 
 def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Scorer:

@@ -13,7 +13,7 @@ import pytest
 
 import spark_hist_boost
 from spark_hist_boost import InputError, serving
-from spark_hist_boost.serving.models import MODELS
+from spark_hist_boost.serving.loading import MODELS
 from tests.processes import ROOT, run
 
 SAVED = ROOT / "tests/ml/saved"

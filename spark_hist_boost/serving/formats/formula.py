@@ -5,33 +5,26 @@ Each part follows the code that `transform` runs: `Conversion` for the columns, 
 """
 
 from collections.abc import Sequence
-from functools import cache, reduce
+from functools import reduce
 from typing import cast
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from spark_hist_boost.data.arrays import offsets_of
 from spark_hist_boost.data.derived import Calendar, Derivation
 from spark_hist_boost.data.features import PLAIN
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.linear.coefficients import Coefficients
-from spark_hist_boost.linear.space import not_finite_message
-from spark_hist_boost.serving.cells import numbers_among
 from spark_hist_boost.serving.classes import Classes
 from spark_hist_boost.serving.formats import categories, terms
 from spark_hist_boost.serving.formats.calendar import calendar_parts
+from spark_hist_boost.serving.formats.linear import linear_scores
+from spark_hist_boost.serving.formats.slots import Slots, feature_columns, without
 from spark_hist_boost.serving.formats.terms import Column, Forest, Formula, Term, at_most, where
-from spark_hist_boost.serving.models import LinearModel, Model, TreeModel
+from spark_hist_boost.serving.linear_model import LinearModel
+from spark_hist_boost.serving.models import Model, TreeModel
 from spark_hist_boost.serving.schema import (
-    NUMBERS,
-    InputColumn,
-    Inputs,
-    InputSchema,
     Kind,
-    Match,
-    in_words,
 )
 from spark_hist_boost.serving.scorer import Scorer
 from spark_hist_boost.trees.model.ensemble import LEAF, Ensemble
@@ -39,37 +32,13 @@ from spark_hist_boost.trees.model.ensemble import LEAF, Ensemble
 _LEAST_EXPONENT, _GREATEST_EXPONENT = -708.0, 709.0  # as in `losses/elementary.py`
 
 
-def feature_columns(schema: InputSchema, names: Sequence[str] | None, vector: str) -> list[Column]:
-    """Return the columns of `featuresCols`, or else of `featuresCol`, in the order of training."""
-    if names is None or len(names) == 1 < schema.width:
-        for slot, kind in schema.typed_slots.items():
-            if kind not in NUMBERS:
-                raise InputError(
-                    f"Feature '{schema.name_of(slot)}' was {in_words(kind)} in training, not part "
-                    "of a numeric vector."
-                )
-        return [Column(names[0] if names else vector, Kind.VECTOR, schema.width)]
-    widths = [PLAIN] * len(names)
-    if len(names) == len(schema.names):
-        given = Inputs([InputColumn(name, Kind.NUMBER, "") for name in names], "featuresCols")
-        order = Match.of(InputSchema(len(names), schema.names, []), given).order
-        names, widths = [names[index] for index in order], schema.widths or widths
-    *starts, width = offsets_of(np.maximum(widths, 1)).tolist()
-    schema.check_width(width, "featuresCols")
-    kinds = (schema.kind_of(start) or Kind.NUMBER for start in starts)
-    return [
-        Column(name, Kind.VECTOR if width else Kind.NUMBER if kind in NUMBERS else kind, width)
-        for name, kind, width in zip(names, kinds, widths, strict=True)
-    ]
-
-
 def formula_of(model: Model, scorer: Scorer) -> Formula:
     """Restate a model. Its scorer has the values of the params."""
     reader, classes, offset_column = scorer.local_reader, model.classes, scorer.offset_column
     columns = feature_columns(model.schema, reader.columns, reader.vector_column)
-    slots = _Slots(model.schema, columns)
+    slots = Slots(model.schema, columns)
     if isinstance(model, LinearModel):
-        scores = _linear_scores(model.coefficients, slots)
+        scores = linear_scores(model.coefficients, slots)
     else:
         scores = _tree_scores(cast(TreeModel, model).ensemble, slots)
     if offset_column:
@@ -98,44 +67,10 @@ def formula_of(model: Model, scorer: Scorer) -> Formula:
     return Formula(list(dict.fromkeys(columns)), outputs, widths)
 
 
-class _Slots:
-    """The input's slots, as `Conversion` reads them."""
-
-    def __init__(self, schema: InputSchema, columns: Sequence[Column]) -> None:
-        self.schema, self.columns = schema, columns
-        self.raw = list(map(terms.read, columns))
-        self.starts = offsets_of(np.maximum([column.width for column in columns], 1))
-        self._missing = numbers_among(schema.cells.missing) if schema.cells else []
-        plain = schema.plain_slots if self._missing else []
-        self._masked = {slot for slot in plain if schema.kind_of(slot) is Kind.NUMBER}
-        self._narrow = {slot for slot, kind in schema.typed_slots.items() if kind is Kind.FLOAT}
-        self.value = cache(self._value)
-
-    def _value(self, slot: int) -> Term:
-        index = int(self.starts.searchsorted(slot, "right")) - 1
-        value = self.raw[index]
-        if self.columns[index].width:
-            value = terms.first(terms.pick(value, np.array([slot - self.starts[index]])))
-        if slot in self._masked:
-            listed = terms.look_up(value, dict.fromkeys(self._missing, 1.0))
-            value = where(terms.is_nan(listed), value, np.nan)
-        return terms.to_float32(value) if slot in self._narrow else value
-
-    def in_bulk(self, slots: np.ndarray) -> list[tuple[Term, np.ndarray, int]]:
-        """For each column of vectors, return those slots that need no term of their own.
-
-        The results are the column, the slots, and the column's first slot.
-        """
-        slots = _without(slots, np.array([*self._masked, *self._narrow], int))
-        parts = np.split(slots, slots.searchsorted(self.starts[1:]))
-        placed = zip(self.columns, self.raw, parts, self.starts.tolist(), strict=False)
-        return [(raw, part, start) for c, raw, part, start in placed if c.width and len(part)]
-
-
 class _TreeFeatures:
     """What the splits of an ensemble compare, by slot: a number, or an index in a vocabulary."""
 
-    def __init__(self, ensemble: Ensemble, slots: _Slots) -> None:
+    def __init__(self, ensemble: Ensemble, slots: Slots) -> None:
         self._ensemble, self._slots = ensemble, slots
         self._exact = slots.schema.exact_categories
         self._parts: dict[int, list[Term]] = {}  # by the derivation's id
@@ -170,12 +105,12 @@ class _TreeFeatures:
         return value
 
 
-def _tree_scores(ensemble: Ensemble, slots: _Slots) -> Term:
+def _tree_scores(ensemble: Ensemble, slots: Slots) -> Term:
     """Gather the features in use into a vector, and walk the trees over it."""
     features, conventions = ensemble.column("feature"), ensemble.conventions
     used = np.unique(features[features != LEAF])
-    bulk = slots.in_bulk(_without(used, np.array(list(ensemble.vocabularies), int)))
-    alone = reduce(_without, (part for _, part, _ in bulk), used)
+    bulk = slots.in_bulk(without(used, np.array(list(ensemble.vocabularies), int)))
+    alone = reduce(without, (part for _, part, _ in bulk), used)
     parts = [terms.pick(raw, part - start) for raw, part, start in bulk]
     # The last value gives the vector a slot, even if no tree has a split.
     parts.append(terms.stack([*map(_TreeFeatures(ensemble, slots), alone.tolist()), 0.0]))
@@ -224,39 +159,6 @@ def _forest(ensemble: Ensemble, places: np.ndarray, width: int) -> Forest:
         goes_left.astype(bool),
         [np.frombuffer(sides, bool) for _, sides in sets],
     )
-
-
-def _linear_scores(coefficients: Coefficients, slots: _Slots) -> Term:
-    def weights(wanted: np.ndarray) -> np.ndarray:
-        return coefficients.values[coefficients.slots.searchsorted(wanted)]
-
-    def checked(value: Term, vector: Term, name: str) -> Term:
-        return terms.require(terms.is_finite(vector), value, not_finite_message(name))
-
-    bulk = slots.in_bulk(coefficients.slots)
-    alone = reduce(_without, (part for _, part, _ in bulk), coefficients.slots)
-    names = {raw: column.name for raw, column in zip(slots.raw, slots.columns, strict=True)}
-    parts = [
-        checked(terms.dot(raw, part - start, weights(part)), raw, names[raw])
-        for raw, part, start in bulk
-    ]
-    values = {slot: slots.value(slot) for slot in alone.tolist()}
-    finite = [checked(x, terms.stack([x]), slots.schema.name_of(s)) for s, x in values.items()]
-    # The intercepts are the weights of a last feature, which is 1.
-    matrix = np.vstack([weights(alone), coefficients.intercepts])
-    parts.append(terms.dot(terms.stack([*finite, 1.0]), np.arange(len(matrix)), matrix))
-    return _added(parts)
-
-
-def _added(vectors: Sequence[Term]) -> Term:
-    """Add by halves, since Spark's analyser gives up on functions that are nested 100 deep."""
-    if not (half := len(vectors) // 2):
-        return vectors[0]
-    return terms.each(Term.__add__, _added(vectors[:half]), _added(vectors[half:]))
-
-
-def _without(slots: np.ndarray, others: np.ndarray) -> np.ndarray:
-    return np.setdiff1d(slots, others, assume_unique=True)
 
 
 def _exp(number: Term) -> Term:

@@ -3,7 +3,7 @@
 import pytest
 
 from spark_hist_boost import InputError
-from spark_hist_boost.serving.formats.formula import feature_columns
+from spark_hist_boost.serving.formats.slots import feature_columns
 from spark_hist_boost.serving.formats.terms import Column
 from spark_hist_boost.serving.schema import InputSchema, Kind
 from tests.serving.formats import cases
