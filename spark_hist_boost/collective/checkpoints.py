@@ -21,7 +21,7 @@ from spark_hist_boost.collective.message import (
 )
 from spark_hist_boost.collective.roles import Learner
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.progress import Progress, logger
+from spark_hist_boost.progress import logger
 
 FORMAT_VERSION = 2
 FILE_NAMES = ("checkpoint-a", "checkpoint-b")
@@ -45,7 +45,8 @@ class Checkpoints:
     def __init__(self, files: Sequence[File], interval: int, identity: dict[str, Any]) -> None:
         self._files = list(files)  # The next to be written comes first.
         self._identity = from_json(as_json(identity))
-        self._interval, self._done = interval, 0
+        self._interval = interval
+        self.done = 0  # the iterations in the newest checkpoint
         self.choices: dict[str, Any] = {}  # what the fit chose for itself, which is saved too
 
     def saved_choices(self, of_version_1: dict[str, Any]) -> dict[str, Any] | None:
@@ -59,9 +60,9 @@ class Checkpoints:
         if newest := self._newest():
             about, state, file = newest
             learner.resume(state)
-            self._done = about["done"]
+            self.done = about["done"]
             self._files.sort(key=lambda other: other is file)
-            logger.info("Going on from %s, after %d iterations", file, self._done)
+            logger.info("Going on from %s, after %d iterations", file, self.done)
         try:
             self._files[0].write_bytes(b"")
         except OSError as error:
@@ -74,10 +75,7 @@ class Checkpoints:
     @property
     def due(self) -> int:
         """The number of iterations after which the next checkpoint is to be written."""
-        return self._done + self._interval
-
-    def is_due(self, progress: Progress) -> bool:
-        return self.due <= progress.done < progress.total
+        return self.done + self._interval
 
     def save(self, done: int, state: Message) -> None:
         """Write the state after `done` iterations. A failure only logs a warning."""
@@ -87,7 +85,7 @@ class Checkpoints:
         digest = hashlib.sha256()
         for part in parts:
             digest.update(part)
-        self._done = done
+        self.done = done
         try:
             self._files[0].write_bytes(b"".join([digest.digest(), *parts]))
             self._files.reverse()

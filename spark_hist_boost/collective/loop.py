@@ -1,12 +1,13 @@
 """The driver loop, by which every model is trained over every transport.
 
-The loop opens a transport and lets the learner run its rounds, with checkpoints and progress
-reports in between. If a round is lost, it opens the next transport, and the learner goes on from
-its snapshot.
+The loop opens a transport and lets the learner run its rounds, with the callback, checkpoints and
+progress reports in between. If a round is lost, it opens the next transport, and the learner goes
+on from its snapshot.
 
 Where the workers cannot call the driver, the loop is *delegated*: one of them runs it for a
 *segment* of the fit, and hands the learner back. The driver then reports that segment's progress,
-writes any checkpoint, and starts the next segment.
+writes any checkpoint, and starts the next segment. If the callback stops the fit within a segment,
+the learner that came back has gone too far, so the segment is run again, up to that iteration.
 """
 
 import math
@@ -19,6 +20,7 @@ from functools import partial
 
 import numpy as np
 
+from spark_hist_boost.collective.callback import Callback
 from spark_hist_boost.collective.checkpoints import Checkpoints
 from spark_hist_boost.collective.message import Message, size_of
 from spark_hist_boost.collective.roles import (
@@ -74,6 +76,7 @@ class Segment:
     checkpoint_due: float  # the iterations after which the next checkpoint is due
     is_first: bool  # The first checkpoint is written on time, whatever it costs.
     most_state_bytes: int
+    last: float  # the iteration at which the callback has stopped the fit
     progress: list[Progress] = field(default_factory=list)
     traffic: Traffic = field(default_factory=Traffic)
     state: Message | None = None  # the learner's, if the segment paused
@@ -88,6 +91,9 @@ class Segment:
                 if not self.progress:
                     startup, started = time.monotonic() - started, time.monotonic()
                 self.progress.append(progress)
+                if progress.done >= self.last:
+                    self.learner.finish(exchange)
+                    return
                 has_lasted = time.monotonic() - started > self._least_seconds(startup)
                 if can_pause and has_lasted and progress.done < progress.total:
                     can_pause = self._keep_state(self.learner.state(exchange))
@@ -97,6 +103,10 @@ class Segment:
             self.loss = loss
         finally:
             self.traffic = exchange.traffic()
+
+    def goes_beyond(self, iteration: float) -> bool:
+        """Return whether a segment that has been run did anything but end at this iteration."""
+        return self.progress[-1].done > iteration or bool(self.state or self.loss)
 
     def _least_seconds(self, startup: float) -> float:
         startup += _LAUNCH_SECONDS
@@ -139,16 +149,18 @@ def train(
     row_checksum: np.ndarray,
     checkpoints: Checkpoints | None = None,
     successors: Iterable[tuple[Learner, ParallelStrategy]] = (),
+    callback: Callback | None = None,
 ) -> Traffic:
     """Run `learner` to its end. A round counts only if its rows add up to `row_checksum`.
 
     `successors` then run on the same blocks. Until they end, `learner`'s checkpoints are kept.
     """
-    traffic = Traffic()
+    traffic, callback = Traffic(), callback or Callback()
     with nullcontext() if checkpoints is None else checkpoints.resuming(learner):
-        _Loop(learner, strategy, row_checksum, checkpoints, traffic).run(failover)
-        for successor, its_strategy in successors:
-            _Loop(successor, its_strategy, row_checksum, None, traffic).run(failover)
+        callback.heard = checkpoints.done if checkpoints else 0
+        _Loop(learner, strategy, row_checksum, checkpoints, callback, traffic).run(failover)
+        for successor, its_strategy in () if callback.has_stopped else successors:
+            _Loop(successor, its_strategy, row_checksum, None, callback, traffic).run(failover)
     return traffic
 
 
@@ -160,11 +172,13 @@ class _Loop:
     strategy: ParallelStrategy
     row_checksum: np.ndarray
     checkpoints: Checkpoints | None
+    callback: Callback
     traffic: Traffic
     segments: int = 0
+    reported: Progress | None = None
 
     def run(self, failover: FailoverPolicy) -> None:
-        loss, furthest, reported = None, 0, None
+        loss, furthest = None, 0
         while True:
             with closing(failover(loss)) as opened:
                 loss = None  # Its traceback holds the memory of the last attempt.
@@ -175,10 +189,8 @@ class _Loop:
                 try:
                     for progress, state in attempt:
                         furthest = max(furthest, progress.done)
-                        if state and self.checkpoints and self.checkpoints.is_due(progress):
-                            self.checkpoints.save(progress.done, state())
-                        if progress != reported:  # An attempt starts where the last one ended.
-                            report(reported := progress)
+                        if not self.callback.has_stopped:  # Otherwise the fit only catches up.
+                            self._announce(progress, state)
                         raise_if_interrupted()
                     return
                 except StateLost as error:
@@ -186,12 +198,31 @@ class _Loop:
                     loss = error
                     loss.after_progress = furthest > before
 
+    def _announce(self, progress: Progress, state: Callable[[], Message] | None) -> None:
+        """The callback comes first, so that a checkpoint has only what it has let pass."""
+        self.callback.hear(progress)
+        if state and self._checkpoint_due() <= progress.done < progress.total:
+            assert self.checkpoints is not None
+            self.checkpoints.save(progress.done, state())
+        if progress != self.reported:  # An attempt starts where the last one ended.
+            self.reported = progress
+            report(progress)
+
+    def _checkpoint_due(self) -> float:
+        """Return the number of iterations after which the next checkpoint is to be written."""
+        if self.checkpoints is None or self.callback.has_stopped:
+            return math.inf
+        return self.checkpoints.due
+
     def _over(self, transport: Transport) -> Iterator[_Iteration]:
         exchange = _CheckedExchange(transport, self.row_checksum)
         state, paused = partial(self.learner.state, exchange), None
         try:
             for progress in exchange.run(self.learner, self.strategy):
                 yield progress, state
+                if progress.done >= self.callback.last:
+                    self.learner.finish(exchange)
+                    break
                 if progress.done < progress.total and transport.wants_pause(progress):
                     paused = state()
                     break
@@ -200,15 +231,17 @@ class _Loop:
         self._pause(paused)
 
     def _through(self, delegate: Delegate) -> Iterator[_Iteration]:
-        due = self.checkpoints.due if self.checkpoints else math.inf
         work = self.learner, self.strategy, self.row_checksum
-        segment = delegate.run(Segment(*work, due, not self.segments, delegate.most_state_bytes))
+        limits = self._checkpoint_due(), not self.segments, delegate.most_state_bytes
+        segment = delegate.run(Segment(*work, *limits, self.callback.last))
         self.segments += 1
-        vars(self.learner).update(vars(segment.learner))  # Our caller holds this object.
         self.traffic.add(segment.traffic)
         for progress in segment.progress:
             has_state = segment.state is not None and progress is segment.progress[-1]
             yield progress, partial(dict, segment.state or {}) if has_state else None
+        if self.callback.last < segment.last and segment.goes_beyond(self.callback.last):
+            raise Paused  # Our learner is still as it was before the segment.
+        vars(self.learner).update(vars(segment.learner))  # Our caller holds this object.
         if segment.loss is not None:
             raise segment.loss
         self._pause(segment.state)

@@ -180,6 +180,9 @@ class Learner(Protocol):
         After `StateLost` it is called again, and goes on from its snapshot.
         """
 
+    def finish(self, exchange: Exchange) -> None:
+        """Keep the model of the last iteration as the result. `learn` then goes no further."""
+
     def state(self, exchange: Exchange) -> Message:
         """Return, between two iterations, all that a new learner needs to go on from here."""
 

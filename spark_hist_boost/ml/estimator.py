@@ -1,4 +1,4 @@
-"""What all estimators share: `fit`, `fitMultiple`, and the identity of their checkpoints.
+"""What all estimators share: `fit`, `fitMultiple`, the callback, and their checkpoints' identity.
 
 An estimator selects its columns (`columns.TrainingInput`), runs the pipeline of `fitting.py` with
 its own `Trainer`, and copies its params to the model. `fitMultiple` does the same for each param
@@ -12,12 +12,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import wraps
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from pyspark.ml.classification import OneVsRest
 from pyspark.sql import DataFrame
 
+from spark_hist_boost.collective.callback import Callback, CallbackFunction
 from spark_hist_boost.collective.checkpoints import FILE_NAMES, Checkpoints
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.columns import INPUT_PARAMS, TrainingInput, find_columns, require_spark
@@ -61,6 +62,7 @@ class BaseEstimator(KeywordParams, ExecutionParams, Saveable, CheckpointParams):
     """The base of the estimators. A subclass implements `_training_input` and `_trainer`."""
 
     _in_grid = False  # The fits of a grid keep their checkpoints in a subfolder each.
+    _callback: CallbackFunction | None = None  # It is not a param, since it is never saved.
 
     def fit(self, dataset: DataFrame, params: Any = None) -> Any:
         """Fit a model to the rows of a DataFrame.
@@ -129,6 +131,49 @@ class BaseEstimator(KeywordParams, ExecutionParams, Saveable, CheckpointParams):
         for estimator in estimators:
             estimator._in_grid = True
         return _GridFits(estimators, dataset)
+
+    def setCallback(self, callback: CallbackFunction | None) -> Self:
+        """Have later fits call a function after each iteration, which can stop them there.
+
+        Parameters
+        ----------
+        callback : callable or None
+            `callback(iteration, metrics)` runs on the driver, in the thread that fits. `iteration`
+            counts from 1. `metrics` is a dict of "trainingLoss" and each validation metric. If it
+            returns true, the fit ends as if `maxIter` were `iteration`. If it raises, so does
+            `fit`. Copies of the estimator keep it, but it is not saved. None clears it.
+
+        Returns
+        -------
+        self
+
+        Examples
+        --------
+        >>> from spark_hist_boost import HistBoostRegressor
+        >>> rows = spark.range(100).selectExpr("id as x", "2 * id as label")
+        >>> estimator = HistBoostRegressor(featuresCols=["x"], maxIter=100)
+        >>> estimator.setCallback(lambda iteration, metrics: iteration == 3).fit(rows).getNumTrees
+        3
+        """
+        if callback is not None and not callable(callback):
+            raise InputError(
+                "The callback must be a function of the iteration and the metrics, not a "
+                f"{type(callback).__name__}."
+            )
+        self._callback = callback
+        return self
+
+    def getCallback(self) -> CallbackFunction | None:
+        """Return the function that fits call after each iteration, or None."""
+        return self._callback
+
+    def _new_callback(self) -> Callback:
+        return Callback(self._callback)
+
+    def _set(self, **values: Any) -> Self:
+        if "callback" in values:
+            self.setCallback(values.pop("callback"))
+        return super()._set(**values)
 
     def _training_input(self, dataset: DataFrame) -> TrainingInput:
         """Validate and select the columns that a fit reads."""

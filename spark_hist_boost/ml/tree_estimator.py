@@ -182,7 +182,7 @@ class _TreeTrainer(ModelTrainer):
     def train(self, failover: FailoverPolicy) -> Traffic:
         if self._checkpoints:
             self._checkpoints.choices = self._choices or {}
-        return self._learner.train(failover, self._checkpoints)
+        return self._learner.train(failover, self._checkpoints, self._estimator._new_callback())
 
     def _run_trial(self, rows: TrainingRows, view: View, learner: TreeLearner) -> None:
         """Trials on the driver's small data are soon done again, and so need no checkpoints."""

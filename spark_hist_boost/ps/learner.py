@@ -106,6 +106,9 @@ class PassLearner:
             cost = sum(float(result[COST][0]) for result in results)
             costs.append(cost / self._total_weight)
             yield Progress("training", len(costs), passes, costs[-1])
+        self.finish(exchange)
+
+    def finish(self, exchange: Exchange) -> None:
         self._take_snapshot(exchange)
 
     def snapshot(self) -> Message:

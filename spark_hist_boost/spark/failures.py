@@ -12,6 +12,7 @@ from py4j.protocol import Py4JError
 from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame
 
+from spark_hist_boost.collective.callback import is_from_callback
 from spark_hist_boost.collective.roles import StateLost
 from spark_hist_boost.errors import FitError, InputError
 from spark_hist_boost.interrupts import recording_interrupts
@@ -70,6 +71,8 @@ def short_errors(rows: DataFrame) -> Iterator[None]:
             raise FitError("Spark was stopped during the fit.") from None
         raise
     except SPARK_ERRORS as error:
+        if is_from_callback(error):
+            raise
         raise _fatal_error(error) or FitError(f"Spark failed: {cause_of(error)}") from None
 
 
@@ -91,7 +94,7 @@ def _blaming_memory_cap(rows: DataFrame) -> Iterator[None]:
     try:
         yield
     except (FitError, *SPARK_ERRORS) as error:
-        if shows_lack_of_memory(str(error)):
+        if shows_lack_of_memory(str(error)) and not is_from_callback(error):
             with suppress(*SPARK_ERRORS):  # Some Connect servers refuse to tell their settings.
                 if cap := MemoryCap.of(rows.sparkSession.conf.get):
                     raise FitError(f"{cap.advice} The failure was: {cause_of(error)}") from None

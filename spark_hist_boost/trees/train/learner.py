@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from spark_hist_boost.collective.callback import Callback
 from spark_hist_boost.collective.checkpoints import Checkpoints
 from spark_hist_boost.collective.loop import FailoverPolicy, Traffic, train
 from spark_hist_boost.collective.message import Message, as_json, from_json, with_prefix
@@ -84,9 +85,14 @@ class TreeLearner:
         self._history, self._nodes = History(np.empty((problem.outputs, 0))), NodeTable(bins)
         self._booster: Booster | None = None  # while it runs on the driver
 
-    def train(self, failover: FailoverPolicy, checkpoints: Checkpoints | None = None) -> Traffic:
+    def train(
+        self,
+        failover: FailoverPolicy,
+        checkpoints: Checkpoints | None = None,
+        callback: Callback | None = None,
+    ) -> Traffic:
         """Grow all trees, over the transports that `failover` opens."""
-        return train(self, self.strategy, failover, self._row_checksum, checkpoints)
+        return train(self, self.strategy, failover, self._row_checksum, checkpoints, (), callback)
 
     def snapshot(self) -> Message:
         """Return what a new shard needs to catch up: past updates, and any unfinished tree."""
@@ -129,6 +135,9 @@ class TreeLearner:
                     return
         finally:
             self._booster = None
+
+    def finish(self, exchange: Exchange) -> None:
+        """Do nothing: an outcome is recorded only when `learn` gets to it, so none is ahead."""
 
     @property
     def kept_iterations(self) -> int:
