@@ -7,6 +7,7 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
+from spark_hist_boost.collective.callback import Callback
 from spark_hist_boost.collective.local import LocalTransport
 from spark_hist_boost.collective.loop import Traffic
 from spark_hist_boost.data.dataset import LocalDataset
@@ -164,6 +165,7 @@ def fit(
     sparse=False,
     transport=LocalTransport,
     checkpoints=None,
+    callback=None,
     automatic=False,
     **settings,
 ):
@@ -179,4 +181,4 @@ def fit(
     learner, blocks, _ = prepare(
         dataset, TreeSettings(**settings), classify, categorical, **options
     )
-    return Fit(learner, learner.train(lambda _: transport(blocks), checkpoints))
+    return Fit(learner, learner.train(lambda _: transport(blocks), checkpoints, Callback(callback)))
