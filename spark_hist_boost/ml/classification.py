@@ -25,7 +25,7 @@ from spark_hist_boost.ml.tree_estimator import TreeEstimator
 from spark_hist_boost.ml.tree_model import TreeModel
 from spark_hist_boost.ml.tree_params import ClassLossParams
 from spark_hist_boost.serving import models
-from spark_hist_boost.serving.classes import Classes
+from spark_hist_boost.serving.classes import Classes, Labels
 from spark_hist_boost.serving.schema import InputSchema
 from spark_hist_boost.trees.model.ensemble import Ensemble
 from spark_hist_boost.trees.model.formats.portable import Portable, Task
@@ -53,7 +53,7 @@ class HistBoostClassificationModel(
 
     def __init__(
         self,
-        classes: Classes,
+        classes: Classes | Labels,
         ensemble: Ensemble,
         schema: InputSchema,
         summary: TrainingSummary | None = None,
@@ -61,6 +61,8 @@ class HistBoostClassificationModel(
         super().__init__(models.TreeModel(schema, classes, ensemble), summary)
 
     def _task(self) -> Task:
+        if isinstance(self._link, Labels):
+            return self._link.task
         if len(self._classes.trained) == 1:
             raise InputError("The model was trained on one class, and other libraries need two.")
         return "binary" if self._classes.share(len(self._ensemble.initial_scores)) else "multiclass"

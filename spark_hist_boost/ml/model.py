@@ -19,12 +19,14 @@ from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.columns import is_distributed
 from spark_hist_boost.ml.deployment import Deployable
 from spark_hist_boost.ml.drift import DriftChecks
+from spark_hist_boost.ml.explaining import Explanations
 from spark_hist_boost.ml.fitting import TrainingSummary
 from spark_hist_boost.ml.params import ClassParams, ColumnParams
 from spark_hist_boost.ml.persistence import Saveable
 from spark_hist_boost.ml.transform import transform
-from spark_hist_boost.serving.classes import Classes
+from spark_hist_boost.serving.classes import Classes, Labels
 from spark_hist_boost.serving.conversion import FeatureReader
+from spark_hist_boost.serving.links import Link
 from spark_hist_boost.serving.local import LocalReader
 from spark_hist_boost.serving.models import Model
 from spark_hist_boost.serving.schema import InputSchema
@@ -32,7 +34,7 @@ from spark_hist_boost.serving.scorer import Scorer
 from spark_hist_boost.spark.refusals import session_zone
 
 
-class Fitted(Deployable, DriftChecks, ColumnParams, Saveable):
+class Fitted(Deployable, DriftChecks, Explanations, ColumnParams, Saveable):
     """A fitted model, which scores DataFrames and local rows alike."""
 
     _model_type: ClassVar[type[Model]]
@@ -40,7 +42,7 @@ class Fitted(Deployable, DriftChecks, ColumnParams, Saveable):
     def __init__(self, model: Model, summary: TrainingSummary | None) -> None:
         super().__init__()
         self._model, self._summary = model, summary
-        self._scorers: tuple[Model | None, dict, dict[bool, Scorer]] = None, {}, {}
+        self._scorers: tuple[Model | None, dict, dict[tuple, Scorer]] = None, {}, {}
 
     @property
     def numFeatures(self) -> int:
@@ -94,7 +96,7 @@ class Fitted(Deployable, DriftChecks, ColumnParams, Saveable):
         self._check_local(data)
         return self._scorer(explaining=True).score(data)
 
-    def predict(self, value: Vector | Sequence[Any]) -> float:
+    def predict(self, value: Vector | Sequence[Any]) -> float | DenseVector:
         """Predict one row in this process. A model with an `offsetCol` needs `scoreLocal`.
 
         Parameters
@@ -104,8 +106,9 @@ class Fitted(Deployable, DriftChecks, ColumnParams, Saveable):
 
         Returns
         -------
-        float
+        float or DenseVector
             The value or the label. Where the labels are not numbers, it is the class's index.
+            Several targets or labels give a vector.
 
         Examples
         --------
@@ -117,23 +120,25 @@ class Fitted(Deployable, DriftChecks, ColumnParams, Saveable):
         >>> model.predictProbability([80]).round(2), model.predictRaw([80]).round(2)
         (array([0.45, 0.55]), array([-0.2,  0.2]))
         """
-        return float(self._scorer().score_row(value, "prediction"))
+        found = self._scorer(intervalCol="").score_row(value, "prediction")
+        return DenseVector(found) if found.ndim else float(found)
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         return transform(self._scorer(explaining=True), dataset, self)
 
-    def _scorer(self, *, explaining: bool = False) -> Scorer:
+    def _scorer(self, *, explaining: bool = False, **columns: str) -> Scorer:
         """Return the scorer for the current params, with leaves and SHAP only if `explaining`.
 
-        It is kept until a param changes, since building one takes longer than scoring a row.
+        `columns` replace the values of params. The scorer is kept until a param changes, since
+        building one takes longer than scoring a row.
         """
         model, params, scorers = self._scorers
         if model is not self._model or params != self._paramMap:
             model, params, scorers = self._scorers = self._model, dict(self._paramMap), {}
-        if explaining not in scorers:
+        if (key := (explaining, *columns.items())) not in scorers:
             given, defaults = self._param_values()
-            scorers[explaining] = self._model.scorer(defaults | given, explaining=explaining)
-        return scorers[explaining]
+            scorers[key] = self._model.scorer(defaults | given | columns, explaining=explaining)
+        return scorers[key]
 
     def _local_reader(self) -> LocalReader:
         return LocalReader(self._reader, self._value("featuresCols"), self._value("featuresCol"))
@@ -150,6 +155,11 @@ class Fitted(Deployable, DriftChecks, ColumnParams, Saveable):
     @property
     def _schema(self) -> InputSchema:
         return self._model.schema
+
+    @property
+    def _link(self) -> Link:
+        """The kind of the model, as its fit left it. `_scorer().link` also follows the params."""
+        return self._model.link
 
     @property
     def _reader(self) -> FeatureReader:  # type: ignore[override]
@@ -170,11 +180,14 @@ class Fitted(Deployable, DriftChecks, ColumnParams, Saveable):
 
 
 class FittedClassifier(Fitted, ClassParams):
-    """A fitted model that chooses among classes."""
+    """A fitted model that chooses among classes, or gives each of several labels 0 or 1."""
 
     @property
     def classes(self) -> list[Label]:
-        """The labels, in the order of the probability vector."""
+        """The labels, in the order of the probability vector.
+
+        Several 0/1 labels go by the names of their slots, or else by their indices.
+        """
         return list(self._classes.labels)
 
     @property
@@ -199,6 +212,7 @@ class FittedClassifier(Fitted, ClassParams):
         -------
         DenseVector
             A margin for each class. Two classes have `[-m, m]`, where `m` is the log-odds.
+            Several labels each have their own log-odds.
         """
         return DenseVector(self._scorer().score_row(value, "rawPrediction"))
 
@@ -218,6 +232,6 @@ class FittedClassifier(Fitted, ClassParams):
         return DenseVector(self._scorer().score_row(value, "probability"))
 
     @property
-    def _classes(self) -> Classes:
-        assert self._model.classes
-        return self._model.classes
+    def _classes(self) -> Any:
+        assert isinstance(self._link, Classes | Labels)
+        return self._link

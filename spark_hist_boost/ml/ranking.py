@@ -15,6 +15,7 @@ from spark_hist_boost.ml.columns import TrainingInput
 from spark_hist_boost.ml.tree_estimator import TreeEstimator
 from spark_hist_boost.ml.tree_model import ValueModel
 from spark_hist_boost.ml.tree_params import RankingLossParams
+from spark_hist_boost.serving.links import Value
 from spark_hist_boost.trees.model.ensemble import Ensemble
 from spark_hist_boost.trees.train.objective import Objective
 
@@ -65,4 +66,4 @@ class HistBoostRanker(TreeEstimator, RankingLossParams, Predictor):
         return Objective.of_numbers(loss, rows, stats, prior)
 
     def _model_factory(self, source: TrainingInput, stats: DatasetStats) -> Callable[..., Any]:
-        return partial(HistBoostRankingModel, task="ranking")
+        return partial(HistBoostRankingModel, link=Value("ranking"))

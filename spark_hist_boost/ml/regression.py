@@ -1,10 +1,11 @@
 """Boosted trees for a numeric label. The losses themselves are in `losses/regression.py`."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, cast
 
+from pyspark.ml.linalg import DenseVector, Vector
 from pyspark.ml.regression import RegressionModel, Regressor
 
 from spark_hist_boost.data.dataset import Dataset
@@ -16,6 +17,7 @@ from spark_hist_boost.ml.columns import TrainingInput
 from spark_hist_boost.ml.tree_estimator import TreeEstimator
 from spark_hist_boost.ml.tree_model import ValueModel
 from spark_hist_boost.ml.tree_params import RegressionLossParams
+from spark_hist_boost.serving.links import Value
 from spark_hist_boost.trees.model.ensemble import Ensemble
 from spark_hist_boost.trees.model.formats.portable import LOGARITHMIC, Task
 from spark_hist_boost.trees.train.objective import Objective
@@ -35,6 +37,38 @@ class HistBoostRegressionModel(ValueModel, RegressionLossParams, RegressionModel
     >>> model.transform(rows).first()
     Row(x=0, label=10, prediction=10.0)
     """
+
+    def predictQuantiles(self, value: Vector | Sequence[Any]) -> DenseVector:
+        """Predict one row's quantiles, with a model that was fitted with `quantileProbabilities`.
+
+        Parameters
+        ----------
+        value : Vector, sequence, dict, Row, named tuple or pandas.Series
+            The features, as in `predict`.
+
+        Returns
+        -------
+        DenseVector
+            A quantile for each of `quantileProbabilities`, in ascending order.
+        """
+        lack = "The model has no quantiles. Fit with lossType='quantile' and quantileProbabilities."
+        return self._predict_vector(value, "quantiles", lack)
+
+    def predictInterval(self, value: Vector | Sequence[Any]) -> DenseVector:
+        """Predict one row's interval, with a model that was fitted with `coverage`.
+
+        Parameters
+        ----------
+        value : Vector, sequence, dict, Row, named tuple or pandas.Series
+            The features, as in `predict`.
+
+        Returns
+        -------
+        DenseVector
+            The low end and the high end.
+        """
+        lack = "The model has no intervals. Fit with coverage, such as 0.9."
+        return self._predict_vector(value, "interval", lack)
 
 
 class HistBoostRegressor(TreeEstimator, RegressionLossParams, Regressor):
@@ -72,13 +106,13 @@ class HistBoostRegressor(TreeEstimator, RegressionLossParams, Regressor):
         return Objective.of_numbers(loss, rows, stats, prior)
 
     def _model_factory(self, source: TrainingInput, stats: DatasetStats) -> Callable[..., Any]:
-        return partial(HistBoostRegressionModel, task=cast(Task, self._loss().task))
+        return partial(HistBoostRegressionModel, link=Value(cast(Task, self._loss().task)))
 
     def _check_link(self, loss: Loss) -> None:
         """Refuse to add logarithms to an initial model's plain scores, or the reverse."""
         if self._initial_model is None:
             return
-        had_link = self._initial_model._task() in LOGARITHMIC
+        had_link = self._initial_model._link.is_logarithmic
         if had_link != loss.has_link:
             negation = "" if had_link else "not "
             raise InputError(

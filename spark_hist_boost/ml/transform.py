@@ -9,33 +9,29 @@ import operator
 import uuid
 from collections.abc import Callable, Iterator
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import pandas as pd
 import pyarrow as pa
-from pyspark.ml.functions import array_to_vector
+from pyspark.ml.functions import array_to_vector, vector_to_array
 from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
 from pyspark.sql.pandas.types import to_arrow_type
 from pyspark.sql.types import DoubleType, StructField, StructType
 
-from spark_hist_boost.data.features import DENSE_VECTOR, VECTOR_FIELDS, Features
+from spark_hist_boost.data.features import DENSE_VECTOR, PLAIN, VECTOR_FIELDS, Features
 from spark_hist_boost.data.packs import Packs, unpacked
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.columns import FeatureColumns, find_column, require_spark
 from spark_hist_boost.ml.linear_sql import LinearQuery
 from spark_hist_boost.ml.params import ColumnParams
-from spark_hist_boost.serving.classes import Classes
+from spark_hist_boost.serving.classes import Classes, Labels
 from spark_hist_boost.serving.conversion import Conversion
 from spark_hist_boost.serving.scorer import Scorer
 from spark_hist_boost.spark.batches import longest_batched_row
 from spark_hist_boost.spark.compat import VERSION
 from spark_hist_boost.spark.tasks import Task, guarded
-
-_CLASS_OUTPUTS = ["rawPrediction", "probability", "prediction", "predictedLabel"]
-_DOUBLE_OUTPUTS = {"prediction", "predictedLabel"}  # The other outputs are vectors.
-
 
 Watch = Callable[[Features], None]  # It is shown each batch, on the executors.
 
@@ -62,10 +58,7 @@ def transform(scorer: Scorer, dataset: DataFrame, model: ColumnParams) -> DataFr
         scored = _Scored(query.frame, query.added, columns)
     else:
         scored = _score_in_python(scorer, dataset, features, conversion, offset, watch)
-    outputs: dict[str, tuple[Column, dict]] = {n: (c, {}) for n, c in scored.outputs.items()}
-    if scorer.classes:
-        outputs |= _class_columns(scorer.classes, scored.outputs)
-    return scored.frame.select("*", *_named(outputs, model, dataset.columns)).drop(*scored.added)
+    return scored.frame.select("*", *_named(scored.outputs, scorer, dataset)).drop(*scored.added)
 
 
 def _score_in_python(
@@ -86,8 +79,11 @@ def _score_in_python(
     inputs = [*columns[: len(features.packs)], *features.alone()]
     inputs += [] if offset is None else [offset]
 
-    names = [*(_CLASS_OUTPUTS if scorer.classes else ["prediction"]), *scorer.explanations]
-    fields = [StructField(n, DoubleType() if n in _DOUBLE_OUTPUTS else VectorUDT()) for n in names]
+    # A struct needs a field, so the prediction travels even if it has no column.
+    names, widths = list(dict.fromkeys(["prediction", *scorer.names])), scorer.link.widths
+    fields = [
+        StructField(n, DoubleType() if widths.get(n) == PLAIN else VectorUDT()) for n in names
+    ]
     task = partial(_score_batches, scorer, conversion, features.packs, names, watch)
     if VERSION >= (4, 1):
         scored = _through_arrow_udf(task, inputs, features.vectors, uses, StructType(fields))
@@ -115,33 +111,26 @@ def _score_batches(
         yield pa.StructArray.from_arrays([outputs[name] for name in names], names)
 
 
-def _class_columns(classes: Classes, scored: dict[str, Column]) -> dict[str, tuple[Column, dict]]:
-    """Return a classifier's outputs with the metadata that MLlib and `HistBoostEvaluator` read."""
-    ours = {"spark_hist_boost": {"classes": classes.labels}}
-    if values := classes.label_attribute.get("vals"):
-        ours["spark_hist_boost"]["values"] = values
-    vector = ours | {"ml_attr": {"num_attrs": len(classes.labels)}}
-    nominal = ours | ({"ml_attr": classes.label_attribute} if classes.label_attribute else {})
-    labels = sql.lit(classes.labels).cast(f"array<{classes.label_type}>")
-    return {
-        "rawPrediction": (scored["rawPrediction"], vector),
-        "probability": (scored["probability"], vector),
-        "prediction": (scored["prediction"], nominal),
-        "predictedLabel": (labels[scored["predictedLabel"].cast("int")], {}),
-    }
-
-
-def _named(
-    outputs: dict[str, tuple[Column, dict]], params: ColumnParams, existing: list[str]
-) -> Iterator[Column]:
+def _named(outputs: dict[str, Column], scorer: Scorer, dataset: DataFrame) -> Iterator[Column]:
     """Yield the outputs whose params give them a name, which must be a new one."""
-    taken = {name.lower() for name in existing}
-    for output, (column, metadata) in outputs.items():
-        if name := params._value(f"{output}Col"):
-            if name.lower() in taken:
-                raise InputError(f"Column '{name}' exists already. Drop it, or change {output}Col.")
-            taken.add(name.lower())
-            yield column.alias(name, metadata=metadata)
+    taken, metadata = {name.lower() for name in dataset.columns}, scorer.link.metadata
+    for output, name in scorer.names.items():
+        if name.lower() in taken:
+            raise InputError(f"Column '{name}' exists already. Drop it, or change {output}Col.")
+        taken.add(name.lower())
+        column = outputs[output]
+        if output == "predictedLabel":
+            column = _labels_of(cast(Classes | Labels, scorer.link), column)
+        yield column.alias(name, metadata=metadata.get(output, {}))
+
+
+def _labels_of(link: Classes | Labels, predicted: Column) -> Column:
+    """Do what the link's `labels_of` does, in the JVM, where a label can have any type."""
+    labels = sql.lit(link.labels).cast(f"array<{link.label_type}>")
+    if isinstance(link, Classes):
+        return labels[predicted.cast("int")]
+    chosen = sql.zip_with(labels, vector_to_array(predicted), lambda x, on: sql.when(on == 1, x))
+    return sql.filter(chosen, lambda label: label.isNotNull())
 
 
 def _through_arrow_udf(

@@ -15,8 +15,10 @@ from spark_hist_boost.ml.exchange import Exchangeable
 from spark_hist_boost.ml.fitting import TrainingSummary
 from spark_hist_boost.ml.tree_params import TreeParams
 from spark_hist_boost.serving import models
+from spark_hist_boost.serving.links import Link, Value
 from spark_hist_boost.serving.schema import InputSchema
 from spark_hist_boost.trees.model import describe
+from spark_hist_boost.trees.model.band import Band
 from spark_hist_boost.trees.model.ensemble import Ensemble
 from spark_hist_boost.trees.model.formats.portable import Portable, Task
 from spark_hist_boost.trees.train.settings import TreeSettings
@@ -209,6 +211,10 @@ class TreeModel(Exchangeable, TreeParams):
         return ensemble.as_forest if self._value("boostingType") == "rf" else ensemble
 
     @property
+    def _band(self) -> Band | None:
+        return self._model.band
+
+    @property
     def _validation(self) -> MetricHistory:
         return MetricHistory(**self._model.validation)
 
@@ -222,23 +228,31 @@ class TreeModel(Exchangeable, TreeParams):
 
 
 class ValueModel(TreeModel):
-    """A tree model that predicts a number: a regressor or a ranker."""
+    """A tree model that predicts numbers. Its link (`serving/links.py`) says which."""
 
     def __init__(
         self,
         ensemble: Ensemble,
         schema: InputSchema,
         summary: TrainingSummary | None = None,
-        task: Task = "regression",
+        link: Link | None = None,
+        band: Band | None = None,
     ) -> None:
-        super().__init__(models.TreeModel(schema, None, ensemble, task), summary)
+        super().__init__(models.TreeModel(schema, link or Value(), ensemble, band), summary)
 
     def _task(self) -> Task:
-        return self._model.task
+        return cast(Value, self._link).task
+
+    def _predict_vector(self, value: Vector | Sequence[Any], output: str, lack: str) -> DenseVector:
+        """Return one row's quantiles or interval. `lack` is the error for a model without them."""
+        scorer = self._scorer(intervalCol=output if output == "interval" else "")
+        if output not in scorer.link.widths:
+            raise InputError(lack)
+        return DenseVector(scorer.score_row(value, output))
 
     @classmethod
     def _of_portable(cls, imported: Portable, schema: InputSchema, labels: list) -> Self:
-        return cls(imported.ensemble, schema, task=imported.task)
+        return cls(imported.ensemble, schema, link=Value(imported.task))
 
 
 def _history_until(history: MetricHistory, iterations: int, tolerance: float) -> MetricHistory:

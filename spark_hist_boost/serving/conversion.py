@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from spark_hist_boost.data.derived import Calendar
+from spark_hist_boost.data.derived import Calendar, joined_vocabularies
 from spark_hist_boost.data.features import (
     Features,
     is_text,
@@ -63,14 +63,18 @@ class FeatureReader(Uncached):
     calendars: Sequence[Calendar] = ()  # the parts of times that the trees split on
 
     @classmethod
-    def of_trees(cls, schema: InputSchema, ensemble: Ensemble) -> "FeatureReader":
+    def of_trees(cls, schema: InputSchema, *ensembles: Ensemble) -> "FeatureReader":
         """Return a reader that refuses an ambiguous value only if these trees depend on it."""
-        times = (slot for slot, kind in schema.typed_slots.items() if kind in TIMES)
-        thresholds = {slot: ensemble.thresholds_of(slot) for slot in times}
-        conventions = ensemble.conventions
+        thresholds = {
+            slot: np.unique(np.concatenate([one.thresholds_of(slot) for one in ensembles]))
+            for slot, kind in schema.typed_slots.items()
+            if kind in TIMES
+        }
+        conventions = ensembles[0].conventions  # Only a point model may have imported trees.
         absent_is_missing = conventions.library == XGBOOST and conventions.missing != 0
-        calendars = [one for one in ensemble.derived.derivations if isinstance(one, Calendar)]
-        return cls(schema, ensemble.known_categories, thresholds, absent_is_missing, calendars)
+        derivations = (one for ensemble in ensembles for one in ensemble.derived.derivations)
+        calendars = [one for one in derivations if isinstance(one, Calendar)]
+        return cls(schema, known_categories(*ensembles), thresholds, absent_is_missing, calendars)
 
     def conversion(self, inputs: Inputs) -> "Conversion":
         """Plan how to read these columns, or raise an error that names the feature."""
@@ -141,7 +145,7 @@ class FeatureReader(Uncached):
         return {slot: words[0].as_py() for slot, words in found.items() if len(words)}
 
     @cached_property
-    def _trimmed_slots(self) -> set[int]:
+    def trimmed_slots(self) -> set[int]:
         """The slots of text in which no category has outer spaces."""
         words = {s: self.vocabularies[s] for s in self.vocabularies.keys() & self.schema.text_slots}
         return {slot for slot in words if words[slot].equals(pc.utf8_trim_whitespace(words[slot]))}
@@ -231,7 +235,7 @@ class FeatureReader(Uncached):
             return values.cast(pa.string())  # No tree reads it, but a drift check does.
         if column.kind in NUMBERS:
             return self._text_from_numbers(slot, column, to_floats(values))
-        if slot in self._trimmed_slots:
+        if slot in self.trimmed_slots:
             values = pc.utf8_trim_whitespace(values.cast(pa.string()))
         if column.kind is Kind.TEXT:
             return values
@@ -311,6 +315,15 @@ class Conversion:
             )
         is_code = np.isin(codes, np.arange(len(recoding.codes)))
         return np.where(is_code, recoding.codes[np.where(is_code, codes, 0).astype(int)], np.nan)
+
+
+def known_categories(*ensembles: Ensemble) -> dict[int, pa.Array]:
+    """Return by slot the categories that any of the ensembles tells from missing."""
+    known = dict(ensembles[0].known_categories)
+    for ensemble in ensembles[1:]:
+        for slot, words in ensemble.known_categories.items():
+            known[slot] = joined_vocabularies([known.get(slot, words), words])
+    return known
 
 
 def _nulls(kind: pa.DataType, column: pa.Array) -> pa.Array:

@@ -1,95 +1,379 @@
-"""From raw scores to predictions: the exponential, and a classifier's probabilities and choice.
+"""From raw scores to named outputs. Each kind of model has a *link*, and differs in nothing else.
 
-They use training's `exp`, so the bits are the same on every machine and in a batch of any size.
+A link says which outputs there are and how wide. It computes them, restates that as terms for SQL
+and ONNX, and is saved with the model. The links of numbers are here, and those of classifiers in
+`classes.py`. All use training's `exp`, so the bits are the same on every machine and in a batch of
+any size.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from itertools import pairwise
+from statistics import NormalDist
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from spark_hist_boost.compiled import PromptKernel
-from spark_hist_boost.losses.classification import CERTAIN
-from spark_hist_boost.losses.elementary import any_exp, exp
-from spark_hist_boost.serving.classes import Classes
+from spark_hist_boost.data.features import PLAIN
+from spark_hist_boost.errors import InputError
+from spark_hist_boost.losses.elementary import any_exp
+from spark_hist_boost.records import Uncached
+from spark_hist_boost.serving.formats import terms
+from spark_hist_boost.serving.formats.terms import Term
+from spark_hist_boost.trees.model.band import Band
+from spark_hist_boost.trees.model.formats.portable import LOGARITHMIC, Task
 
-Outputs = dict[str, np.ndarray]  # by name: (rows,), or (rows, k) for a vector
+State = dict[str, Any]
+Params = Mapping[str, Any]  # the values of the params that have one, by name
+# An output is named as its param is, so "prediction" goes to `predictionCol`.
+Outputs = dict[str, np.ndarray]  # (rows,), or (rows, k) for a vector
+Terms = dict[str, Term]
 
-_EXP_STEPS = 4
+EXP_STEPS = 4
+_OF_AMOUNTS = "regression", *LOGARITHMIC
 
 
-class ClassLink(NamedTuple):
-    """What turns a classifier's scores into its outputs. Arrays are by class, except the first."""
+class Link(Uncached, ABC):
+    """What turns a model's raw scores into its outputs. A subclass is a frozen dataclass."""
 
-    trained: np.ndarray  # the classes that have scores
-    thresholds: np.ndarray
-    predictions: np.ndarray  # the label if it is a number, and else the index
+    kind: ClassVar[str]
+
+    @property
+    @abstractmethod
+    def widths(self) -> dict[str, int]:
+        """The outputs in the order of their columns, each with its length or PLAIN."""
+
+    @property
+    def is_logarithmic(self) -> bool:
+        """Whether a score is the logarithm of the prediction."""
+        return False
+
+    @property
+    def metadata(self) -> dict[str, State]:
+        """By output, what its column tells MLlib's stages and `HistBoostEvaluator`."""
+        return {}
+
+    @abstractmethod
+    def suits(self, scores: int) -> bool:
+        """Return whether the link is sound, and takes so many scores."""
+
+    def given(self, params: Params) -> Self:
+        """Return the link for these values of the params. Raise if they do not suit it."""
+        return self
+
+    def outputs(self, scores: np.ndarray, offsets: np.ndarray | None = None) -> Outputs:
+        """Return the outputs for float64 (scores, rows), and each row's offset."""
+        return self._outputs(scores if offsets is None else scores + offsets)
+
+    def formula(self, scores: Term, count: int, offset: Term | None = None) -> Terms:
+        """Restate the outputs that SQL and ONNX give, for a vector of `count` scores."""
+        if offset is not None:
+            scores = terms.each(lambda score: score + offset, scores)
+        return self._formula(scores, count)
+
+    @abstractmethod
+    def _outputs(self, scores: np.ndarray) -> Outputs: ...
+
+    @abstractmethod
+    def _formula(self, scores: Term, count: int) -> Terms: ...
+
+    def labels_of(self, predicted: np.ndarray) -> np.ndarray:
+        """Return what a classifier's output "predictedLabel" stands for."""
+        raise NotImplementedError
+
+    def blocks(self, scores: int) -> int:
+        """Return the number of blocks in a vector of contributions."""
+        return scores
+
+    def in_blocks(self, contributions: np.ndarray) -> np.ndarray:
+        """Arrange (rows, scores, values) as (rows, blocks, values). The bias is the last value."""
+        return contributions
+
+    def to_state(self) -> Any:
+        """Return plain JSON values. They are those of the fit, before any `given`."""
+        return asdict(self)  # type: ignore[call-overload]
 
     @classmethod
-    def of(cls, classes: Classes, thresholds: Sequence[float] | None) -> "ClassLink":
-        labels = classes.labels
-        return cls(
-            np.array(classes.trained, np.int64),
-            np.array(thresholds or [1.0] * len(labels), float),
-            np.array(range(len(labels)) if isinstance(labels[0], str) else labels, float),
-        )
+    def from_state(cls, state: Any) -> Self:
+        return cls(**state)
 
-    def outputs(self, scores: np.ndarray) -> Outputs:
-        """Return the outputs for scores (outputs, rows). "predictedLabel" is the class's index."""
-        rows, classes = scores.shape[1], len(self.thresholds)
-        outputs = {
-            "rawPrediction": np.empty((rows, classes)),
-            "probability": np.empty((rows, classes)),
-            "prediction": np.empty(rows),
-            "predictedLabel": np.empty(rows),
-        }
-        _classify(rows * classes * _EXP_STEPS, scores, *self, *outputs.values())
+
+@dataclass(frozen=True)
+class Value(Link):
+    """One number: a regressor's or a ranker's."""
+
+    kind = "value"
+
+    task: Task = "regression"
+
+    @property
+    def widths(self) -> dict[str, int]:
+        return {"prediction": PLAIN}
+
+    @property
+    def is_logarithmic(self) -> bool:
+        return self.task in LOGARITHMIC
+
+    def suits(self, scores: int) -> bool:
+        return scores == 1 and self.task in (*_OF_AMOUNTS, "ranking")
+
+    def _outputs(self, scores: np.ndarray) -> Outputs:
+        return {"prediction": exponentials(scores[0]) if self.is_logarithmic else scores[0]}
+
+    def _formula(self, scores: Term, count: int) -> Terms:
+        score = terms.first(scores)
+        return {"prediction": terms.any_exp(score) if self.is_logarithmic else score}
+
+    def to_state(self) -> str:
+        return self.task
+
+    @classmethod
+    def from_state(cls, state: Any) -> Self:
+        return cls(state)
+
+
+@dataclass(frozen=True)
+class Values(Link):
+    """A vector of numbers, one for each target."""
+
+    kind = "targets"
+
+    count: int
+    task: Task = "regression"
+    names: list[str] = field(default_factory=list)  # those of the label's slots, if it had any
+
+    @property
+    def widths(self) -> dict[str, int]:
+        return {"prediction": self.count}
+
+    @property
+    def is_logarithmic(self) -> bool:
+        return self.task in LOGARITHMIC
+
+    @property
+    def metadata(self) -> dict[str, State]:
+        return {"prediction": vector_metadata(self.count, self.names)}
+
+    def suits(self, scores: int) -> bool:
+        return scores == self.count and len(self.names) in (0, scores) and self.task in _OF_AMOUNTS
+
+    def _outputs(self, scores: np.ndarray) -> Outputs:
+        return {"prediction": exponentials(scores.T) if self.is_logarithmic else scores.T.copy()}
+
+    def _formula(self, scores: Term, count: int) -> Terms:
+        return {"prediction": terms.each(terms.any_exp, scores) if self.is_logarithmic else scores}
+
+
+@dataclass(frozen=True)
+class Quantiles(Link):
+    """Several quantiles of one label. Each row's are sorted, so they never cross."""
+
+    kind = "quantiles"
+    task: ClassVar[Task] = "quantile"
+
+    probabilities: list[float]  # ascending
+    predicted: int  # the index of the quantile that is the prediction
+
+    @property
+    def widths(self) -> dict[str, int]:
+        return {"prediction": PLAIN, "quantiles": len(self.probabilities)}
+
+    @property
+    def metadata(self) -> dict[str, State]:
+        return {"quantiles": _quantiles_metadata(self.probabilities)}
+
+    def suits(self, scores: int) -> bool:
+        ascend = all(a < b for a, b in pairwise([0, *self.probabilities, 1]))
+        return ascend and scores == len(self.probabilities) and self.predicted in range(scores)
+
+    def given(self, params: Params) -> Self:
+        wanted = params.get("quantileProbabilities")
+        if wanted is not None and list(wanted) != list(self.probabilities):
+            raise InputError(
+                f"The model has trees for the quantiles {self.probabilities}, and "
+                f"quantileProbabilities is {wanted}. Fit again to get those."
+            )
+        return self
+
+    def _outputs(self, scores: np.ndarray) -> Outputs:
+        quantiles = scores.T.copy()
+        quantiles.sort(axis=1)
+        return {"prediction": quantiles[:, self.predicted].copy(), "quantiles": quantiles}
+
+    def _formula(self, scores: Term, count: int) -> Terms:
+        quantiles = terms.sort(scores)
+        return {"prediction": terms.at(quantiles, self.predicted), "quantiles": quantiles}
+
+    def in_blocks(self, contributions: np.ndarray) -> np.ndarray:
+        order = contributions.sum(axis=2).argsort(axis=1, kind="stable")
+        return np.take_along_axis(contributions, order[:, :, None], axis=1)
+
+
+@dataclass(frozen=True)
+class Hazard(Link):
+    """Cox's model, whose score is the logarithm of the hazard ratio."""
+
+    kind = "cox"
+    task: ClassVar[Task] = "cox"
+
+    @property
+    def widths(self) -> dict[str, int]:
+        return {"prediction": PLAIN}
+
+    @property
+    def is_logarithmic(self) -> bool:
+        return True
+
+    @property
+    def metadata(self) -> dict[str, State]:
+        return {"prediction": {"spark_hist_boost": {"task": self.task}}}
+
+    def suits(self, scores: int) -> bool:
+        return scores == 1
+
+    def _outputs(self, scores: np.ndarray) -> Outputs:
+        return {"prediction": exponentials(scores[0])}
+
+    def _formula(self, scores: Term, count: int) -> Terms:
+        return {"prediction": terms.any_exp(terms.first(scores))}
+
+
+@dataclass(frozen=True)
+class Times(Link):
+    """Accelerated failure time. The time's logarithm is normal, and the score is its mean."""
+
+    kind = "aft"
+    task: ClassVar[Task] = "aft"
+
+    scale: float  # the standard deviation of the logarithm
+    probabilities: Sequence[float] = ()  # those of the quantiles; `given` sets them
+
+    @property
+    def widths(self) -> dict[str, int]:
+        count = len(self.probabilities)
+        return {"prediction": PLAIN} | ({"quantiles": count} if count else {})
+
+    @property
+    def is_logarithmic(self) -> bool:
+        return True
+
+    @property
+    def metadata(self) -> dict[str, State]:
+        time = {"spark_hist_boost": {"task": self.task}}
+        return {"prediction": time, "quantiles": _quantiles_metadata(self.probabilities)}
+
+    def suits(self, scores: int) -> bool:
+        return scores == 1 and 0 <= self.scale < np.inf
+
+    def given(self, params: Params) -> Self:
+        return replace(self, probabilities=params.get("quantileProbabilities") or ())
+
+    def _outputs(self, scores: np.ndarray) -> Outputs:
+        outputs = {"prediction": exponentials(scores[0])}
+        if self.probabilities:
+            outputs["quantiles"] = exponentials(scores.T + self._shifts)
         return outputs
+
+    def _formula(self, scores: Term, count: int) -> Terms:
+        score = terms.first(scores)
+        outputs = {"prediction": terms.any_exp(score)}
+        if self.probabilities:
+            logarithms = terms.stack([score + shift for shift in self._shifts.tolist()])
+            outputs["quantiles"] = terms.each(terms.any_exp, logarithms)
+        return outputs
+
+    def to_state(self) -> State:
+        return {"scale": self.scale}
+
+    @cached_property
+    def _shifts(self) -> np.ndarray:
+        return self.scale * np.array([NormalDist().inv_cdf(p) for p in self.probabilities])
+
+
+@dataclass(frozen=True)
+class WithInterval(Link):
+    """Another link's outputs, and an interval. The band's two scores follow that link's own.
+
+    A model makes it for scoring. What is saved is the other link, and the band.
+    """
+
+    kind = "interval"
+
+    point: Link
+    band: Band  # Its trees are not read.
+
+    @property
+    def widths(self) -> dict[str, int]:
+        return self.point.widths | {"interval": 2}
+
+    @property
+    def is_logarithmic(self) -> bool:
+        return self.point.is_logarithmic
+
+    @property
+    def metadata(self) -> dict[str, State]:
+        ours = {"spark_hist_boost": {"coverage": self.band.coverage}}
+        return self.point.metadata | {"interval": ours | vector_metadata(2, ["low", "high"])}
+
+    def suits(self, scores: int) -> bool:
+        takes_band = isinstance(self.point, Value | Quantiles)
+        return takes_band and self.point.suits(scores - 2) and self.band.is_sound()
+
+    def outputs(self, scores: np.ndarray, offsets: np.ndarray | None = None) -> Outputs:
+        outputs, bounds = self.point.outputs(scores[:-2], offsets), self.band.bounds(scores[-2:])
+        if offsets is not None:
+            bounds = bounds * exponentials(offsets) if self.is_logarithmic else bounds + offsets
+        if self.band.holds_prediction:
+            np.minimum(bounds[0], outputs["prediction"], out=bounds[0])
+            np.maximum(bounds[1], outputs["prediction"], out=bounds[1])
+        return outputs | {"interval": bounds.T.copy()}
+
+    def formula(self, scores: Term, count: int, offset: Term | None = None) -> Terms:
+        band, least, most = self.band, terms.minimum, terms.maximum
+        outputs = self.point.formula(terms.pick(scores, np.arange(count - 2)), count - 2, offset)
+        quantiles = terms.at(scores, count - 2), terms.at(scores, count - 1)
+        low, high = least(*quantiles), most(*quantiles)
+        margin = most((high - low + band.least_spread) * band.stretch, (low - high) / 2.0)
+        low, high = low - margin, high + margin
+        low, high = most(least(low, high), band.floor), most(high, band.floor)
+        if offset is not None and self.is_logarithmic:
+            factor = terms.any_exp(offset)
+            low, high = low * factor, high * factor
+        elif offset is not None:
+            low, high = low + offset, high + offset
+        if band.holds_prediction:
+            low, high = least(low, outputs["prediction"]), most(high, outputs["prediction"])
+        return outputs | {"interval": terms.stack([low, high])}
+
+    def _outputs(self, scores: np.ndarray) -> Outputs:
+        return self.outputs(scores)
+
+    def _formula(self, scores: Term, count: int) -> Terms:
+        return self.formula(scores, count)
+
+
+def vector_metadata(width: int, names: Sequence[str] = ()) -> State:
+    """Return MLlib's description of a column of vectors."""
+    slots = [{"idx": index, "name": name} for index, name in enumerate(names)]
+    return {"ml_attr": {"num_attrs": width} | ({"attrs": {"numeric": slots}} if slots else {})}
+
+
+def _quantiles_metadata(probabilities: Sequence[float]) -> State:
+    ours = {"spark_hist_boost": {"quantileProbabilities": list(probabilities)}}
+    return ours | vector_metadata(len(probabilities))
 
 
 def exponentials(scores: np.ndarray) -> np.ndarray:
-    """Return the predictions whose logarithms these are."""
-    predictions = np.empty(len(scores))
-    _exponentiate(len(scores) * _EXP_STEPS, scores, predictions)
-    return predictions
+    """Return the numbers whose logarithms these are, in an array of the same shape."""
+    flat = scores.flatten()
+    _exponentiate(len(flat) * EXP_STEPS, flat, flat)
+    return flat.reshape(scores.shape)
 
 
 @PromptKernel
 def _exponentiate(scores: np.ndarray, predictions: np.ndarray) -> None:
     for row in range(len(scores)):
         predictions[row] = any_exp(scores[row])
-
-
-@PromptKernel
-def _classify(
-    scores: np.ndarray,
-    trained: np.ndarray,
-    thresholds: np.ndarray,
-    by_class: np.ndarray,
-    margins: np.ndarray,
-    probabilities: np.ndarray,
-    predictions: np.ndarray,
-    indices: np.ndarray,
-) -> None:
-    """Take the softmax. Two classes share one score `m`: logits 0 and m, and margins -m and m."""
-    shared = len(trained) - len(scores)
-    for row in range(len(predictions)):
-        for index in range(len(thresholds)):
-            margins[row, index], probabilities[row, index] = -CERTAIN, 0.0
-        if shared:
-            margins[row, trained[0]] = -scores[0, row]
-        peak, total = 0.0 if shared else -np.inf, 0.0
-        for output in range(len(scores)):
-            index, score = trained[shared + output], scores[output, row]
-            margins[row, index] = probabilities[row, index] = score
-            peak = score if score > peak else peak
-        for index in trained:
-            probabilities[row, index] = exp(probabilities[row, index] - peak)
-            total += probabilities[row, index]
-        chosen, greatest = 0, 0.0
-        for index in trained:
-            probabilities[row, index] /= total
-            scaled = probabilities[row, index] / thresholds[index]
-            if scaled > greatest:
-                chosen, greatest = index, scaled
-        predictions[row], indices[row] = by_class[chosen], chosen

@@ -16,6 +16,7 @@ MODELS: dict[str, type[Model]] = {
     "spark_hist_boost.HistBoostClassificationModel": TreeModel,
     "spark_hist_boost.HistBoostRankingModel": TreeModel,
     "spark_hist_boost.HistBoostRegressionModel": TreeModel,
+    "spark_hist_boost.HistBoostSurvivalModel": TreeModel,
 }
 
 

@@ -1,7 +1,7 @@
 """The step from rows to named outputs, which `transform`, `scoreLocal` and `serving` share.
 
-A model supplies raw scores. The scorer adds the offsets, and applies the link function or chooses
-a class. An output is named as its param is, so "prediction" goes to `predictionCol`.
+A model supplies raw scores, and the link that turns them into outputs (`links.py`). The scorer
+reads the rows and their offsets, and gives each output the name of its column.
 """
 
 from collections.abc import Callable, Mapping
@@ -26,19 +26,17 @@ from spark_hist_boost.data.features import (
     to_floats,
 )
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.losses.classification import CERTAIN
 from spark_hist_boost.records import Uncached
 from spark_hist_boost.serving import drift
 from spark_hist_boost.serving.classes import Classes
 from spark_hist_boost.serving.conversion import Conversion
-from spark_hist_boost.serving.links import ClassLink, Outputs, exponentials
+from spark_hist_boost.serving.links import Link, Outputs
 from spark_hist_boost.serving.local import LocalReader, read_offsets
 from spark_hist_boost.serving.rows import UNUSUAL, RowReader, Unusual, finite_number
 from spark_hist_boost.serving.stages import Pipeline
 from spark_hist_boost.trees.model.predictor import Predictor
 from spark_hist_boost.trees.model.shap import Explainer
 
-OUTPUTS = "rawPrediction", "probability", "prediction", "predictedLabel", "leaf", "contribution"
 Explanations = Mapping[str, Callable[[Features], "RowVectors"]]  # "leaf" and "contribution"
 
 _FEW_ROWS = 64  # Up to this many are read one by one, in less time than pandas takes to start.
@@ -55,16 +53,29 @@ class Scorer(Uncached):
     """
 
     local_reader: LocalReader
-    raw_scores: Callable[[Features], np.ndarray]  # float64 (outputs, rows)
+    link: Link
+    raw_scores: Callable[[Features], np.ndarray]  # float64 (scores, rows)
     row_scores: Callable[[Row], np.ndarray] | None = None  # the same, if it is faster for one row
     offset_column: str | None = None
-    log_link: bool = False  # whether a score is the logarithm of the prediction
-    classes: Classes | None = None
-    thresholds: list[float] | None = None  # by class
     explanations: Explanations = field(default_factory=dict)
     columns: Mapping[str, str] = field(default_factory=dict)  # by output, another name or none
     pipeline: Pipeline | None = None
     threads: int | None = None
+
+    @cached_property
+    def names(self) -> dict[str, str]:
+        """By output, the name of its column, for those that have one."""
+        made = [*self.link.widths, *self.explanations]
+        return {output: name for output in made if (name := self.columns.get(output, output))}
+
+    @property
+    def classes(self) -> Classes | None:
+        """The link, if it chooses among classes."""
+        return self.link if isinstance(self.link, Classes) else None
+
+    @property
+    def thresholds(self) -> list[float] | None:
+        return self.classes.thresholds if self.classes else None
 
     def score(self, rows: Any) -> dict[str, np.ndarray]:
         """Score rows. The results equal those of `transform`.
@@ -93,9 +104,9 @@ class Scorer(Uncached):
         outputs, kept = self._score_plain(rows), None
         if outputs is None:
             outputs, kept = self._score_any(rows)
-        if "predictedLabel" in self._names:
-            outputs["predictedLabel"] = self._labels[outputs["predictedLabel"].astype(int)]
-        named = {name: outputs[output] for output, name in self._names.items()}
+        if "predictedLabel" in self.names:
+            outputs["predictedLabel"] = self.link.labels_of(outputs["predictedLabel"])
+        named = {name: outputs[output] for output, name in self.names.items()}
         if self.pipeline and self.pipeline.skips:
             return {"row": np.arange(len(outputs["prediction"])) if kept is None else kept} | named
         return named
@@ -135,7 +146,7 @@ class Scorer(Uncached):
                 "setOffsetCol(None) to add none."
             )
         outputs = self._score_plain([row])
-        return (outputs or self._outputs(self.local_reader.read_row(row), None))[output][0]
+        return (outputs or self.outputs(self.local_reader.read_row(row), None))[output][0]
 
     def score_batch(self, conversion: Conversion, columns: list[pa.Array]) -> dict[str, pa.Array]:
         """Return every output for the feature columns, which any offset column follows.
@@ -149,13 +160,13 @@ class Scorer(Uncached):
         features = conversion.read(columns)
         arrays = {
             name: pa.array(values) if values.ndim == 1 else RowVectors.dense(values).to_arrow()
-            for name, values in self._outputs(features, offsets).items()
+            for name, values in self.outputs(features, offsets).items()
         }
         return arrays | {name: f(features).to_arrow() for name, f in self.explanations.items()}
 
     def __repr__(self) -> str:
         features = self.local_reader.reader.schema.width
-        return f"Scorer: numFeatures={features}, outputs={list(self._names.values())}"
+        return f"Scorer: numFeatures={features}, outputs={list(self.names.values())}"
 
     def _score_plain(self, rows: Any) -> Outputs | None:
         """Return the outputs of a few rows that `RowReader` can read, or else None."""
@@ -166,19 +177,21 @@ class Scorer(Uncached):
             return None
         try:
             scores = [self._plain_scores(row) for row in rows]
+            offsets = np.array(list(map(self._plain_offset, rows))) if self.offset_column else None
         except UNUSUAL:  # A refusal is among these, and the general rules then raise it again.
             return None
-        return self._linked(scores[0] if len(scores) == 1 else np.hstack(scores))
+        stacked = scores[0] if len(scores) == 1 else np.hstack(scores)
+        return self.link.outputs(stacked + 0.0, offsets)
 
     def _plain_scores(self, row: Any) -> np.ndarray:
         reader = self._row_reader
         read = self.pipeline.read_row(row, reader) if self.pipeline else reader.read(row)
-        scores = self.row_scores(read) if self.row_scores else self.raw_scores(read.features())
-        if not self.offset_column:
-            return scores + 0.0
+        return self.row_scores(read) if self.row_scores else self.raw_scores(read.features())
+
+    def _plain_offset(self, row: Any) -> float:
         if type(row) is not dict:
             raise Unusual
-        return scores + 0.0 + finite_number(row[self.offset_column])
+        return finite_number(row[self.offset_column])
 
     def _score_any(self, rows: Any) -> tuple[Outputs, np.ndarray | None]:
         """Return the outputs, and the positions of the rows that a pipeline has kept."""
@@ -190,7 +203,7 @@ class Scorer(Uncached):
 
         def score_range(bounds: tuple[int, int]) -> Outputs:
             part = features.rows(*bounds)
-            outputs = self._outputs(part, None if offsets is None else offsets[slice(*bounds)])
+            outputs = self.outputs(part, None if offsets is None else offsets[slice(*bounds)])
             return outputs | {name: f(part).to_numpy() for name, f in self.explanations.items()}
 
         most = len(features) // _THREAD_ROWS
@@ -206,40 +219,19 @@ class Scorer(Uncached):
             return self.pipeline.read_rows(rows)
         return self.local_reader.read_rows(rows), None
 
-    def _outputs(self, features: Features, offsets: pa.Array | None) -> Outputs:
+    def outputs(self, features: Features, offsets: pa.Array | None) -> Outputs:
+        """Return all outputs of the link, by their own names."""
+        shifts = None if offsets is None else to_floats(offsets)
+        if shifts is not None and not np.isfinite(shifts).all():
+            raise InputError(
+                f"Offset column '{self.offset_column}' is null, NaN or infinite in some rows."
+            )
         scores = self.raw_scores(features) + 0.0  # Adding 0.0 turns -0.0 into 0.0.
-        if offsets is not None:
-            shifts = to_floats(offsets)
-            if not np.isfinite(shifts).all():
-                raise InputError(
-                    f"Offset column '{self.offset_column}' is null, NaN or infinite in some rows."
-                )
-            scores += shifts
-        return self._linked(scores)
-
-    def _linked(self, scores: np.ndarray) -> Outputs:
-        if self.classes:
-            return self._class_link.outputs(scores)
-        return {"prediction": exponentials(scores[0]) if self.log_link else scores[0]}
-
-    @cached_property
-    def _names(self) -> dict[str, str]:
-        """The name of each output that has one."""
-        made = [*(OUTPUTS[:4] if self.classes else ["prediction"]), *self.explanations]
-        return {output: name for output in made if (name := self.columns.get(output, output))}
+        return self.link.outputs(scores, shifts)
 
     @cached_property
     def _row_reader(self) -> RowReader:
         return RowReader.of(self.local_reader)
-
-    @cached_property
-    def _class_link(self) -> ClassLink:
-        assert self.classes
-        return ClassLink.of(self.classes, self.thresholds)
-
-    @cached_property
-    def _labels(self) -> np.ndarray:
-        return np.array(self.classes.labels if self.classes else [])
 
 
 class RowVectors(NamedTuple):
@@ -284,25 +276,25 @@ def leaf_vectors(predictor: Predictor, features: Features) -> RowVectors:
 
 @dataclass(frozen=True)
 class Contributions:
-    """SHAP vectors of `blocks` parts. A part has a value for each feature, and then the bias."""
+    """SHAP vectors in the link's blocks. Each has a value for each feature, and then the bias."""
 
     explainer: Explainer
     width: int
-    blocks: int
-    scored: list[int]  # The block of each output. The others are of classes that had no rows.
+    link: Link
 
     def __post_init__(self) -> None:
-        if (size := self.blocks * (self.width + 1)) > _MAX_VECTOR_SIZE:
+        if self.size > _MAX_VECTOR_SIZE:
             raise InputError(
-                f"contributionCol would need {size:,} slots, and a vector has at most "
+                f"contributionCol would need {self.size:,} slots, and a vector has at most "
                 f"{_MAX_VECTOR_SIZE:,}."
             )
 
+    @property
+    def size(self) -> int:
+        return self.link.blocks(len(self.explainer.biases)) * (self.width + 1)
+
     def __call__(self, features: Features) -> RowVectors:
+        values = self.link.in_blocks(self.explainer.contributions(features))
         used = np.append(self.explainer.slots, self.width)
-        values = np.zeros((len(features), self.blocks, len(used)))
-        values[:, :, -1] = -CERTAIN
-        values[:, self.scored] = self.explainer.contributions(features)
-        slots = (np.arange(self.blocks)[:, None] * (self.width + 1) + used).ravel()
-        size = self.blocks * (self.width + 1)
-        return RowVectors(values.reshape(len(features), len(slots)), slots, size)
+        slots = (np.arange(values.shape[1])[:, None] * (self.width + 1) + used).ravel()
+        return RowVectors(values.reshape(len(features), len(slots)), slots, self.size)

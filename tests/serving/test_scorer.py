@@ -8,6 +8,7 @@ import pytest
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.serving.classes import Classes
 from spark_hist_boost.serving.conversion import FeatureReader
+from spark_hist_boost.serving.links import Value
 from spark_hist_boost.serving.local import LocalReader
 from spark_hist_boost.serving.schema import InputColumn, Inputs, InputSchema, Kind
 from spark_hist_boost.serving.scorer import Scorer
@@ -17,14 +18,14 @@ CONVERSION = READER.conversion(Inputs([InputColumn("x", Kind.NUMBER, "double")],
 ROWS = pd.DataFrame({"x": [-1.0, 0.5, 2.0], "base": [1.0, 0.0, -2.0]})
 
 
-def scorer_of(**fields):
+def scorer_of(link, **fields):
     """Return a scorer whose raw score is the feature `x`."""
-    return Scorer(LocalReader(READER), lambda features: features.numbers.values.T, **fields)
+    return Scorer(LocalReader(READER), link, lambda features: features.numbers.values.T, **fields)
 
 
 def test_a_class_is_chosen_by_its_threshold_on_every_path():
     classes = Classes(["no", "unseen", "yes"], [0, 2], "string", {})
-    scorer = scorer_of(classes=classes, thresholds=[0.3, 1.0, 0.7])
+    scorer = scorer_of(classes.given({"thresholds": [0.3, 1.0, 0.7]}))
     outputs, batch = scorer.score(ROWS), scorer.score_batch(CONVERSION, [pa.array(ROWS.x)])
     np.testing.assert_allclose(outputs["probability"][:, 2], 1 / (1 + np.exp(-ROWS.x)))
     assert outputs["predictedLabel"].tolist() == ["no", "no", "yes"]
@@ -35,7 +36,7 @@ def test_a_class_is_chosen_by_its_threshold_on_every_path():
 
 
 def test_the_offset_is_added_before_the_link():
-    scorer = scorer_of(offset_column="base", log_link=True)
+    scorer = scorer_of(Value("poisson"), offset_column="base")
     found = scorer.score(ROWS)["prediction"]
     np.testing.assert_allclose(found, np.exp(ROWS.x + ROWS.base))
     batch = scorer.score_batch(CONVERSION, [pa.array(ROWS.x), pa.array(ROWS.base)])
@@ -52,4 +53,4 @@ def test_the_offset_is_added_before_the_link():
 )
 def test_a_bad_offset_column_is_refused(rows, message):
     with pytest.raises(InputError, match=message):
-        scorer_of(offset_column="base").score(rows)
+        scorer_of(Value(), offset_column="base").score(rows)

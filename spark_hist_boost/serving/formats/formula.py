@@ -1,67 +1,53 @@
 """A model's scoring, restated as terms: from raw columns to features, scores and outputs.
 
 Each part follows the code that `transform` runs: `Conversion` for the columns, `Predictor` or
-`Coefficients` for the scores, and `Scorer` for the outputs. Tests hold them to the same answers.
+`Coefficients` for the scores, and the link for the outputs. Tests hold them to the same answers.
 """
 
-from collections.abc import Sequence
 from functools import reduce
 from typing import cast
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from spark_hist_boost.data.derived import Calendar, Derivation
-from spark_hist_boost.data.features import PLAIN
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.serving.classes import Classes
+from spark_hist_boost.serving.conversion import FeatureReader
 from spark_hist_boost.serving.formats import categories, terms
 from spark_hist_boost.serving.formats.calendar import calendar_parts
 from spark_hist_boost.serving.formats.linear import linear_scores
 from spark_hist_boost.serving.formats.slots import Slots, feature_columns, without
-from spark_hist_boost.serving.formats.terms import Column, Forest, Formula, Term, at_most, where
+from spark_hist_boost.serving.formats.terms import Column, Forest, Formula, Term
 from spark_hist_boost.serving.linear_model import LinearModel
 from spark_hist_boost.serving.models import Model, TreeModel
-from spark_hist_boost.serving.schema import (
-    Kind,
-)
+from spark_hist_boost.serving.schema import Kind
 from spark_hist_boost.serving.scorer import Scorer
 from spark_hist_boost.trees.model.ensemble import LEAF, Ensemble
-
-_LEAST_EXPONENT, _GREATEST_EXPONENT = -708.0, 709.0  # as in `losses/elementary.py`
 
 
 def formula_of(model: Model, scorer: Scorer) -> Formula:
     """Restate a model. Its scorer has the values of the params."""
-    reader, classes, offset_column = scorer.local_reader, model.classes, scorer.offset_column
+    reader, offset_column, offset = scorer.local_reader, scorer.offset_column, None
     columns = feature_columns(model.schema, reader.columns, reader.vector_column)
-    slots = Slots(model.schema, columns)
+    slots, link, count = Slots(model.schema, columns), scorer.link, model.outputs
     if isinstance(model, LinearModel):
         scores = linear_scores(model.coefficients, slots)
     else:
-        scores = _tree_scores(cast(TreeModel, model).ensemble, slots)
+        ensembles = cast(TreeModel, model).ensembles[: 1 + ("interval" in link.widths)]
+        scores = terms.concatenate([_tree_scores(one, slots, model.reader) for one in ensembles])
+        count = sum(len(one.initial_scores) for one in ensembles)
     if offset_column:
         columns = [*columns, Column(offset_column, Kind.NUMBER)]
         offset = terms.read(columns[-1])
         fault = f"Offset column '{offset_column}' is null, NaN or infinite in some rows."
         offset = terms.require(terms.is_finite(terms.stack([offset])), offset, fault)
-        scores = terms.each(lambda score: score + offset, scores)
-    if classes:
-        probability = _probability(classes, scores, model.outputs)
-        chosen = _prediction(classes, probability, scorer.thresholds)
-        found = {"prediction": (chosen, PLAIN), "probability": (probability, len(classes.labels))}
-    else:
-        score = terms.first(scores)
-        found = {"prediction": (_exp(score) if scorer.log_link else score, PLAIN)}
 
     outputs, widths, taken = {}, {}, {column.name.lower() for column in columns}
-    for output, (term, width) in found.items():
-        if name := scorer.columns[output]:
+    for output, term in link.formula(scores, count, offset).items():
+        if name := scorer.names.get(output):
             if name.lower() in taken:
                 raise InputError(f"Column '{name}' exists already. Change {output}Col.")
             taken.add(name.lower())
-            outputs[name], widths[name] = term, width
+            outputs[name], widths[name] = term, link.widths[output]
     if not outputs:
         raise InputError("An export needs an output, but predictionCol is empty.")
     return Formula(list(dict.fromkeys(columns)), outputs, widths)
@@ -70,8 +56,8 @@ def formula_of(model: Model, scorer: Scorer) -> Formula:
 class _TreeFeatures:
     """What the splits of an ensemble compare, by slot: a number, or an index in a vocabulary."""
 
-    def __init__(self, ensemble: Ensemble, slots: Slots) -> None:
-        self._ensemble, self._slots = ensemble, slots
+    def __init__(self, ensemble: Ensemble, slots: Slots, reader: FeatureReader) -> None:
+        self._ensemble, self._slots, self._reader = ensemble, slots, reader
         self._exact = slots.schema.exact_categories
         self._parts: dict[int, list[Term]] = {}  # by the derivation's id
 
@@ -98,14 +84,13 @@ class _TreeFeatures:
 
     def _category(self, slot: int) -> Term:
         """Return a slot's value. A model of a text file trims strings, if its reader did."""
-        value, words = self._slots.value(slot), self._ensemble.known_categories[slot]
-        is_cell = self._slots.schema.cells and pa.types.is_string(words.type)
-        if is_cell and words.equals(pc.utf8_trim_whitespace(words)):
+        value = self._slots.value(slot)
+        if self._slots.schema.cells and slot in self._reader.trimmed_slots:
             return categories.trimmed(value)
         return value
 
 
-def _tree_scores(ensemble: Ensemble, slots: Slots) -> Term:
+def _tree_scores(ensemble: Ensemble, slots: Slots, reader: FeatureReader) -> Term:
     """Gather the features in use into a vector, and walk the trees over it."""
     features, conventions = ensemble.column("feature"), ensemble.conventions
     used = np.unique(features[features != LEAF])
@@ -113,7 +98,7 @@ def _tree_scores(ensemble: Ensemble, slots: Slots) -> Term:
     alone = reduce(without, (part for _, part, _ in bulk), used)
     parts = [terms.pick(raw, part - start) for raw, part, start in bulk]
     # The last value gives the vector a slot, even if no tree has a split.
-    parts.append(terms.stack([*map(_TreeFeatures(ensemble, slots), alone.tolist()), 0.0]))
+    parts.append(terms.stack([*map(_TreeFeatures(ensemble, slots, reader), alone.tolist()), 0.0]))
     vector, width = terms.concatenate(parts), len(used) + 1
     order = np.argsort(np.concatenate([*(part for _, part, _ in bulk), alone]))
     places = np.append(order, 0)[used.searchsorted(features)]
@@ -159,32 +144,3 @@ def _forest(ensemble: Ensemble, places: np.ndarray, width: int) -> Forest:
         goes_left.astype(bool),
         [np.frombuffer(sides, bool) for _, sides in sets],
     )
-
-
-def _exp(number: Term) -> Term:
-    finite = where(at_most(-number, -_LEAST_EXPONENT), terms.exp(number), 0.0)
-    return where(at_most(number, _GREATEST_EXPONENT), finite, np.inf)
-
-
-def _probability(classes: Classes, scores: Term, count: int) -> Term:
-    """Return the softmax of the scores, with 0 for each class that had no rows."""
-    zero = terms.stack([0.0])
-    logits = terms.concatenate([zero, scores]) if classes.share(count) else scores
-    greatest = terms.greatest(logits)
-    odds = terms.each(lambda logit: _exp(logit - greatest), logits)
-    total = terms.total(odds)
-    shares = terms.each(lambda odd: odd / total, odds)
-    places = np.full(len(classes.labels), len(classes.trained))
-    places[classes.trained] = np.arange(len(classes.trained))
-    return terms.pick(terms.concatenate([shares, zero]), places)
-
-
-def _prediction(classes: Classes, probability: Term, thresholds: Sequence[float] | None) -> Term:
-    def scaled(share: Term, threshold: Term) -> Term:
-        ratio = where(at_most(threshold, 0), np.inf, share / threshold)
-        return where(at_most(share, 0), 0.0, ratio)
-
-    if thresholds:
-        probability = terms.each(scaled, probability, np.array(thresholds, float))
-    index, labels = terms.argmax(probability), classes.labels
-    return index if isinstance(labels[0], str) else terms.take(index, np.array(labels, float))

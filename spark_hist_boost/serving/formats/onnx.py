@@ -211,6 +211,10 @@ class _Graph:
     def first(self, vector: str) -> str:
         return self.pick(vector, np.array([0]))
 
+    def sort(self, vector: str) -> str:
+        length, outputs = self.node("Shape", vector, start=1), [next(self._names) for _ in range(2)]
+        return self.node("TopK", vector, length, outputs=outputs, axis=1, largest=0)
+
     def total(self, vector: str) -> str:
         return self.node("ReduceSum", vector, [1])
 

@@ -63,7 +63,7 @@ class Slots:
         index = int(self.starts.searchsorted(slot, "right")) - 1
         value = self.raw[index]
         if self.columns[index].width:
-            value = terms.first(terms.pick(value, np.array([slot - self.starts[index]])))
+            value = terms.at(value, slot - self.starts[index])
         if slot in self._masked:
             listed = terms.look_up(value, dict.fromkeys(self._missing, 1.0))
             value = where(terms.is_nan(listed), value, np.nan)

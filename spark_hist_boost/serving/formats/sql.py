@@ -64,6 +64,7 @@ _TEMPLATES = {
     "exp": "exp({0})",
     "to_float32": "double(float({0}))",
     "first": "{0}[0]",
+    "sort": "sort_array({0})",
     "total": "aggregate({0}, 0D, (so_far, x) -> so_far + x)",
     "greatest": "array_max({0})",
     "argmax": "double(array_position({0}, array_max({0})) - 1)",

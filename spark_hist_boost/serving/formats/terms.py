@@ -16,6 +16,8 @@ import numpy as np
 from spark_hist_boost.data.features import PLAIN
 from spark_hist_boost.serving.schema import Kind
 
+_LEAST_EXPONENT, _GREATEST_EXPONENT = -708.0, 709.0
+
 
 @dataclass(frozen=True, eq=False)
 class Term:
@@ -74,7 +76,7 @@ def read(column: Column) -> Term:
     return _apply("read", data=(column,))
 
 
-def at_most(number: Term, bound: float) -> Term:
+def at_most(number: Term, bound: Term | float) -> Term:
     """Compare with a bound that is not NaN. This is false for NaN."""
     return _apply("at_most", number, bound)
 
@@ -85,6 +87,15 @@ def is_nan(number: Term) -> Term:
 
 def where(condition: Term, if_true: Operand, if_false: Operand) -> Term:
     return _apply("where", condition, if_true, if_false)
+
+
+def minimum(number: Term, other: Term | float) -> Term:
+    """Return the lesser of two numbers, neither of which is NaN."""
+    return where(at_most(number, other), number, other)
+
+
+def maximum(number: Term, other: Term | float) -> Term:
+    return where(at_most(number, other), other, number)
 
 
 def or_else(number: Term, other: Operand) -> Term:
@@ -103,6 +114,12 @@ def floor(number: Term) -> Term:
 
 def exp(number: Term) -> Term:
     return _apply("exp", number)
+
+
+def any_exp(number: Term) -> Term:
+    """Return 0 and infinity where `losses/elementary.py` does."""
+    finite = where(at_most(-number, -_LEAST_EXPONENT), exp(number), 0.0)
+    return where(at_most(number, _GREATEST_EXPONENT), finite, np.inf)
 
 
 def to_float32(number: Term) -> Term:
@@ -177,6 +194,15 @@ def pick(vector: Term, slots: np.ndarray) -> Term:
 
 def first(vector: Term) -> Term:
     return _apply("first", vector)
+
+
+def at(vector: Term, slot: int) -> Term:
+    return first(pick(vector, np.array([slot])))
+
+
+def sort(vector: Term) -> Term:
+    """Return a vector without NaN in ascending order."""
+    return _apply("sort", vector)
 
 
 def each(function: Callable[..., Term], *vectors: Operand) -> Term:

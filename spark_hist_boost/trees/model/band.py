@@ -3,7 +3,8 @@
 `trees/train/conformal.py` fits the quantiles and finds the stretch.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -31,3 +32,33 @@ class Band:
         margin = np.maximum(self.stretch * (high - low + self.least_spread), (low - high) / 2)
         low, high = low - margin, high + margin
         return np.maximum([np.minimum(low, high), high], self.floor)
+
+    def without_trees(self) -> "Band":
+        """Return a band that is small to send, for where a `Predictor` stands for its trees."""
+        return replace(self, ensemble=Ensemble.of([], self.ensemble.initial_scores, {}))
+
+    def is_sound(self) -> bool:
+        """Return whether there are two quantiles, and numbers that give ordered intervals."""
+        return (
+            len(self.ensemble.initial_scores) == 2
+            and 0 < self.coverage < 1
+            and self.stretch > -np.inf
+            and 0 <= self.least_spread < np.inf
+            and self.floor < np.inf
+        )
+
+    def to_state(self) -> dict[str, Any]:
+        """Return all but the trees as plain JSON. That has no infinity, so some are strings."""
+        return {
+            "coverage": float(self.coverage),
+            "stretch": repr(float(self.stretch)),
+            "leastSpread": float(self.least_spread),
+            "floor": repr(float(self.floor)),
+            "holdsPrediction": bool(self.holds_prediction),
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any], ensemble: Ensemble) -> "Band":
+        numbers = (float(state[key]) for key in ("coverage", "stretch", "leastSpread", "floor"))
+        coverage, stretch, least_spread, floor = numbers
+        return cls(ensemble, coverage, stretch, least_spread, floor, state["holdsPrediction"])

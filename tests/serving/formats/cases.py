@@ -21,6 +21,7 @@ from spark_hist_boost.data.derived import DATE_PARTS, TIME_PARTS, Calendar, Deri
 from spark_hist_boost.data.features import to_floats
 from spark_hist_boost.linear.coefficients import Coefficients
 from spark_hist_boost.serving.classes import Classes
+from spark_hist_boost.serving.links import Value
 from spark_hist_boost.serving.schema import CellFormat, InputSchema, Kind
 from spark_hist_boost.trees.model.ensemble import (
     LIGHTGBM,
@@ -97,7 +98,7 @@ def vocabulary(values):
 
 
 def regressor(ensemble, schema, rows, task="regression", **params):
-    model = HistBoostRegressionModel(ensemble, schema, task=task)
+    model = HistBoostRegressionModel(ensemble, schema, link=Value(task))
     return Case(model._set(featuresCols=schema.names, **params), pa.table(rows))
 
 
@@ -199,7 +200,9 @@ def imported(rng, library=LIGHTGBM, missing=0.0):
     codes = vocabulary([*([OTHER] if library == XGBOOST else []), 0.0, 1.0, 2.0, 2.5])
     ensemble = grow(rng, {0: NUMBERS[1:], 1: codes, 2: NUMBERS[1:]})
     ensemble = replace(ensemble, conventions=Conventions(library, missing, 20, [1]))
-    return Case(HistBoostRankingModel(ensemble, InputSchema(3, [], []), task="ranking"), rows)
+    return Case(
+        HistBoostRankingModel(ensemble, InputSchema(3, [], []), link=Value("ranking")), rows
+    )
 
 
 def from_xgboost(rng):

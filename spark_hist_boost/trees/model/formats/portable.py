@@ -17,7 +17,18 @@ import pyarrow as pa
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.trees.model.ensemble import LIGHTGBM, Conventions, Ensemble, TreeNode
 
-Task = Literal["regression", "poisson", "gamma", "tweedie", "binary", "multiclass", "ranking"]
+Task = Literal[
+    "regression",
+    "poisson",
+    "gamma",
+    "tweedie",
+    "quantile",
+    "binary",
+    "multiclass",
+    "ranking",
+    "aft",
+    "cox",
+]
 LOGARITHMIC: tuple[Task, ...] = "poisson", "gamma", "tweedie"  # Their scores are logs of means.
 
 Tree = tuple[list[TreeNode], list[int]]  # its nodes in preorder, and their right children
