@@ -11,6 +11,7 @@ from functools import partial
 
 import numpy as np
 
+from spark_hist_boost.collective.callback import Callback
 from spark_hist_boost.collective.checkpoints import Checkpoints
 from spark_hist_boost.collective.loop import FailoverPolicy, Traffic, train
 from spark_hist_boost.collective.roles import Learner, ParallelStrategy
@@ -74,12 +75,19 @@ class LogisticFit:
         else:
             self._learners.append(lbfgs(start))
 
-    def train(self, failover: FailoverPolicy, checkpoints: Checkpoints | None = None) -> Traffic:
-        """Run the solver, and warn if it has not converged."""
+    def train(
+        self,
+        failover: FailoverPolicy,
+        checkpoints: Checkpoints | None = None,
+        callback: Callback | None = None,
+    ) -> Traffic:
+        """Run the solver, and warn if it has not converged, unless the callback stopped it."""
         first, row_checksum = self._learners[0], self._stats.row_checksum
         traffic = train(
-            first, first.strategy, failover, row_checksum, checkpoints, self._successors()
+            first, first.strategy, failover, row_checksum, checkpoints, self._successors(), callback
         )
+        if callback and callback.has_stopped:
+            return traffic
         if self.iterations == self._settings.max_iter and not self.converged:
             logger.warning(
                 "The fit has not converged after %d iterations. Raise maxIter or regParam.",

@@ -92,7 +92,11 @@ class LbfgsLearner:
             solver.advance(exchange)
             done = self._earlier + len(solver.values) - 1
             yield Progress("training", done, total, solver.values[-1])
-        self._saved, self._solver = solver.state(exchange, with_pairs=False), None
+        self.finish(exchange)
+
+    def finish(self, exchange: Exchange) -> None:
+        assert self._solver is not None
+        self._saved, self._solver = self._solver.state(exchange, with_pairs=False), None
 
     def snapshot(self) -> Message:
         return {}  # Shards have no state to restore.

@@ -317,7 +317,7 @@ class _LogisticTrainer(ModelTrainer):
 
     def train(self, failover: FailoverPolicy) -> Traffic:
         checkpoints = self._estimator._checkpoints(self._source.frame, self._stats.row_checksum)
-        return self._fit.train(failover, checkpoints)
+        return self._fit.train(failover, checkpoints, self._estimator._new_callback())
 
     def summary_fields(self) -> dict[str, Any]:
         return {
