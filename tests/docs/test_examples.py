@@ -58,6 +58,14 @@ def test_the_custom_loss_trains(readme):
     assert len(estimator.fit(readme["train"]).metricHistory["miss"]) == 4
 
 
+def test_the_callback_stops_a_fit_and_optuna_prunes_trials(readme):
+    names = run_page("docs/callbacks.md", readme)
+    *_, before, last = names["model"].summary.objectiveHistory
+    assert before >= 0.52 > last
+    assert {trial.state.name for trial in names["study"].trials} == {"COMPLETE", "PRUNED"}
+    assert min(names["best"].metricHistory["logloss"]) == names["study"].best_value
+
+
 def test_the_exported_model_scores_as_ours(readme):
     flights = pd.read_csv("flights.csv", nrows=200)
     names = run_page("docs/exchange.md", run_page("docs/models.md", readme | {"flights": flights}))

@@ -88,6 +88,9 @@ def as_a_client(folder, port):
         ).fit(rows)
         assert same_trees(model, expected)
         assert model.summary.transports == [params.get("execution", "driver")]
+    stopping = HistBoostClassifier(**PARAMS, execution="resident", numWorkers=2).setMaxIter(9)
+    stopping.setCallback(lambda iteration, _: spark and iteration == 3)  # It cannot be pickled.
+    assert same_trees(stopping.fit(rows), expected)
     assert model.check(rows.selectExpr("x + 9 as x", "word"))["outOfRange"].tolist() == [1, 0]
     assert linear_on(spark, "driver").transform(rows).where("prediction = 1").count()
     # These rows coincide, so they are shuffled to be numbered before their categories are encoded.
