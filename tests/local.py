@@ -11,7 +11,7 @@ from spark_hist_boost.collective.callback import Callback
 from spark_hist_boost.collective.local import LocalTransport
 from spark_hist_boost.collective.loop import Traffic
 from spark_hist_boost.data.dataset import LocalDataset
-from spark_hist_boost.data.labels import ClassWeights, LabelMean
+from spark_hist_boost.data.labels import ClassWeights, LabelMean, Targets
 from spark_hist_boost.data.rows import GROUP, LABEL, OFFSET, VALIDATION, WEIGHT, read_rows
 from spark_hist_boost.data.stats import Schema
 from spark_hist_boost.losses.metrics import CLASS_METRICS, loss_metric
@@ -20,6 +20,7 @@ from spark_hist_boost.trees.cuda.strategy import move_to_gpu
 from spark_hist_boost.trees.model.describe import trees_table
 from spark_hist_boost.trees.model.predictor import Predictor
 from spark_hist_boost.trees.train.fitting import TrainingSet
+from spark_hist_boost.trees.train.holdout import Holdout
 from spark_hist_boost.trees.train.learner import TreeLearner
 from spark_hist_boost.trees.train.objective import Objective
 from spark_hist_boost.trees.train.settings import TreeSettings
@@ -84,11 +85,15 @@ def chunked(
     if sparse:
         columns = {"x": sparse_vectors(x, int(sparse))}
     columns[LABEL] = np.zeros(len(x)) if y is None else y
+    if targets := y.shape[1] if np.ndim(y) == 2 else 0:
+        columns[LABEL] = pa.array(list(y))
     given = {WEIGHT: weights, OFFSET: offsets, GROUP: groups, VALIDATION: held_out}
     batch = pa.record_batch(columns | {name: a for name, a in given.items() if a is not None})
     cuts = np.linspace(0, len(x), parts + 1).astype(int)
     pieces = (batch[start:stop] for start, stop in pairwise(cuts))
-    return LocalDataset([chunk for piece in pieces for chunk in read_rows([piece])])
+    return LocalDataset(
+        [chunk for piece in pieces for chunk in read_rows([piece], targets=targets)]
+    )
 
 
 def prepare(
@@ -111,6 +116,7 @@ def prepare(
     """
     schema = Schema(categorical=categorical)
     summary = ClassWeights if classify else LabelMean
+    summary = Targets if pa.types.is_nested(next(iter(dataset)).labels.type) else summary
     data = TrainingSet(dataset, schema, summary, settings.max_bins, calendars)
     stats = data.stats
     if classify:
@@ -124,8 +130,10 @@ def prepare(
         def train(_view, trial):
             trial.train(lambda _: transport(dataset.flat_map(trial.to_blocks)))
 
-        metrics = metrics or [CLASS_METRICS["logloss"] if classify else loss_metric(objective.loss)]
-        choices = Tuner(data, settings, choose, objective, metrics[0], train).choose()
+        metrics = metrics or [
+            CLASS_METRICS["logloss"] if classify else loss_metric(objective.loss.part(0))
+        ]
+        choices = Tuner(Holdout(data, train), settings, choose, objective, metrics[0]).choose()
         settings = replace(settings, **choices)
     learner = data.learner(settings, objective, metrics)
     if on_gpu:

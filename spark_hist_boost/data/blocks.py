@@ -64,10 +64,11 @@ class RowCoder:
     outputs: int = 1
     # Under a warm start, this gives the earlier model's scores from the features and the offsets.
     prior: Callable[[Features, np.ndarray | None], np.ndarray] | None = None
+    label_shape: tuple[int, ...] = ()  # (k,) where labels are vectors
 
     def empty(self) -> Arrays:
         return {
-            "labels": np.empty(0),  # the value, or the class's index
+            "labels": np.empty((0, *self.label_shape)),  # the value, or the class's index
             "weights": np.empty(0),
             "starts": np.empty((0, self.outputs)),  # added to the initial scores
             GROUPS: np.empty(0, np.uint64),

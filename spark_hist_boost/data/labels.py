@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 import numpy as np
@@ -10,14 +10,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from spark_hist_boost.data.features import to_floats
-from spark_hist_boost.data.rows import Rows
+from spark_hist_boost.data.rows import Rows, label_array, label_values
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.losses.elementary import exp_of, log_of
 from spark_hist_boost.losses.exact import ExactSum, weighted_sum
-from spark_hist_boost.losses.loss import NEGATIVE, NO_CLASS, TOP_GRADE, UNGRADED, ZERO
+from spark_hist_boost.losses.loss import NEGATIVE, NO_CLASS, NOT_BINARY, TOP_GRADE, UNGRADED, ZERO
 
 MAX_CLASSES = 1000
 _FEW_CLASSES = 20  # up to this many are never taken for ids
+_LARGEST = Fraction(2**1000)
 
 Label = float | str | bool
 
@@ -77,6 +78,13 @@ class LabelMean:
     def __add__(self, other: "LabelMean") -> "LabelMean":
         return LabelMean(**_added(vars(self), vars(other)))
 
+    def as_classes(self) -> "ClassWeights":
+        """Return the summary of labels that are 0 or 1, as two classes."""
+        by_label: dict[Label, Fraction] = {0.0: self.weight - self.positive_weight}
+        both, ones = self.typical_weight, self.typical_positive_weight
+        zeros = GeometricMean(both.count - ones.count, both.sum_of_logs - ones.sum_of_logs)
+        return ClassWeights(by_label | {1.0: self.positive_weight}, {0.0: zeros, 1.0: ones})
+
 
 @dataclass(frozen=True)
 class ClassWeights:
@@ -110,6 +118,41 @@ class ClassWeights:
         return ClassWeights(totals, _added(self.typical_weights, other.typical_weights))
 
 
+@dataclass(frozen=True)
+class Targets:
+    """The sums of labels that are vectors, for each entry."""
+
+    columns: list[LabelMean]
+
+    @classmethod
+    def of(cls, rows: Rows) -> "Targets":
+        width = rows.labels.type.list_size
+        return cls([LabelMean.of(one_target(target, rows)) for target in range(width)])
+
+    @property
+    def weight(self) -> Fraction:
+        return self.columns[0].weight
+
+    def __add__(self, other: "Targets") -> "Targets":
+        return Targets([a + b for a, b in zip(self.columns, other.columns, strict=True)])
+
+
+LabelSummary = type[LabelMean] | type[ClassWeights] | type[Targets]
+
+
+def one_target(target: int, rows: Rows) -> Rows:
+    """Return the training rows with one entry of their vector labels as the label."""
+    return replace(rows, labels=label_array(label_values(rows.labels)[:, target]), validation=None)
+
+
+def typical_labels(labels: LabelMean | Targets) -> np.ndarray:
+    """Return two labels of the kind that these are: their mean, and a typical positive one."""
+    if isinstance(labels, Targets):
+        return np.column_stack(list(map(typical_labels, labels.columns)))
+    mean = min(max(labels.weighted_sum / labels.weight, -_LARGEST), _LARGEST)
+    return np.array([float(mean), labels.typical_positive.value])
+
+
 def class_list(seen: list, rows: int, column: str) -> list[Label]:
     """Return the classes in order, given the sorted labels that occur. Refuse ids and amounts."""
     if len(seen) > MAX_CLASSES:
@@ -132,13 +175,14 @@ def encode_labels(labels: pa.Array, seen: list[Label] | None) -> np.ndarray:
     """Return each label's index in `seen`. For regression that is None, and labels are kept."""
     if seen is not None:
         labels = pc.index_in(labels, value_set=pa.array(seen, labels.type)).fill_null(NO_CLASS)
-    return to_floats(labels).copy()
+    return label_values(labels).copy()
 
 
 def count_unusual(labels: np.ndarray) -> Counter[str]:
     """Count the labels of each kind that some loss or metric refuses."""
     ungraded = labels != np.rint(labels).clip(0, TOP_GRADE)
     kinds = {NEGATIVE: labels < 0, ZERO: labels == 0, UNGRADED: ungraded}
+    kinds[NOT_BINARY] = (labels != 0) & (labels != 1)
     return Counter({kind: int(np.count_nonzero(mask)) for kind, mask in kinds.items()})
 
 
@@ -150,6 +194,15 @@ def refuse_labels(counts: Counter[str], kinds: Iterable[str], column: str, user:
                 f"Label column '{column}' is {kind} in {count:,} row{'s' if count > 1 else ''}, "
                 f"which {user} does not allow."
             )
+
+
+def check_labels(labels: LabelMean | Targets, kinds: Iterable[str], column: str, user: str) -> None:
+    """Apply `refuse_labels` to a summary. An entry of a vector is named as `column[index]`."""
+    if isinstance(labels, LabelMean):
+        refuse_labels(labels.unusual, kinds, column, user)
+    else:
+        for target, summary in enumerate(labels.columns):
+            refuse_labels(summary.unusual, kinds, f"{column}[{target}]", user)
 
 
 def _added(first: dict, second: dict) -> dict:

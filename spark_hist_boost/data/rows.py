@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,14 @@ from spark_hist_boost.data.packs import Packs, unpacked
 
 # These are a batch's *roles*, of which only the label is required. Other columns are features.
 # A vector is a struct, or else a column for each field, whose name ends in _ and the field's.
-LABEL = "label"  # doubles or strings
+LABEL = "label"  # doubles or strings, or vectors of doubles
+CENSOR = "censor"  # 1 where the event was seen. The label then becomes [time, event].
 WEIGHT = "weight"
 OFFSET = "offset"
 GROUP = "group"  # int64: a hash of the query's id
 VALIDATION = "validationIndicator"  # booleans
-ROLES = LABEL, WEIGHT, OFFSET, GROUP, VALIDATION
+ROLES = LABEL, CENSOR, WEIGHT, OFFSET, GROUP, VALIDATION
+RAGGED = "ragged"  # counts the labels that are vectors of another length
 
 _CHUNK_BYTES = 8 << 20
 # Long rows get larger chunks: merging two sketches costs as much as making one from 8,000 rows.
@@ -37,7 +40,7 @@ class Rows:
     """A chunk of training rows. Its validation rows are kept apart, so no pass learns from them."""
 
     features: Features
-    labels: pa.Array
+    labels: pa.Array  # Vectors are lists of a fixed size.
     weights: np.ndarray | None
     offsets: np.ndarray | None  # added to the margins
     groups: np.ndarray | None  # uint64
@@ -100,11 +103,15 @@ class InvalidRows:
 
 
 def read_rows(
-    batches: Iterable[pa.RecordBatch], widths: Sequence[int] = (), packs: Packs = ()
+    batches: Iterable[pa.RecordBatch],
+    widths: Sequence[int] = (),
+    packs: Packs = (),
+    targets: int = 0,
 ) -> Iterator[Rows | InvalidRows]:
     """Yield the batches' rows in chunks. `widths` are as in `SlotNames`.
 
-    Rows of weight 0 are left out, so they affect neither the bins nor the counts.
+    `targets` is the length of a label, if it is a vector. Rows of weight 0 are left out, so they
+    affect neither the bins nor the counts.
     """
     for batch in rechunked(batches):
         if WEIGHT in batch.schema.names:
@@ -112,13 +119,29 @@ def read_rows(
             batch = batch if kept.all() else batch.filter(kept)
         if len(batch):
             batch = _unpacked(batch, packs) if packs else batch
-            invalid = _inspect(batch, widths)
-            yield invalid or _split_validation(batch, widths, *invalid.widths)
+            invalid = _inspect(batch, widths, targets)
+            yield invalid or _split_validation(_labelled(batch, targets), widths, *invalid.widths)
+
+
+def label_values(labels: pa.Array) -> np.ndarray:
+    """Return numeric labels as float64 (rows,), or vectors as (rows, k). It may be read-only."""
+    if pa.types.is_fixed_size_list(labels.type):
+        return reading.to_floats(labels.flatten()).reshape(-1, labels.type.list_size)
+    return reading.to_floats(labels)
+
+
+def label_array(values: np.ndarray) -> pa.Array:
+    """Return the labels that have these `label_values`."""
+    flat = pa.array(values.ravel() + 0.0)  # Adding 0.0 turns -0.0 into 0.0.
+    return flat if values.ndim == 1 else pa.FixedSizeListArray.from_arrays(flat, values.shape[1])
 
 
 def label_words(labels: pa.Array) -> np.ndarray:
     """Return a uint64 for each label, which is equal where the labels are."""
-    return hash_strings(labels) if reading.is_text(labels) else labels.to_numpy().view(np.uint64)
+    if reading.is_text(labels):
+        return hash_strings(labels)
+    columns = np.atleast_2d(label_values(labels).view(np.uint64).T)
+    return reduce(lambda words, column: mix(words) + column, columns)
 
 
 def rechunked(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -159,11 +182,32 @@ def _feature_columns(batch: pa.RecordBatch) -> list[pa.Array]:
     return columns
 
 
-def _inspect(batch: pa.RecordBatch, widths: Sequence[int]) -> InvalidRows:
+def _labelled(batch: pa.RecordBatch, targets: int) -> pa.RecordBatch:
+    """Return the batch with its labels as `Rows` has them."""
+    if reading.is_text(labels := batch[LABEL]):
+        return batch
+    values = _vectors(labels, targets) if targets else reading.to_floats(labels)
+    if CENSOR in batch.schema.names:
+        values = np.column_stack([values, reading.to_floats(batch[CENSOR])])
+    return batch.set_column(batch.schema.names.index(LABEL), LABEL, label_array(values))
+
+
+def _vectors(labels: pa.Array, targets: int) -> np.ndarray:
+    numbers = reading.read_columns([labels], [targets]).numbers
+    return numbers.columns(np.arange(targets), 0, len(labels)).astype(float)
+
+
+def _inspect(batch: pa.RecordBatch, widths: Sequence[int], targets: int) -> InvalidRows:
     counts: Counter[str | int] = Counter()
     for role in (role for role in ROLES if role in batch.schema.names):
         counts[role] = batch[role].null_count
-        if role in (LABEL, WEIGHT, OFFSET) and not reading.is_text(batch[role]):
+        if role == LABEL and targets:
+            counts[RAGGED] = reading.misfits([batch[role]], [targets]).get(0, 0) - counts[role]
+            if not counts[role] + counts[RAGGED]:
+                counts[role] = int((~np.isfinite(_vectors(batch[role], targets))).any(axis=1).sum())
+        elif role == CENSOR:
+            counts[role] = int((~np.isin(reading.to_floats(batch[role]), (0, 1))).sum())
+        elif role in (LABEL, WEIGHT, OFFSET) and not reading.is_text(batch[role]):
             values = reading.to_floats(batch[role])
             valid = np.isfinite(values) & (values >= 0) if role == WEIGHT else np.isfinite(values)
             counts[role] = int((~valid).sum())
@@ -188,8 +232,6 @@ def _split_validation(batch: pa.RecordBatch, widths: Sequence[int], width: int) 
 
 def _read(batch: pa.RecordBatch, widths: Sequence[int], salt: np.uint64) -> Rows:
     features, labels = reading.read_columns(_feature_columns(batch), widths), batch[LABEL]
-    if not reading.is_text(labels):
-        labels = pa.array(reading.to_floats(labels) + 0.0)  # Adding 0.0 turns -0.0 into 0.0.
     hashes = mix(features.hashes() + salt) + label_words(labels)
     weights, offsets = (
         reading.to_floats(batch[name]).copy() if name in batch.schema.names else None

@@ -11,7 +11,7 @@ For an exact quantile, the bucket that holds it is sketched again until it has o
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
@@ -96,15 +96,16 @@ def merge_sketches(first: Sketch, second: Sketch, capacity: int) -> Sketch:
 
 
 def find_quantiles(
-    sketch_of: Callable[[np.ndarray, np.ndarray], Sketch], groups: int, level: float
+    sketch_of: Callable[[np.ndarray, np.ndarray], Sketch], levels: Sequence[float]
 ) -> np.ndarray:
-    """Return each group's exact weighted quantile, or 0 for a group with no values.
+    """Return each group's exact weighted quantile at its level, or 0 if it has no values.
 
     `sketch_of(groups, ranges)` must return the merged `sketch_within` of all workers. Where the
     level falls just between two values, their middle is taken.
     """
-    searches = [_Search(Fraction(repr(level))) for _ in range(groups)]
-    while unsettled := [group for group in range(groups) if searches[group].found is None]:
+    exact = {level: Fraction(repr(level)) for level in set(levels)}
+    searches = [_Search(exact[level]) for level in levels]
+    while unsettled := [group for group, search in enumerate(searches) if search.found is None]:
         ranges = np.array([searches[group].range for group in unsettled])
         sketch = sketch_of(np.array(unsettled), ranges)
         bounds = sketch.group.searchsorted(np.arange(len(unsettled) + 1)).tolist()

@@ -13,9 +13,19 @@ from spark_hist_boost.data.dataset import Summariser
 from spark_hist_boost.data.extents import Extents, span_bounds
 from spark_hist_boost.data.features import Counts, SlotNames, count_categories, merge_counts
 from spark_hist_boost.data.hashing import row_checksum_of
-from spark_hist_boost.data.labels import ClassWeights, LabelMean
+from spark_hist_boost.data.labels import LabelSummary
 from spark_hist_boost.data.matrix import Matrix
-from spark_hist_boost.data.rows import GROUP, LABEL, OFFSET, VALIDATION, WEIGHT, InvalidRows, Rows
+from spark_hist_boost.data.rows import (
+    CENSOR,
+    GROUP,
+    LABEL,
+    OFFSET,
+    RAGGED,
+    VALIDATION,
+    WEIGHT,
+    InvalidRows,
+    Rows,
+)
 from spark_hist_boost.data.sketch import Sketch, merge_sketches, sketch_values
 from spark_hist_boost.errors import InputError
 
@@ -34,6 +44,8 @@ class Schema:
     validation_column: str = "validation"
     feature_names: SlotNames = field(default_factory=SlotNames)  # empty where no slot has a name
     categorical: Sequence[int] = ()  # ascending slots, those of text included
+    censor_column: str = "censor"
+    targets: int = 0  # the length of the label column's vectors, or 0 if it has none
 
 
 @dataclass(frozen=True)
@@ -44,7 +56,7 @@ class DatasetStats:
     rows: int
     entries: int  # how many feature values are stored
     row_checksum: np.ndarray  # includes the validation rows
-    labels: Any  # LabelMean or ClassWeights
+    labels: Any  # an instance of the `LabelSummary`
     features: Any  # the summary that the collector's `features` made
     validation_labels: Any  # as `labels`; None without a validation column
     has_offsets: bool
@@ -67,7 +79,7 @@ class StatsCollector:
     """The summariser that collects `DatasetStats`, or else counts the invalid rows."""
 
     schema: Schema
-    label_summary: type[LabelMean] | type[ClassWeights]
+    label_summary: LabelSummary
     features: Summariser
 
     def conclude(self, stats: DatasetStats | InvalidRows | None) -> DatasetStats:
@@ -138,6 +150,9 @@ class StatsCollector:
         features = f"Features column '{schema.features_column}'"
         complaints: dict[str | int, str] = {
             LABEL: f"Label column '{schema.label_column}' is null, NaN or infinite",
+            RAGGED: f"Label column '{schema.label_column}' is ragged: its length is "
+            f"{schema.targets} in one row, but differs",
+            CENSOR: f"Censor column '{schema.censor_column}' is null, or neither 0 nor 1,",
             WEIGHT: f"Weight column '{schema.weight_column}' is null, negative, NaN or infinite",
             OFFSET: f"Offset column '{schema.offset_column}' is null, NaN or infinite",
             GROUP: f"Group column '{schema.group_column}' is null",

@@ -1,18 +1,20 @@
-"""The interface of a loss, and losses and metrics that users write in Python.
+"""The interface of a loss: all that the boosting loop knows of one.
 
 A *score* is a model's raw output for a row, before any link: XGBoost's margin. Arrays of scores are
-float64 (outputs, rows), with one output for each class if there are more than two, and otherwise
-one. The built-in losses are in `regression.py`, `classification.py` and `ranking.py`.
+float64 (outputs, rows). Labels are (rows,), or (rows, k) where each is a vector.
+
+A loss of one row at a time implements `derivatives` (`regression.py`, `classification.py`). One
+that needs whole queries overrides `against` (`ranking.py`), and one that needs sums over all rows
+overrides `pool`. `stacked.py` joins losses with an output each, and `custom.py` wraps a function.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from spark_hist_boost.errors import InputError
+if TYPE_CHECKING:
+    from spark_hist_boost.losses.metrics import Metric
 
 # The gradient, the hessian and the loss of a row, or arrays of them. The functions that give them
 # are compiled for the GPU too, so they are plain arithmetic.
@@ -25,6 +27,7 @@ TOP_GRADE = 31  # the highest label in ranking
 # The kinds of label that a loss or a metric may refuse. Each one completes "The label is ...".
 NEGATIVE = "negative"
 ZERO = "0"
+NOT_BINARY = "neither 0 nor 1"
 UNGRADED = f"not a whole number from 0 to {TOP_GRADE}"
 
 
@@ -42,13 +45,18 @@ class Truth(NamedTuple):
         labels = self.labels[start:stop].astype(float, copy=False)
         return Truth(labels, self.weights[start:stop], queries)
 
+    def cells(self) -> "Truth":
+        """Return a row for each entry of vector labels, in the order of `ravel`."""
+        width = self.labels.shape[1] if self.labels.ndim == 2 else 1
+        return Truth(self.labels.ravel(), self.weights.repeat(width), self.queries)
+
 
 class Derivatives(NamedTuple):
     """A loss of some rows, and its first and second derivatives by their scores."""
 
     gradients: np.ndarray  # (outputs, rows)
     hessians: np.ndarray  # (outputs, rows)
-    losses: np.ndarray  # (rows,), never negative
+    losses: np.ndarray  # (rows,)
 
     @classmethod
     def like(cls, scores: np.ndarray) -> "Derivatives":
@@ -61,6 +69,10 @@ class Loss:
     name: ClassVar[str]
     # Under a link, scores are the logarithms of means or of odds, and hessians can all but vanish.
     has_link: ClassVar[bool] = False
+    has_counts: ClassVar[bool] = False  # whether it has `observed_and_expected`
+    is_robust: ClassVar[bool] = False  # whether its parts are `RobustLoss`es
+    is_bounded: ClassVar[bool] = True  # whether a light leaf's step is known to stay within reach
+    by_query: ClassVar[bool] = False  # whether a query's rows must stay together
     refused_labels: ClassVar[tuple[str, ...]] = ()
 
     @property
@@ -77,14 +89,25 @@ class Loss:
         return self.derivatives(scores, truth.labels)
 
     def predictions(self, scores: np.ndarray) -> np.ndarray:
-        """Return values or the second class's probabilities (rows,), or else (rows, classes)."""
+        """Return values or the second class's probabilities (rows,), or else (rows, outputs)."""
         return scores[0]
 
+    def part(self, output: int) -> "Loss":
+        """Return the loss that decides one output's leaves."""
+        return self
 
-class LinkLoss(Loss):
-    """A loss whose scores are the logarithms of means or of odds."""
+    @property
+    def rowwise(self) -> "Loss":
+        """A loss like this one that has `derivatives`, and is safe on any sample of the rows."""
+        return self
 
-    has_link = True
+    def graded(self) -> "Loss":
+        """Return a robust loss with gradients that also grow slowly with the residual."""
+        raise NotImplementedError
+
+    def adapted(self, metric: "Metric", *, for_trials: bool = False) -> "Metric":
+        """Return a metric of single predictions as it applies to this loss's `predictions`."""
+        return metric
 
     def observed_and_expected(
         self, scores: np.ndarray, labels: np.ndarray, output: int
@@ -97,58 +120,28 @@ class LinkLoss(Loss):
         """
         raise NotImplementedError
 
-
-@dataclass(frozen=True)
-class PythonLoss(Loss):
-    """A user's function that returns gradients and hessians, with its results checked.
-
-    The function gives no value of the loss, so the value of `standard` is reported.
-    """
-
-    name = "custom"
-    function: Function
-    standard: Loss
-
     @property
-    def has_link(self) -> bool:  # type: ignore[override]
-        return self.standard.has_link
+    def evenly_weighted(self) -> "Loss":
+        """The loss whose `observed_and_expected` are plain totals."""
+        return self
 
-    def derivatives(self, scores: np.ndarray, labels: np.ndarray) -> Derivatives:
-        by_row = scores[0] if len(scores) == 1 else scores.T
-        with _naming_param("lossType"):
-            gradients, hessians = self.function(labels.copy(), by_row.copy())
-            gradients = _checked("gradients", gradients, by_row.shape)
-            hessians = _checked("hessians", hessians, by_row.shape)
-            if (hessians < 0).any():
-                raise ValueError("it returned negative hessians")
-        out = self.standard.derivatives(scores, labels)
-        out.gradients[:], out.hessians[:] = gradients.T, hessians.T
-        return out
+    def pool(self, ask: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """Return the *state*: what this iteration's gradients need to know of all training rows.
 
-    def predictions(self, scores: np.ndarray) -> np.ndarray:
-        return self.standard.predictions(scores)
+        `ask(question)` returns the total of all shards' `pooled_sums`, and costs a round.
+        """
+        return np.empty(0)
 
+    def pooled_sums(self, question: np.ndarray, scores: np.ndarray, truth: Truth) -> np.ndarray:
+        """Answer `pool` with int64 sums of one shard's training rows, which may be none."""
+        raise NotImplementedError
 
-def metric_values(function: Function, labels: np.ndarray, predictions: np.ndarray) -> np.ndarray:
-    """Call a user's metric function, and return its checked value for each row."""
-    with _naming_param("metricName"):
-        return _checked("values", function(labels.copy(), predictions.copy()), labels.shape)
+    def at(self, state: np.ndarray) -> "Loss":
+        """Return the loss whose `derivatives` use a state from `pool`."""
+        return self
 
 
-def _checked(subject: str, returned: Any, shape: tuple[int, ...]) -> np.ndarray:
-    values = np.asarray(returned, np.float64)
-    if values.shape != shape:
-        raise ValueError(f"it returned {subject} of shape {values.shape}, in place of {shape}")
-    if not np.isfinite(values).all():
-        raise ValueError(f"it returned {subject} that are NaN or infinite")
-    return values
+class LinkLoss(Loss):
+    """A loss whose scores are the logarithms of means or of odds."""
 
-
-@contextmanager
-def _naming_param(param: str) -> Iterator[None]:
-    """Turn any failure of a user's function into an InputError that names its param."""
-    try:
-        yield
-    except Exception as error:
-        cause = f"{type(error).__name__}: {error}"
-        raise InputError(f"The function in {param} failed. {cause}") from error
+    has_link = has_counts = True

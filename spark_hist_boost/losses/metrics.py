@@ -2,7 +2,8 @@
 
 Rows are spread over workers, so every metric is computed from sums that merge by addition. A
 `MeanMetric` is a weighted mean over rows or queries. An `AreaMetric` is a weighted mean over the
-distinct scores, and also needs the weight of all rows that score higher.
+distinct scores, and also needs the weight of all rows that score higher. A `SampleMetric` is the
+exception: it needs the rows themselves.
 """
 
 import math
@@ -17,7 +18,7 @@ import numpy as np
 
 from spark_hist_boost.losses.elementary import log_of
 from spark_hist_boost.losses.exact import weighted_sum
-from spark_hist_boost.losses.loss import NO_CLASS, UNGRADED, Function, Truth, metric_values
+from spark_hist_boost.losses.loss import NO_CLASS, UNGRADED, Truth
 from spark_hist_boost.losses.ranking import ndcg
 from spark_hist_boost.losses.regression import RegressionLoss
 
@@ -34,11 +35,12 @@ class MeanMetric:
 
     name: str
     terms: Callable[[np.ndarray, Truth], Weighted]
-    # `terms` gets the predicted classes, or else what `Loss.predictions` returns.
-    reads: Literal["values", "probabilities", "classes"] = "values"
+    # `terms` gets the predicted classes, the raw scores, or else what `Loss.predictions` returns.
+    reads: Literal["values", "probabilities", "classes", "scores"] = "values"
     finish: Callable[[Any], float] = float
     larger_is_better: bool = False
     refused_labels: tuple[str, ...] = ()
+    takes_vectors: bool = False  # whether it needs no adapting to several targets or quantiles
 
     def sums(self, predictions: np.ndarray, truth: Truth) -> list[Fraction]:
         """Return the exact sums of some rows, which add up to those of all rows."""
@@ -65,6 +67,17 @@ class AreaMetric:
     refused_labels = ()
 
 
+@dataclass(frozen=True)
+class SampleMetric:
+    """A function of many rows together. In a fit it gets a sample of the validation rows."""
+
+    name: str
+    function: Callable[[np.ndarray, Truth], float]  # of `Loss.predictions`, one for each row
+    larger_is_better: bool = False
+    reads = "values"
+    refused_labels = ()
+
+
 class R2Metric(MeanMetric):
     """One minus the mean squared error over the labels' variance."""
 
@@ -87,7 +100,7 @@ class R2Metric(MeanMetric):
         return float(1 - _ratio(error, variation))
 
 
-Metric = MeanMetric | AreaMetric
+Metric = MeanMetric | AreaMetric | SampleMetric
 
 
 def mean_sums(values: np.ndarray, weights: np.ndarray) -> list[Fraction]:
@@ -116,11 +129,6 @@ def ndcg_positions(name: str) -> int | None:
     kind, _, positions = ("ndcg@10" if name == "ndcg" else name).partition("@")
     known = kind == "ndcg" and positions.isdecimal() and 0 < int(positions) < 2**31
     return int(positions) if known else None
-
-
-def custom_metric(name: str, function: Function) -> MeanMetric:
-    """Return the mean of a user's function of labels and predictions."""
-    return MeanMetric(name, partial(_custom_terms, function))
 
 
 def _ratio(total: Fraction, divisor: Fraction) -> Fraction | float:
@@ -174,10 +182,6 @@ def _ndcg_terms(positions: int, predictions: np.ndarray, truth: Truth) -> Weight
     if len(weights):
         weights = np.add.reduceat(weights, truth.queries[:-1]) / np.diff(truth.queries)
     return ndcg(predictions, truth, positions), weights
-
-
-def _custom_terms(function: Function, predictions: np.ndarray, truth: Truth) -> Weighted:
-    return metric_values(function, truth.labels, predictions), truth.weights
 
 
 CLASS_METRICS: dict[str, Metric] = {

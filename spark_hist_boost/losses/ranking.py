@@ -13,6 +13,7 @@ from numba import uint64
 from spark_hist_boost.compiled import helper, kernel
 from spark_hist_boost.losses.elementary import exp, log, log_of
 from spark_hist_boost.losses.loss import TOP_GRADE, UNGRADED, Derivatives, Loss, Truth
+from spark_hist_boost.losses.regression import SquaredLoss
 
 _LN2 = 0.6931471805599453
 _LEAST_GAP = 0.01  # added to the gap between two scores, by which their pair's weight is divided
@@ -26,7 +27,7 @@ class LambdaRank(Loss):
     """
 
     name = "lambdarank"
-    has_link = True
+    has_link = by_query = True
     refused_labels = (UNGRADED,)
     positions: int = 30  # a pair counts if one of its rows is ranked this high
 
@@ -37,6 +38,10 @@ class LambdaRank(Loss):
         gradients[0, order], hessians[0, order] = _lambdas(ranked, ideals, self.positions)
         shortfalls = np.maximum(1.0 - values, 0.0)
         return Derivatives(gradients, hessians, shortfalls.repeat(np.diff(truth.queries)))
+
+    @property
+    def rowwise(self) -> Loss:
+        return SquaredLoss()
 
 
 def ndcg(scores: np.ndarray, truth: Truth, positions: int) -> np.ndarray:

@@ -86,10 +86,10 @@ class RobustLoss(RegressionLoss):
     node's cover its weight.
     """
 
+    is_robust = True
     level = 0.5
 
     def graded(self) -> "RobustLoss":
-        """Return the same loss, with gradients that also grow slowly with the residual."""
         return _GRADED[self.name](**vars(self))
 
 
@@ -226,6 +226,10 @@ class TweedieLoss(LogLinkLoss):
 
     def fitted_hessian(self, score: float) -> float:
         return float(exp_of(np.array(score * (2 - self.power))))
+
+    @property
+    def evenly_weighted(self) -> Loss:
+        return PoissonLoss()
 
 
 @dataclass(frozen=True)

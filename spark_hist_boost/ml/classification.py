@@ -11,12 +11,17 @@ from fractions import Fraction
 from functools import partial
 from typing import Any, Self
 
+import numpy as np
 from pyspark.ml.classification import ProbabilisticClassificationModel, ProbabilisticClassifier
 
 from spark_hist_boost.data.dataset import Dataset
-from spark_hist_boost.data.labels import ClassWeights, Label
+from spark_hist_boost.data.labels import ClassWeights, Label, check_labels
 from spark_hist_boost.data.stats import DatasetStats
 from spark_hist_boost.errors import InputError
+from spark_hist_boost.losses.classification import LogisticLoss
+from spark_hist_boost.losses.custom import PythonLoss
+from spark_hist_boost.losses.loss import NOT_BINARY, Loss
+from spark_hist_boost.losses.stacked import PerTarget
 from spark_hist_boost.ml.columns import TrainingInput, find_classes
 from spark_hist_boost.ml.fitting import TrainingSummary
 from spark_hist_boost.ml.model import FittedClassifier
@@ -82,7 +87,8 @@ class HistBoostClassificationModel(
 class HistBoostClassifier(TreeEstimator, ClassParams, ClassLossParams, ProbabilisticClassifier):
     """Gradient-boosted trees for two or more classes.
 
-    Labels may be whole numbers, booleans or strings. Features may be missing or categorical.
+    Labels may be whole numbers, booleans or strings, or a vector of several labels that are 0 or 1
+    each. Features may be missing or categorical.
 
     Parameters
     ----------
@@ -103,11 +109,15 @@ class HistBoostClassifier(TreeEstimator, ClassParams, ClassLossParams, Probabili
     """
 
     _label_summary = ClassWeights
+    _takes_targets = True
     _model_class = HistBoostClassificationModel
 
     def _build_objective(
         self, source: TrainingInput, rows: Dataset, stats: DatasetStats, prior: Ensemble | None
     ) -> Objective:
+        self._check_initial_labels(source.schema.targets)
+        if source.schema.targets:
+            return self._objective_of_labels(source, rows, stats, prior)
         classes, labels = self._find_classes(source, stats)
         self._thresholds(len(classes.labels), classes.trained)  # This validates their number.
         factors = _class_weights(self._value("classWeights"), classes, stats.labels.by_label)
@@ -118,8 +128,32 @@ class HistBoostClassifier(TreeEstimator, ClassParams, ClassLossParams, Probabili
         return objective.by_function(function) if function else objective
 
     def _model_factory(self, source: TrainingInput, stats: DatasetStats) -> Callable[..., Any]:
+        if targets := source.schema.targets:
+            return partial(HistBoostClassificationModel, Labels(targets, source.target_names))
         classes, _ = self._find_classes(source, stats)
         return partial(HistBoostClassificationModel, classes)
+
+    def _objective_of_labels(
+        self, source: TrainingInput, rows: Dataset, stats: DatasetStats, prior: Ensemble | None
+    ) -> Objective:
+        """Return the objective of vectors of labels, which are 0 or 1 each."""
+        targets, column = source.schema.targets, source.schema.label_column
+        for labels in filter(None, (stats.labels, stats.validation_labels)):
+            check_labels(labels, [NOT_BINARY], column, "a classifier of several labels")
+        if self._value("classWeights"):
+            raise InputError("classWeights does not apply to several labels. Set thresholds.")
+        Labels(targets).given({"thresholds": self._value("thresholds")})  # This validates them.
+        loss: Loss = PerTarget.of(LogisticLoss(), targets)
+        if function := self._loss_function():
+            loss = PythonLoss(function, loss).probed(np.eye(2, targets), targets)
+        return Objective.of_numbers(loss, rows, stats, prior)
+
+    def _check_initial_labels(self, targets: int) -> None:
+        if self._initial_model is not None:
+            link = self._initial_model._link
+            if (had := link.count if isinstance(link, Labels) else 0) != targets:
+                was, now = (f"a vector of {n} labels" if n else "one class" for n in (had, targets))
+                raise InputError(f"The initial model predicts {was}, but this fit is for {now}.")
 
     def _find_classes(
         self, source: TrainingInput, stats: DatasetStats

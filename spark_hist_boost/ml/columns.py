@@ -20,7 +20,7 @@ from pyspark.sql import functions as sql
 from spark_hist_boost.data.features import PLAIN, VECTOR_FIELDS, SlotNames, name_of, nearest
 from spark_hist_boost.data.labels import MAX_CLASSES, Label, class_list
 from spark_hist_boost.data.packs import Packs
-from spark_hist_boost.data.rows import GROUP, LABEL, OFFSET, VALIDATION, WEIGHT, read_rows
+from spark_hist_boost.data.rows import CENSOR, GROUP, LABEL, OFFSET, VALIDATION, WEIGHT, read_rows
 from spark_hist_boost.data.stats import Schema
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.params import ColumnParams, StageParams
@@ -58,7 +58,7 @@ _FEW_COLUMNS = 100  # Spark compiles a query of up to this many as a whole, and 
 _OPTIONAL_ROLES = (WEIGHT, OFFSET, GROUP, VALIDATION)  # in the order of `Schema`'s fields
 INPUT_PARAMS = [  # the params that `TrainingInput` depends on
     *("featuresCol", "featuresCols", "categoricalFeatures"),
-    *(f"{role}Col" for role in (LABEL, *_OPTIONAL_ROLES)),
+    *(f"{role}Col" for role in (LABEL, CENSOR, *_OPTIONAL_ROLES)),
 ]
 
 
@@ -74,8 +74,15 @@ class TrainingInput:
     time_zone: str
 
     @classmethod
-    def of(cls, dataset: DataFrame, params: ColumnParams, *, text_labels: bool) -> "TrainingInput":
-        """Validate and select the columns that `params` name."""
+    def of(
+        cls,
+        dataset: DataFrame,
+        params: ColumnParams,
+        *,
+        text_labels: bool,
+        vector_labels: bool = False,
+    ) -> "TrainingInput":
+        """Validate and select the columns that `params` name. Labels may always be numbers."""
         if dataset.isStreaming:
             raise InputError("A streaming DataFrame can be scored, but not trained on.")
         features = FeatureColumns.of(dataset, params)
@@ -88,20 +95,34 @@ class TrainingInput:
             raise InputError(f"featuresCols includes the label column '{label.field.name}'.")
 
         selected = features.flattened()
-        selected.append(label.plain("Label column", text=text_labels).alias(LABEL))
+        targets = _targets(dataset, label) if vector_labels and _is_nested(label) else 0
+        labels = (
+            _select_vectors(label) if targets else label.plain("Label column", text=text_labels)
+        )
+        selected.append(labels.alias(LABEL))
+        if censor := params._value("censorCol"):
+            if censor in (params._value("featuresCols") or ()):
+                raise InputError(f"featuresCols includes the censor column '{censor}'.")
+            selected.append(_select_role(dataset, params, CENSOR))
         optional = {role: params._value(f"{role}Col") for role in _OPTIONAL_ROLES}
         selected += [_select_role(dataset, params, role) for role in optional if optional[role]]
 
         names = InputSchema.of(inputs).slot_names
         schema = Schema(inputs.title, label.field.name, *optional.values())
-        schema = replace(schema, feature_names=names)
+        schema = replace(schema, feature_names=names, censor_column=censor or "", targets=targets)
         listed = params._value("categoricalFeatures") or []
         categorical = set(slots_of(listed, schema, "categoricalFeatures"))
         for start, column in zip(layout.starts.tolist(), features.resolved, strict=False):
             categorical.update(start + slot for slot in _categorical_slots(column))
         schema = replace(schema, categorical=sorted(categorical))
-        read = partial(read_rows, widths=names.widths, packs=features.packs)
+        read = partial(read_rows, widths=names.widths, packs=features.packs, targets=targets)
         return cls(dataset.select(selected), read, schema, label, inputs, features.time_zone)
+
+    @property
+    def target_names(self) -> list[str]:
+        """The names of a vector label's slots, if its metadata has any."""
+        names = _describe("", Kind.VECTOR, self.label, "").slot_names
+        return list(names) if len(set(names)) == self.schema.targets else []
 
     def inputs_of(self, width: int) -> Inputs:
         """Return `inputs` with the rows' `width`, which the type of `featuresCol` may not tell."""
@@ -309,7 +330,7 @@ def find_classes(seen: list[Label], rows: int, column: ResolvedColumn) -> Classe
 
 
 def _select_role(dataset: DataFrame, params: ColumnParams, role: str) -> Column:
-    """Validate and select the column of weights, offsets, query ids or validation flags."""
+    """Validate and select the column of events, weights, offsets, queries or validation flags."""
     found = find_column(dataset, params, f"{role}Col")
     if role == GROUP:
         return found.hashed().alias(role)
@@ -318,6 +339,16 @@ def _select_role(dataset: DataFrame, params: ColumnParams, role: str) -> Column:
     if not isinstance(found.field.dataType, types.BooleanType):
         raise found.wrong_type("Validation column", "boolean")
     return found.column.alias(role)
+
+
+def _targets(dataset: DataFrame, label: ResolvedColumn) -> int:
+    """Return the length of a label that is a vector. This runs a job."""
+    if (targets := _first_width(dataset, label)) > MAX_CLASSES:
+        raise InputError(
+            f"Label column '{label.field.name}' has {targets:,} targets, and the most is "
+            f"{MAX_CLASSES:,}."
+        )
+    return targets
 
 
 def _categorical_slots(found: ResolvedColumn) -> list[int]:

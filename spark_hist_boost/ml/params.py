@@ -216,7 +216,10 @@ class ColumnParams(StageParams, HasWeightCol):  # OneVsRest passes weights only 
         scoring=True,
     )
     labelCol = declare_param(
-        "label", validators.text, "Column of labels. It must have no missing values."
+        "label",
+        validators.text,
+        "Column of labels. It must have no missing values. For the trees, an array or a vector "
+        "holds several targets, or several labels that are 0 or 1.",
     )
     weightCol = declare_param(
         None, validators.text, "Column of row weights. Rows of weight 0 are left out."

@@ -2,25 +2,32 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
 from pyspark.ml.linalg import DenseVector, Vector
 from pyspark.ml.regression import RegressionModel, Regressor
+from pyspark.sql import DataFrame
 
 from spark_hist_boost.data.dataset import Dataset
-from spark_hist_boost.data.labels import LabelMean, refuse_labels
+from spark_hist_boost.data.labels import LabelMean, check_labels, typical_labels
 from spark_hist_boost.data.stats import DatasetStats
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.losses.loss import Loss, PythonLoss
+from spark_hist_boost.losses.custom import PythonLoss
+from spark_hist_boost.losses.loss import Loss
+from spark_hist_boost.losses.stacked import PerTarget, SeveralQuantiles
 from spark_hist_boost.ml.columns import TrainingInput
 from spark_hist_boost.ml.tree_estimator import TreeEstimator
 from spark_hist_boost.ml.tree_model import ValueModel
 from spark_hist_boost.ml.tree_params import RegressionLossParams
-from spark_hist_boost.serving.links import Value
+from spark_hist_boost.serving.links import Link, Quantiles, Value, Values
 from spark_hist_boost.trees.model.ensemble import Ensemble
 from spark_hist_boost.trees.model.formats.portable import LOGARITHMIC, Task
+from spark_hist_boost.trees.train.conformal import fit_band
+from spark_hist_boost.trees.train.holdout import Holdout
 from spark_hist_boost.trees.train.objective import Objective
+from spark_hist_boost.trees.train.settings import TreeSettings
 
 
 class HistBoostRegressionModel(ValueModel, RegressionLossParams, RegressionModel):
@@ -72,7 +79,9 @@ class HistBoostRegressionModel(ValueModel, RegressionLossParams, RegressionModel
 
 
 class HistBoostRegressor(TreeEstimator, RegressionLossParams, Regressor):
-    """Gradient-boosted trees for a numeric label. Features may be missing or categorical.
+    """Gradient-boosted trees for a numeric label, or for a vector of several targets.
+
+    Features may be missing or categorical. `coverage` adds an interval to each prediction.
 
     Parameters
     ----------
@@ -91,34 +100,83 @@ class HistBoostRegressor(TreeEstimator, RegressionLossParams, Regressor):
     """
 
     _label_summary = LabelMean
+    _takes_targets = True
     _model_class = HistBoostRegressionModel
+
+    def _tree_settings(self) -> TreeSettings:
+        self._link(0)  # This validates the quantiles before any row is read.
+        return super()._tree_settings()
+
+    def _training_input(self, dataset: DataFrame) -> TrainingInput:
+        source = super()._training_input(dataset)
+        for param in "quantileProbabilities", "coverage":
+            if source.schema.targets and self._value(param):
+                raise InputError(
+                    f"{param} needs one target, but label column '{source.label.field.name}' "
+                    "holds vectors. Fit each target by itself."
+                )
+        return source
 
     def _build_objective(
         self, source: TrainingInput, rows: Dataset, stats: DatasetStats, prior: Ensemble | None
     ) -> Objective:
         loss: Loss = self._loss()
-        user = f"lossType='{loss.name}'"
-        refuse_labels(stats.labels.unusual, loss.refused_labels, source.schema.label_column, user)
-        self._check_link(loss)
+        link, user = self._link(source.schema.targets), f"lossType='{loss.name}'"
+        check_labels(stats.labels, loss.refused_labels, source.schema.label_column, user)
+        self._check_initial_link(link)
         self._warn_of_unused_alpha(loss)
+        if isinstance(link, Quantiles):
+            loss = SeveralQuantiles.of(link.probabilities, link.predicted)
+        elif isinstance(link, Values):
+            loss = PerTarget.of(loss, link.count)
         if function := self._loss_function():
-            loss = PythonLoss(function, loss)
+            typical = typical_labels(stats.labels)
+            loss = PythonLoss(function, loss).probed(typical, source.schema.targets or 1)
         return Objective.of_numbers(loss, rows, stats, prior)
 
-    def _model_factory(self, source: TrainingInput, stats: DatasetStats) -> Callable[..., Any]:
-        return partial(HistBoostRegressionModel, link=Value(cast(Task, self._loss().task)))
+    def _calibrates(self) -> bool:
+        return bool(self._value("coverage"))
 
-    def _check_link(self, loss: Loss) -> None:
-        """Refuse to add logarithms to an initial model's plain scores, or the reverse."""
+    def _calibrated(
+        self, holdout: Holdout, settings: TreeSettings, objective: Objective
+    ) -> tuple[Objective, dict[str, Any]]:
+        band = fit_band(holdout, settings, objective.loss, self._value("coverage"))
+        return objective, {"band": band}
+
+    def _model_factory(self, source: TrainingInput, stats: DatasetStats) -> Callable[..., Any]:
+        link = self._link(source.schema.targets)
+        link = replace(link, names=source.target_names) if isinstance(link, Values) else link
+        return partial(HistBoostRegressionModel, link=link)
+
+    def _link(self, targets: int) -> Link:
+        """Return what the model's scores will mean."""
+        task, levels = cast(Task, self._loss().task), self._value("quantileProbabilities")
+        if not levels:
+            return Values(targets, task) if targets else Value(task)
+        if self._value("lossType") != "quantile":
+            raise InputError("quantileProbabilities needs lossType='quantile'.")
+        wanted = self._value("alpha") if self.isSet("alpha") else 0.5
+        if self.isSet("alpha") and wanted not in levels:
+            raise InputError(
+                f"alpha={wanted} picks the prediction among quantileProbabilities, and is not "
+                f"one of {levels}. Add it there, or unset it."
+            )
+        distances = [round(abs(level - wanted), 12) for level in levels]
+        return Quantiles(levels, distances.index(min(distances)))
+
+    def _check_initial_link(self, link: Link) -> None:
+        """Refuse to add scores to an initial model's that mean something else."""
         if self._initial_model is None:
             return
-        had_link = self._initial_model._link.is_logarithmic
-        if had_link != loss.has_link:
-            negation = "" if had_link else "not "
+        had = self._initial_model._link
+        if had.is_logarithmic != link.is_logarithmic:
+            negation = "" if had.is_logarithmic else "not "
             raise InputError(
                 f"The initial model's scores are {negation}logarithms, so "
                 f"lossType must {negation}be {', '.join(LOGARITHMIC)}."
             )
+        if (was := _in_words(had)) != (wanted := _in_words(link)):
+            raise InputError(f"The initial model predicts {was}, but this fit is for {wanted}.")
 
     def _warn_of_unused_alpha(self, loss: Loss) -> None:
         """Warn XGBoost's users, to whom `alpha` is the L1 penalty."""
@@ -126,3 +184,9 @@ class HistBoostRegressor(TreeEstimator, RegressionLossParams, Regressor):
         if self.isSet("alpha") and users.isdisjoint(use.name for use in [loss, *self._metrics()]):
             message = "alpha is the quantile, and is not used here. The L1 penalty is regAlpha."
             warnings.warn(message, stacklevel=2)
+
+
+def _in_words(link: Link) -> str:
+    if isinstance(link, Quantiles):
+        return f"the quantiles {list(link.probabilities)}"
+    return f"a vector of {link.count} targets" if isinstance(link, Values) else "one number"

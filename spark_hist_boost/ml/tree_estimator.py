@@ -5,6 +5,7 @@ boosts. The classifier, regressor and ranker each supply the objective and the m
 start, the functions at the end match the initial model's features to those of the new rows.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -19,26 +20,29 @@ from spark_hist_boost.collective.loop import FailoverPolicy, Traffic
 from spark_hist_boost.data.arrays import offsets_of
 from spark_hist_boost.data.dataset import Dataset
 from spark_hist_boost.data.derived import DATE_PARTS, TIME_PARTS, Calendar
-from spark_hist_boost.data.labels import ClassWeights, LabelMean
+from spark_hist_boost.data.labels import ClassWeights, LabelSummary, Targets
 from spark_hist_boost.data.stats import DatasetStats
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.losses.loss import PythonLoss
+from spark_hist_boost.losses.custom import PythonLoss
+from spark_hist_boost.losses.loss import Loss
 from spark_hist_boost.losses.metrics import Metric
-from spark_hist_boost.losses.ranking import LambdaRank
 from spark_hist_boost.ml.columns import TrainingInput
 from spark_hist_boost.ml.estimator import BaseEstimator, ModelTrainer
 from spark_hist_boost.ml.fitting import BlockPlan, TrainingRows, TrainingSummary
 from spark_hist_boost.ml.params import param_name
-from spark_hist_boost.ml.tree_params import TreeParams, constrained_settings
+from spark_hist_boost.ml.tree_params import TreeParams, constrained_settings, name_of_function
 from spark_hist_boost.progress import logger
+from spark_hist_boost.serving.conversion import known_categories
 from spark_hist_boost.serving.schema import NUMBERS, TIMES, InputSchema, Kind, Match, in_words
 from spark_hist_boost.spark.tasks import assigned_gpu
 from spark_hist_boost.trees.cuda.strategy import move_to_gpu
 from spark_hist_boost.trees.model.ensemble import LEAF, Ensemble, translated
 from spark_hist_boost.trees.train.fitting import TrainingSet, View
+from spark_hist_boost.trees.train.holdout import Holdout
 from spark_hist_boost.trees.train.learner import TreeLearner
 from spark_hist_boost.trees.train.objective import Objective
 from spark_hist_boost.trees.train.precompile import precompile, read_while_compiling
+from spark_hist_boost.trees.train.settings import TreeSettings
 from spark_hist_boost.trees.train.tuning import CHOSEN, Choices, Tuner, fixed_schedule
 
 
@@ -46,7 +50,8 @@ class TreeEstimator(BaseEstimator, TreeParams):
     """An estimator of trees. A subclass implements `_build_objective` and `_model_factory`."""
 
     _model_class: ClassVar[Any]
-    _label_summary: type[LabelMean] | type[ClassWeights]  # what the first pass counts of labels
+    _label_summary: LabelSummary  # what the first pass counts of labels that are not vectors
+    _takes_targets = False  # whether a label may be a vector
     _metrics: Callable[[], list[Metric]]  # from the subclass's loss params
     _initial_model: Any = None  # It is not a param, since Spark saves params as JSON.
 
@@ -94,8 +99,31 @@ class TreeEstimator(BaseEstimator, TreeParams):
         """Return what makes the model from its ensemble, input schema and summary."""
         raise NotImplementedError
 
+    def _metrics_of(self, loss: Loss) -> list[Metric]:
+        """Return the metrics of a fit with this loss. A function's default is its own value."""
+        if isinstance(loss, PythonLoss) and not self._value("metricName"):
+            own = loss.metric(name_of_function(self._value("lossType")))
+            return [own] if own else self._metrics()
+        return self._metrics()
+
+    def _calibrates(self) -> bool:
+        """Return whether a fit needs `_calibrated`."""
+        return False
+
+    def _calibrated(
+        self, holdout: Holdout, settings: TreeSettings, objective: Objective
+    ) -> tuple[Objective, dict[str, Any]]:
+        """Learn from held-out rows, once the settings are chosen.
+
+        Return the objective of the final fit, and further arguments for the model's factory.
+        """
+        raise NotImplementedError
+
     def _training_input(self, dataset: DataFrame) -> TrainingInput:
-        source = TrainingInput.of(dataset, self, text_labels=self._label_summary is ClassWeights)
+        text = self._label_summary is ClassWeights
+        source = TrainingInput.of(
+            dataset, self, text_labels=text, vector_labels=self._takes_targets
+        )
         return replace(source, read=partial(read_while_compiling, source.read))
 
     def _trainer(self, source: TrainingInput) -> ModelTrainer:
@@ -132,18 +160,19 @@ class _TreeTrainer(ModelTrainer):
 
     def __init__(self, estimator: TreeEstimator, source: TrainingInput) -> None:
         self._estimator, self._source = estimator, source
-        self._settings, self._metrics = estimator._tree_settings(), estimator._metrics()
+        self._settings = estimator._tree_settings()
+        estimator._metrics()  # This validates them before any row is read.
         self._choices: Choices | None = None
-        self._trials = 0
+        self._calibration: dict[str, Any] = {}
+        self._trials: Counter[str] = Counter()  # by phase
 
     def read(self, rows: TrainingRows) -> int:
         estimator, source, max_bins = self._estimator, self._source, self._settings.max_bins
         precompile()  # This is for the driver's host. The reading tasks do it for theirs.
+        summary = Targets if source.schema.targets else estimator._label_summary
         self._data = rows.once(
             ("training set", max_bins),
-            lambda: TrainingSet(
-                rows, source.schema, estimator._label_summary, max_bins, _calendars(source)
-            ),
+            lambda: TrainingSet(rows, source.schema, summary, max_bins, _calendars(source)),
         )
         stats, prior = self._data.stats, None
         self._settings = constrained_settings(estimator, source.schema, stats.width)
@@ -160,23 +189,23 @@ class _TreeTrainer(ModelTrainer):
         return entries * len(self._objective.initial_scores)
 
     def needs_trials(self) -> bool:
-        return self._choices is None and bool(self._estimator._open_params())
+        return self._needs_tuning() or self._estimator._calibrates()
 
     def run_trials(self, rows: TrainingRows) -> None:
-        estimator, settings = self._estimator, self._settings
-        if not (metric := self._trials_metric()):
-            self._choices = fixed_schedule(settings)
-            return
-        fields = [name for name in CHOSEN if param_name(name) in estimator._open_params()]
-        train = partial(self._run_trial, rows)
-        tuner = Tuner(self._data, settings, fields, self._objective, metric, train)
-        self._choices = tuner.choose()
-        logger.info("chose %s", ", ".join(f"{k}={v}" for k, v in self._chosen_params().items()))
+        estimator, holdout = self._estimator, Holdout(self._data, partial(self._run_trial, rows))
+        if self._needs_tuning():
+            self._choices = self._tuned(holdout)
+        if estimator._calibrates():
+            settings = replace(self._settings, **self._choices or {})
+            self._objective, self._calibration = estimator._calibrated(
+                holdout, settings, self._objective
+            )
 
     def plan_blocks(self, rows: TrainingRows) -> BlockPlan:
         settings = replace(self._settings, **self._choices or {})
         view = self._data.view(settings, self._objective)
-        self._learner = view.learner(settings, self._objective, self._metrics)
+        metrics = self._estimator._metrics_of(self._objective.loss)
+        self._learner = view.learner(settings, self._objective, metrics)
         return self._plan(rows, view, self._learner)
 
     def train(self, failover: FailoverPolicy) -> Traffic:
@@ -186,9 +215,10 @@ class _TreeTrainer(ModelTrainer):
 
     def _run_trial(self, rows: TrainingRows, view: View, learner: TreeLearner) -> None:
         """Trials on the driver's small data are soon done again, and so need no checkpoints."""
-        self._trials, checkpoints = self._trials + 1, None
+        kind, checkpoints = "trial" if learner.phase == "tuning" else "calibration", None
+        self._trials[kind] += 1
         if rows.placement.is_large:
-            checkpoints = self._checkpoints_named(f"trial-{self._trials}-")
+            checkpoints = self._checkpoints_named(f"{kind}-{self._trials[kind]}-")
         plan = self._plan(rows, view, learner, may_use_gpu=rows.placement.is_large)
         learner.train(rows.place(plan), checkpoints)
 
@@ -217,14 +247,26 @@ class _TreeTrainer(ModelTrainer):
             frame, row_checksum, prefix, next(filter(None, zones), None)
         )
 
+    def _needs_tuning(self) -> bool:
+        return self._choices is None and bool(self._estimator._open_params())
+
+    def _tuned(self, holdout: Holdout) -> Choices:
+        if not (metric := self._trials_metric()):
+            return fixed_schedule(self._settings)
+        fields = [name for name in CHOSEN if param_name(name) in self._estimator._open_params()]
+        choices = Tuner(holdout, self._settings, fields, self._objective, metric).choose()
+        logger.info("chose %s", ", ".join(f"{param_name(k)}={v}" for k, v in choices.items()))
+        return choices
+
     def _trials_metric(self) -> Metric | None:
         """Folds are measured by the loss itself, since accuracy, say, can stand still for long."""
         estimator, loss = self._estimator, self._objective.loss
         if isinstance(loss, PythonLoss):  # Only its user can say how to measure it.
-            return self._metrics[0] if estimator._value("metricName") else None
-        if self._data.stats.validation_labels or isinstance(loss, LambdaRank):
-            return self._metrics[0]
-        return estimator.copy()._set(metricName=None)._metrics()[0]
+            if not (estimator._value("metricName") or loss.metric("")):
+                return None
+        elif not (self._data.stats.validation_labels or loss.by_query):
+            estimator = estimator.copy()._set(metricName=None)
+        return estimator._metrics_of(loss)[0]
 
     def _chosen_params(self) -> dict[str, Any]:
         return {param_name(name): value for name, value in (self._choices or {}).items()}
@@ -243,9 +285,12 @@ class _TreeTrainer(ModelTrainer):
         source, stats = self._source, self._data.stats
         ensemble = self._learner.ensemble()
         schema = _model_schema(self._estimator._initial_model, source, stats)
-        schema = schema.profiled(stats, ensemble.known_categories)
+        band = self._calibration.get("band")
+        schema = schema.profiled(
+            stats, known_categories(ensemble, *[band.ensemble] if band else [])
+        )
         make_model = self._estimator._model_factory(source, stats)
-        model = make_model(ensemble, schema, summary)
+        model = make_model(ensemble, schema, summary, **self._calibration)
         if self._estimator._open_params():
             model._chosen = self._chosen_params() | {"maxIter": self._learner.kept_iterations}
         return model

@@ -12,11 +12,11 @@ from typing import Any
 from spark_hist_boost.data.features import name_of
 from spark_hist_boost.data.stats import Schema
 from spark_hist_boost.errors import InputError
+from spark_hist_boost.losses.custom import custom_metric
 from spark_hist_boost.losses.loss import Function
 from spark_hist_boost.losses.metrics import (
     CLASS_METRICS,
     Metric,
-    custom_metric,
     loss_metric,
     ndcg_metric,
     ndcg_positions,
@@ -46,7 +46,9 @@ from spark_hist_boost.trees.train.tuning import CHOSEN
 
 _DEFAULT = TreeSettings()
 NDCG = "ndcg@K"  # in a list of metric names, this stands for every K
-_LOSS_FUNCTION = "a function of labels and scores that returns gradients and hessians"
+_LOSS_FUNCTION = (
+    "a function of labels and scores that returns gradients, hessians and, if it can, losses"
+)
 
 
 class TreeParams(ColumnParams, ExecutionParams, CheckpointParams):
@@ -68,9 +70,10 @@ class TreeParams(ColumnParams, ExecutionParams, CheckpointParams):
     )
     boostingType = declare_param(
         _DEFAULT.boosting_type,
-        validators.one_of("gbdt", "goss", "rf"),
+        validators.one_of("gbdt", "goss", "dart", "rf"),
         "'gbdt' is ordinary gradient boosting. 'goss' trains each iteration on a sample that "
-        "favours rows with large gradients. 'rf' averages the trees into a random forest.",
+        "favours rows with large gradients. 'dart' leaves some earlier trees out of each "
+        "iteration. 'rf' averages the trees into a random forest.",
     )
 
     # The size of a tree, and its regularisation
@@ -155,6 +158,12 @@ class TreeParams(ColumnParams, ExecutionParams, CheckpointParams):
         validators.between(0, 1),
         "Fraction of all rows that 'goss' draws at random from those that topRate leaves. Raise "
         "it if sampling costs accuracy.",
+    )
+    dropRate = declare_param(
+        _DEFAULT.drop_rate,
+        validators.share,
+        "Fraction of the earlier trees that 'dart' leaves out, in about half of the iterations, "
+        "and at most about 50. Raise it if the model overfits.",
     )
     seed = declare_param(
         _DEFAULT.seed,
@@ -329,6 +338,8 @@ class TreeParams(ColumnParams, ExecutionParams, CheckpointParams):
             return "boostingType='goss' samples by topRate and otherRate: unset subsamplingRate."
         if settings.boosting_type == "goss" and settings.top_rate + settings.other_rate > 1:
             return "topRate and otherRate must add up to at most 1."
+        if settings.boosting_type == "dart" and settings.by_column:
+            return "boostingType='dart' does not go with exact splits or treeLearner='column'."
         nodes_sample = settings.feature_subset_strategy not in ("all", "auto")
         trees_sample = settings.feature_fraction < 1 or settings.subsampling_rate < 1
         if settings.is_forest and not (nodes_sample or trees_sample):
@@ -379,6 +390,12 @@ def regression_metrics(losses: dict[str, RegressionLoss]) -> dict[str, Metric]:
     return {metric.name: metric for metric in map(loss_metric, losses.values())}
 
 
+def name_of_function(function: Any) -> str:
+    """Return what the metric of a user's function is called."""
+    name = getattr(function, "__name__", "")
+    return name if name.isidentifier() else CUSTOM
+
+
 def is_among(name: str, names: list[str]) -> bool:
     """Return whether a metric's name is in the list, or is an NDCG that the list allows."""
     return name != NDCG and (name in names or (NDCG in names and ndcg_positions(name) is not None))
@@ -407,8 +424,7 @@ class LossParams(StageParams):
         metrics: dict[str, Metric] = {}
         for item in wanted if isinstance(wanted, list) else [wanted]:
             if function := self._function(item, "metricName"):
-                name = getattr(item, "__name__", "")
-                name = name if name.isidentifier() else CUSTOM
+                name = name_of_function(item)
                 if name in metrics:
                     name += f"_{len(metrics)}"
                 metrics[name] = custom_metric(name, function)
@@ -462,8 +478,33 @@ class RegressionLossParams(LossParams, LossShapes):
         lambda: list(regression_metrics(regression_losses())), "the metric of the loss"
     )
 
+    quantileProbabilities = declare_param(
+        None,
+        validators.probabilities,
+        "With lossType='quantile', fits several quantiles at once, such as [0.1, 0.5, 0.9]. They "
+        "never cross. The prediction is the one nearest the median, or alpha if that is set.",
+    )
+    quantilesCol = declare_param(
+        "quantiles",
+        validators.text,
+        "Output column of the quantiles, as an ascending vector, given quantileProbabilities.",
+        scoring=True,
+    )
+    coverage = declare_param(
+        None,
+        validators.between(0, 1),
+        "Gives each prediction an interval that holds the label with this probability, such as "
+        "0.9. It is calibrated on the validation rows, or else on held-out training rows.",
+    )
+    intervalCol = declare_param(
+        "interval",
+        validators.text,
+        "Output column of the interval, as a vector [low, high], given coverage.",
+        scoring=True,
+    )
+
     def _loss(self) -> RegressionLoss:
-        """Return the loss. If `lossType` is a function, return the one whose value is reported."""
+        """Return the loss of one target. A function in `lossType` stands in for the squared one."""
         name = "squared" if self._loss_function() else self._value("lossType")
         return self._regression_losses()[name]
 

@@ -9,6 +9,7 @@ import json
 import math
 import os
 from collections.abc import Callable
+from itertools import pairwise
 from numbers import Integral, Real
 from typing import Any
 
@@ -146,6 +147,14 @@ def thresholds(value: Any) -> list[float]:
     if items and all(map(_is_number, items)) and min(items) >= 0 and items.count(0) <= 1:
         return [float(item) for item in items]
     raise ValueError("a list of numbers above 0, of which one may be 0")
+
+
+def probabilities(value: Any) -> list[float]:
+    """Accept the probabilities of quantiles."""
+    items = _as_list(value)
+    if items and all(map(_is_number, items)) and all(a < b for a, b in pairwise([0, *items, 1])):
+        return [float(item) for item in items]
+    raise ValueError("a list of ascending numbers above 0 and below 1")
 
 
 def subset_strategy(value: Any) -> str:

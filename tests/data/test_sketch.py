@@ -58,4 +58,4 @@ def test_quantiles_equal_numpys_of_the_repeated_values(parts, level):
 
     repeated = np.concatenate([np.repeat(*part) for part in arrays])
     expected = np.quantile(repeated, level, method="averaged_inverted_cdf") if len(repeated) else 0
-    np.testing.assert_allclose(find_quantiles(sketch_of, 1, level), [expected], rtol=1e-14)
+    np.testing.assert_allclose(find_quantiles(sketch_of, [level]), [expected], rtol=1e-14)

@@ -7,7 +7,7 @@ from scipy.optimize import brentq
 from scipy.special import huber
 
 from spark_hist_boost import InputError
-from spark_hist_boost.losses.loss import PythonLoss
+from spark_hist_boost.losses.custom import PythonLoss
 from spark_hist_boost.losses.ranking import LambdaRank
 from spark_hist_boost.losses.regression import (
     AbsoluteLoss,

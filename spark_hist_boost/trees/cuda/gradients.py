@@ -82,7 +82,7 @@ class GpuRows(ScoredRows):
         magnitudes = np.array([carried(row) for row in digits])
         return opening_reports(magnitudes, exponents), None
 
-    def residuals(self, rows: Any) -> tuple[np.ndarray, np.ndarray]:
+    def residuals(self, output: int, rows: Any) -> tuple[np.ndarray, np.ndarray]:
         residuals, weights = (
             cuda.device_array(len(rows), dtype) for dtype in (np.float64, np.int64)
         )

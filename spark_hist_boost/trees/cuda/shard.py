@@ -98,9 +98,9 @@ class GpuShard(TreeShard):
                 records[used : used + 2 * len(nodes)] = child_records(records, nodes, middles)
                 self._applied += len(nodes)
 
-    def _add_leaf_values(self, update: Update) -> None:
+    def _add_leaf_values(self, update: Update, scores: Any) -> None:
         runs, values = runs_of(self._records[update.leaves]), np.tile(update.values, 2)
-        arrays = self._order.rows, self._workspace.upload("leaf values", values), self._rows.scores
+        arrays = self._order.rows, self._workspace.upload("leaf values", values), scores
         launch_on_runs(self._workspace, add_values, runs, *arrays)
 
     def _bagged(self, node: int) -> tuple[int, Any]:

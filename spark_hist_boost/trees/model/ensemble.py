@@ -23,6 +23,7 @@ from spark_hist_boost.data.arrays import is_set, offsets_of
 from spark_hist_boost.data.derived import Derivation, Derived, TargetEncoding, joined_vocabularies
 from spark_hist_boost.data.features import Features, find_categories, to_floats
 from spark_hist_boost.data.matrix import with_columns
+from spark_hist_boost.trees.model.dropout import Dropout
 
 LEAF = -1  # a leaf's feature
 NODE_SCHEMA = pa.schema(
@@ -166,6 +167,11 @@ class Growth:
     bundled_iterations: int = 0
     bundle: int = 1
     earlier_trees: int = 0  # those of the initial model, in the last warm start
+    # For each fit by DART: the trees an output before it, its iterations, its rate and its seed.
+    dropouts: Sequence[Sequence[Any]] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dropouts", tuple(map(tuple, self.dropouts)))  # JSON has lists.
 
     def trees_an_output(self, iterations: int) -> int:
         return iterations + min(iterations, self.bundled_iterations) * (self.bundle - 1)
@@ -224,6 +230,21 @@ class Ensemble:
         """The same trees, known to have been averaged."""
         return replace(self, growth=Growth(forest_iterations=self.iterations))
 
+    def after_dropout(self, dropout: Dropout, first: int, iterations: int) -> "Ensemble":
+        """Return the trees with their final values, given those from `first` on as they grew."""
+        growth = replace(
+            self.growth, dropouts=[*self.growth.dropouts, (first, iterations, *dropout)]
+        )
+        return replace(self._rescaled(first, dropout.factors(iterations)), growth=growth)
+
+    def _rescaled(self, first: int, factors: np.ndarray) -> "Ensemble":
+        """Multiply each output's trees, from its number `first` on, by a factor each."""
+        by_turn = np.ones(len(self.roots) // len(self.initial_scores))
+        by_turn[first : first + len(factors)] = factors
+        values = self.column("value") * by_turn[self.column("tree") // len(self.initial_scores)]
+        place = self.nodes.column_names.index("value")
+        return replace(self, nodes=self.nodes.set_column(place, "value", pa.array(values)))
+
     def truncated(self, iterations: int) -> "Ensemble":
         """Return the first iterations' trees, with just their vocabularies and derivations."""
         growth, conventions = self.growth, self.conventions
@@ -234,6 +255,12 @@ class Ensemble:
             values = nodes["value"].to_numpy() * growth.forest_iterations / iterations
             nodes = nodes.set_column(nodes.column_names.index("value"), "value", pa.array(values))
         kept = Ensemble.of_table(nodes, self.initial_scores, self.vocabularies)
+        turns, dropouts = growth.trees_an_output(iterations), []
+        for first, count, *schedule in (one for one in growth.dropouts if one[0] < turns):
+            dropouts.append((first, left := min(count, turns - first), *schedule))
+            if left < count:  # The iterations that are cut off had shrunk the earlier ones.
+                then, now = map(Dropout(*schedule).factors, (left, count))
+                kept = kept._rescaled(first, then / now[:left])
         conventions = replace(
             conventions,
             missing_trees=min(conventions.missing_trees, trees),
@@ -246,6 +273,7 @@ class Ensemble:
             forest_iterations=min(growth.forest_iterations, iterations),
             bundled_iterations=min(growth.bundled_iterations, iterations),
             earlier_trees=min(growth.earlier_trees, trees),
+            dropouts=dropouts,
         )
         return replace(kept, conventions=conventions, growth=growth).deriving(self.derived)
 

@@ -31,6 +31,7 @@ from spark_hist_boost.trees.parallel.voting import VOTES, VotingParallel, Voting
 from spark_hist_boost.trees.train import protocol
 from spark_hist_boost.trees.train.booster import Booster, Shards, SplitFinder, Start
 from spark_hist_boost.trees.train.grower import Grower
+from spark_hist_boost.trees.train.history import History
 from spark_hist_boost.trees.train.problem import Problem
 from spark_hist_boost.trees.train.protocol import OUTCOMES, Outcome
 from spark_hist_boost.trees.train.shard import CpuShard, TreeShard
@@ -116,7 +117,8 @@ class _BoostingShard(Shard):
     def restore(self, snapshot: Message) -> None:
         self._shard.restore(snapshot)
         booster = _booster_on_worker(self._problem, self._shard, self._communicator)
-        self._outcomes = booster.outcomes(Start(**under_prefix("start", snapshot)))
+        start = Start(**under_prefix("start", snapshot))
+        self._outcomes = booster.outcomes(start, History.unpacked(snapshot).updates)
 
     def answer(self, request: Message) -> Message:
         team, network = self._communicator.team, self._communicator.network

@@ -21,12 +21,12 @@ from spark_hist_boost.collective.message import Message
 from spark_hist_boost.collective.roles import expected
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.losses.exact import DIGITS, from_digits
-from spark_hist_boost.losses.regression import RobustLoss
 from spark_hist_boost.steps import Loop, Step
 from spark_hist_boost.trees.hist.batch import BestSplits
 from spark_hist_boost.trees.hist.gain import SplitParams
 from spark_hist_boost.trees.train import protocol, robust, sampling
 from spark_hist_boost.trees.train.grower import Grower
+from spark_hist_boost.trees.train.history import Droppable
 from spark_hist_boost.trees.train.leaves import finish_trees
 from spark_hist_boost.trees.train.problem import Bounds, Problem
 from spark_hist_boost.trees.train.protocol import Outcome, Partitions, Request, Update
@@ -40,7 +40,7 @@ class Start(NamedTuple):
 
     iterations: np.ndarray  # (): their number
     unsaved_bytes: np.ndarray  # (): the size of their bitmaps since the scores were last saved
-    last_leaves: np.ndarray  # the last one's leaf values
+    last_leaves: np.ndarray  # the last one's `protocol.leaves_in`
     last_loss: np.ndarray  # (): the mean loss before the last one
 
 
@@ -50,16 +50,19 @@ class Shards:
     def __init__(self, grower: Grower, send: Callable[[Request], Message]) -> None:
         self._grower, self._send = grower, send
         self.scale = protocol.placeholder_scale(is_low=False)
-        self.start_iteration(0)
+        self.loss_state = np.empty(0)
+        self.start_iteration(0, [])
 
-    def start_iteration(self, iteration: int) -> None:
+    def start_iteration(self, iteration: int, dropped: list[Update]) -> None:
         self.iteration, self.goss_threshold, self.splits_sent = iteration, 0.0, 0
+        self._dropped = dropped
 
     def ask(self, asked: Message, previous: Update | None = None) -> Message:
         """Send a request with the splits that they have not seen, and return the merged answers."""
         unsent = self._grower.partitions(self.goss_threshold, self.splits_sent)
         samples = self._grower.sampler.tree_samples
-        result = self._send(Request(self.iteration, self.scale, samples, unsent, previous, asked))
+        state = previous, self._dropped if previous else [], self.loss_state
+        result = self._send(Request(self.iteration, self.scale, samples, unsent, *state, asked))
         protocol.raise_reported_error(result)
         self.splits_sent += len(unsent.nodes)
         return result
@@ -98,16 +101,17 @@ class Booster:
         self._last_scales = [protocol.placeholder_scale(is_low=problem.allows_low_precision)] * 2
         self._unreported: Update | None = None  # an iteration that has ended, but has no outcome
 
-    def outcomes(self, start: Start) -> Iterator[Outcome]:
-        """Yield an outcome for the model as it is, and one after each further iteration."""
+    def outcomes(self, start: Start, updates: list[Update]) -> Iterator[Outcome]:
+        """Yield an outcome for the model of `updates`, and one after each further iteration."""
         problem, grower, shards = self._problem, self._grower, self._shards
         settings, unsaved_bytes = problem.settings, int(start.unsaved_bytes)
-        leaf_values, loss = start.last_leaves, float(start.last_loss)
+        droppable = Droppable(settings.dropout, updates)
+        last_leaves, loss = start.last_leaves, float(start.last_loss)
         nodes, masks = np.empty(0, protocol.FINISHED), grower.splits.masks[:0]
         unsent: Update | None = None
         for iteration in range(int(start.iterations), settings.max_iter + 1):
-            bounds = robust.bounds_to_try(problem, iteration, leaf_values, loss)
-            shards.start_iteration(iteration)
+            bounds = robust.bounds_to_try(problem, iteration, last_leaves, loss)
+            shards.start_iteration(iteration, droppable.dropped())
             grower.sampler.sample_trees(problem.earlier_iterations + iteration)
             grower.reset(bounds[0])
 
@@ -126,6 +130,8 @@ class Booster:
             trees = finish_trees(problem, grower, params, iteration, shards.ask)
             nodes, masks, leaves, leaf_values = trees
             unsent = self._unreported = Update(*self.under_way(), leaves, leaf_values)
+            droppable.append(unsent)
+            last_leaves = protocol.leaves_in(nodes)
             unsaved_bytes = (0 if saving else unsaved_bytes) + unsent.bitmaps.nbytes
             if shards.splits_sent:
                 rest = grower.partitions(shards.goss_threshold, shards.splits_sent)
@@ -137,6 +143,10 @@ class Booster:
             return self._unreported.partitions
         return self._grower.partitions(self._shards.goss_threshold)
 
+    @property
+    def loss_state(self) -> np.ndarray:
+        return self._shards.loss_state
+
     def _update_gradients(
         self, previous: Update | None, *, growing: bool, saving: bool
     ) -> tuple[float, Message]:
@@ -147,13 +157,16 @@ class Booster:
         """
         problem, shards = self._problem, self._shards
         goss = sampling.uses_goss(problem.settings, problem.earlier_iterations + shards.iteration)
+        shards.loss_state = problem.loss.pool(
+            lambda question: shards.ask({"pooled": question}, previous)[protocol.POOLED]
+        )
         asked = {"gradients": np.empty(0)}
         if saving:
             asked["scores"] = np.empty(0)
         if growing and not goss:
             asked |= self._finder.root_request()
         # A robust loss alternates between two kinds of gradient, each with its own scale.
-        kind = shards.iteration % 2 if isinstance(problem.loss, RobustLoss) else 0
+        kind = shards.iteration % 2 if problem.loss.is_robust else 0
         guess = shards.scale = self._last_scales[kind]
         result = shards.ask(asked, previous)
         loss, scale = self._loss_and_scale(result, goss)
@@ -192,7 +205,7 @@ class Booster:
             rate = Fraction(sampling.goss_rate(self._problem.settings))
             gradients, hessians = gradients / rate, hessians / rate
             peaks = peaks + math.frexp(1 / rate)[1]
-        if max(gradients, hessians) > _MAX_SUM or loss > _MAX_SUM**2:
+        if max(gradients, hessians) > _MAX_SUM or abs(loss) > _MAX_SUM**2:
             raise InputError(
                 f"The gradients overflowed after {iteration} iterations. Scale down the "
                 "label, weight or offset column, lower stepSize, or set maxLeafStep."

@@ -40,9 +40,6 @@ from spark_hist_boost.data.features import commonest_first
 from spark_hist_boost.data.folds import Folds
 from spark_hist_boost.data.rows import Rows
 from spark_hist_boost.losses.fixed_point import scale_bits
-from spark_hist_boost.losses.loss import Loss, PythonLoss
-from spark_hist_boost.losses.ranking import LambdaRank
-from spark_hist_boost.losses.regression import SquaredLoss
 from spark_hist_boost.trees.train.objective import Objective, weighted_sums
 from spark_hist_boost.trees.train.settings import TreeSettings
 
@@ -124,13 +121,6 @@ def _learn(
                 _steps(part, shrinkage) * unit for part in (total, total - table)
             )
             yield TargetEncoding(slot, vocabulary, values), out_of_fold
-
-
-def encoded_loss(loss: Loss) -> Loss:
-    """Return the loss that the statistics follow. It must be smooth enough, and work row by row."""
-    if isinstance(loss, PythonLoss):
-        return loss.standard
-    return SquaredLoss() if isinstance(loss, LambdaRank) else loss
 
 
 def _common(counts: pa.Table) -> pa.Array:

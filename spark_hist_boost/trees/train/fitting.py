@@ -10,6 +10,7 @@ The rows are stored only as they were read. Holding some out and deriving featur
 that each pass applies anew.
 """
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -26,16 +27,16 @@ from spark_hist_boost.data.dataset import Dataset, LocalDataset, MappedDataset, 
 from spark_hist_boost.data.derived import Calendar, Derived
 from spark_hist_boost.data.features import name_of
 from spark_hist_boost.data.folds import FirstFold, Folds, RepeatSurvey, numbered, split_by_content
-from spark_hist_boost.data.labels import ClassWeights, LabelMean, encode_labels
+from spark_hist_boost.data.labels import LabelSummary, encode_labels
 from spark_hist_boost.data.rows import Rows
 from spark_hist_boost.data.stats import DatasetStats, Profiler, Schema, StatsCollector
 from spark_hist_boost.losses.metrics import Metric
-from spark_hist_boost.losses.ranking import LambdaRank
 from spark_hist_boost.trees.train import encoding
 from spark_hist_boost.trees.train.encoding import Encoder
 from spark_hist_boost.trees.train.learner import TreeLearner
-from spark_hist_boost.trees.train.objective import Objective, weighted_sums
+from spark_hist_boost.trees.train.objective import Objective
 from spark_hist_boost.trees.train.settings import TreeSettings
+from spark_hist_boost.trees.train.starts import weighted_sums
 from spark_hist_boost.trees.train.validation import Validation
 
 Step = Callable[[Rows], Rows]
@@ -52,15 +53,26 @@ class TrainingSet:
         self,
         rows: StoredDataset,
         schema: Schema,
-        label_summary: type[LabelMean] | type[ClassWeights],
+        label_summary: LabelSummary,
         max_bins: int,
         calendars: Sequence[Calendar] = (),
     ) -> None:
         collector = StatsCollector(schema, label_summary, Profiler(schema.categorical, max_bins))
         self.stats = collector.conclude(rows.aggregate(collector))
-        self._rows, self._schema, self.calendars = rows, schema, calendars
+        self._stored, self._schema, self.calendars = rows, schema, calendars
+        self.rows: Dataset = rows  # as `_steps` convert the stored ones
+        self._steps: list[Step] = []
         self._collector, self._max_bins = collector, max_bins
-        self._views = {"": View(rows, schema, self.stats)}
+        self._views = {"": View(rows, rows, schema, self.stats)}
+
+    def after(self, step: Step) -> "TrainingSet":
+        """Return the same rows with other labels, which `step` gives them. It takes a pass."""
+        _ = self._are_numbered  # The rows may be regrouped only once.
+        other = copy.copy(self)
+        other._steps, other.rows = [*self._steps, step], MappedDataset(self.rows, step)
+        other._views = {"": other._converted([], Encoder(Derived()))}
+        other.stats = other._views[""].stats
+        return other
 
     def learner(
         self,
@@ -71,7 +83,7 @@ class TrainingSet:
         """Return a new learner. The default objective is the log loss of the rows' classes."""
         if objective is None:
             classes = sorted(self.stats.labels.by_label)
-            objective = Objective.of_classes(classes, (), self._rows, self.stats)
+            objective = Objective.of_classes(classes, (), self.rows, self.stats)
         return self.view(settings, objective).learner(settings, objective, metrics)
 
     def encoded(self, settings: TreeSettings) -> dict[int, pa.Table]:
@@ -85,16 +97,16 @@ class TrainingSet:
 
     def sums(self, terms: Callable[[Rows], Sequence[np.ndarray]]) -> list[Fraction]:
         """Return the exact weighted sum of each of the `terms` of the training rows."""
-        return weighted_sums(self._rows, terms)
+        return weighted_sums(self.rows, terms)
 
     def folds(self, count: int, purpose: str, seed: int, objective: Objective) -> Folds:
         """Return a division of the training rows. The first may take a pass, and a shuffle."""
-        by_query = isinstance(objective.loss, LambdaRank)
+        by_query = objective.loss.by_query
         return Folds.of(count, purpose, seed, numbered=not by_query and self._are_numbered)
 
     def view(self, settings: TreeSettings, objective: Objective) -> "View":
         """Return the rows with their derived features. Learning those takes further passes."""
-        encoder = self._encoder(self._rows, settings, objective)
+        encoder = self._encoder(self.rows, settings, objective)
         if (key := encoder.digest()) not in self._views:
             self._views[key] = self._converted([], encoder)
         return self._views[key]
@@ -104,15 +116,15 @@ class TrainingSet:
     ) -> "View":
         """Return a `view` that validates on one fold, and learns nothing from it."""
         hold_out = partial(_held_out, folds, fold, objective.labels, objective.class_weights)
-        encoder = self._encoder(MappedDataset(self._rows, hold_out), settings, objective)
+        encoder = self._encoder(MappedDataset(self.rows, hold_out), settings, objective)
         return self._converted([hold_out], encoder)
 
     @cached_property
     def _are_numbered(self) -> bool:
-        repeats = self._rows.aggregate(RepeatSurvey())
+        repeats = self._stored.aggregate(RepeatSurvey())
         assert repeats is not None
         if are_numbered := repeats.need_numbering(self.stats, self._schema.categorical):
-            self._rows.regroup(split_by_content, numbered)
+            self._stored.regroup(split_by_content, numbered)
         return are_numbered
 
     def _encoder(self, rows: Dataset, settings: TreeSettings, objective: Objective) -> Encoder:
@@ -138,7 +150,7 @@ class TrainingSet:
             max(self.stats.rows / encoding.PILOT_ROWS, values / encoding.PILOT_VALUES)
         )
         folds = self.folds(count, "pilot", 0, objective)
-        objective = replace(objective, loss=encoding.encoded_loss(objective.loss))
+        objective = replace(objective, loss=objective.loss.rowwise)
         if not (chunks := rows.aggregate(FirstFold(folds))):
             return objective
         sample = LocalDataset([Rows.joined(chunks)])
@@ -151,8 +163,9 @@ class TrainingSet:
 
     def _converted(self, steps: list[Step], encoder: Encoder) -> "View":
         """Return the view after these steps and the encoder, with stats of its own."""
+        steps = [*self._steps, *steps]
         convert = partial(_in_turn, [*steps, encoder] if encoder.derived else steps)
-        rows, stats = MappedDataset(self._rows, convert), self.stats
+        rows, stats = MappedDataset(self._stored, convert), self.stats
         if steps or encoder.derived:
             found = rows.aggregate(self._collector)
             assert isinstance(found, DatasetStats)
@@ -161,7 +174,8 @@ class TrainingSet:
         for slot, kept in encoder.grouped.items():
             categories[slot] = categories[slot].filter(pc.is_in(categories[slot]["values"], kept))
         stats = replace(stats, features=replace(stats.features, categories=categories))
-        return View(rows, self._schema, stats, convert, encoder.derived)
+        underived = MappedDataset(self._stored, partial(_in_turn, steps))
+        return View(rows, underived, self._schema, stats, convert, encoder.derived)
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,6 +183,7 @@ class View:
     """The rows as a learner sees them, which `convert` makes of the stored ones."""
 
     rows: Dataset
+    underived: Dataset  # the same with only the input's features, as a model scores them
     schema: Schema
     stats: DatasetStats
     convert: Step | None = None
@@ -197,7 +212,8 @@ class View:
             for group in settings.interaction_constraints
         ]
         settings = replace(settings, interaction_constraints=groups)
-        validation = Validation.of(list(metrics), self.stats, self.schema, objective.labels)
+        metrics = list(map(objective.loss.adapted, metrics))
+        validation = Validation.of(metrics, self.stats, self.schema, objective.labels)
         validation = validation and replace(validation, negligible=negligible)
         bins = self.bins(settings)
         return TreeLearner(

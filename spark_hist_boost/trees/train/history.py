@@ -13,8 +13,9 @@ import pyarrow as pa
 from spark_hist_boost.collective.message import Message
 from spark_hist_boost.data.arrays import offsets_of
 from spark_hist_boost.data.binning import Bins
+from spark_hist_boost.trees.model.dropout import Dropout
 from spark_hist_boost.trees.model.ensemble import LEAF, NODE_SCHEMA, TreeNode, node_table
-from spark_hist_boost.trees.train.protocol import Update
+from spark_hist_boost.trees.train.protocol import Update, leaves_in
 
 _SET_BITS = np.array([byte.bit_count() for byte in range(256)], np.uint8)
 
@@ -52,25 +53,46 @@ class History:
         return cls(message["scores"], int(message["saved_after"]), updates)
 
 
+class Droppable:
+    """The updates that DART may drop, with what is left of their values. Others keep none."""
+
+    def __init__(self, dropout: Dropout, updates: Sequence[Update] = ()) -> None:
+        self._dropout, self._factors = dropout, np.empty(0)
+        self._updates: list[Update] = []
+        for update in updates:
+            self.append(update)
+
+    def append(self, update: Update) -> None:
+        if self._dropout.rate:
+            self._updates.append(update)
+            self._factors = self._dropout.advance(self._factors)
+
+    def dropped(self) -> list[Update]:
+        """Return those that the next iteration leaves out, with their present values."""
+        return [
+            self._updates[i]._replace(values=self._updates[i].values * self._factors[i])
+            for i in self._dropout.dropped(len(self._updates))
+        ]
+
+
 class NodeTable:
     """The model's nodes. Their bins become thresholds and categories only when asked for."""
 
-    def __init__(self, bins: Bins, nodes: Sequence[TreeNode] = ()) -> None:
+    def __init__(self, bins: Bins, outputs: int, nodes: Sequence[TreeNode] = ()) -> None:
         self._bins, self._table, self._count = bins, node_table(nodes), len(nodes)
         self._binned: list[tuple[np.ndarray, np.ndarray]] = []
-        last = (node for node in nodes if node.tree == nodes[-1].tree and node.feature == LEAF)
-        self.last_leaves = np.array([node.value for node in last])
+        last = [n for n in nodes if n.tree > nodes[-1].tree - outputs and n.feature == LEAF]
+        self.last_leaves = np.array([[n.tree % outputs for n in last], [n.value for n in last]])
 
     def __len__(self) -> int:
         return self._count
 
     def add(self, first_tree: int, nodes: np.ndarray, masks: np.ndarray) -> None:
         """Append the nodes and masks of an `Outcome`."""
-        nodes = nodes.copy()
+        self.last_leaves, nodes = leaves_in(nodes), nodes.copy()
         nodes["tree"] += first_tree
         self._binned.append((nodes, masks))
         self._count += len(nodes)
-        self.last_leaves = nodes["value"][nodes["column"] < 0]
 
     def table(self) -> pa.Table:
         if self._binned:

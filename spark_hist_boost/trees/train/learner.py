@@ -25,7 +25,6 @@ from spark_hist_boost.data.derived import Derived
 from spark_hist_boost.data.rows import Rows
 from spark_hist_boost.data.stats import DatasetStats
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.losses.ranking import LambdaRank
 from spark_hist_boost.progress import Progress
 from spark_hist_boost.trees.model.ensemble import Ensemble, TreeNode, continued
 from spark_hist_boost.trees.parallel.strategy import (
@@ -79,10 +78,13 @@ class TreeLearner:
         binning = ColumnBinning(bins) if settings.by_column else bins
         self.to_blocks = partial(_blocks, binning, convert, coder=objective.coder)
         self.shard_bytes = problem.shard_bytes()
-        self.needs_shuffle = settings.needs_shuffle or isinstance(objective.loss, LambdaRank)
+        self.needs_shuffle = settings.needs_shuffle or objective.loss.by_query
         self.objective_history: list[float] = []  # before any tree, then after each iteration
         self.metric_history = MetricHistory()
-        self._history, self._nodes = History(np.empty((problem.outputs, 0))), NodeTable(bins)
+        self._history, self._nodes = (
+            History(np.empty((problem.outputs, 0))),
+            NodeTable(bins, problem.outputs),
+        )
         self._booster: Booster | None = None  # while it runs on the driver
 
     def train(
@@ -97,6 +99,7 @@ class TreeLearner:
     def snapshot(self) -> Message:
         """Return what a new shard needs to catch up: past updates, and any unfinished tree."""
         under_way = self._booster.under_way()._asdict() if self._booster else {}
+        under_way |= {"loss_state": self._booster.loss_state} if self._booster else {}
         start = with_prefix("start", self._start()._asdict())
         return self._history.packed() | with_prefix("split", under_way) | start
 
@@ -116,7 +119,9 @@ class TreeLearner:
             raise InputError("The checkpoint is from a fit with other bins. Delete it.")
         self._history, self.objective_history = History.unpacked(state), plain["loss"]
         self.metric_history = MetricHistory(plain["values"], plain["best_iteration"])
-        self._nodes = NodeTable(self._bins, [TreeNode(*node) for node in plain["nodes"]])
+        self._nodes = NodeTable(
+            self._bins, self.problem.outputs, [TreeNode(*node) for node in plain["nodes"]]
+        )
 
     def learn(self, exchange: Exchange) -> Iterator[Progress]:
         """Boost until `max_iter` or early stopping, and yield after each iteration."""
@@ -126,7 +131,7 @@ class TreeLearner:
                 outcomes = self._from_workers(exchange)
             else:
                 self._booster = booster_on_driver(self.problem, exchange)
-                outcomes = self._booster.outcomes(self._start())
+                outcomes = self._booster.outcomes(self._start(), self._history.updates)
             for outcome in outcomes:
                 done = self._record(outcome)
                 metrics = {name: values[-1] for name, values in self.metric_history.values.items()}
@@ -156,7 +161,9 @@ class TreeLearner:
             nodes = nodes.set_column(nodes.column_names.index("value"), "value", values)
         new = Ensemble.of_table(nodes, self.problem.initial_scores, self._bins.vocabularies)
         new = new.deriving(self._derived)
-        return continued(self._objective.prior, new) if self._objective.prior else new
+        whole = continued(self._objective.prior, new) if self._objective.prior else new
+        dropout, first = self._settings.dropout, self.problem.earlier_iterations
+        return whole.after_dropout(dropout, first, kept) if dropout.rate else whole
 
     def _start(self) -> Start:
         done = self._history.iterations

@@ -15,7 +15,6 @@ import numpy as np
 from spark_hist_boost.collective.message import Message
 from spark_hist_boost.losses.elementary import log_of_fraction
 from spark_hist_boost.losses.exact import from_digits
-from spark_hist_boost.losses.regression import RobustLoss
 from spark_hist_boost.trees.hist.batch import NO_COLUMN
 from spark_hist_boost.trees.hist.gain import SplitParams
 from spark_hist_boost.trees.hist.splitting import ONE_AGAINST_REST_BINS
@@ -38,24 +37,27 @@ def finish_trees(
     splits, leaves = order[is_split], order[~is_split]
     if problem.refits_leaves:
         values = np.zeros(len(nodes))
-        for tree in range(problem.outputs):
-            in_tree = leaves[nodes["tree"][leaves] == tree]
-            if isinstance(problem.loss, RobustLoss):
-                values[in_tree] = refitted(problem.loss, in_tree, nodes["hessian"][in_tree], ask)
-            else:
+        if problem.loss.is_robust:
+            values[leaves] = refitted(problem.loss, leaves, nodes[leaves], ask)
+        else:
+            for tree in range(problem.outputs):
+                in_tree = leaves[nodes["tree"][leaves] == tree]
                 counts, unit = ask({"counts": in_tree})[COUNTS], problem.observations.unit
                 values[in_tree] = _forest_values(counts, iteration, unit, params)
         _average_upwards(nodes, splits, values)
     else:
         values = _newton_steps(problem, nodes, leaves, params)
-    values = _clipped(problem, nodes, splits, values) * problem.settings.shrinkage
+    units = problem.units[nodes["tree"]] if len(problem.units) else 1.0
+    values = (
+        _clipped(problem, nodes, splits, values) * problem.settings.shrinkage(iteration) * units
+    )
     finished = np.empty(len(order), FINISHED)
     for name in "tree", "count", "threshold":
         finished[name] = nodes[name][order]
     finished["value"] = values[order]
     finished["cover"] = nodes["hessian"][order] * params.hessian_unit
     finished["column"] = np.where(is_split, nodes["column"][order], NO_COLUMN)
-    finished["gain"] = np.where(is_split, nodes["gain"][order], 0.0)
+    finished["gain"] = np.where(is_split, (nodes["gain"] * units * units)[order], 0.0)
     return finished, grower.splits.masks[splits], leaves, values[leaves]
 
 

@@ -23,8 +23,8 @@ from spark_hist_boost.losses.fixed_point import (
     scale_bits,
     suits_low_precision,
 )
-from spark_hist_boost.losses.loss import LinkLoss, Loss, PythonLoss
-from spark_hist_boost.losses.regression import RobustLoss
+from spark_hist_boost.losses.loss import Loss
+from spark_hist_boost.losses.stacked import PerTarget
 from spark_hist_boost.trees.hist.gain import SplitParams
 from spark_hist_boost.trees.hist.layout import Layout
 from spark_hist_boost.trees.train.objective import Objective, Observations, longest_step
@@ -48,6 +48,7 @@ class Problem:
     observations: Observations
     total_weight: Fraction
     class_weights: np.ndarray  # by class; empty where all are 1
+    units: np.ndarray  # by output, what its gradients are divided by; empty where all are 1
     earlier_iterations: int  # those of the model that is being continued
     validation: Validation | None
     constraints: "Constraints"
@@ -68,6 +69,8 @@ class Problem:
     ) -> "Problem":
         earlier_trees = len(objective.prior.roots) if objective.prior else 0
         all_dense = len(bins.dense) == len(bins.slots)
+        # These three are in the labels' own units, so the gradients must then stay in them too.
+        counts_in_units = settings.reg_alpha or settings.min_split_gain or settings.max_leaf_step
         return cls(
             settings=settings,
             loss=objective.loss,
@@ -75,6 +78,7 @@ class Problem:
             observations=objective.observations,
             total_weight=objective.total_weight,
             class_weights=np.array(objective.class_weights),
+            units=np.array(() if counts_in_units else objective.units),
             earlier_iterations=earlier_trees // len(objective.initial_scores),
             validation=validation,
             constraints=Constraints.of(settings, bins.slots),
@@ -109,15 +113,16 @@ class Problem:
     @property
     def refits_leaves(self) -> bool:
         """Whether leaves get their values from their rows, in place of Newton steps."""
-        is_forest_under_link = self.settings.is_forest and isinstance(self.loss, LinkLoss)
-        return is_forest_under_link or isinstance(self.loss, RobustLoss)
+        return self.loss.is_robust or (self.settings.is_forest and self.loss.has_counts)
 
     @cached_property
     def allows_low_precision(self) -> bool:
         """Whether gradients may be coarse. A robust loss's hessians must be the exact weights."""
         precision, is_large = self.settings.gradient_precision, self.rows >= LOW_PRECISION_ROWS
         pays = precision == "auto" and is_large and not self.settings.exact
-        return (precision == "low" or pays) and not isinstance(self.loss, RobustLoss)
+        # All outputs share a scale, and one target's gradients may be far smaller than another's.
+        pays = pays and not isinstance(self.loss.rowwise, PerTarget)
+        return (precision == "low" or pays) and not self.loss.is_robust
 
     def scale_for(
         self, magnitudes: list[Fraction], exponents: np.ndarray, peaks: np.ndarray
@@ -140,9 +145,8 @@ class Problem:
         """Return the split params for gradient pairs at this scale."""
         settings, unit, has_link = self.settings, self.observations.unit, self.loss.has_link
         min_hessian = settings.min_sum_hessian
-        if min_hessian is None:  # Known losses' steps stay within reach, however light the leaf.
-            is_unknown = isinstance(self.loss, PythonLoss) and not has_link
-            min_hessian = USUAL_MIN_HESSIAN * unit if is_unknown else 0.0
+        if min_hessian is None:
+            min_hessian = 0.0 if self.loss.is_bounded else USUAL_MIN_HESSIAN * unit
         damping = self.observations.most_damping if has_link and not self.refits_leaves else 0.0
         return SplitParams(
             gradient_unit=math.ldexp(1.0, -int(scale[0])),
@@ -172,7 +176,9 @@ class Problem:
     def shard_bytes(self) -> int:
         """Estimate the memory of all shards together, with each row's own state counted once."""
         bins, outputs = self.empty_block.by_row["bins"], self.outputs
-        row = 2 * bins.shape[1] * bins.itemsize + 30 + 28 * outputs
+        more = 8 * (math.prod(self.empty_block.by_row["labels"].shape[1:]) - 1)
+        more += 8 * outputs * bool(self.settings.dropout.rate)
+        row = 2 * bins.shape[1] * bins.itemsize + 30 + 28 * outputs + more
         entry = 28 + 8 * outputs if self.settings.exact else 8
         rows = self.all_rows * (row + entry * self.entries_per_row)
         return int(rows) + 48 * self.layout.sparse_cells

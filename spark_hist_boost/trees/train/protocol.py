@@ -1,8 +1,8 @@
 """The messages of tree training: a `Request` to the shards, and an `Outcome` for the driver.
 
 A shard's answer has whatever the `SplitFinder` asked for, and *reports* on its rows. The prefix of
-a report's name says how two shards' reports merge: as sums, as maxima or as sketches. Of any other
-report, one is kept.
+a report's name says how two shards' reports merge: as sums, as maxima, as sketches, or as the rows
+of both. Of any other report, one is kept.
 """
 
 from typing import NamedTuple
@@ -22,6 +22,8 @@ from spark_hist_boost.errors import InputError
 _REPORT = "report."
 SUMS = f"{_REPORT}sums"
 MAXIMA = f"{_REPORT}maxima"
+ROWS = f"{_REPORT}rows"
+POOLED = f"{SUMS}.pooled"
 SCORES = f"{_REPORT}scores"
 OUTCOMES = f"{_REPORT}outcome"
 _SKETCH = f"{_REPORT}sketch"
@@ -73,6 +75,7 @@ class Update(NamedTuple):
 class Request(NamedTuple):
     """The state that the shards must reach, and what they are `asked` there, by these keys:
 
+    pooled     the answer to a question of `Loss.pool`
     gradients  the sums of |gradient|, hessian and loss, the metrics, and GOSS's sketch
     scores     all rows' scores, which the driver saves under the column learner
     leaves     these leaves' residuals, as `robust.py` needs them
@@ -85,7 +88,9 @@ class Request(NamedTuple):
     scale: np.ndarray
     samples: np.ndarray  # each tree's column sample
     partitions: Partitions  # the splits of this iteration that no earlier request has had
-    previous: Update | None  # in an iteration's first request: the rest of the one before
+    previous: Update | None  # in an iteration's first requests: the rest of the one before
+    dropped: list[Update]  # beside `previous`: the trees that DART leaves out of this iteration
+    loss_state: np.ndarray  # from `Loss.pool`
     asked: Message
 
     def packed(self) -> Message:
@@ -95,18 +100,27 @@ class Request(NamedTuple):
             "samples": self.samples,
             **with_prefix("split", self.partitions._asdict()),
             **with_prefix("previous", self.previous._asdict() if self.previous else {}),
+            "loss_state": self.loss_state,
+            **{
+                f"dropped.{number}.{name}": array
+                for number, update in enumerate(self.dropped)
+                for name, array in update._asdict().items()
+            },
             **with_prefix("ask", self.asked),
         }
 
     @classmethod
     def unpacked(cls, message: Message) -> "Request":
-        previous = under_prefix("previous", message)
+        previous, dropped = under_prefix("previous", message), under_prefix("dropped", message)
+        count = len(dropped) // len(Update._fields)
         return cls(
             int(message["iteration"]),
             message["scale"],
             message["samples"],
             Partitions(**under_prefix("split", message)),
             Update(**previous) if previous else None,
+            [Update(**under_prefix(str(number), dropped)) for number in range(count)],
+            message["loss_state"],
             under_prefix("ask", message),
         )
 
@@ -132,6 +146,12 @@ class Outcome(NamedTuple):
         return cls(update, nodes, message["masks"], message["figures"], message["scores"])
 
 
+def leaves_in(nodes: np.ndarray) -> np.ndarray:
+    """Return (2, leaves): the output and the value of each leaf among FINISHED nodes."""
+    leaves = nodes[nodes["column"] < 0]
+    return np.array([leaves["tree"], leaves["value"]])
+
+
 def placeholder_scale(*, is_low: bool) -> np.ndarray:
     """Return a scale that rounds all gradients to 0, for when only their reports are wanted."""
     return np.array([-1022, -1022, is_low])
@@ -146,6 +166,8 @@ def merge_reports(total: Message, other: Message) -> Message:
             merged[name] = first[name] + second[name]
         elif name.startswith(MAXIMA):
             merged[name] = np.maximum(first[name], second[name])
+        elif name.startswith(ROWS):
+            merged[name] = np.concatenate([first[name], second[name]])
         elif name.endswith(_CAPACITY):
             subject, capacity = name[len(_SKETCH) + 1 : -len(_CAPACITY)], int(first[name])
             both = merge_sketches(sketch_in(first, subject), sketch_in(second, subject), capacity)

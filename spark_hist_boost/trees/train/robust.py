@@ -19,6 +19,7 @@ them gains nothing.
 import math
 from collections.abc import Callable, Iterable
 from fractions import Fraction
+from typing import Any, cast
 
 import numpy as np
 
@@ -27,7 +28,8 @@ from spark_hist_boost.data.sketch import Sketch, find_quantiles, sketch_within
 from spark_hist_boost.losses.exact import DIGITS, from_digits, weighted_sum
 from spark_hist_boost.losses.loss import Loss
 from spark_hist_boost.losses.regression import AbsoluteLoss, HuberLoss, QuantileLoss, RobustLoss
-from spark_hist_boost.trees.train.problem import Bounds, Problem
+from spark_hist_boost.losses.stacked import PerTarget
+from spark_hist_boost.trees.train.problem import Problem
 from spark_hist_boost.trees.train.protocol import SUMS, sketch_in, sketch_report
 
 _CAPACITY = 512  # buckets for each leaf: three rounds find a quantile among millions of rows
@@ -39,19 +41,20 @@ _IDLE = 0.01  # a leaf is idle if its step is at most this share of the mean los
 
 
 def refitted(
-    loss: RobustLoss, leaves: np.ndarray, hessians: np.ndarray, ask: Callable[[Message], Message]
+    loss: Loss, leaves: np.ndarray, nodes: np.ndarray, ask: Callable[[Message], Message]
 ) -> np.ndarray:
     """Return each leaf's step: the quantile of its residuals. `ask` queries all shards.
 
-    Under Huber's loss the median is only the start for `_huber_step`.
+    `nodes` are the leaves' records. Under Huber's loss the median only starts `_huber_step`.
     """
 
     def sketch_of(places: np.ndarray, ranges: np.ndarray) -> Sketch:
         return sketch_in(ask({"leaves": leaves[places], "ranges": ranges}), _RESIDUALS)
 
-    steps = find_quantiles(sketch_of, len(leaves), loss.level)
-    if isinstance(loss, HuberLoss):
-        sums = ask({"leaves": leaves, "medians": steps, "reach": np.array(loss.delta)})
+    parts = [cast(RobustLoss, loss.part(tree)) for tree in nodes["tree"].tolist()]
+    steps, hessians = find_quantiles(sketch_of, [part.level for part in parts]), nodes["hessian"]
+    if isinstance(parts[0], HuberLoss):
+        sums = ask({"leaves": leaves, "medians": steps, "reach": np.array(parts[0].delta)})
         for leaf, pair in enumerate(sums[_DEVIATIONS]):
             weight = Fraction(max(int(hessians[leaf]), 1), 2**_WEIGHT_BITS)
             steps[leaf] = _huber_step(steps[leaf], *(float(from_digits(d) / weight) for d in pair))
@@ -90,26 +93,34 @@ def residual_report(parts: Iterable[tuple[np.ndarray, np.ndarray]], asked: Messa
 
 def searched_loss(problem: Problem, iteration: int) -> Loss:
     """Return the loss whose gradients choose this iteration's splits."""
-    if isinstance(problem.loss, RobustLoss) and _is_graded(problem, iteration):
+    if problem.loss.is_robust and _is_graded(problem, iteration):
         return problem.loss.graded()
     return problem.loss
 
 
 def bounds_to_try(
     problem: Problem, iteration: int, last_leaves: np.ndarray, mean_loss: float
-) -> list[Bounds]:
-    """Return bounds on the steps for the root's search. The first that finds a split is used."""
+) -> list[tuple[Any, Any]]:
+    """Return bounds on each root's steps for its search. The first that find a split are used.
+
+    `last_leaves` is (2, leaves): the output and the value of each leaf of the last iteration.
+    """
     if not problem.refits_leaves:
         return [problem.step_bounds]
     loss, unbounded = problem.loss, (-math.inf, math.inf)
-    if _is_graded(problem, iteration) or not isinstance(loss, AbsoluteLoss | QuantileLoss):
+    if _is_graded(problem, iteration) or not isinstance(loss.part(0), AbsoluteLoss | QuantileLoss):
         return [unbounded]
+    sizes = np.array(loss.sizes if isinstance(loss, PerTarget) else [1.0] * problem.outputs)
     least = _IDLE * mean_loss * problem.settings.step_size
-    idle = np.abs(last_leaves) <= least
-    if not len(idle) or 2 * idle.sum() < len(idle):
+    outputs, values = last_leaves[0].astype(np.intp), last_leaves[1]
+    is_idle = np.abs(values) <= least * (sizes * len(sizes) / (math.fsum(sizes) or 1.0))[outputs]
+    idle, leaves = (np.bincount(some, minlength=len(sizes)) for some in (outputs[is_idle], outputs))
+    if not (is_stuck := (2 * idle >= leaves) & (leaves > 0)).any():
         return [unbounded]
-    sure = loss.level * (1 - loss.level) if isinstance(loss, QuantileLoss) else 0.5
-    up, down = (sure, math.inf), (-math.inf, -sure)
+    parts = map(loss.part, range(problem.outputs))
+    sure = [one.level * (1 - one.level) if isinstance(one, QuantileLoss) else 0.5 for one in parts]
+    bound = np.where(is_stuck, sure, -math.inf)
+    up, down = (bound, math.inf), (-math.inf, -bound)
     return [up, down, unbounded] if iteration % 4 < 2 else [down, up, unbounded]
 
 

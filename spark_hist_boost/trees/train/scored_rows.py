@@ -2,6 +2,7 @@
 
 The training rows come first. Validation rows are never in the bag, so they only follow the splits.
 In a random forest the scores add up the trees, but the gradients stay those of the initial scores.
+Under DART they are those of the scores without the `dropped` trees.
 """
 
 from functools import cached_property
@@ -17,11 +18,12 @@ from spark_hist_boost.data.blocks import GROUPS, HASHES, HELD_OUT, Arrays
 from spark_hist_boost.errors import FitError
 from spark_hist_boost.losses.exact import ExactSum, weighted_sum
 from spark_hist_boost.losses.fixed_point import quantise, turn_of
-from spark_hist_boost.losses.loss import Derivatives, LinkLoss, Truth
-from spark_hist_boost.losses.regression import PoissonLoss, TweedieLoss
+from spark_hist_boost.losses.loss import Derivatives, Loss, Truth
+from spark_hist_boost.losses.stacked import labels_of
 from spark_hist_boost.trees.train import robust, sampling
 from spark_hist_boost.trees.train.problem import Problem
 from spark_hist_boost.trees.train.protocol import IS_LOW, MAXIMA, SUMS
+from spark_hist_boost.trees.train.validation import in_sample
 
 MOST_ROWS = 2**32 - 1  # A shard numbers its rows as uint32.
 MAGNITUDES = f"{SUMS}.magnitudes"  # (3, digits): the exact sums of |gradient|, hessian and loss
@@ -47,12 +49,15 @@ def lay_out_rows(problem: Problem, by_row: Arrays, store: Store) -> None:
     store["row_keys"] = arena.computed(np.asarray, keys)
     dithered = training if problem.allows_low_precision else 0
     store["dither_keys"] = arena.computed(_dither_keys, hashes[:dithered], groups[:dithered])
+    share = problem.validation.sample_share if problem.validation else 0.0
+    store["sample"] = np.flatnonzero(in_sample(hashes[training:], share))
     del hashes, groups, keys
     store["training"], store["queries"] = np.array([training]), queries
     store["weights"] = _row_weights(by_row, problem.class_weights, training, arena)
     store["labels"] = _as_bytes_if_exact(by_row.pop("labels"), arena)
     store["starts"] = by_row["starts"]
     store["pairs"], store["scores"] = arena.zeros((*shape, 2), np.int64), arena.zeros(shape, float)
+    store["dropped"] = arena.zeros(shape if problem.settings.dropout.rate else (shape[0], 0), float)
 
 
 class ScoredRows:
@@ -61,13 +66,30 @@ class ScoredRows:
     def __init__(self, problem: Problem, store: Store) -> None:
         self._problem, self._store, self._settings = problem, store, problem.settings
         self.scores, self.gradient_pairs = store["scores"], store["pairs"]
-        self.training = int(store["training"][0])
+        self.training, self.dropped = int(store["training"][0]), store["dropped"]
+        self.loss_state = np.empty(0)  # It comes with each request.
 
     def reset(self, saved: np.ndarray) -> None:
         """Set the scores to the `saved` ones or, if those are empty, to the initial ones."""
         for start in range(0, self.scores.shape[1], _SCORES_AT_ONCE):
             rows = slice(start, start + _SCORES_AT_ONCE)
             self.scores[:, rows] = saved[:, rows] if saved.size else self._start(rows)
+        self.dropped[:] = 0.0
+
+    def shrink_dropped(self, iteration: int) -> None:
+        """End an iteration of DART: the dropped trees give up the share that the new ones got."""
+        if (share := self._settings.dropout.share(iteration)) < 1:
+            for start in range(0, self.scores.shape[1], _SCORES_AT_ONCE):
+                rows = slice(start, start + _SCORES_AT_ONCE)
+                self.scores[:, rows] -= share * self.dropped[:, rows]
+                self.dropped[:, rows] = 0.0
+
+    def pooled_sums(self, question: np.ndarray) -> np.ndarray:
+        scores = self._searched(slice(self.training))
+        with np.errstate(all="ignore"):
+            return self._problem.loss.pooled_sums(
+                question, scores, self._truth.rows(0, self.training)
+            )
 
     def gradient_pairs_at(self, scale: np.ndarray) -> np.ndarray:
         """Return the pairs. At low precision they are int32, and half their room is untouched."""
@@ -87,7 +109,7 @@ class ScoredRows:
         """Write the gradient pairs. Return their reports and, given GOSS's threshold, its bag."""
         goss = sampling.uses_goss(self._settings, self._overall(iteration))
         importances, bag = np.empty(self.training if goss else 0), np.empty(self.training, np.bool_)
-        sums = [ExactSum(absolute=True) for _ in Derivatives._fields]
+        sums = [ExactSum(absolute=name != "losses") for name in Derivatives._fields]
         factors, exponents = np.ldexp(1.0, scale[:IS_LOW]), np.zeros((2, 4), np.int64)
         keys = self._store["dither_keys"][: self.training if scale[IS_LOW] else 0]
         turn = self._turn(iteration)
@@ -114,27 +136,30 @@ class ScoredRows:
             return {}
         scores = self._current(slice(self.training, None), iteration)
         truth = self._truth.rows(self.training, self.scores.shape[1])
-        return self._problem.validation.measure(self._problem.loss, scores, truth)
+        return self._problem.validation.measure(
+            self._problem.loss, scores, truth, self._store["sample"]
+        )
 
-    def residuals(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def residuals(self, output: int, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return some rows' residuals and their weights, which are a robust loss's hessians."""
         rows = rows.astype(np.intp)
-        scores = self._start(rows)[0] if self._settings.is_forest else self.scores[0].take(rows)
+        is_forest, labels = self._settings.is_forest, self._truth.labels
+        scores = self._start(rows)[output] if is_forest else self.scores[output].take(rows)
+        if self.dropped.size:
+            scores -= self.dropped[output].take(rows)
         weights = self.gradient_pairs.reshape(-1).take(2 * rows + 1)
-        return self._truth.labels.take(rows) - scores, weights
+        return labels_of(labels.take(rows, axis=0), output) - scores, weights
 
     def count(self, leaves: list[tuple[int, np.ndarray]], iteration: int) -> Message:
         """Report COUNTS for each leaf's output and rows, then for all rows under the forest."""
         loss, all_rows = self._problem.loss, slice(self.training)
-        assert isinstance(loss, LinkLoss)
-        even = PoissonLoss() if isinstance(loss, TweedieLoss) else loss  # It weighs rows alike.
         with np.errstate(all="ignore"):
             counts = [self._count(loss, output, rows, self._start(rows)) for output, rows in leaves]
             scores = self._current(all_rows, iteration)
-            counts.append(self._count(even, leaves[0][0], all_rows, scores))
+            counts.append(self._count(loss.evenly_weighted, leaves[0][0], all_rows, scores))
         return {COUNTS: np.array(counts)}
 
-    def _count(self, loss: LinkLoss, output: int, rows: Selection, scores: np.ndarray) -> list:
+    def _count(self, loss: Loss, output: int, rows: Selection, scores: np.ndarray) -> list:
         labels, weights, _ = self._truth
         weights = weights[rows] if len(weights) else weights
         sides = loss.observed_and_expected(scores, labels[rows].astype(float), output)
@@ -143,10 +168,13 @@ class ScoredRows:
     def _derivatives(self, rows: slice, iteration: int) -> Derivatives:
         """Return some rows' weighted gradients, hessians and losses, as floats."""
         truth = self._truth.rows(rows.start, rows.stop)
-        loss = robust.searched_loss(self._problem, iteration)
+        loss = robust.searched_loss(self._problem, iteration).at(self.loss_state)
         derivatives = loss.against(self._current(rows, iteration), truth)
-        if self._settings.is_forest:
-            derivatives = loss.against(self._start(rows), truth)._replace(losses=derivatives.losses)
+        if self._settings.is_forest or self.dropped[:, rows].any():
+            searched = loss.against(self._searched(rows), truth)
+            derivatives = searched._replace(losses=derivatives.losses)
+        if len(units := self._problem.units):
+            derivatives.gradients[:] /= units[:, None]
         if len(truth.weights):
             for values in derivatives:
                 values *= truth.weights
@@ -167,6 +195,13 @@ class ScoredRows:
         initial, offsets = self._problem.initial_scores[:, None], self._store["starts"]
         start = initial + offsets[rows].T if len(offsets) else initial
         return np.broadcast_to(start, self.scores[:, rows].shape).copy()
+
+    def _searched(self, rows: slice) -> np.ndarray:
+        """Return the scores that this iteration's trees are to improve."""
+        if self._settings.is_forest:
+            return self._start(rows)
+        scores = self.scores[:, rows]
+        return scores - self.dropped[:, rows] if self.dropped.size else scores
 
     def _current(self, rows: slice, iteration: int) -> np.ndarray:
         """Return the scores that the model would give if it ended here."""

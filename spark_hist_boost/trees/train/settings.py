@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from spark_hist_boost.errors import InputError
+from spark_hist_boost.trees.model.dropout import Dropout
 
 LOW_PRECISION_ROWS = 100_000  # With fewer rows, building histograms is a small part of a fit.
 USUAL_MIN_HESSIAN = 1e-3  # as a share of one observation's hessian
@@ -46,6 +47,7 @@ class TreeSettings:
     boosting_type: str = "gbdt"
     top_rate: float = 0.2
     other_rate: float = 0.1
+    drop_rate: float = 0.1
     early_stopping_rounds: int = 0
     validation_tol: float = 0.0
     monotone_constraints: Sequence[tuple[int, int]] = ()  # slots, with their directions
@@ -61,8 +63,11 @@ class TreeSettings:
         return self.boosting_type == "rf"
 
     @property
-    def shrinkage(self) -> float:
-        return 1.0 if self.is_forest else self.step_size
+    def dropout(self) -> Dropout:
+        return Dropout(self.drop_rate if self.boosting_type == "dart" else 0.0, self.seed)
+
+    def shrinkage(self, iteration: int) -> float:
+        return 1.0 if self.is_forest else self.step_size * self.dropout.share(iteration)
 
     @property
     def samples_rows(self) -> bool:

@@ -29,7 +29,7 @@ from spark_hist_boost.trees.hist.layout import SAMPLE_WORDS, WHOLE, Layout, tran
 from spark_hist_boost.trees.hist.partition import Columns, NodeRows, SplitList
 from spark_hist_boost.trees.hist.sweeps import DenseSweeps, SparseSweeps
 from spark_hist_boost.trees.train import protocol
-from spark_hist_boost.trees.train.history import History
+from spark_hist_boost.trees.train.history import Droppable, History
 from spark_hist_boost.trees.train.problem import Problem
 from spark_hist_boost.trees.train.protocol import IS_LOW, SCORES, Partitions, Request, Update
 from spark_hist_boost.trees.train.robust import residual_report
@@ -108,10 +108,13 @@ class TreeShard(Shard):
         history = History.unpacked(snapshot)
         with self._changing() as stamp:
             self._rows.reset(history.scores)
-            self._begin_iteration(history.saved_after, stamp)
+            self._begin_iteration(history.saved_after, [], stamp)
+            droppable = Droppable(self._problem.settings.dropout)
             for update in history.updates:
-                self._finish_iteration(update, stamp)
+                droppable.append(update)
+                self._finish_iteration(update, droppable.dropped(), stamp)
             if under_way := under_prefix("split", snapshot):
+                self._rows.loss_state = under_way.pop("loss_state")
                 self._replay(Partitions(**under_way), stamp)
 
     def answer(self, message: Message) -> Message:
@@ -140,8 +143,8 @@ class TreeShard(Shard):
         """Order each tree's rows with those in the bag first, and return how many those are."""
 
     @abstractmethod
-    def _add_leaf_values(self, update: Update) -> None:
-        """Add each leaf's value to its rows' scores."""
+    def _add_leaf_values(self, update: Update, scores: np.ndarray) -> None:
+        """Add each leaf's value to its rows' `scores`."""
 
     @abstractmethod
     def _bagged(self, node: int) -> tuple[int, np.ndarray]:
@@ -154,11 +157,12 @@ class TreeShard(Shard):
         if not oldest <= self._stamp[_ITERATION] <= iteration:
             raise OutOfStep
         reports, goss_threshold = {}, request.partitions.top[0]
+        self._rows.loss_state = request.loss_state
         with self._changing() as stamp:
             if previous and stamp[_ITERATION] < iteration:
-                self._finish_iteration(previous, stamp)
+                self._finish_iteration(previous, request.dropped, stamp)
             is_current = stamp[_GOSS:].tolist() == [goss_threshold, *request.scale.tolist()]
-            if "gradients" in request.asked or not is_current:
+            if "gradients" in request.asked or not (is_current or "pooled" in request.asked):
                 reports = self._compute_gradients(request.scale, goss_threshold, stamp)
             self._apply(request.partitions)
         return reports
@@ -167,10 +171,12 @@ class TreeShard(Shard):
         asked, reports = request.asked, {}
         if "gradients" in asked:
             reports = gradient_reports | self._rows.validate(request.iteration)
+        if "pooled" in asked:
+            reports[protocol.POOLED] = self._rows.pooled_sums(asked["pooled"])
         if "scores" in asked:
             reports[SCORES] = self._rows.scores.copy()
         if "leaves" in asked:
-            parts = (self._rows.residuals(self._bagged(leaf)[1]) for leaf in asked["leaves"])
+            parts = (self._rows.residuals(*self._bagged(leaf)) for leaf in asked["leaves"])
             reports |= residual_report(parts, asked)
         if "counts" in asked:
             leaves = [self._bagged(leaf) for leaf in asked["counts"]]
@@ -201,14 +207,19 @@ class TreeShard(Shard):
         self._stamp[_GOSS:] = stamp[_GOSS:]
         self._stamp[_ITERATION] = stamp[_ITERATION]
 
-    def _begin_iteration(self, iteration: int, stamp: np.ndarray) -> None:
+    def _begin_iteration(self, iteration: int, dropped: list[Update], stamp: np.ndarray) -> None:
         stamp[_ITERATION], stamp[_GOSS], stamp[_SCALE] = iteration, 0, np.nan
+        for update in dropped:  # Only replaying a tree's splits tells which rows are in its leaves.
+            self._reset_partition(None)
+            self._apply(update.partitions)
+            self._add_leaf_values(update, self._rows.dropped)
         self._reset_partition(self._rows.bag(iteration))
 
-    def _finish_iteration(self, update: Update, stamp: np.ndarray) -> None:
-        self._replay(update.partitions, stamp)
-        self._add_leaf_values(update)
-        self._begin_iteration(int(stamp[_ITERATION]) + 1, stamp)
+    def _finish_iteration(self, update: Update, dropped: list[Update], stamp: np.ndarray) -> None:
+        self._apply(update.partitions)  # All rows get their leaves' values, whatever GOSS kept.
+        self._add_leaf_values(update, self._rows.scores)
+        self._rows.shrink_dropped(iteration := int(stamp[_ITERATION]))
+        self._begin_iteration(iteration + 1, dropped, stamp)
 
     def _replay(self, partitions: Partitions, stamp: np.ndarray) -> None:
         if stamp[_GOSS] != partitions.top[0]:  # Only the gradients tell which rows GOSS kept.
@@ -305,8 +316,7 @@ class CpuShard(TreeShard):
         self._order[:, bagged : len(bag)] = np.flatnonzero(~bag)
         return bagged
 
-    def _add_leaf_values(self, update: Update) -> None:
-        scores = self._rows.scores
+    def _add_leaf_values(self, update: Update, scores: np.ndarray) -> None:
         partition.add_leaf_values(scores, self._order, self._records, update.leaves, update.values)
 
     def _bagged(self, node: int) -> tuple[int, np.ndarray]:

@@ -13,7 +13,7 @@ Work is counted in iterations and never in seconds, so the choices are the same 
 """
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from typing import Any, NamedTuple
@@ -22,11 +22,12 @@ import numpy as np
 
 from spark_hist_boost.data.rows import Rows
 from spark_hist_boost.losses.metrics import AreaMetric, Metric
-from spark_hist_boost.losses.regression import RegressionLoss, RobustLoss
-from spark_hist_boost.trees.train.fitting import TrainingSet, View
-from spark_hist_boost.trees.train.learner import TreeLearner
+from spark_hist_boost.losses.regression import RegressionLoss
+from spark_hist_boost.trees.train.fitting import View
+from spark_hist_boost.trees.train.holdout import Holdout
 from spark_hist_boost.trees.train.objective import Objective
 from spark_hist_boost.trees.train.settings import TreeSettings
+from spark_hist_boost.trees.train.validation import classes_in
 
 Choices = dict[str, Any]  # by the name of a field of `TreeSettings`
 CHOSEN = (  # all that may be chosen
@@ -66,22 +67,22 @@ class _Trial(NamedTuple):
 
 
 class Tuner:
-    """Chooses the settings of one fit. `train` runs a trial's learner to its end.
+    """Chooses the settings of one fit.
 
     Only the fields of `settings` that are `open_fields` are chosen. All trials obey the others.
     """
 
     def __init__(
         self,
-        data: TrainingSet,
+        holdout: Holdout,
         settings: TreeSettings,
         open_fields: Collection[str],
         objective: Objective,
         metric: Metric,
-        train: Callable[[View, TreeLearner], object],
     ) -> None:
-        self._data, self._settings, self._open = data, settings, open_fields
-        self._objective, self._metric, self._train = objective, metric, train
+        self._holdout, self._data = holdout, (data := holdout.data)
+        self._settings, self._open, self._objective = settings, open_fields, objective
+        self._metric = objective.loss.adapted(metric, for_trials=True)
         work = max(data.stats.values_to_visit(len(data.stats.features.categories)), 1) * len(
             objective.initial_scores
         )
@@ -110,7 +111,7 @@ class Tuner:
         loss = self._objective.loss
         if self._settings.is_forest:
             return False
-        if not isinstance(loss, RegressionLoss) or isinstance(loss, RobustLoss):
+        if not isinstance(loss, RegressionLoss) or loss.is_robust:
             return True
         if self._data.stats.rows <= _FEW_ROWS * _MOST_FOLDS:
             return True
@@ -161,6 +162,9 @@ class Tuner:
         """Return the iterations and the step of the final fit."""
         iterations = min(trial_iterations * _MOST_REFINEMENT, self._most)
         step = _GROWTH * self._step * max(trial_iterations / self._most, 1 / _MOST_REFINEMENT)
+        if (dropout := self._settings.dropout).rate and iterations:  # Dropping shrinks the trees.
+            shares = dropout.factors(iterations) * list(map(dropout.share, range(iterations)))
+            step = min(step * iterations / math.fsum(shares), 1.0)
         schedule: Choices = {"max_iter": iterations, "step_size": float(f"{step:.2g}")}
         if self._data.stats.validation_labels and "early_stopping_rounds" in self._open:
             stopping = {"early_stopping_rounds": _PATIENCE * _REFINEMENT}
@@ -171,14 +175,11 @@ class Tuner:
         """Fit these choices on each fold. Return None if no fold can be measured."""
         schedule: Choices = {"max_iter": self._most // _REFINEMENT, "step_size": self._step}
         stopping: Choices = {"early_stopping_rounds": _PATIENCE, "validation_tol": 0.0}
-        settings = replace(self._settings, **choices, **schedule, **stopping)
+        settings = replace(self._settings, **choices, **schedule, **stopping, drop_rate=0.0)
         curves, weights, rows = [], [], 0
         for view in self._validating(settings):
-            share = view.stats.labels.weight / self._data.stats.labels.weight
-            objective = replace(self._objective, total_weight=self._objective.total_weight * share)
-            learner = view.learner(settings, objective, [self._metric], _NEGLIGIBLE)
-            learner.phase = "tuning"
-            self._train(view, learner)
+            measured = self._objective, [self._metric], _NEGLIGIBLE
+            learner = self._holdout.fit(view, "tuning", settings, *measured)
             curves.append(learner.metric_history.values[self._metric.name])
             weights.append(view.stats.validation_labels.weight)
             rows += view.stats.all_rows - view.stats.rows
@@ -193,7 +194,7 @@ class Tuner:
         losses = reduce(np.add, map(np.multiply, by_fold, shares))
         best = int(losses.argmin())
         # Outliers can make up most of a robust loss, so its relative gain says nothing.
-        by_chance = 0 if isinstance(self._objective.loss, RobustLoss) else _CHANCE_GAIN / rows
+        by_chance = 0 if self._objective.loss.is_robust else _CHANCE_GAIN / rows
         if losses[0] - losses[best] < min(by_chance, _MOST_CHANCE_GAIN) * abs(losses[0]):
             best = 0
         as_low = losses <= losses[best] + _HARMLESS * (losses[0] - losses[best])
@@ -207,24 +208,18 @@ class Tuner:
         return self._views[key]
 
     def _new_views(self, settings: TreeSettings) -> list[View]:
-        data = self._data
-        if data.stats.validation_labels:
-            return [data.view(settings, self._objective)]
-        count = min(max(data.stats.rows // _PLENTY_ROWS, _FOLDS), _MOST_FOLDS)
-        folds = data.folds(count, "trials", settings.seed, self._objective)
+        count = min(max(self._data.stats.rows // _PLENTY_ROWS, _FOLDS), _MOST_FOLDS)
         views: list[View] = []
-        for fold in range(count):
+        for view in self._holdout.views(count, "trials", settings, self._objective):
+            views += [view] if self._is_measurable(view) else []
             if sum(view.stats.all_rows - view.stats.rows for view in views) >= _ENOUGH_ROWS:
                 break
-            view = data.holding_out(folds, fold, settings, self._objective)
-            views += [view] if self._is_measurable(view) else []
         return views
 
     def _is_measurable(self, view: View) -> bool:
-        stats = view.stats
-        if isinstance(self._metric, AreaMetric) and len(stats.validation_labels.by_label) < 2:
-            return False
-        return 0 < stats.rows < stats.all_rows
+        """The user's own rows are always tried, so that a fit tells what is wrong with them."""
+        is_area = isinstance(self._metric, AreaMetric) and not self._data.stats.validation_labels
+        return not is_area or len(classes_in(view.stats.validation_labels)) == 2
 
 
 def fixed_schedule(settings: TreeSettings) -> Choices:

@@ -10,6 +10,7 @@ from spark_hist_boost.losses.metrics import CLASS_METRICS, loss_metric, ndcg_met
 from spark_hist_boost.losses.ranking import LambdaRank
 from spark_hist_boost.losses.regression import AbsoluteLoss, PoissonLoss, QuantileLoss, SquaredLoss
 from spark_hist_boost.trees.train.fitting import TrainingSet
+from spark_hist_boost.trees.train.holdout import Holdout
 from spark_hist_boost.trees.train.objective import Objective
 from spark_hist_boost.trees.train.settings import TreeSettings
 from spark_hist_boost.trees.train.tuning import Tuner
@@ -151,5 +152,5 @@ def test_the_budget_does_not_depend_on_how_the_rows_are_stored():
         dataset = local.chunked(x, y, sparse=sparse)
         data = TrainingSet(dataset, Schema(), LabelMean, 255)
         objective = Objective.of_numbers(SquaredLoss(), dataset, data.stats)
-        tuners.append(Tuner(data, TreeSettings(), (), objective, None, None))
+        tuners.append(Tuner(Holdout(data, None), TreeSettings(), (), objective, None))
     assert len({(tuner._most, tuner._left, tuner._step) for tuner in tuners}) == 1

@@ -7,7 +7,8 @@ from sklearn import metrics
 from spark_hist_boost import InputError
 from spark_hist_boost.collective.local import LocalTransport
 from spark_hist_boost.losses.classification import softmax
-from spark_hist_boost.losses.metrics import CLASS_METRICS, custom_metric, loss_metric, ndcg_metric
+from spark_hist_boost.losses.custom import custom_metric
+from spark_hist_boost.losses.metrics import CLASS_METRICS, loss_metric, ndcg_metric
 from spark_hist_boost.losses.ranking import LambdaRank
 from spark_hist_boost.losses.regression import PoissonLoss, SquaredLoss, regression_losses
 from tests.local import fit, sample, wide_sample
