@@ -74,6 +74,8 @@ class HistBoostClassificationModel(
 
     @classmethod
     def _of_portable(cls, imported: Portable, schema: InputSchema, labels: list[Label]) -> Self:
+        if imported.targets > 1:
+            return cls(Labels(imported.targets), imported.ensemble, schema)
         indices = list(range(max(len(imported.ensemble.initial_scores), 2)))
         if labels and type(labels[0]) in (str, bool):
             label_type = "string" if isinstance(labels[0], str) else "boolean"

@@ -26,7 +26,8 @@ class Deployable:
         Returns
         -------
         pyspark.ml.feature.SQLTransformer
-            A stage that adds `predictionCol` and, for classes, `probabilityCol` as an array.
+            A stage that adds `predictionCol`, and whichever of `probabilityCol`, `quantilesCol`
+            and `intervalCol` the model has. Vectors are arrays.
 
         Raises
         ------
@@ -53,8 +54,8 @@ class Deployable:
         Returns
         -------
         bytes
-            The content of an `.onnx` file. Its outputs are `predictionCol` [N] and, for classes,
-            `probabilityCol` [N, classes].
+            The content of an `.onnx` file. Its outputs are those of `toSQLTransformer`, with the
+            shape [N] for a number and [N, length] for a vector.
 
         Examples
         --------

@@ -14,7 +14,8 @@ import pandas as pd
 import spark_hist_boost
 from spark_hist_boost.data.labels import Label
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.ml.model import Fitted, FittedClassifier
+from spark_hist_boost.ml.model import Fitted
+from spark_hist_boost.serving.links import Times
 from spark_hist_boost.serving.schema import InputSchema
 from spark_hist_boost.trees.model.ensemble import Ensemble, Growth
 from spark_hist_boost.trees.model.formats.export_input import LIMITATIONS, ExportInput, refuse
@@ -26,6 +27,8 @@ _MODEL_BY_TASK = {
     "binary": "HistBoostClassificationModel",
     "multiclass": "HistBoostClassificationModel",
     "ranking": "HistBoostRankingModel",
+    "aft": "HistBoostSurvivalModel",
+    "cox": "HistBoostSurvivalModel",
 }
 
 
@@ -40,8 +43,9 @@ class Exchangeable(Fitted):
         Parameters
         ----------
         accept : str or list of str, optional
-            What the export may lose: "offsetCol", "thresholds", "precision", "missing" or
-            "codes". Where the format cannot hold the model, the error names what to list here.
+            What the export may lose: "offsetCol", "thresholds", "intervalCol", "quantilesCol",
+            "order", "precision", "missing" or "codes". Where the format cannot hold the model,
+            the error names what to list here.
 
         Returns
         -------
@@ -231,18 +235,19 @@ class Exchangeable(Fitted):
             schema.categorical,
             schema.sparse,
             schema.has_missing,
+            self._link.scale if isinstance(self._link, Times) else 1.0,
         )
 
     def _accepted(self, accept: str | Sequence[str]) -> list[str]:
-        """Return `accept` as a list. Raise if it lacks a set param that neither format holds."""
+        """Return `accept` as a list. Raise if it lacks something that neither format holds."""
         accept = [accept] if isinstance(accept, str) else accept
         if not isinstance(accept, Sequence) or not set(accept) <= set(LIMITATIONS):
             raise InputError(f"accept must list some of {', '.join(LIMITATIONS)}, not {accept!r}.")
         if name := self._value("offsetCol"):
             fault = f"An export cannot add column '{name}' (offsetCol) to its scores."
             refuse("offsetCol", accept, fault)
-        if isinstance(self, FittedClassifier) and len(set(self._value("thresholds") or ())) > 1:
-            refuse("thresholds", accept, "An export cannot choose the class by thresholds.")
+        for limitation, fault in self._scorer().link.limitations.items():
+            refuse(limitation, accept, fault)
         return list(accept)
 
 

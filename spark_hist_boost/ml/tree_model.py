@@ -15,12 +15,12 @@ from spark_hist_boost.ml.exchange import Exchangeable
 from spark_hist_boost.ml.fitting import TrainingSummary
 from spark_hist_boost.ml.tree_params import TreeParams
 from spark_hist_boost.serving import models
-from spark_hist_boost.serving.links import Link, Value
+from spark_hist_boost.serving.links import Hazard, Link, Times, Value, Values
 from spark_hist_boost.serving.schema import InputSchema
 from spark_hist_boost.trees.model import describe
 from spark_hist_boost.trees.model.band import Band
 from spark_hist_boost.trees.model.ensemble import Ensemble
-from spark_hist_boost.trees.model.formats.portable import Portable, Task
+from spark_hist_boost.trees.model.formats.portable import SURVIVAL, Portable, Task
 from spark_hist_boost.trees.train.settings import TreeSettings
 from spark_hist_boost.trees.train.validation import MetricHistory, Validation
 
@@ -68,7 +68,7 @@ class TreeModel(Exchangeable, TreeParams):
     @property
     def textCategories(self) -> dict[str, list[str]]:
         """The strings that the trees know, by feature name. Other strings count as missing."""
-        known = self._ensemble.known_categories
+        known = self._reader.vocabularies
         slots = (slot for slot in self._schema.text_slots if slot in known)
         return {self._schema.name_of(slot): known[slot].to_pylist() for slot in slots}
 
@@ -91,14 +91,16 @@ class TreeModel(Exchangeable, TreeParams):
         Parameters
         ----------
         n : int
-            The iterations to keep, from 0 to all. An iteration has a tree for each class if there
-            are more than two. Those of a warm start's initial model count too.
+            The iterations to keep, from 0 to all. An iteration has a tree for each target, label or
+            quantile, or for each class if there are more than two. Those of a warm start's initial
+            model count too.
 
         Returns
         -------
         Self
             The model that a fit would have given had it ended there, with that part of
             `metricHistory` and no `summary`. A random forest averages the trees that it keeps.
+            The trees of the intervals, and a survival model's scale, stay as they are.
 
         Examples
         --------
@@ -245,14 +247,21 @@ class ValueModel(TreeModel):
 
     def _predict_vector(self, value: Vector | Sequence[Any], output: str, lack: str) -> DenseVector:
         """Return one row's quantiles or interval. `lack` is the error for a model without them."""
-        scorer = self._scorer(intervalCol=output if output == "interval" else "")
+        scorer = self._scorer(**{"intervalCol": "", f"{output}Col": output})
         if output not in scorer.link.widths:
             raise InputError(lack)
         return DenseVector(scorer.score_row(value, output))
 
     @classmethod
     def _of_portable(cls, imported: Portable, schema: InputSchema, labels: list) -> Self:
-        return cls(imported.ensemble, schema, link=Value(imported.task))
+        task, trees = imported.task, imported.ensemble
+        if task in SURVIVAL:
+            link = Times(imported.scale) if task == "aft" else Hazard()
+            return cls(trees, schema, link=link)._set(lossType=task)
+        has_targets = imported.targets > 1
+        return cls(
+            trees, schema, link=Values(imported.targets, task) if has_targets else Value(task)
+        )
 
 
 def _history_until(history: MetricHistory, iterations: int, tolerance: float) -> MetricHistory:

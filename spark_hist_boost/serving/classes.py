@@ -57,6 +57,11 @@ class Classes(Link):
         nominal = ours | ({"ml_attr": self.label_attribute} if self.label_attribute else {})
         return {"rawPrediction": vector, "probability": vector, "prediction": nominal}
 
+    @property
+    def limitations(self) -> dict[str, str]:
+        fault = "An export cannot choose the class by thresholds."
+        return {"thresholds": fault} if len(set(self.thresholds or ())) > 1 else {}
+
     def check_codes(self, name: str, values: Sequence[str]) -> None:
         """Raise if a warm start's label column gives a code to another value than training did."""
         trained_values = self.label_attribute.get("vals", ())
@@ -191,6 +196,11 @@ class Labels(Link):
         vector = vector_metadata(self.count, self.names)
         vector["spark_hist_boost"] = {"labels": self.labels}
         return dict.fromkeys(["rawPrediction", "probability", "prediction"], vector)
+
+    @property
+    def limitations(self) -> dict[str, str]:
+        fault = "An export cannot choose the labels by thresholds."
+        return {"thresholds": fault} if (self._cuts != 0.5).any() else {}
 
     def suits(self, scores: int) -> bool:
         return scores == self.count and len(self.names) in (0, scores)

@@ -11,7 +11,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
-from statistics import NormalDist
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -20,6 +19,7 @@ from spark_hist_boost.compiled import PromptKernel
 from spark_hist_boost.data.features import PLAIN
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.losses.elementary import any_exp
+from spark_hist_boost.losses.normal import normal_quantile
 from spark_hist_boost.records import Uncached
 from spark_hist_boost.serving.formats import terms
 from spark_hist_boost.serving.formats.terms import Term
@@ -54,6 +54,11 @@ class Link(Uncached, ABC):
     @property
     def metadata(self) -> dict[str, State]:
         """By output, what its column tells MLlib's stages and `HistBoostEvaluator`."""
+        return {}
+
+    @property
+    def limitations(self) -> dict[str, str]:
+        """What LightGBM and XGBoost cannot do with the scores, by its name in `accept`."""
         return {}
 
     @abstractmethod
@@ -172,7 +177,7 @@ class Quantiles(Link):
     """Several quantiles of one label. Each row's are sorted, so they never cross."""
 
     kind = "quantiles"
-    task: ClassVar[Task] = "quantile"
+    task: ClassVar[Task] = "regression"
 
     probabilities: list[float]  # ascending
     predicted: int  # the index of the quantile that is the prediction
@@ -184,6 +189,11 @@ class Quantiles(Link):
     @property
     def metadata(self) -> dict[str, State]:
         return {"quantiles": _quantiles_metadata(self.probabilities)}
+
+    @property
+    def limitations(self) -> dict[str, str]:
+        fault = "An export cannot sort each row's quantiles, so they may cross."
+        return {"order": fault} if len(self.probabilities) > 1 else {}
 
     def suits(self, scores: int) -> bool:
         ascend = all(a < b for a, b in pairwise([0, *self.probabilities, 1]))
@@ -265,11 +275,17 @@ class Times(Link):
         time = {"spark_hist_boost": {"task": self.task}}
         return {"prediction": time, "quantiles": _quantiles_metadata(self.probabilities)}
 
+    @property
+    def limitations(self) -> dict[str, str]:
+        fault = "An export gives only the median time, and no other quantiles."
+        return {"quantilesCol": fault} if self.probabilities else {}
+
     def suits(self, scores: int) -> bool:
         return scores == 1 and 0 <= self.scale < np.inf
 
     def given(self, params: Params) -> Self:
-        return replace(self, probabilities=params.get("quantileProbabilities") or ())
+        wanted = params.get("quantilesCol") and params.get("quantileProbabilities")
+        return replace(self, probabilities=wanted or ())
 
     def _outputs(self, scores: np.ndarray) -> Outputs:
         outputs = {"prediction": exponentials(scores[0])}
@@ -290,7 +306,7 @@ class Times(Link):
 
     @cached_property
     def _shifts(self) -> np.ndarray:
-        return self.scale * np.array([NormalDist().inv_cdf(p) for p in self.probabilities])
+        return self.scale * np.array(list(map(normal_quantile, self.probabilities)))
 
 
 @dataclass(frozen=True)
@@ -317,6 +333,10 @@ class WithInterval(Link):
     def metadata(self) -> dict[str, State]:
         ours = {"spark_hist_boost": {"coverage": self.band.coverage}}
         return self.point.metadata | {"interval": ours | vector_metadata(2, ["low", "high"])}
+
+    @property
+    def limitations(self) -> dict[str, str]:
+        return self.point.limitations | {"intervalCol": "An export cannot give intervals."}
 
     def suits(self, scores: int) -> bool:
         takes_band = isinstance(self.point, Value | Quantiles)

@@ -170,7 +170,7 @@ def test_an_estimator_is_refused(tmp_path):
 
 def test_classes_that_do_not_suit_the_trees_are_refused(tmp_path):
     model = spark_hist_boost.HistBoostClassificationModel.loadLocal(TREES)
-    model._model = replace(model._model, classes=replace(model._classes, trained=[0, 1, 7]))
+    model._model = replace(model._model, link=replace(model._classes, trained=[0, 1, 7]))
     model.saveLocal(tmp_path / "model")
     with pytest.raises(InputError, match="damaged: its outputs do not suit"):
         serving.load(tmp_path / "model")

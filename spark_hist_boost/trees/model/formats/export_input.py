@@ -27,7 +27,11 @@ from spark_hist_boost.errors import InputError
 from spark_hist_boost.trees.model.ensemble import LEAF, LIGHTGBM_ZERO, OTHER, TreeNode
 from spark_hist_boost.trees.model.formats.portable import PASS_FRAME, Portable, checked_missing
 
-LIMITATIONS = "offsetCol", "thresholds", "precision", "missing", "codes"  # what `accept` may list
+# These are what `accept` may list: first a model's outputs, and then how its trees read a value.
+LIMITATIONS = (
+    *("offsetCol", "thresholds", "intervalCol", "quantilesCol", "order"),
+    *("precision", "missing", "codes"),
+)
 
 _LARGEST_CODE = 1 << 16  # A split has a bit for each code up to its largest.
 _LISTED_CODES = 4096  # At least these are listed where an unknown code is not a missing one.

@@ -57,7 +57,11 @@ _OBJECTIVES = {
     "ranking": "lambdarank",
     "binary": "binary sigmoid:1",
     "multiclass": "multiclass num_class:{}",
+    "aft": "gamma",  # LightGBM has no survival, but these also predict a score's exponential.
+    "cox": "poisson",
 }
+# Without an objective, LightGBM predicts the raw scores.
+_OBJECTIVES_OF_TARGETS = {"regression": "", "binary": "multiclassova num_class:{} sigmoid:1"}
 _MAX_COUNT = 2**31 - 1
 _NOT_IN_NAMES = r'[ \x00-\x1f",:\[\]{}\\]|^$'  # `dump_model` writes them into JSON as they are.
 _PLAIN_REGRESSIONS = "regression", "regression_l1", "huber", "fair", "quantile", "mape"
@@ -83,7 +87,7 @@ def to_lightgbm(model: Portable, accept: Sequence[str] = ()) -> str:
         "num_tree_per_iteration": outputs,
         "label_index": 0,
         "max_feature_idx": model.width - 1,
-        "objective": _OBJECTIVES[model.task].format(outputs),
+        **({"objective": objective.format(outputs)} if (objective := _objective(model)) else {}),
         "feature_names": distinct_names(names, _NOT_IN_NAMES) if model.names else names,
         "feature_infos": ["none"] * model.width,
     }
@@ -97,6 +101,16 @@ def to_lightgbm(model: Portable, accept: Sequence[str] = ()) -> str:
     # Even an empty list matters: without one, LightGBM would read categories as the frame's codes.
     lists = [listed.words + listed.stand_ins for listed in inputs.categories.values()]
     return "\n".join([*blocks, f"pandas_categorical:{json.dumps(lists)}\n"])
+
+
+def _objective(model: Portable) -> str:
+    objectives = _OBJECTIVES if model.targets == 1 else _OBJECTIVES_OF_TARGETS
+    if model.task not in objectives:
+        raise InputError(
+            f"LightGBM cannot hold several targets with lossType='{model.task}'. Use toXGBoost, "
+            "toONNX or toSQLTransformer."
+        )
+    return objectives[model.task]
 
 
 def _check_limitations(inputs: ExportInput, accept: Sequence[str]) -> None:

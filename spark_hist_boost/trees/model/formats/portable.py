@@ -18,18 +18,10 @@ from spark_hist_boost.errors import InputError
 from spark_hist_boost.trees.model.ensemble import LIGHTGBM, Conventions, Ensemble, TreeNode
 
 Task = Literal[
-    "regression",
-    "poisson",
-    "gamma",
-    "tweedie",
-    "quantile",
-    "binary",
-    "multiclass",
-    "ranking",
-    "aft",
-    "cox",
+    "regression", "poisson", "gamma", "tweedie", "binary", "multiclass", "ranking", "aft", "cox"
 ]
 LOGARITHMIC: tuple[Task, ...] = "poisson", "gamma", "tweedie"  # Their scores are logs of means.
+SURVIVAL: tuple[Task, ...] = "aft", "cox"  # Theirs are logs of times, and of hazard ratios.
 
 Tree = tuple[list[TreeNode], list[int]]  # its nodes in preorder, and their right children
 CodeBook = dict[int, dict[float, Any]]  # by categorical slot, what its codes stand for
@@ -49,6 +41,12 @@ class Portable:
     categorical: Sequence[int] = ()  # Only the slots that no tree splits on must be listed.
     sparse: bool = False  # This and `has_missing` describe training, as in `InputSchema`.
     has_missing: bool = True
+    scale: float = 1.0  # for "aft", the standard deviation of the time's logarithm
+
+    @property
+    def targets(self) -> int:
+        """The number of targets, labels or quantiles, each of which has a score of its own."""
+        return 1 if self.task == "multiclass" else len(self.ensemble.initial_scores)
 
     def trees(self) -> Iterator[Tree]:
         """Yield the trees, with the initial scores added to the first tree of each output."""

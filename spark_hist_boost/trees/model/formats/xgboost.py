@@ -12,7 +12,7 @@ see `_Entries`.
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -42,6 +42,7 @@ from spark_hist_boost.trees.model.formats.export_input import (
 from spark_hist_boost.trees.model.formats.portable import (
     LOGARITHMIC,
     PASS_FRAME,
+    SURVIVAL,
     CodeBook,
     Portable,
     Task,
@@ -64,8 +65,11 @@ _OBJECTIVES = {
     "ranking": "rank:ndcg",
     "binary": "binary:logistic",
     "multiclass": "multi:softprob",
+    "aft": "survival:aft",
+    "cox": "survival:cox",
 }
-_NEUTRAL_BASE_SCORES = {"binary": "0.5", **dict.fromkeys(LOGARITHMIC, "1")}
+_NEUTRAL_BASE_SCORES = {"binary": "0.5", **dict.fromkeys([*LOGARITHMIC, *SURVIVAL], "1")}
+_DISTRIBUTION, _SCALE = "aft_loss_distribution", "aft_loss_distribution_scale"
 _NO_PARENT = 2**31 - 1
 _INT64_ARRAY = 15  # among the kinds of XGBoost's JSON values
 _LAST = b"\x7f" * 2  # XGBoost orders strings by their signed bytes.
@@ -79,6 +83,7 @@ _TASKS: dict[str, Task] = {
     "count:poisson": "poisson",
     "reg:gamma": "gamma",
     "reg:tweedie": "tweedie",
+    **{f"survival:{task}": task for task in SURVIVAL},
     **{f"rank:{name}": "ranking" for name in ("ndcg", "pairwise", "map")},
     **{f"reg:{name}": "regression" for name in _PLAIN},
 }
@@ -102,7 +107,7 @@ def to_xgboost(model: Portable, accept: Sequence[str] = (), missing: float | Non
         "trees": trees,
     }
     classes = {"num_class": str(outputs if model.task == "multiclass" else 0)}
-    sizes = {"num_feature": str(model.width), "num_target": "1"}
+    sizes = {"num_feature": str(model.width), "num_target": str(model.targets)}
     base_score = {"base_score": _NEUTRAL_BASE_SCORES.get(model.task, "0")}
     attributes = {} if np.isnan(missing) else {"missing": repr(missing)}
     types = []
@@ -122,6 +127,7 @@ def to_xgboost(model: Portable, accept: Sequence[str] = (), missing: float | Non
             "poisson_regression_param": {},
             "tweedie_regression_param": {},
             "lambdarank_param": {},
+            "aft_loss_param": {_DISTRIBUTION: "normal", _SCALE: repr(model.scale)},
             "softmax_multiclass_param": classes,
         },
     }
@@ -336,7 +342,8 @@ def _read_document(
 ) -> Portable:
     learner = document["learner"]
     sizes, task = learner["learner_model_param"], _read_task(learner)
-    outputs, width = max(int(sizes["num_class"]), 1), int(sizes["num_feature"])
+    outputs = max(int(sizes["num_class"]), int(sizes.get("num_target", 1)), 1)
+    width = int(sizes["num_feature"])
     trees = _read_trees(learner, outputs, iterations)
     nodes: list[TreeNode] = []
     for number, tree in enumerate(trees):
@@ -344,7 +351,7 @@ def _read_document(
     scores = np.broadcast_to(np.float32(json.loads(sizes["base_score"])), outputs).astype(float)
     if task == "binary":
         scores = np.log(scores / (1 - scores))
-    elif task in LOGARITHMIC:
+    elif task in (*LOGARITHMIC, *SURVIVAL):
         scores = np.log(scores)
     names = learner.get("feature_names", [])
     given = None if frame is None else categories_of(training_columns(frame, names, width))
@@ -356,7 +363,15 @@ def _read_document(
     missing_trees = 0 if marker is None else len(trees)
     code_slots = sorted(split - lists.keys())
     conventions = Conventions(XGBOOST, marker, missing_trees, code_slots, aliases, cut_words)
-    return assemble(nodes, scores, _code_book(nodes, lists), conventions, task, names, width)
+    model = assemble(nodes, scores, _code_book(nodes, lists), conventions, task, names, width)
+    return replace(model, scale=_read_scale(learner)) if task == "aft" else model
+
+
+def _read_scale(learner: _Json) -> float:
+    errors = learner["objective"]["aft_loss_param"]
+    if errors[_DISTRIBUTION] != "normal":
+        raise InputError(f"{_DISTRIBUTION} must be 'normal', not '{errors[_DISTRIBUTION]}'.")
+    return float(errors[_SCALE])
 
 
 def _read_task(learner: _Json) -> Task:
@@ -369,8 +384,13 @@ def _read_task(learner: _Json) -> Task:
     if not is_gbtree or booster.get("weight_drop") or booster["model"].get("weight_drop"):
         raise InputError("Of XGBoost's boosters, only gbtree without dropout can be read.")
     leaves = (int(tree["tree_param"]["size_leaf_vector"]) for tree in booster["model"]["trees"])
-    if max(int(learner["learner_model_param"].get("num_target", 1)), *leaves, 1) > 1:
-        raise InputError("An XGBoost model with several targets or vector leaves cannot be read.")
+    if max(leaves, default=1) > 1:
+        raise InputError("An XGBoost model with vector leaves cannot be read.")
+    has_targets = int(learner["learner_model_param"].get("num_target", 1)) > 1
+    if (
+        has_targets and objective == "reg:quantileerror"
+    ):  # The file does not say if they get sorted.
+        raise InputError("An XGBoost model with several quantiles cannot be read.")
     return _TASKS[objective]
 
 
