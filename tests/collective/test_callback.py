@@ -7,10 +7,12 @@ from functools import partial
 import pytest
 
 from spark_hist_boost.collective import loop
+from spark_hist_boost.collective.callback import Callback
 from spark_hist_boost.collective.checkpoints import FILE_NAMES, Checkpoints
 from spark_hist_boost.collective.local import LocalTransport
 from spark_hist_boost.collective.roles import StateLost
 from tests.collective.test_segments import Copying
+from tests.linear.local import linear_sample, prepare_linear
 from tests.local import fit, sample, workers
 from tests.trees.variants import NAMES, fit_variant
 
@@ -95,3 +97,23 @@ def test_checkpoints_outlast_an_exception_but_not_a_stop(tmp_path, transport):
     assert grow(second := Listener(8)).same_as(fit(*sample(200), max_iter=8))
     assert second.iterations == [4, 5, 6, 7, 8]
     assert not list(tmp_path.iterdir())
+
+
+def solve(transport=LocalTransport, callback=None, **settings):
+    solver, blocks, _ = prepare_linear(*linear_sample(300), reg_param=0.01, tol=1e-3, **settings)
+    solver.train(lambda _: transport(blocks), None, Callback(callback))
+    found = solver.coefficients()
+    return solver.objective_history, found.values.tolist(), found.intercepts.tolist()
+
+
+@pytest.mark.parametrize("solver", ["l-bfgs", "sgd"])
+@pytest.mark.parametrize("in_segments", [False, True])
+def test_stopped_logistic_regression_is_that_of_fewer_iterations(solver, in_segments, caplog):
+    solve(callback=(whole := Listener()), solver=solver)
+    for last in (2, whole.iterations[-2]):  # By the second, L-BFGS has taken over from SGD.
+        expected, transport = solve(solver=solver, max_iter=last), mortal(6)
+        caplog.clear()
+        transport = delegated(transport) if in_segments else transport
+        assert solve(transport, heard := Listener(last), solver=solver) == expected
+        assert heard.iterations == list(range(1, last + 1))
+        assert "converged" not in caplog.text

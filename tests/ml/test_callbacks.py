@@ -9,6 +9,7 @@ from pyspark.ml import Pipeline
 from pyspark.ml.tuning import CrossValidator
 
 from spark_hist_boost import (
+    FetchPushLogisticRegression,
     HistBoostClassifier,
     HistBoostEvaluator,
     InputError,
@@ -72,3 +73,9 @@ def test_it_is_copied_but_not_saved(tmp_path):
     assert estimator.setCallback(None).getCallback() is None
     with pytest.raises(InputError, match=r"must be a function .* not a list"):
         estimator.setCallback([print])
+
+
+def test_logistic_regression_stops(rows):
+    estimator = FetchPushLogisticRegression(featuresCols=["x", "z"], callback=Listener(2))
+    summary = estimator.fit(rows).summary
+    assert (summary.totalIterations, summary.converged) == (2, False)
