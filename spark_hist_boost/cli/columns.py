@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from enum import Enum
 
+from pyspark.ml.functions import vector_to_array
 from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
@@ -15,6 +16,7 @@ from spark_hist_boost.ml.columns import quoted
 from spark_hist_boost.spark.failures import blaming_input
 
 _MAX_LISTED = 20
+_SQL_TOKEN = re.compile(r"""(?s)'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|`[^`]*`|.""")
 # A column with such a name probably holds a time, even if its values are plain numbers.
 TIME_NAME = re.compile(
     r"(?i)(\b|_)(year|month|week|day|hour|date|time|datetime|epoch|timestamp|ts|age)s?(\b|_)"
@@ -60,6 +62,13 @@ def type_of(value: Column, rows: DataFrame) -> T.DataType:
     return rows.select(value).schema[0].dataType
 
 
+def as_array(vector: Column, rows: DataFrame) -> Column:
+    """Return a column of vectors or arrays as arrays of doubles."""
+    if isinstance(type_of(vector, rows), VectorUDT):
+        return F.when(vector.isNotNull(), vector_to_array(vector))
+    return vector.cast("array<double>")
+
+
 def column(name: str) -> Column:
     """Return the column of exactly this name, whatever dots or spaces it has."""
     return F.col(quoted(name))
@@ -68,6 +77,20 @@ def column(name: str) -> Column:
 def expression(text: str, names: list[str]) -> Column:
     """Return the column that `text` names, or else `text` as a SQL expression."""
     return column(text) if text.lower() in map(str.lower, names) else F.expr(text)
+
+
+def split_expressions(text: str, names: list[str]) -> list[str]:
+    """Split at the commas that lie outside quotes and brackets, unless `text` names a column."""
+    if text.lower() in map(str.lower, names):
+        return [text]
+    parts, depth = [""], 0
+    for token in _SQL_TOKEN.findall(text):
+        depth += (token in "([") - (token in ")]")
+        if token == "," and not depth:
+            parts.append("")
+        else:
+            parts[-1] += token
+    return [part.strip() for part in parts]
 
 
 def columns_read(spark: SparkSession, text: str, names: list[str], flag: str) -> list[str]:

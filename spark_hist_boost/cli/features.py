@@ -63,6 +63,7 @@ def choose_features(table: Table, label: Label, options: TrainOptions) -> Featur
         read = columns_read(table.rows.sparkSession, text, table.rows.columns, "the validation")
         reasons |= dict.fromkeys(read, "marks the validation rows")
     reasons |= dict.fromkeys(label.sources, "read by the label")
+    reasons |= dict.fromkeys(label.event.sources if label.event else (), "read by the event")
     usable = {name: kind for name, kind in table.kinds.items() if name not in reasons}
     chosen, is_vector = _select_features(usable, options.set)
     if others := [name for name in chosen if name not in usable]:

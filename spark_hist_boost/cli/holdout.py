@@ -126,7 +126,8 @@ def _find_repeats(
     rows: DataFrame, features: list[str], label: StructField, inputs: Column
 ) -> _Repeats | None:
     """Describe the rows with equal features, if there are any. `inputs` hashes the features."""
-    value, size, total = _hashable(label), F.col("size"), rows.count()
+    kind, size, total = kind_of(label.dataType), F.col("size"), rows.count()
+    value = F.xxhash64(_hashable(label)) if kind is Kind.VECTOR else _hashable(label)
     groups = rows.groupBy(inputs.alias("inputs")).agg(
         F.count("*").alias("size"), (F.min(value) != F.max(value)).alias("is_mixed")
     )
@@ -144,7 +145,7 @@ def _find_repeats(
     agree = mixed <= _BY_CHANCE * disagreement * repeated
     duplicates = (agree or seldom > repeated / 2) and _beyond_chance(rows, features, inputs)
     has_rare_label, whole = F.lit(False), _with_label(inputs, label)
-    has_many_labels = kind_of(label.dataType) is Kind.NUMBER and len(shares) > _MANY_VALUES
+    has_many_labels = kind in (Kind.NUMBER, Kind.VECTOR) and len(shares) > _MANY_VALUES
     if has_many_labels and not duplicates and _beyond_chance(rows, [*features, label.name], whole):
         has_rare_label = ~value.isin([y for y in shares if shares[y] > _COMMON_LABEL])
     return _Repeats(total, duplicates, agree, common, has_rare_label)

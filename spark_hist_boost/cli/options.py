@@ -22,10 +22,14 @@ from spark_hist_boost.errors import InputError
 
 FORMATS = ("csv", "libsvm", "parquet", "orc", "json", "table")
 MISSING_TOKENS = ["NA", "N/A", "#N/A", "?", "NULL", "\\N"]
-_TASKS = ("classification", "regression", "ranking")
-_LIST_PARAMS = {"categoricalFeatures", "featuresCols", "thresholds", "monotoneConstraints"}
+_TASKS = ("classification", "regression", "ranking", "survival")
+_LIST_PARAMS = {
+    *("categoricalFeatures", "featuresCols", "monotoneConstraints"),
+    *("thresholds", "quantileProbabilities"),
+}
 _TEST_FLAGS = {"test", "test_time"}
 _DATA_HELP = "a file, a folder, a glob or a table"
+_EVENT_HELP = "for survival, a column or condition that is true where the event was seen"
 _TYPE_NAMES = {
     str: "a string that is not empty",
     int: "a whole number",
@@ -90,7 +94,10 @@ class TrainOptions(ReadOptions):
 
     data: str = flag(str, _DATA_HELP, MISSING, metavar="PATH")
     output: str = flag(str, "where to write the model and its report", MISSING, metavar="FOLDER")
-    label: str | None = flag(str, "the column to predict, or a SQL expression", metavar="COLUMN")
+    label: str | None = flag(
+        str, "the column to predict, or a SQL expression; or several", metavar="COLUMN,..."
+    )
+    event: str | None = flag(str, _EVENT_HELP, metavar="COLUMN")
     test: str | None = flag(str, "the test rows; default: a fifth of the data", metavar="PATH")
     test_time: str | None = flag(
         str,
@@ -124,6 +131,12 @@ class TrainOptions(ReadOptions):
         super().__post_init__()
         if "labelCol" in self.set:
             raise InputError("name the label with --label, not with labelCol")
+        if self.event and "censorCol" in self.set:
+            raise InputError("name the event in one way: by --event or by censorCol")
+        if self.event_condition and self.task not in (None, "survival"):
+            raise InputError(f"an event makes the task survival, not {self.task}")
+        if self.task == "survival" and not self.event_condition:
+            raise InputError("survival needs --event: a column that is 1 where the event was seen")
         if self.validation_fraction is not None and not 0 < self.validation_fraction < 1:
             raise InputError("--validation-fraction must lie between 0 and 1")
         by_share = self.validation_time or self.validation_fraction
@@ -145,6 +158,10 @@ class TrainOptions(ReadOptions):
         """The columns that the estimator reads besides the features and the label, by role."""
         roles = "weight", "offset", "group"
         return {role: self.set[f"{role}Col"] for role in roles if self.set.get(f"{role}Col")}
+
+    @property
+    def event_condition(self) -> str | None:
+        return self.event or self.set.get("censorCol")
 
     @property
     def validation_condition(self) -> str | None:
@@ -186,11 +203,26 @@ class PredictOptions(ReadOptions):
 
 
 @dataclass(frozen=True)
-class InspectOptions:
-    """Describe a saved model or pipeline."""
+class InspectOptions(ReadOptions):
+    """Describe a saved model or pipeline, and test it on rows."""
 
     model: str = flag(str, "the same as PATH", "", metavar="PATH")
     trees: bool = flag(bool, "print every tree", False)
+    data: str | None = flag(str, "rows with labels to test the model on", metavar="PATH")
+    report: str | None = flag(str, "where to write the report of that test", metavar="FILE.html")
+    label: str | None = flag(
+        str, "a column or a SQL expression; default: the model's labelCol", metavar="COLUMN,..."
+    )
+    event: str | None = flag(str, f"{_EVENT_HELP}; default: its censorCol", metavar="COLUMN")
+    time: str | None = flag(
+        str, "show the score over this; default: the first of dates or times", metavar="COLUMN"
+    )
+    overwrite: bool = flag(bool, "replace an earlier report", False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if bool(self.data) != bool(self.report):
+            raise InputError("--data and --report go together: the report is a test on those rows")
 
 
 def parse_train_options(argv: Sequence[str], prog: str = "train.py") -> TrainOptions:
@@ -265,6 +297,8 @@ def _read_config(path: str) -> dict[str, Any]:
         option = known[_dashed(key)]
         if option.metadata["kind"] is list and isinstance(value, str):
             value = _split_list(value)
+        elif option.name == "label" and isinstance(value, list):
+            value = ",".join(map(str, value))
         if expected := _unmet_expectation(option, value):
             raise InputError(f"{path}: {key} must be {expected}, not {value!r}")
         values[option.name] = value

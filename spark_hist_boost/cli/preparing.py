@@ -4,7 +4,7 @@
 `holdout.py`, `splitting.py` and `data_checks.py`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,9 +21,9 @@ from spark_hist_boost.cli.io.libsvm_reader import QUERY
 from spark_hist_boost.cli.io.reading import read_table
 from spark_hist_boost.cli.io.table import Layout, ReadRequest, Table
 from spark_hist_boost.cli.job import say
-from spark_hist_boost.cli.labels import Task, choose_task, resolve_label
+from spark_hist_boost.cli.labels import Task, choose_task, label_sources, resolve_label
 from spark_hist_boost.cli.options import TrainOptions
-from spark_hist_boost.cli.splitting import split, time_columns, validation_mark
+from spark_hist_boost.cli.splitting import date_columns, split, time_columns, validation_mark
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.spark.compat import coalesced
 from spark_hist_boost.spark.failures import blaming_input
@@ -38,6 +38,8 @@ class PreparedData:
     labelled: DataFrame  # all rows that have a label, for the refit
     test_rows: dict[str, str]  # how they were chosen
     fold_column: str
+    time_column: str | None  # for the report's score over time; it need not be a feature
+    left_out: dict[str, str]  # why each other column of the file is no feature
     row_counts: dict[str, int]
     format: str
     task: Task
@@ -79,23 +81,26 @@ class _Source:
         request = ReadRequest(spark, options.data, options, label=options.label, wanted=wanted)
         table = read_table(request)
         self.options = _with_query_column(options, table)
-        label = resolve_label(table, options.label)
+        label = resolve_label(table, options.label, options.event_condition)
         self.features = choose_features(table, label, self.options)
         checks.check_types(table, label, self.features, self.options)
         self.table = checks.keep_codes(table, label, self.features, self.options)
-        self.label = resolve_label(self.table, options.label)  # It may have become text.
+        # The label may have become text.
+        self.label = resolve_label(self.table, options.label, options.event_condition)
         with blaming_input("cannot select the rows"):
             self.times = time_columns(self.table, self.options)
+            dates = self.times or date_columns(self.table)
+        self.time = next((name for name in dates if not self.table.has_unread_dates(name)), None)
         # These are the names of the columns that the steps add.
-        taken = [*table.rows.columns, self.label.name]
+        taken = [*table.rows.columns, *self.label.names]
         self.mark, self.fold, self.role = (unused_name(n, taken) for n in ("mark", "fold", "role"))
 
     def select_rows(self) -> DataFrame:
         """Return the rows that meet --where, with the columns that the fit or the split needs."""
         options, label = self.options, self.label
         names = [*self.features.columns, *options.side_columns.values(), *self.times]
-        values = {name.lower(): column(name) for name in names}
-        values[label.name.lower()] = label.value.alias(label.name)
+        values = {name.lower(): column(name) for name in filter(None, [*names, self.time])}
+        values |= zip(map(str.lower, label.names), label.columns, strict=True)
         mark = validation_mark(self.table, options).alias(self.mark)
         return self.table.rows.where(options.where or "true").select(*values.values(), mark)
 
@@ -108,27 +113,37 @@ class _Source:
     def assign_roles(self, rows: DataFrame) -> tuple[DataFrame, dict[str, str]]:
         """Return all rows, those of --test too, with their folds and roles; and `test_rows`."""
         options, label, features = self.options, self.label, self.features.columns
-        inputs = list(dict.fromkeys([*features, *options.side_columns.values()]))
-
-        def with_role(rows: DataFrame, value: Column, fold: Column, role: Column) -> DataFrame:
-            added = value.alias(label.name), fold.alias(self.fold), role.alias(self.role)
-            return rows.select(*map(column, inputs), *added)
-
+        inputs = [*features, *options.side_columns.values()]
         value, query = column(label.name), options.side_columns.get("group")
         labelled = rows.where(value.isNotNull())
         if labelled.isEmpty():
             raise checks.no_rows_error(options.data, options)
         keyed = add_split_keys(labelled, features, label.name, query, self.times)
         role, fold, test_rows = split(labelled, keyed, self.times, column(self.mark), options)
-        skipped = with_role(rows.where(value.isNull()), value, F.lit(0), F.lit("skipped"))
-        joined = with_role(keyed.rows, value, fold, role).union(skipped)
-        if options.test:
-            spark, where = rows.sparkSession, options.where or "true"
-            filtered_by = columns_read(spark, where, self.table.rows.columns, "--where")
-            layout = self._layout([*inputs, *label.sources, *filtered_by])
-            test = read_table(ReadRequest(spark, options.test, options, layout)).rows.where(where)
-            joined = joined.union(with_role(test, label.value, F.lit(0), F.lit("test")))
+        self.time = test_rows.get("column", self.time)
+        test = self._read_test(options.test, inputs) if options.test else None
+        kept = {name.lower(): column(name) for name in filter(None, [*inputs, self.time])}
+        others = [kept[name] for name in kept if name not in map(str.lower, label.names)]
+
+        def with_role(rows: DataFrame, labels: Iterable, fold: Column, role: Column) -> DataFrame:
+            return rows.select(*others, *labels, fold.alias(self.fold), role.alias(self.role))
+
+        labels = list(map(column, label.names))
+        skipped = with_role(rows.where(value.isNull()), labels, F.lit(0), F.lit("skipped"))
+        joined = with_role(keyed.rows, labels, fold, role).union(skipped)
+        if test is not None:
+            joined = joined.union(with_role(test, label.columns, F.lit(0), F.lit("test")))
         return joined, test_rows
+
+    def _read_test(self, path: str, inputs: list[str]) -> DataFrame:
+        """Return the rows of --test. They need not have the time, which only the report shows."""
+        spark, where = self.table.rows.sparkSession, self.options.where or "true"
+        filtered_by = columns_read(spark, where, self.table.rows.columns, "--where")
+        layout = self._layout([*inputs, *self.label.sources, *filtered_by])
+        table = read_table(ReadRequest(spark, path, self.options, layout))
+        if self.time and table.kinds.get(self.time) is not self.table.kinds[self.time]:
+            self.time = None
+        return table.rows.where(where)
 
     def check_splits(
         self, rows: DataFrame, test_rows: dict[str, str], counts: dict
@@ -139,7 +154,9 @@ class _Source:
         rows = rows.where(column(label.name).isNotNull())
         train, test = rows.where(role.isin("train", "validation")), rows.where(role == "test")
         task = choose_task(train if options.test else rows, label, options.task)
-        say(f"Task: {task}" + ("" if options.task else " (inferred; --task sets it)"))
+        say(
+            f"Task: {task}" + ("" if options.task or label.event else " (inferred; --task sets it)")
+        )
         checks.print_label_rates(rows, label, role, task)
         warnings = []
         if task.is_classification:
@@ -149,11 +166,13 @@ class _Source:
         if options.test:  # The job's own test rows are either later by design, or drawn at random.
             warnings += checks.warn_of_times(test, ranges, "test rows")
         params = self.features.params | {"labelCol": label.name}
-        if label.kind is not Kind.NUMBER:
+        if label.event:
+            params["censorCol"] = label.event.name
+        if label.kind in (Kind.BOOLEAN, Kind.TEXT):
             params["predictedLabelCol"] = "predictedLabel"
         if options.has_validation:
             params["validationIndicatorCol"] = self.role
-        offset = options.side_columns.get("offset")
+        offset, reasons = options.side_columns.get("offset"), self.features.left_out
         layout = self._layout([*features, offset] if offset else features)
         return PreparedData(
             train=train.withColumn(self.role, role == "validation"),
@@ -161,6 +180,8 @@ class _Source:
             labelled=rows.drop(self.role),
             test_rows=test_rows,
             fold_column=self.fold,
+            time_column=self.time,
+            left_out={name: reasons[name] for name in self.table.kinds if name in reasons},
             row_counts=counts,
             format=self.table.format,
             task=task,
@@ -190,11 +211,12 @@ def _columns_in_flags(spark: SparkSession, options: TrainOptions, names: list[st
     if not options.label and names[:2] != ["label", "features"]:
         raise InputError(f"--label is required. The columns are: {listing(names)}.")
     typed = {
-        "--label": options.label,
+        "--event": options.event_condition,
         "--where": options.where,
         "--validation-column": options.validation_condition,
     }
-    asked = {flag: columns_read(spark, text, names, flag) for flag, text in typed.items() if text}
+    asked = {"--label": label_sources(spark, options.label, names) if options.label else []}
+    asked |= {flag: columns_read(spark, text, names, flag) for flag, text in typed.items() if text}
     asked |= {f"{role}Col": [name] for role, name in options.side_columns.items()}
     asked |= {flag: [name] for flag, name in options.time_flags.items()}
     asked |= {"--keep": options.keep, "--drop": options.drop}

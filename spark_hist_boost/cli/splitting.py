@@ -95,6 +95,11 @@ def time_columns(table: Table, options: TrainOptions) -> list[str]:
             raise InputError(f"{flag} needs dates, times or numbers: {name!r} holds {kind.value}")
     if options.time_flags or options.test or options.test_time:
         return list(options.time_flags.values())
+    return date_columns(table)
+
+
+def date_columns(table: Table) -> list[str]:
+    """Return the columns of dates or times, with those that hold them as text."""
     clocks = {name for name, reading in table.readings.items() if reading == TIME_OF_DAY}
     kinds = {name: kind for name, kind in table.kinds.items() if name not in clocks}
     as_text = _dates_stored_as_text(table) | set(filter(table.has_unread_dates, kinds))

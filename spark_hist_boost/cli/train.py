@@ -12,10 +12,10 @@ from dataclasses import replace
 from typing import Any
 
 from pyspark.ml.tuning import CrossValidator, ParamGridBuilder
-from pyspark.sql import SparkSession
+from pyspark.sql import DataFrame, SparkSession
 
 import spark_hist_boost
-from spark_hist_boost.cli import results
+from spark_hist_boost.cli import results, testing
 from spark_hist_boost.cli.data_checks import time_ranges
 from spark_hist_boost.cli.job import exit_code_of, say, showing_progress, start_spark, warn
 from spark_hist_boost.cli.options import TrainOptions, parse_train_options
@@ -25,7 +25,6 @@ from spark_hist_boost.cli.results import CONFIG, METRICS, MODEL, REPORT
 from spark_hist_boost.cli.saved import attach_cell_format, save_model
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.classification import HistBoostClassifier
-from spark_hist_boost.ml.evaluation import HistBoostEvaluator
 from spark_hist_boost.ml.logistic import FetchPushLogisticRegression
 from spark_hist_boost.ml.ranking import HistBoostRanker
 from spark_hist_boost.ml.regression import HistBoostRegressor
@@ -40,8 +39,8 @@ _TREES = {
     "ranking": HistBoostRanker,
 }
 _OUTPUTS = ("prediction", "rawPrediction", "probability", "predictedLabel", "leaf", "contribution")
-_METRIC_COLUMNS = ("labelCol", "weightCol", "predictionCol", "probabilityCol", "groupCol")
-_LOSS_PARAMS = ("alpha", "huberDelta", "variancePower")
+_OUTPUTS_ASKED_FOR = {"quantileProbabilities": "quantiles", "coverage": "interval"}
+_CONDITION_COLUMNS = ("validationIndicatorCol", "censorCol")
 # resolved.toml omits params with these endings. Columns follow from the flags, and setting the
 # others can conflict, even at their defaults.
 _NOT_RESOLVED = ("Col", "Cols", "treeLearner", "threshold", "alpha", "minSumHessian")
@@ -63,7 +62,9 @@ def train(spark: SparkSession, options: TrainOptions) -> None:
     """Fit, test, refit and save. If only the test or the refit fails, save first and then raise."""
     folder, started = HadoopPath(spark, options.output), time.monotonic()
     names = [MODEL, METRICS, REPORT, *_config_to_write(folder, options)]
-    with _writing(spark, options, names) as scratch, prepare_data(spark, options) as data:
+    with ExitStack() as held:
+        scratch = held.enter_context(_writing(spark, options, names))
+        data = held.enter_context(prepare_data(spark, options))
         estimator = make_estimator(data)
         ready = time.monotonic()
         with showing_progress(spark):
@@ -71,11 +72,12 @@ def train(spark: SparkSession, options: TrainOptions) -> None:
         fitted = time.monotonic()
         say(f"Trained in {fitted - ready:.1f} s on {', then '.join(model.summary.transports)}")
         attach_cell_format(model, data.layout, data.format)
-        metrics = _test_metrics(model, data)
+        scored = _score(model, data, held)
+        metrics = _test(model, scored, data)
         tested = time.monotonic()
         seconds = {"preparing": ready - started, "testing": tested - fitted}
         saved, layout = model, data.layout
-        failure = None if metrics else data.warnings[-1]
+        failure = None if metrics["test"] else data.warnings[-1]
         if data.refits and not failure:
             try:
                 saved = _refit(spark, estimator, model, data)
@@ -117,32 +119,48 @@ def dry_run(spark: SparkSession, options: TrainOptions) -> None:
 
 def make_estimator(data: PreparedData) -> Any:
     """Return the estimator for the task, with the data's columns and the user's params."""
-    params = data.column_params | data.options.set
-    if data.options.has_validation:  # The user's condition has become a column of ours.
-        params["validationIndicatorCol"] = data.column_params["validationIndicatorCol"]
-    estimator = _estimator_class(data.options.algorithm, data.task.name)(**params)
+    options, outputs = data.options, list(_OUTPUTS)
+    params = data.column_params | options.set
+    # The user's conditions have become columns of ours.
+    params |= {k: v for k, v in data.column_params.items() if k in _CONDITION_COLUMNS}
+    for param, output in _OUTPUTS_ASKED_FOR.items():
+        if param in options.set | options.grid:
+            params.setdefault(f"{output}Col", output)  # Survival has no default, as in MLlib.
+            outputs.append(output)
+    estimator = _estimator_class(options.algorithm, data.task.name)(**params)
     taken = {name.lower() for name in data.train.columns}
-    for param, name in _param_values(estimator, [f"{output}Col" for output in _OUTPUTS]).items():
+    for param, name in _param_values(estimator, [f"{output}Col" for output in outputs]).items():
         if name.lower() in taken:
             raise InputError(
                 f"the data has a column {name!r}, where the model writes its output: "
                 f"pass --set {param}=ANOTHER_NAME"
             )
-        if not name and param in _METRIC_COLUMNS:
+        if not name and param in testing.READ_COLUMNS:
             raise InputError(f"{param} cannot be empty: the test metrics read that column")
     return estimator
 
 
 def _check_params(options: TrainOptions) -> None:
     """Refuse, before any data is read, params that suit none of the possible tasks."""
-    errors = []
-    for task in [options.task] if options.task else ["classification", "regression"]:
+    tasks = ["survival"] if options.event_condition else ["classification", "regression"]
+    if options.task or (options.algorithm == "logistic" and not options.event_condition):
+        tasks = [options.task or "classification"]
+    refusals = [_refusals(_estimator_class(options.algorithm, task)(), options) for task in tasks]
+    # The task that the user means is likely the one that finds the fewest and least faults.
+    if fewest := min(refusals, key=lambda found: (len(found), sum(found.values()))):
+        raise next(iter(fewest))
+
+
+def _refusals(estimator: Any, options: TrainOptions) -> dict[InputError, bool]:
+    """Return an error for each value that the estimator refuses, and if it lacks that param."""
+    tried = [*options.set.items(), *((n, v) for n in options.grid for v in options.grid[n])]
+    errors = {}
+    for name, value in tried:
         try:
-            _grid_points(_estimator_class(options.algorithm, task)(**options.set), options.grid)
-            return
+            estimator.setParams(**{name: value})
         except InputError as error:
-            errors.append(error)
-    raise errors[0]
+            errors[error] = not estimator.hasParam(name)
+    return errors
 
 
 def _estimator_class(algorithm: str, task: str) -> Any:
@@ -174,12 +192,13 @@ def _fit(estimator: Any, data: PreparedData) -> tuple[Any, dict[str, Any] | None
     """Return the model and, with a grid, the cross-validation results of its points."""
     if not data.options.grid:
         return estimator.fit(data.train), None
-    metric, points = _metric_names(estimator, data)[0], _grid_points(estimator, data.options.grid)
+    metric = testing.metric_names(estimator, data.task.kind)[0]
+    points = _grid_points(estimator, data.options.grid)
     say(f"Cross-validating {len(points)} settings in {data.options.folds} folds, by {metric}")
     validator = CrossValidator(
         estimator=estimator,
         estimatorParamMaps=points,
-        evaluator=_evaluator(estimator, metric),
+        evaluator=testing.evaluator_for(estimator, metric),
         numFolds=data.options.folds,
         foldCol=data.fold_column,
     ).fit(data.train)
@@ -210,57 +229,49 @@ def _refit(spark: SparkSession, estimator: Any, tested: Any, data: PreparedData)
     return model
 
 
-def _test_metrics(model: Any, data: PreparedData) -> dict[str, float]:
-    """Score the test rows. A metric that fails, such as AUC on one class, becomes a warning."""
-    metrics = {}
+def _score(model: Any, data: PreparedData, cached: ExitStack) -> DataFrame | None:
+    """Score and cache the test rows. Faulty ones cost the metrics, but not the model."""
     try:
-        with blaming_input("cannot score the test rows"), ExitStack() as cached:
+        with blaming_input("cannot score the test rows"):
             scored = model.transform(data.test).persist()
             cached.callback(scored.unpersist)
             scored.count()
-            for name in _metric_names(model, data):
-                try:
-                    with blaming_input("cannot compute it"):
-                        metrics[name] = _evaluator(model, name).evaluate(scored)
-                except InputError as error:
-                    data.warnings.append(warn(f"no test {name}: {error}"))
-    except InputError as error:  # Faulty test rows cost the metrics, but not the model.
+            return scored
+    except InputError as error:
         data.warnings.append(warn(f"no test metrics: {error}"))
-    if metrics:
-        say(f"Test: {', '.join(f'{name} {value:.6g}' for name, value in metrics.items())}")
-    return metrics
+        return None
 
 
-def _metric_names(stage: Any, data: PreparedData) -> list[str]:
-    """Return the metrics in `metricName`, then that of the loss, then the task's usual ones."""
-    params = _param_values(stage)
-    asked, loss = params.get("metricName") or [], params.get("lossType")
-    of_loss = {"squared": [], "absolute": ["mae"], "logistic": [], None: []}.get(loss, [loss])
-    listed = [asked] if isinstance(asked, str) else asked
-    return list(dict.fromkeys([*listed, *of_loss, *data.task.metrics]))
-
-
-def _evaluator(stage: Any, metric: str) -> HistBoostEvaluator:
-    params = _param_values(stage, [*_METRIC_COLUMNS, *_LOSS_PARAMS])
-    return HistBoostEvaluator(metricName=metric, **params)
+def _test(model: Any, scored: DataFrame | None, data: PreparedData) -> dict[str, Any]:
+    """Return the keys of metrics.json that hold the test metrics."""
+    metrics = {} if scored is None else testing.measure(model, scored, data.warnings)
+    if scored is None or not data.task.targets:
+        return {"test": metrics}
+    by_target = testing.measure_targets(model, scored, data.task.targets)
+    return {"test": metrics, "testByTarget": by_target}
 
 
 def _metrics_record(
-    data: PreparedData, model: Any, saved: Any, test: dict[str, float], seconds: float
+    data: PreparedData, model: Any, saved: Any, test: dict[str, Any], seconds: float
 ) -> dict[str, Any]:
     """Return the content of metrics.json. All but the classes describe the tested `model`."""
-    summary = model.summary
+    summary, options = model.summary, data.options
     validation = {"history": summary.metricHistory, "bestIteration": summary.bestIteration}
     return {
         "rows": data.row_counts,
-        "test": test,
+        **test,
         "testRows": data.test_rows,
         "refitted": saved is not model,
         **({"validation": validation} if summary.metricHistory else {}),
         "task": data.task.name,
-        "label": data.options.label or "label",
+        "label": options.label or "label",
         **({"classes": saved.classes} if data.task.is_classification else {}),
+        **({"targets": data.task.targets} if data.task.targets else {}),
+        **({"event": options.event_condition} if options.event_condition else {}),
+        "data": options.data,
+        **({"where": options.where} if options.where else {}),
         "format": data.format,
+        "leftOut": data.left_out,
         "warnings": data.warnings,
         "params": _param_values(model),
         **({"chosenParams": _chosen(model)} if _chosen(model) else {}),
