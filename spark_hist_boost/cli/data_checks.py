@@ -9,6 +9,7 @@ They come in three groups, in the order in which `preparing.py` calls them:
 """
 
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -36,7 +37,7 @@ _ROLES = {
 }
 _MAX_RATES_SHOWN = 5
 _SAMPLE_ROWS, _SAMPLE_CELLS, _MIN_ROWS = 10_000, 2_000_000, 50
-_LEAK_R2, _LEAK_BINS = 0.9, 64
+_LEAK_R2, _LEAK_BINS, _MAX_LEAK_TARGETS = 0.9, 64, 10
 _NOTABLE_SHARE = 0.01  # A smaller share of times outside the training range gets no warning.
 
 
@@ -88,8 +89,10 @@ def keep_codes(table: Table, label: Label, features: Features, options: TrainOpt
 
 def count_rows(rows: DataFrame, label: Label, role: Column, options: TrainOptions) -> dict:
     """Count and print the rows of each role. Refuse infinite labels and empty splits."""
-    if label.kind is Kind.NUMBER:
-        role = F.when(F.abs(column(label.name)) == float("inf"), "infinite").otherwise(role)
+    if label.kind in (Kind.NUMBER, Kind.VECTOR):
+        numbers = column(label.name) if label.kind is Kind.VECTOR else F.array(column(label.name))
+        is_infinite = F.exists(numbers, lambda number: F.abs(number) == float("inf"))
+        role = F.when(is_infinite, "infinite").otherwise(role)
     role = F.when(column(label.name).isNull(), "skipped").otherwise(role)
     found = {row[0]: row[1] for row in rows.groupBy(role).count().collect()}
     counts = {name: found.get(name, 0) for name in _ROLES}
@@ -117,12 +120,17 @@ def no_rows_error(path: str | None, options: TrainOptions) -> InputError:
 
 
 def print_label_rates(rows: DataFrame, label: Label, role: Column, task: Task) -> None:
-    """Print each split's mean label, or its shares of the first few classes."""
+    """Print each split's mean label and share of events, or the first few classes or targets."""
     value = column(label.name)
     rates = {"Mean label": F.avg(value)}
     if task.is_classification:
         shown = task.first_labels[1:] if task.is_binary else task.first_labels[:_MAX_RATES_SHOWN]
         rates = {f"Share of the label {c}": F.avg((value == c).cast("int")) for c in shown}
+    elif task.targets:
+        shown = task.targets[:_MAX_RATES_SHOWN]
+        rates = {f"Mean of {name}": F.avg(value[index]) for index, name in enumerate(shown)}
+    elif label.event:
+        rates["Share with an event"] = F.avg(column(label.event.name))
     by_role = {name: values for name, *values in rows.groupBy(role).agg(*rates.values()).collect()}
     for index, title in enumerate(rates):
         figures = (f"{name} {by_role[name][index]:.6g}" for name in _ROLES if name in by_role)
@@ -155,16 +163,20 @@ def warn_of_features(
 ) -> list[str]:
     """Warn of likely leaks, and of categories that differ only in case, in a sample of the rows."""
     kinds, comparable = kinds_of(rows), (Kind.NUMBER, Kind.BOOLEAN, Kind.TEXT)
-    names = [name for name in dict.fromkeys([*features, label]) if kinds[name] in comparable]
-    if names == [label] or total < _MIN_ROWS:
+    names = [name for name in features if kinds[name] in comparable]
+    if not names or total < _MIN_ROWS:
         return []
-    size = min(_SAMPLE_ROWS, _SAMPLE_CELLS // len(names) + _MIN_ROWS)
-    values = (column(n).cast("string" if kinds[n] is Kind.TEXT else "double") for n in names)
-    sample = to_arrow(sample_rows(rows.select(*values).toDF(*names), size)).to_pandas()
-    labels = sample.pop(label)
-    target = pd.get_dummies(labels, dtype=float) if task.is_classification else labels.to_frame()
-    problems = {name: _feature_problem(sample[name], target) for name in sample}
-    return [warn(f"{name!r} {problem}") for name, problem in problems.items() if problem]
+    slots = [column(label)[index] for index in range(min(len(task.targets), _MAX_LEAK_TARGETS))]
+    size = min(_SAMPLE_ROWS, _SAMPLE_CELLS // (len(names) + 1) + _MIN_ROWS)
+    values = [column(n).cast("string" if kinds[n] is Kind.TEXT else "double") for n in names]
+    values += slots or [column(label).cast("string" if kinds[label] is Kind.TEXT else "double")]
+    numbered = rows.select(*values).toDF(*map(str, range(len(values))))
+    sample = [cells for _, cells in to_arrow(sample_rows(numbered, size)).to_pandas().items()]
+    as_target = partial(pd.get_dummies, dtype=float) if task.is_classification else pd.DataFrame
+    subjects = [repr(name) for name in task.targets] or ["the label"]
+    targets = dict(zip(subjects, map(as_target, sample[len(names) :]), strict=False))
+    problems = zip(names, (_feature_problem(cells, targets) for cells in sample), strict=False)
+    return [warn(f"{name!r} {problem}") for name, problem in problems if problem]
 
 
 def time_ranges(rows: DataFrame, features: list[str]) -> dict[str, list[float]]:
@@ -215,12 +227,13 @@ def _refuse_na_among_classes(table: Table, name: str) -> None:
         )
 
 
-def _feature_problem(values: pd.Series, target: pd.DataFrame) -> str | None:
-    if (explained := _held_out_r2(values, target)) > _LEAK_R2:
-        return (
-            f"alone explains {explained:.0%} of the label, and may be a leak. "
-            "If it is not known when you predict, --drop it"
-        )
+def _feature_problem(values: pd.Series, targets: dict[str, pd.DataFrame]) -> str | None:
+    for subject, target in targets.items():
+        if (explained := _held_out_r2(values, target)) > _LEAK_R2:
+            return (
+                f"alone explains {explained:.0%} of {subject}, and may be a leak. "
+                "If it is not known when you predict, --drop it"
+            )
     if values.dtype == object:
         for one, other in pairwise(sorted(values.dropna().unique(), key=str.lower)):
             if one.lower() == other.lower():
