@@ -56,8 +56,9 @@ def predict(spark: SparkSession, options: PredictOptions) -> None:
             if saved.layout and not model._schema.profile:
                 warn_of_times(table.rows, saved.layout.time_ranges, "rows")
             scored = _scored(table, saved, keeps_types=not is_csv)
+            scored = _with_plain_outputs(scored, model, is_csv)
             if is_csv:
-                write_csv(_with_plain_probabilities(scored, model), scratch / output.name)
+                write_csv(scored, scratch / output.name)
             else:
                 scored.write.parquet(str(scratch / output.name))
                 check_arrived(spark, str(scratch / output.name))
@@ -78,19 +79,37 @@ def _scored(table: Table, saved: SavedModel, keeps_types: bool) -> DataFrame:
     return saved.transform(rows).withColumns(written).drop(*copies.values())
 
 
-def _with_plain_probabilities(scored: DataFrame, model: Any) -> DataFrame:
-    """Replace the vectors, which a spreadsheet cannot use, with a column for each class."""
-    if not isinstance(model, FittedClassifier):
+def _with_plain_outputs(scored: DataFrame, model: Any, is_csv: bool) -> DataFrame:
+    """Replace the model's vectors, which few readers know, with a column for each slot.
+
+    A choice among classes keeps its vectors in Parquet, where MLlib's evaluators expect them.
+    """
+    if model._link.kind == "classes" and not is_csv:
         return scored
-    name, raw = (model.getOrDefault(param) for param in ("probabilityCol", "rawPredictionCol"))
-    if not name:
-        return scored.drop(raw)
-    probabilities = vector_to_array(column(name))
-    by_class: dict[str, Column] = {}
-    for index, label in enumerate(model.classes):
-        class_name = unused_name(f"{name}_{_label_text(label)}", [*scored.columns, *by_class])
-        by_class[class_name] = probabilities[index]
-    return scored.withColumns(by_class).drop(name, raw)
+    scorer, plain = model._scorer(), dict[str, Column]()
+    vectors = {
+        output: name
+        for output, name in scorer.names.items()
+        if scorer.link.widths[output] and output != "predictedLabel" and name in scored.columns
+    }
+    for output, name in vectors.items():
+        values = vector_to_array(column(name))
+        for index, slot in enumerate(_slot_names(model, output)):
+            plain[unused_name(f"{name}_{slot}", [*scored.columns, *plain])] = values[index]
+    return scored.withColumns(plain).drop(*vectors.values())
+
+
+def _slot_names(model: Any, output: str) -> list[str]:
+    """Return what each slot of a vector stands for. Margins are left out, and get no names."""
+    if output == "rawPrediction":
+        return []
+    if output == "interval":
+        return ["low", "high"]
+    if output == "quantiles":
+        return [*map(_label_text, model.getQuantileProbabilities())]
+    if isinstance(model, FittedClassifier):
+        return [*map(_label_text, model.classes)]
+    return model._link.names or [*map(str, range(model._link.count))]
 
 
 def _label_text(label: float | bool | str) -> str:
