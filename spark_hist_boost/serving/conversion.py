@@ -85,7 +85,7 @@ class FeatureReader(Uncached):
                 start = int(match.starts[index])
                 slot = match.moved.get(start, start)
                 plain_kinds[slot] = column.kind
-                if cast := self._cast(slot, column):
+                if cast := self.cast(slot, column):
                     casts[index] = cast
         float32_slots = []
         for slot, kind in sorted(self.schema.typed_slots.items()):
@@ -105,7 +105,7 @@ class FeatureReader(Uncached):
     def _vector_conversion(self) -> "Conversion":
         return self.conversion(Inputs([InputColumn("", Kind.VECTOR, "vector", None)], "", True))
 
-    def _cast(self, slot: int, column: InputColumn) -> Cast | None:
+    def cast(self, slot: int, column: InputColumn) -> Cast | None:
         """Return what turns a plain column into the type of training, or None if it has that."""
         trained, given = self.schema.kind_of(slot), column.kind
         is_textual = given in (Kind.TEXT, Kind.MIXED)

@@ -41,9 +41,9 @@ from spark_hist_boost.trees.model.walk import (
 GROUP = 64 * MASK_WORDS  # rows
 
 _NO_ROWS = 0  # the mask that stays empty
-_LEAF_BITS = 32
+LEAF_BITS = 32
 # A split has two terms, and those in `more_terms` from the previous split's stop to its own.
-_FIRST, _SECOND, _TERMS_STOP, _LOW, _MIDDLE, _HIGH = range(6)
+_FIRST, _SECOND, _TERMS_STOP, LOW, MIDDLE, HIGH = range(6)
 
 
 class MaskedTrees(NamedTuple):
@@ -93,7 +93,7 @@ class MaskedTrees(NamedTuple):
 
     def workspace(self) -> np.ndarray:
         """Return the masks that a thread's calls work in: the columns', and then a tree's."""
-        count = len(self.thresholds) + _LEAF_BITS + np.diff(self.tree_starts).max(initial=0) + 2
+        count = len(self.thresholds) + LEAF_BITS + np.diff(self.tree_starts).max(initial=0) + 2
         words = np.empty((count + 1) * MASK_WORDS, np.uint64)
         aligned = words[-words.ctypes.data % 64 // 8 :]  # A mask is then one line of the cache.
         return aligned[: count * MASK_WORDS].reshape(count, MASK_WORDS)
@@ -244,7 +244,7 @@ def _going_left(trees: MaskedTrees, split: int, first_term: int, masks: np.ndarr
 
 
 @helper
-def _number_leaves(
+def number_leaves(
     beyond: np.ndarray, leaves: int, bits: np.ndarray, numbers: np.ndarray, size: int
 ) -> None:
     """Write each row's leaf into `numbers`, as `size` bytes that lie GROUP apart.
@@ -269,8 +269,8 @@ def add_trees(
 ) -> None:
     """Add the leaves that a tile's rows reach to `scores` (outputs, all rows)."""
     use_widest_vectors()
-    bits, numbers = masks[len(trees.thresholds) :], np.empty(_LEAF_BITS // 8 * GROUP, np.uint8)
-    beyond = bits[_LEAF_BITS:]
+    bits, numbers = masks[len(trees.thresholds) :], np.empty(LEAF_BITS // 8 * GROUP, np.uint8)
+    beyond = bits[LEAF_BITS:]
     for word in range(MASK_WORDS):
         beyond[0, word] = ~uint64(0)
     for start in range(0, len(tile.values), GROUP):
@@ -282,25 +282,25 @@ def add_trees(
             store_mask(beyond, leaves, load_mask(masks, _NO_ROWS))
             for split in range(uint64(first), uint64(last)):
                 left = _going_left(trees, split, term, masks)
-                low = load_mask(beyond, trees.splits[split, _LOW])
-                high = load_mask(beyond, trees.splits[split, _HIGH])
-                store_mask(beyond, trees.splits[split, _MIDDLE], blend_masks(left, high, low))
+                low = load_mask(beyond, trees.splits[split, LOW])
+                high = load_mask(beyond, trees.splits[split, HIGH])
+                store_mask(beyond, trees.splits[split, MIDDLE], blend_masks(left, high, low))
                 term = uint64(trees.splits[split, _TERMS_STOP])
-            size = 1 if leaves <= 256 else _LEAF_BITS // 8
-            _number_leaves(beyond, leaves, bits, numbers, size)
+            size = 1 if leaves <= 256 else LEAF_BITS // 8
+            number_leaves(beyond, leaves, bits, numbers, size)
             sums = scores[tree % len(scores), tile.first_row + start : tile.first_row + stop]
-            _add_leaves(leaf_values[first + tree :], numbers, size, sums)
+            add_leaves(leaf_values[first + tree :], numbers, size, sums)
 
 
 @helper
-def _add_leaves(values: np.ndarray, numbers: np.ndarray, size: int, sums: np.ndarray) -> None:
+def add_leaves(values: np.ndarray, numbers: np.ndarray, size: int, sums: np.ndarray) -> None:
     if size == 1:
         for row in range(uint64(len(sums))):
             sums[row] += values[numbers[row]]
         return
     for row in range(uint64(len(sums))):
         leaf = uint64(0)
-        for byte in range(uint64(_LEAF_BITS // 8)):
+        for byte in range(uint64(LEAF_BITS // 8)):
             leaf |= uint64(numbers[byte * uint64(GROUP) + row]) << uint64(8) * byte
         sums[row] += values[leaf]
 

@@ -77,11 +77,11 @@ class Predictor(Uncached):
 
     def turns(self, features: Features) -> Iterator[tuple[slice, np.ndarray]]:
         """Yield groups of rows, with a mask for each split of the rows that would go left."""
-        masks = self._masked.workspace()
-        turns = np.empty((len(self._masked.splits), MASK_WORDS), np.uint64)
+        masks = self.masked.workspace()
+        turns = np.empty((len(self.masked.splits), MASK_WORDS), np.uint64)
         for tile in self._tiles(self._read(features)):
             for start in range(0, len(tile.values), GROUP):
-                find_turns(self._masked, tile, start, masks, turns)
+                find_turns(self.masked, tile, start, masks, turns)
                 yield slice(tile.first_row + start, tile.first_row + start + GROUP), turns
 
     def _added(self, leaf_values: np.ndarray, features: Features, scores: np.ndarray) -> np.ndarray:
@@ -90,9 +90,9 @@ class Predictor(Uncached):
             for _, values in features.tiles(self.slots, self._indices, _FEW_ROWS):
                 self.trees.add(leaf_values, values, scores)
             return scores
-        masks = self._masked.workspace()
+        masks = self.masked.workspace()
         for tile in self._tiles(features):
-            add_trees(self._masked, leaf_values, tile, masks, scores)
+            add_trees(self.masked, leaf_values, tile, masks, scores)
         return scores
 
     def _read(self, features: Features) -> Features:
@@ -104,7 +104,7 @@ class Predictor(Uncached):
             dense = np.arange(len(self.slots))
         else:
             entries = features.numbers.restricted(SlotIndex(self.slots)).entries()
-            dense = np.flatnonzero(self._masked.is_categorical)
+            dense = np.flatnonzero(self.masked.is_categorical)
         for rows, values in features.tiles(self.slots[dense], self._indices, GROUP):
             yield Tile(values, dense, entries, rows.start)
 
@@ -118,7 +118,7 @@ class Predictor(Uncached):
         return [(int(self.slots.searchsorted(s)), s, index) for s, index in self._indices.items()]
 
     @cached_property
-    def _masked(self) -> MaskedTrees:
+    def masked(self) -> MaskedTrees:
         categories = np.full(len(self.slots), -1)
         for column, _, index in self._categorical:
             categories[column] = len(index)
