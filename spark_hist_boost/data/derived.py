@@ -79,7 +79,7 @@ class Calendar:
         values = since_midnight // 60 / 60, day.weekday(), day_of_year  # as in TIME_PARTS
         if self.parts == TIME_PARTS:
             return values
-        return [values[TIME_PARTS.index(part)] for part in self.parts]
+        return [day.month if p == "month" else values[TIME_PARTS.index(p)] for p in self.parts]
 
     def to_state(self) -> dict[str, Any]:
         return vars(self) | {"parts": list(self.parts)}
@@ -201,6 +201,7 @@ def _day_parts(numbers: np.ndarray) -> dict[str, np.ndarray]:
     return {
         "weekday": (numbers + THURSDAY) % 7,
         "dayOfYear": (days - days.astype("datetime64[Y]")).astype(float) + 1,
+        "month": days.astype("datetime64[M]").astype(np.int64) % 12 + 1,
     }
 
 

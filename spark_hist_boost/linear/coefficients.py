@@ -1,4 +1,4 @@
-"""A fitted linear model, which scores features as they are: neither centred nor scaled."""
+"""A fitted linear model, which scores its terms as they are: neither centred nor scaled."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +9,7 @@ from numba import uint64
 from spark_hist_boost.compiled import PromptKernel
 from spark_hist_boost.data.arrays import SlotIndex
 from spark_hist_boost.data.features import Features
-from spark_hist_boost.data.matrix import DenseMatrix
+from spark_hist_boost.data.matrix import DenseMatrix, Matrix
 from spark_hist_boost.records import Uncached
 
 _NO_SLOTS = np.empty(0, np.int32)
@@ -17,15 +17,20 @@ _NO_SLOTS = np.empty(0, np.int32)
 
 @dataclass(frozen=True)
 class Coefficients(Uncached):
-    """The intercepts, and the coefficients of the features that have any other than 0."""
+    """The intercepts, and the coefficients of the terms that have any other than 0."""
 
     slots: np.ndarray  # int32, ascending
     values: np.ndarray  # (slots, outputs)
     intercepts: np.ndarray
+    means: np.ndarray | None = None  # of those terms in training; format version 1 has none
+
+    def used(self, features: Features) -> Matrix:
+        """Return the terms that have coefficients, numbered by their place in `slots`."""
+        return features.numbers.restricted(self._index)
 
     def scores(self, features: Features) -> np.ndarray:
         """Return the margins, float64 (outputs, rows). Dense and sparse rows give the same bits."""
-        used = features.numbers.restricted(self._index)
+        used = self.used(features)
         if isinstance(used, DenseMatrix):
             values, places = used.values.ravel().astype(float), _NO_SLOTS
             offsets = np.arange(len(used) + 1) * used.width
@@ -39,7 +44,8 @@ class Coefficients(Uncached):
     def is_sound(self, width: int) -> bool:
         """Return whether the slots ascend within the width, and all values are finite."""
         edges = np.concatenate([[-1], self.slots, [width]])
-        return bool((np.diff(edges) > 0).all() and np.isfinite(self.values).all())
+        arrays = [self.values] if self.means is None else [self.values, self.means]
+        return bool((np.diff(edges) > 0).all() and all(np.isfinite(a).all() for a in arrays))
 
     @cached_property
     def _index(self) -> SlotIndex:

@@ -51,12 +51,12 @@ class LbfgsLearner:
         earlier_iterations: int = 0,
     ) -> None:
         """The earlier iterations led to `start`, and count towards `max_iter`."""
-        step, tables = GradientStep(problem), vectors.declare_tables(start.shape)
+        self._stats = {n: a for n in vectors.STATS if (a := getattr(stats, n)) is not None}
+        step, tables = GradientStep(problem), vectors.declare_tables(start.shape, self._stats)
         self.strategy = LbfgsStrategy(
             step, tables, _WHOLE_SHARD, settings.num_servers, settings, total_weight
         )
         self._settings, self._shape, self._earlier = settings, start.shape, earlier_iterations
-        self._stats = {"variances": stats.variances, "mean_squares": stats.mean_squares}
         place, self._is_flat = np.empty(start.shape), False
         for keys, (scales, _, l2) in self._scalings():
             place[keys] = start[keys] / scales[:, None]

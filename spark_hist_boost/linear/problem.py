@@ -46,17 +46,23 @@ class LinearSettings:
     batch_size: int = 1000
     local_steps: int | None = None
     num_servers: int | None = None
+    calendar_features: bool = True
+    min_category_rows: int = 2
+    category_reg_param: float | None = None
 
     @property
     def has_l1(self) -> bool:
         return self.reg_param * self.elastic_net_param > 0
 
 
-def penalties(settings: LinearSettings, variances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def penalties(
+    settings: LinearSettings, variances: np.ndarray, priors: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
     """Return each key's l1 and l2: a weight w costs l1 |w| + l2 w² / 2. The intercept's are 0."""
     scales = variances if settings.standardization else np.sign(variances)
     l1 = settings.reg_param * settings.elastic_net_param
-    return l1 * np.sqrt(scales), (settings.reg_param - l1) * scales
+    l2 = (settings.reg_param - l1) * scales
+    return l1 * np.sqrt(scales), l2 if priors is None else l2 + priors
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,8 @@ class SgdLearner(PassLearner):
         values = {"weights": start, "squares": np.zeros(start.shape)}
         super().__init__(values, schedule, rows, total_weight)
         self._tolerance = settings.tol
-        l1, l2 = (penalty / stats.shares for penalty in penalties(settings, stats.variances))
+        by_key = penalties(settings, stats.variances, stats.priors)
+        l1, l2 = (penalty / stats.shares for penalty in by_key)
         terms = np.column_stack([np.sqrt(stats.shares / stats.mean_squares), l1, l2])
         algorithm = _Sgd(problem, terms, settings.step_size, total_weight / rows)
         tables = {"weights": Table(start.shape, averaged=True), "squares": Table(start.shape)}

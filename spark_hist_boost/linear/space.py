@@ -1,6 +1,6 @@
 """The features of a linear model: their statistics, and the keys of their weights.
 
-While the rows are read, `MomentFinder` finds the weighted mean and variance of each feature in use.
+A pass over the rows finds the `Moments`: the weighted mean and variance of each feature in use.
 From those, `build_key_space` gives each weight a key on the parameter server. Key 0 is the
 intercept. The dense features follow, then the sparse ones. A constant feature has no key, and so a
 coefficient of 0, as in MLlib. With an intercept, dense features are centred.
@@ -19,7 +19,7 @@ from spark_hist_boost.data.arrays import SlotIndex, union
 from spark_hist_boost.data.blocks import HASHES, LENGTHS, ArrayBlock
 from spark_hist_boost.data.features import name_of
 from spark_hist_boost.data.labels import Label, encode_labels
-from spark_hist_boost.data.matrix import DenseMatrix, SparseMatrix
+from spark_hist_boost.data.matrix import DenseMatrix, Matrix, SparseMatrix
 from spark_hist_boost.data.rows import Rows
 from spark_hist_boost.data.stats import Schema
 from spark_hist_boost.errors import InputError
@@ -27,7 +27,7 @@ from spark_hist_boost.errors import InputError
 # The columns of `Moments.sums`. They cover nonzero values, and `build_key_space` adds the zeros.
 _WEIGHT, _MEAN, _SQUARES = range(3)  # The squares are of the deviations from the mean.
 
-_DENSE_SHARE = 0.25  # A feature in less of the weight has a small mean, and needs no centring.
+DENSE_SHARE = 0.25  # A feature in less of the weight has a small mean, and needs no centring.
 _ROUNDING = 1e-12  # A smaller share of the weight is the error of summing it in two ways.
 _BLOCK = 1 << 16  # The driver works on this many features at a time, to keep its temporaries small.
 
@@ -40,28 +40,30 @@ class Moments(NamedTuple):
     squared_weights: float  # the sum over all rows
     fits_float32: bool  # whether float32 holds every value
 
-
-@dataclass(frozen=True)
-class MomentFinder:
-    """Finds the `Moments` of each chunk of rows, and merges them."""
-
-    def summarise(self, rows: Rows) -> Moments:
-        numbers, weights = rows.features.numbers, rows.weights_or_ones
+    @classmethod
+    def of(cls, numbers: Matrix, weights: np.ndarray) -> "Moments":
         if isinstance(numbers, DenseMatrix):
             slots, sums = np.arange(numbers.width, dtype=np.int32), np.zeros((numbers.width, 3))
             _add_dense(numbers.values, weights, sums)
             slots, sums = slots[sums[:, _WEIGHT] > 0], sums[sums[:, _WEIGHT] > 0]
         else:
             slots, sums = _sparse_moments(numbers, weights)
-        return Moments(slots, sums, float(weights @ weights), numbers.values.dtype == np.float32)
+        return cls(slots, sums, float(weights @ weights), numbers.values.dtype == np.float32)
 
-    def merge(self, first: Moments, second: Moments) -> Moments:
-        slots, first_indices, second_indices = union(first.slots, second.slots)
+    def merged(self, other: "Moments") -> "Moments":
+        slots, own_indices, other_indices = union(self.slots, other.slots)
         sums = np.zeros((len(slots), 3))
-        _merge_moments(first.sums, first_indices, sums)
-        _merge_moments(second.sums, second_indices, sums)
-        squared_weights = first.squared_weights + second.squared_weights
-        return Moments(slots, sums, squared_weights, first.fits_float32 and second.fits_float32)
+        _merge_moments(self.sums, own_indices, sums)
+        _merge_moments(other.sums, other_indices, sums)
+        squared_weights = self.squared_weights + other.squared_weights
+        return Moments(slots, sums, squared_weights, self.fits_float32 and other.fits_float32)
+
+    def at(self, slots: np.ndarray) -> np.ndarray:
+        """Return the `sums` of these slots, which are 0 for one that is not listed."""
+        places, sums = self.slots.searchsorted(slots), np.zeros((len(slots), 3))
+        is_listed = np.append(self.slots, -1)[places] == slots
+        sums[is_listed] = self.sums[places[is_listed]]
+        return sums
 
 
 class KeyStats(NamedTuple):
@@ -70,6 +72,7 @@ class KeyStats(NamedTuple):
     variances: np.ndarray  # unbiased, as MLlib's; 0 for the intercept
     mean_squares: np.ndarray  # of the values that the solvers see, so after any centring
     shares: np.ndarray  # the share of the total weight in rows that store the key
+    priors: np.ndarray | None = None  # an L2 penalty besides that of the settings
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,11 @@ class KeySpace:
     def __reduce__(self) -> tuple:
         """Pickle without the cached index."""
         return KeySpace, (self.dense_slots, self.sparse_slots, self.centres, self.value_type)
+
+    @property
+    def slots(self) -> np.ndarray:
+        """The feature of each key after the intercept's."""
+        return np.concatenate([self.dense_slots, self.sparse_slots])
 
     def empty_block(self) -> ArrayBlock:
         """Return a block of no rows, with the types and shapes that all blocks have."""
@@ -124,33 +132,47 @@ class KeySpace:
 
 
 def build_key_space(
-    moments: Moments, total_weight: float, schema: Schema, *, centring: bool
-) -> tuple[KeySpace, KeyStats]:
-    """Give each feature that varies a key, and return the keys with their statistics."""
+    moments: Moments,
+    total_weight: float,
+    schema: Schema,
+    *,
+    centring: bool,
+    dense_share: float = DENSE_SHARE,
+) -> tuple[KeySpace, KeyStats, np.ndarray]:
+    """Give each feature that varies a key. Return the keys, their statistics and their means."""
     _check_finite(moments, schema)
     sums = moments.sums
     is_dense, is_sparse = np.empty((2, len(sums)), bool)
     for block in in_blocks(len(sums)):
         shares, _, variances = _with_zeros(sums[block], total_weight)
-        is_dense[block] = (shares >= _DENSE_SHARE) & (variances > 0)
-        is_sparse[block] = (shares < _DENSE_SHARE) & (variances > 0)
+        is_dense[block] = (shares >= dense_share) & (variances > 0)
+        is_sparse[block] = (shares < dense_share) & (variances > 0)
     _, means, variances = _with_zeros(sums[is_dense], total_weight)
     centres = means if centring else np.zeros(len(means))
     value_type = np.float32 if moments.fits_float32 else np.float64
     space = KeySpace(moments.slots[is_dense], moments.slots[is_sparse], centres, value_type)
 
     stats = KeyStats(np.zeros(len(space)), np.ones(len(space)), np.ones(len(space)))
-    keys = slice(1, 1 + len(centres))
+    keys, key_means = slice(1, 1 + len(centres)), np.ones(len(space))
+    key_means[keys] = means
     stats.variances[keys], stats.mean_squares[keys] = variances, variances + (means - centres) ** 2
     for block in in_blocks(len(sums)):
         shares, means, variances = _with_zeros(sums[block][is_sparse[block]], total_weight)
         keys = slice(keys.stop, keys.stop + len(shares))
         stats.variances[keys], stats.mean_squares[keys] = variances, variances + means**2
-        stats.shares[keys] = shares
+        stats.shares[keys], key_means[keys] = shares, means
     # This is MLlib's correction of a weighted variance, which is n / (n - 1) for equal weights.
     unbiasing = 1 / max(1 - moments.squared_weights / total_weight / total_weight, _ROUNDING)
     np.multiply(stats.variances, unbiasing, out=stats.variances)
-    return space, stats
+    return space, stats, key_means
+
+
+def means_where_present(moments: Moments, gaps: Moments, total_weight: float) -> np.ndarray:
+    """Return the mean of each slot of `gaps`, over the rows in which it has a value."""
+    nonzero, means, _ = moments.at(gaps.slots).T
+    zeros = total_weight - gaps.sums[:, _WEIGHT] - nonzero
+    has_zeros = zeros > _ROUNDING * total_weight  # A constant's mean must be exactly its value.
+    return means * np.divide(nonzero, nonzero + zeros, out=np.ones(len(means)), where=has_zeros)
 
 
 def in_blocks(count: int) -> Iterator[slice]:
@@ -178,9 +200,11 @@ def _check_finite(moments: Moments, schema: Schema) -> None:
         raise InputError(f"In '{schema.features_column}': {not_finite_message(name)}{more}")
 
 
-def not_finite_message(feature: str) -> str:
+def not_finite_message(feature: str, *, takes_missing: bool = True) -> str:
     """Return the message that refuses a feature, in `fit` or in `transform`."""
-    return f"Feature '{feature}' has null, NaN or infinite values, which a linear model cannot use."
+    if takes_missing:
+        return f"Feature '{feature}' has infinite values, which a linear model cannot use."
+    return f"Feature '{feature}' has null, NaN or infinite values, which this model cannot use."
 
 
 def _sparse_moments(numbers: SparseMatrix, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -10,7 +10,7 @@ rows 2i (s, the change of the point) and 2i + 1 (y, the change of the gradient).
 shape the direction, so float32 is enough. Their products are summed in float64.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -39,6 +39,8 @@ PRODUCTS = f"{REPORT}.products"  # (ROWS, 2): each row times the trial's y, and 
 # The trial's penalty, its gradient's squared norm, and the change that the old gradient predicts.
 FIGURES = f"{REPORT}.figures"
 
+STATS = "variances", "mean_squares", "priors"  # the fields of `KeyStats` that the servers get
+
 _LOSS_CURVATURE = 0.25  # the log loss's greatest second derivative, at a margin of 0
 _LANES = 512  # The kernels go through the history in blocks of this many columns.
 
@@ -52,19 +54,23 @@ class Scaling(NamedTuple):
 
     @classmethod
     def of(
-        cls, settings: LinearSettings, variances: np.ndarray, mean_squares: np.ndarray
+        cls,
+        settings: LinearSettings,
+        variances: np.ndarray,
+        mean_squares: np.ndarray,
+        priors: np.ndarray | None = None,
     ) -> "Scaling":
-        l1, l2 = penalties(settings, variances)
+        l1, l2 = penalties(settings, variances, priors)
         scales = (_LOSS_CURVATURE * mean_squares + l2) ** -0.5
         l1 *= scales
         l2 *= scales**2
         return cls(scales, l1, l2)
 
 
-def declare_tables(shape: tuple[int, ...]) -> dict[str, Table]:
+def declare_tables(shape: tuple[int, ...], stats: Iterable[str]) -> dict[str, Table]:
     """Return the tables that the learner and the workers can reach, for weights of this shape."""
     history = {f"history{row}": Table(shape, "float32") for row in range(ROWS)}
-    by_key = dict.fromkeys(["variances", "mean_squares"], Table(shape[:1]))
+    by_key = dict.fromkeys(stats, Table(shape[:1]))
     return dict.fromkeys(["weights", "place"], Table(shape)) | by_key | history
 
 
@@ -141,7 +147,7 @@ class _VectorServer(Server):
 
     def _begin(self) -> Message:
         rows, history = self._rows, self._history
-        scaling = Scaling.of(self._settings, rows.pop("variances"), rows.pop("mean_squares"))
+        scaling = Scaling.of(self._settings, **{n: rows.pop(n) for n in STATS if n in rows})
         self._scaling = Scaling(*(array.repeat(self._shape[1]) for array in scaling))
         self._try(rows["place"].ravel())
         products = np.zeros((ROWS, len(self._used) // 2 - 1))

@@ -6,7 +6,7 @@ described in the terms of `serving/schema.py`, where a *slot* is a feature's ind
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -17,6 +17,7 @@ from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import Column, DataFrame, types
 from pyspark.sql import functions as sql
 
+from spark_hist_boost.data.derived import Calendar
 from spark_hist_boost.data.features import PLAIN, VECTOR_FIELDS, SlotNames, name_of, nearest
 from spark_hist_boost.data.labels import MAX_CLASSES, Label, class_list
 from spark_hist_boost.data.packs import Packs
@@ -123,6 +124,25 @@ class TrainingInput:
         """The names of a vector label's slots, if its metadata has any."""
         names = _describe("", Kind.VECTOR, self.label, "").slot_names
         return list(names) if len(set(names)) == self.schema.targets else []
+
+    @property
+    def placed(self) -> list[tuple[int, InputColumn]]:
+        """The feature columns, each with its first slot."""
+        columns = self.inputs.columns
+        starts = SlotNames((), [column.width or PLAIN for column in columns]).starts
+        return list(zip(starts.tolist(), columns, strict=False))
+
+    def calendars(self, day_parts: Sequence[str]) -> list[Calendar]:
+        """Return these parts of each date, and of each time with its hour, unless categorical."""
+        return [
+            Calendar(
+                slot,
+                tuple(day_parts) if column.kind is Kind.DATE else ("hour", *day_parts),
+                self.time_zone if column.kind is Kind.TIMESTAMP else None,
+            )
+            for slot, column in self.placed
+            if column.kind in TIMES and slot not in self.schema.categorical
+        ]
 
     def inputs_of(self, width: int) -> Inputs:
         """Return `inputs` with the rows' `width`, which the type of `featuresCol` may not tell."""

@@ -2,7 +2,8 @@
 
 Sending a row to Python costs several times as much as multiplying it. The expressions repeat the
 arithmetic of `serving/scorer.py` and `losses/elementary.py` one operation after another, so they
-give the same bits. Wide models, and input that needs converting, take the UDF of `transform.py`.
+give the same bits. Wide models, those with indicators, and input that needs converting take the UDF
+of `transform.py`.
 
 Values are *bound* to columns in steps, by a generator of one row. The optimiser neither inlines
 such a column nor moves a filter past it, either of which would copy the margins hundreds of times.
@@ -57,9 +58,12 @@ class LinearQuery:
         """Return whether the model is narrow, and takes these columns as the numbers they are."""
         conversion, match = self._conversion, self._conversion.match
         changes = conversion.casts, conversion.float32_slots, conversion.missing, match.recodings
+        schema = conversion.schema
+        has_indicators = (self._coefficients.slots >= schema.width).any()
         return (
-            conversion.schema.width * len(self._coefficients.intercepts) <= _MOST_PRODUCTS
+            schema.width * len(self._coefficients.intercepts) <= _MOST_PRODUCTS
             and len(self._classes.labels) <= _MOST_CLASSES
+            and not (has_indicators or schema.categorical or self._scorer.explanations)
             and not any([*changes, match.moved, features.packs])
             and all(column.kind in (*NUMBERS, Kind.VECTOR) for column in match.columns)
         )
@@ -93,7 +97,7 @@ class LinearQuery:
         else:
             peak = f"greatest({_double(-math.inf)}, {', '.join(scores)})"
             exps = self._exps([f"{score} - {peak}" for score in scores], check)
-        return _class_outputs(self._classes, scores, exps, self._scorer.thresholds)
+        return _class_outputs(self._classes, scores, exps, self._classes.thresholds)
 
     def _as_doubles(self, found: ResolvedColumn, column: InputColumn) -> Column:
         """Return a double, or an array of doubles that is known to have the width of training."""
@@ -121,6 +125,11 @@ class LinearQuery:
         coefficients, outputs = self._coefficients, len(self._coefficients.intercepts)
         weights = np.zeros((len(values), outputs))
         weights[coefficients.slots] = coefficients.values
+        if coefficients.means is not None:
+            fills = np.zeros(len(values))
+            fills[coefficients.slots] = coefficients.means
+            pairs = zip(values, map(_double, fills), strict=True)
+            values = [f"nanvl(coalesce({value}, {fill}), {fill})" for value, fill in pairs]
         totals, step = ["0D"] * outputs, _PRODUCTS_PER_STEP // outputs
         for start in range(0, len(values), step):
             for value, row in zip(values[start : start + step], weights[start:], strict=False):
@@ -130,13 +139,13 @@ class LinearQuery:
         return [f"{total} + {last}" for total, last in zip(totals, intercepts, strict=True)]
 
     def _fault_among(self, arrays: list[str]) -> str:
-        """Return the message that names a row's first value that is not finite."""
-        schema = self._conversion.schema
-        before, after = map(_text, not_finite_message("\0").split("\0"))
+        """Return the message that names a row's first value that the model cannot use."""
+        schema, fills = self._conversion.schema, self._coefficients.means is not None
+        before, after = map(_text, not_finite_message("\0", takes_missing=fills).split("\0"))
         names = _text(json.dumps([schema.name_of(slot) for slot in range(schema.width)]))
         # This counts the commas before NaN or Infinity, since a lambda would not be compiled.
         written = f"array_join(concat({', '.join(arrays)}, array(double(null))), ',', 'NaN')"
-        slot = f"size(split(split({written}, '[NI]')[0], ',')) - 1"
+        slot = f"size(split(split({written}, '{'I' if fills else '[NI]'}')[0], ',')) - 1"
         name = f"get(from_json({names}, 'array<string>'), {slot})"
         return f"coalesce(concat({before}, {name}, {after}), {_text(_OVERFLOW)})"
 

@@ -4,11 +4,13 @@ This module has its params, its model and its estimator. The solvers are in `lin
 the parameter server, whose own params (`ServerParams`) are therefore declared here too.
 """
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from pyspark.ml.classification import ProbabilisticClassificationModel, ProbabilisticClassifier
 from pyspark.ml.linalg import DenseMatrix, DenseVector, Matrix, SparseMatrix, SparseVector, Vector
 from pyspark.sql import DataFrame
@@ -16,15 +18,16 @@ from pyspark.sql import DataFrame
 from spark_hist_boost.collective.loop import FailoverPolicy, Traffic
 from spark_hist_boost.data.arrays import offsets_of
 from spark_hist_boost.data.labels import ClassWeights
-from spark_hist_boost.data.stats import StatsCollector
+from spark_hist_boost.data.stats import DatasetStats, FeatureStats, StatsCollector
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.linear.coefficients import Coefficients
+from spark_hist_boost.linear.design import Design, Surveyor, Terms
+from spark_hist_boost.linear.expansion import Expansion
 from spark_hist_boost.linear.fitting import LogisticFit
 from spark_hist_boost.linear.problem import LinearSettings
-from spark_hist_boost.linear.space import MomentFinder
 from spark_hist_boost.losses.classification import CERTAIN
 from spark_hist_boost.ml import validators
-from spark_hist_boost.ml.columns import TrainingInput, find_classes
+from spark_hist_boost.ml.columns import TrainingInput, find_classes, slots_of
 from spark_hist_boost.ml.estimator import BaseEstimator, ModelTrainer
 from spark_hist_boost.ml.fitting import BlockPlan, TrainingRows, TrainingSummary
 from spark_hist_boost.ml.model import FittedClassifier
@@ -40,6 +43,8 @@ from spark_hist_boost.serving.linear_model import LinearModel
 from spark_hist_boost.serving.schema import InputSchema, Kind
 
 _DEFAULT = LinearSettings()
+_INTERCEPT = "(intercept)"
+_DATE_PARTS = "weekday", "month"
 _SPARSE_BYTES = 1.5  # the size of a sparse entry, relative to a dense one
 
 
@@ -81,9 +86,34 @@ class LogisticParams(ColumnParams, ClassParams, ServerParams, CheckpointParams):
     featuresCols = declare_param(
         None,
         validators.column_names,
-        "Columns of numbers, booleans, times, arrays or vectors to use as features. Set it in "
-        "place of featuresCol to do without a VectorAssembler.",
+        "Columns of numbers, booleans, strings, times, arrays or vectors to use as features. Set "
+        "it in place of featuresCol to do without encoders, an Imputer and a VectorAssembler.",
         scoring=True,
+    )
+    categoricalFeatures = declare_param(
+        None,
+        validators.slots_or_names,
+        "Indices or names of numeric features to treat as categories. Set it for codes that have "
+        "no order. Strings, and plain columns with nominal metadata, are categorical anyway.",
+    )
+    calendarFeatures = declare_param(
+        _DEFAULT.calendar_features,
+        validators.boolean,
+        "Whether a date or a time also gets coefficients for its hour, weekday and month, and has "
+        "its trend held within the range of training. Turn it off to use it as a plain number.",
+    )
+    minCategoryRows = declare_param(
+        _DEFAULT.min_category_rows,
+        validators.whole(1),
+        "Minimum rows of a category that gets its own coefficient. Rarer and unknown ones share "
+        "one. Raise it for a smaller model.",
+    )
+    categoryRegParam = declare_param(
+        None,
+        validators.at_least_zero,
+        "Strength of a further L2 penalty on the unscaled coefficients of categories, parts of "
+        "times and missing values. By default each column gets its own, from the data. Set 0 for "
+        "plain maximum likelihood, as when the weights are counts of rows.",
     )
     solver = declare_param(
         _DEFAULT.solver,
@@ -141,6 +171,12 @@ class LogisticParams(ColumnParams, ClassParams, ServerParams, CheckpointParams):
         "it to predict that class more often. Setting it clears thresholds.",
         scoring=True,
     )
+    contributionCol = declare_param(
+        "",
+        validators.text,
+        "Output column of each feature's SHAP value, and then the bias. Set it to explain scores.",
+        scoring=True,
+    )
 
     def _set(self, **values: Any) -> Self:
         """As in MLlib, setting `threshold` or `thresholds` clears the other."""
@@ -181,12 +217,19 @@ class FetchPushLogisticRegressionModel(
         multinomial: bool,
         schema: InputSchema,
         summary: TrainingSummary | None = None,
+        expansion: Expansion | None = None,
     ) -> None:
-        super().__init__(LinearModel(schema, classes, coefficients, multinomial), summary)
+        expansion = expansion or Expansion(schema.width)
+        super().__init__(
+            LinearModel(schema, classes, coefficients, multinomial, expansion), summary
+        )
 
     @property
     def coefficients(self) -> Vector:
-        """The coefficients of a binomial model. The vector is sparse if that is smaller."""
+        """The coefficients of a binomial model. The vector is sparse if that is smaller.
+
+        Those of the features come first, and then any of indicators. `coefficientTable` names them.
+        """
         self._require_binomial("coefficientMatrix")
         return self._for_spark.vector
 
@@ -211,6 +254,52 @@ class FetchPushLogisticRegressionModel(
         by_class[trained] = intercepts
         return DenseVector(by_class)
 
+    def coefficientTable(self) -> pd.DataFrame:
+        """Return the intercept and every coefficient other than 0, by name.
+
+        Returns
+        -------
+        pandas.DataFrame
+            `name` is such as `age`, `age=(missing)`, `city=Oslo` or `when.weekday=Mon`, and
+            `featureName` is the feature that it comes from. `coefficient` is the change of the
+            margin for each unit. `mean` is that of training, so a category's is its share of the
+            rows. `index` is the place in `coefficients`, and -1 for the intercept. A multinomial
+            model has these rows for each `class`.
+
+        Examples
+        --------
+        >>> from spark_hist_boost import FetchPushLogisticRegression
+        >>> rows = spark.range(400).selectExpr(
+        ...     "if(id < 100, 'Oslo', 'Rome') as city", "int(id % 4 < if(id < 100, 3, 1)) as label"
+        ... )
+        >>> model = FetchPushLogisticRegression(featuresCols=["city"]).fit(rows)
+        >>> model.coefficientTable()[["name", "coefficient", "mean"]].iloc[1:].round(2)
+                name  coefficient  mean
+        1  city=Oslo         1.06  0.25
+        2  city=Rome        -1.06  0.75
+        """
+        model, found = self._model, self._coefficients
+        sources = model.expansion.sources(found.slots)
+        order = np.argsort(sources, kind="stable")
+        means = np.full(len(order), np.nan) if found.means is None else found.means[order]
+        table = pd.DataFrame(
+            {
+                "name": [_INTERCEPT, *map(model.term_name, found.slots[order].tolist())],
+                "featureName": [_INTERCEPT, *map(self._schema.name_of, sources[order].tolist())],
+                "coefficient": np.append(self.interceptVector[0], found.values[order, 0]),
+                "mean": np.append(1.0, means),
+                "index": np.append(-1, found.slots[order]),
+            }
+        )
+        if not self._multinomial:
+            return table
+        columns = np.vstack([found.intercepts, found.values[order]]).T
+        by_class = [
+            table.assign(coefficient=column, **{"class": label})
+            for label, column in zip(self.trainedClasses, columns, strict=True)
+        ]
+        return pd.concat(by_class, ignore_index=True)[["class", *table.columns]]
+
     def __repr__(self) -> str:
         sizes = f"numClasses={self.numClasses}, numFeatures={self.numFeatures}"
         return f"{type(self).__name__}: uid={self.uid}, {sizes}"
@@ -232,7 +321,7 @@ class FetchPushLogisticRegressionModel(
         if self._in_spark_types is None:
             classes = self._classes
             rows, height = (classes.trained, self.numClasses) if self._multinomial else ([0], 1)
-            shape = height, self.numFeatures
+            shape = height, self._model.expansion.width
             self._in_spark_types = _SparkCoefficients(self._coefficients, rows, shape)
         return self._in_spark_types
 
@@ -241,7 +330,7 @@ class FetchPushLogisticRegression(BaseEstimator, LogisticParams, ProbabilisticCl
     """Logistic regression that takes the place of MLlib's, and finds the same optimum.
 
     Workers exchange only the weights that their rows use, so it suits very wide sparse features.
-    Features must be numeric and finite.
+    `featuresCols` may hold strings, dates and missing values, which it encodes itself.
 
     Parameters
     ----------
@@ -262,12 +351,12 @@ class FetchPushLogisticRegression(BaseEstimator, LogisticParams, ProbabilisticCl
 
     def _training_input(self, dataset: DataFrame) -> TrainingInput:
         source = TrainingInput.of(dataset, self, text_labels=True)
-        if names := ", ".join(f"'{c.name}'" for c in source.inputs.columns if c.kind is Kind.TEXT):
-            raise InputError(
-                f"Logistic regression needs numeric features, but these hold strings: {names}. "
-                "Leave them out, or encode them with OneHotEncoder or FeatureHasher."
-            )
-        return source
+        # Within a vector, MLlib takes an indexer's codes as numbers, and so do we.
+        listed = self._value("categoricalFeatures") or []
+        chosen = {*slots_of(listed, source.schema, "categoricalFeatures")}
+        chosen |= {slot for slot, column in source.placed if column.kind is not Kind.VECTOR}
+        categorical = [slot for slot in source.schema.categorical if slot in chosen]
+        return replace(source, schema=replace(source.schema, categorical=categorical))
 
     def _trainer(self, source: TrainingInput) -> ModelTrainer:
         return _LogisticTrainer(self, source)
@@ -292,31 +381,45 @@ class _LogisticTrainer(ModelTrainer):
     def __init__(self, estimator: FetchPushLogisticRegression, source: TrainingInput) -> None:
         self._estimator, self._source = estimator, source
         self._settings = estimator._as_settings(LinearSettings)
+        self._calendars = source.calendars(_DATE_PARTS) if self._settings.calendar_features else []
+        # Fits that share rows and agree on this also share their terms and their blocks.
+        self._design_key = bool(self._calendars), self._settings.min_category_rows
 
     def read(self, rows: TrainingRows) -> int | None:
-        estimator, source = self._estimator, self._source
-        collector = StatsCollector(source.schema, ClassWeights, MomentFinder())
-        collect = partial(rows.aggregate, collector)
-        stats = collector.conclude(rows.once("stats", collect) if rows.shared else collect())
-        self._stats = replace(stats, features=None)  # The moments take 28 bytes a feature.
-        classes = find_classes(sorted(stats.labels.by_label), stats.rows, source.label)
+        estimator, schema = self._estimator, self._source.schema
+        collector = StatsCollector(schema, ClassWeights, Surveyor(schema.categorical))
+        stats = collector.conclude(_once(rows, "stats", partial(rows.aggregate, collector)))
+        # The moments are dropped, since they take 28 bytes a feature.
+        self._stats = replace(stats, features=FeatureStats(None, stats.features.categories))
+        classes = find_classes(sorted(stats.labels.by_label), stats.rows, self._source.label)
         estimator._thresholds(len(classes.labels), classes.trained)  # This validates their number.
         self._classes, self._multinomial = classes, estimator._is_multinomial(classes)
-        self._fit = LogisticFit(self._settings, stats, source.schema, multinomial=self._multinomial)
-        return None if self._fit.is_constant else stats.entries * len(classes.trained) // 2
+        cells = stats.entries * len(classes.trained) // 2
+        terms = _once(rows, self._design_key, partial(self._find_terms, rows, stats, cells))
+        self._fit = LogisticFit(self._settings, stats, schema, terms, multinomial=self._multinomial)
+        return None if self._fit.is_constant else cells
+
+    def _find_terms(self, rows: TrainingRows, stats: DatasetStats, cells: int) -> Terms:
+        least = self._settings.min_category_rows
+        design = Design.of(stats, self._source.schema, self._calendars, least)
+        if design.expansion:
+            rows.size_for(cells)  # Small data then needs no Spark job for the further pass.
+        return Terms.of(design, rows, stats)
 
     def plan_blocks(self, rows: TrainingRows) -> BlockPlan:
-        fit = self._fit  # Its blocks depend on the rows alone, so the plan needs no key.
+        fit = self._fit
         return BlockPlan(
             fit.to_blocks,
             fit.shard_bytes,
             needs_shuffle=fit.uses_sgd,
             workers_matter=fit.uses_sgd,
+            key=self._design_key,
             mappable=True,
         )
 
     def train(self, failover: FailoverPolicy) -> Traffic:
-        checkpoints = self._estimator._checkpoints(self._source.frame, self._stats.row_checksum)
+        frame, zone = self._source.frame, next((c.zone for c in self._calendars if c.zone), None)
+        checkpoints = self._estimator._checkpoints(frame, self._stats.row_checksum, zone=zone)
         return self._fit.train(failover, checkpoints, self._estimator._new_callback())
 
     def summary_fields(self) -> dict[str, Any]:
@@ -328,21 +431,30 @@ class _LogisticTrainer(ModelTrainer):
         }
 
     def model(self, summary: TrainingSummary) -> FetchPushLogisticRegressionModel:
-        schema = self._source.input_schema(self._stats.width).profiled(self._stats)
+        source, fit = self._source, self._fit
+        schema = source.input_schema(self._stats.width)
+        schema = replace(schema, categorical=list(source.schema.categorical))
+        known = {slot: words for slot, words in fit.expansion.vocabularies.items() if len(words)}
+        schema = schema.profiled(self._stats, known)
         return FetchPushLogisticRegressionModel(
-            self._classes, self._fit.coefficients(), self._multinomial, schema, summary
+            self._classes, fit.coefficients(), self._multinomial, schema, summary, fit.expansion
         )
 
 
-def largest_coefficients(model: FetchPushLogisticRegressionModel, count: int) -> dict[str, float]:
-    """Return the `count` coefficients of largest magnitude, by feature name, the largest first.
+def _once(rows: TrainingRows, key: Hashable, compute: Callable[[], Any]) -> Any:
+    """Keep a large result only if other fits will use it."""
+    return rows.once(key, compute) if rows.shared else compute()
 
-    In a multinomial model, a feature counts with its largest coefficient over the classes.
+
+def largest_coefficients(model: FetchPushLogisticRegressionModel, count: int) -> dict[str, float]:
+    """Return the `count` coefficients of largest magnitude, by name, the largest first.
+
+    In a multinomial model, a term counts with its largest coefficient over the classes.
     """
     slots, values = model._coefficients.slots, model._coefficients.values
     largest = values[np.arange(len(slots)), np.abs(values).argmax(axis=1)]
     order = np.argsort(-np.abs(largest), kind="stable")[:count]
-    return {model._schema.name_of(int(slots[index])): float(largest[index]) for index in order}
+    return {model._model.term_name(int(slots[index])): float(largest[index]) for index in order}
 
 
 @dataclass(frozen=True)

@@ -256,7 +256,11 @@ class FeatureReader(Uncached):
             could_be = listing(words.filter(numbers == found[0]).to_pylist())
             remedy = f"{found[0]:.15g} may or may not be {could_be}. {_AS_TEXT}"
             raise self._mismatch(slot, column.type_in_words, remedy)
-        return words.take(pc.index_in(given, pa.array(numbers)))
+        found = words.take(pc.index_in(given, pa.array(numbers)))
+        if column.kind is Kind.MIXED:
+            return found
+        # Any other number stays a word, since an unknown category is not a missing one.
+        return pc.coalesce(found, pa.array(given, mask=np.isnan(given)).cast(pa.string()))
 
 
 @dataclass(frozen=True)

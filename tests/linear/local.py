@@ -1,17 +1,23 @@
 """Logistic regression without a JVM, and its objective written out plainly."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
+import pyarrow as pa
 from scipy.special import logsumexp
 
 from spark_hist_boost.collective.local import LocalTransport
 from spark_hist_boost.collective.loop import Traffic
+from spark_hist_boost.data.dataset import LocalDataset
+from spark_hist_boost.data.features import read_columns
 from spark_hist_boost.data.labels import ClassWeights
+from spark_hist_boost.data.rows import LABEL, WEIGHT, read_rows
 from spark_hist_boost.data.stats import Schema, StatsCollector
+from spark_hist_boost.linear.design import Design, Surveyor, Terms
 from spark_hist_boost.linear.fitting import LogisticFit
+from spark_hist_boost.linear.predictor import LinearPredictor
 from spark_hist_boost.linear.problem import LinearSettings
-from spark_hist_boost.linear.space import MomentFinder
 from tests.local import chunked
 
 
@@ -40,12 +46,41 @@ class LinearFit:
 
 def prepare_linear(x, y, layout=None, multinomial=False, **settings):
     """Return a fit, its blocks and the stats. `layout` has the further arguments of `chunked`."""
-    dataset = chunked(x, y, **layout or {})
-    collector = StatsCollector(Schema(), ClassWeights, MomentFinder())
+    return prepare_rows(chunked(x, y, **layout or {}), multinomial=multinomial, **settings)
+
+
+def prepare_rows(dataset, categorical=(), calendars=(), multinomial=False, **settings):
+    """Return what `prepare_linear` does, for any rows."""
+    schema, settings = Schema(categorical=categorical), LinearSettings(**settings)
+    collector = StatsCollector(schema, ClassWeights, Surveyor(categorical))
     stats = collector.conclude(dataset.aggregate(collector))
-    multinomial = multinomial or y.max() > 1
-    fit = LogisticFit(LinearSettings(**settings), stats, Schema(), multinomial=multinomial)
+    design = Design.of(stats, schema, calendars, settings.min_category_rows)
+    multinomial = multinomial or max(stats.labels.by_label) > 1
+    terms = Terms.of(design, dataset, stats)
+    fit = LogisticFit(settings, stats, schema, terms, multinomial=multinomial)
     return fit, dataset.flat_map(fit.to_blocks), stats
+
+
+def table_rows(table, labels, weights=None, parts=1):
+    """Return a dataset of `parts` chunks, from a pandas frame or a dict of columns."""
+    columns = {f"f{n}": pa.array(table[name], from_pandas=True) for n, name in enumerate(table)}
+    columns[LABEL] = np.asarray(labels, float)
+    batch = pa.record_batch(columns | ({} if weights is None else {WEIGHT: weights}))
+    cuts = pairwise(np.linspace(0, len(batch), parts + 1).astype(int))
+    return LocalDataset([rows for start, stop in cuts for rows in read_rows([batch[start:stop]])])
+
+
+def features_of(table):
+    return read_columns([pa.array(table[name], from_pandas=True) for name in table])
+
+
+def fit_table(table, labels, weights=None, parts=1, transport=LocalTransport, **arguments):
+    """Fit raw columns, and return the predictor and the fit. Strings are categorical."""
+    names, dataset = list(table), table_rows(table, labels, weights, parts)
+    arguments.setdefault("categorical", list(dataset.chunks[0].features.text))
+    fit, blocks, _ = prepare_rows(dataset, **arguments)
+    fit.train(lambda _: transport(blocks))
+    return LinearPredictor(fit.expansion, fit.coefficients(), names.__getitem__), fit
 
 
 def fit_linear(x, y, *, transport=LocalTransport, checkpoints=None, **arguments):

@@ -1,7 +1,6 @@
 import pickle
 import tracemalloc
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 
@@ -17,6 +16,8 @@ from spark_hist_boost.collective.loop import _CheckedExchange
 from spark_hist_boost.collective.roles import StateLost
 from spark_hist_boost.data.stats import Schema
 from spark_hist_boost.linear import lbfgs, space
+from spark_hist_boost.linear.design import Design, Terms
+from spark_hist_boost.linear.expansion import Expansion
 from spark_hist_boost.linear.fitting import LogisticFit
 from spark_hist_boost.linear.problem import LinearSettings
 from spark_hist_boost.ps import learner as passes
@@ -122,9 +123,8 @@ def test_very_large_margins_give_a_finite_model(solver):
 @pytest.mark.parametrize(
     ("value", "complaint"),
     [
-        (np.nan, "has null, NaN"),
-        (np.inf, "has null, NaN"),
-        (-np.inf, "has null"),
+        (np.inf, "has infinite"),
+        (-np.inf, "has infinite"),
         (1e300, "is too"),
     ],
 )
@@ -219,10 +219,10 @@ def test_setting_up_the_solver_takes_little_more_memory_than_it_keeps():
     count = 1_000_000
     _, _, stats = prepare_linear(*linear_sample())
     moments = space.Moments(np.arange(count, dtype=np.int32), np.ones((count, 3)), 600.0, True)
-    stats = replace(stats, features=moments)
+    terms = Terms(Design(Expansion(count), np.empty(0)), moments)
     tracemalloc.start()
     try:
-        fit = LogisticFit(LinearSettings(), stats, Schema(), multinomial=False)
+        fit = LogisticFit(LinearSettings(), stats, Schema(), terms, multinomial=False)
         assert len(fit._learners[0].weights) == 1 + count
         peak = tracemalloc.get_traced_memory()[1]
     finally:

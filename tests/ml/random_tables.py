@@ -36,19 +36,18 @@ KINDS = {
     "user": (70, lambda n, *how: _words(n, [f"user-{user}" for user in range(72)], *how)),
     "code": (45, lambda n, *_: pa.array(n * 3)),
 }
-NUMERIC_KINDS = [kind for kind in KINDS if kind not in ("word", "user")]
 
 
-def random_table(rng, kinds, rows, *, gaps, is_new=False):
+def random_table(rng, kinds, rows, *, is_new=False):
     """Return the features' names, and a table that also has labels for every task.
 
-    With `gaps` some values are missing. New rows have two more values of each kind than old ones.
+    Some values are missing. New rows have two more values of each kind than old ones.
     """
     features, signal = {}, rng.normal(0, 0.2, rows)
     for place, kind in enumerate(kinds):
         count, make = KINDS[kind]
         numbers = rng.integers(0, count + 2 * is_new, rows)
-        is_gap = (rng.random(rows) < 0.1) & (gaps and kind not in ("array", "vector"))
+        is_gap = (rng.random(rows) < 0.1) & (kind not in ("array", "vector"))
         values = make(numbers, rng, is_new)
         features[NAMES[place % len(NAMES)].format(kind)] = values.take(
             pa.array(np.arange(rows), mask=is_gap)

@@ -15,14 +15,15 @@ from tests.frames import column
 AWKWARD = "it's `${x}` \\ é"
 
 
-def model_of(width, labels, trained, outputs, names=(), widths=(), **params):
+def model_of(width, labels, trained, outputs, names=(), widths=(), fills=False, **params):
     rng = np.random.default_rng(width)
     slots = np.arange(1, width, dtype=np.int32)  # The first feature has no coefficient.
     values, intercepts = rng.normal(size=(width - 1, outputs)), rng.normal(size=outputs)
+    means = rng.normal(size=width - 1) if fills else None
     classes = Classes(labels, trained, "string" if isinstance(labels[0], str) else "double", {})
     schema = InputSchema(width, list(names), [], list(widths), kinds={})
     model = FetchPushLogisticRegressionModel(
-        classes, Coefficients(slots, values, intercepts), outputs > 1, schema
+        classes, Coefficients(slots, values, intercepts, means), outputs > 1, schema
     )
     return model._set(predictedLabelCol="chosen", **params)
 
@@ -89,6 +90,16 @@ def test_columns_are_matched_by_name_and_a_filter_copies_no_margin(spark, by_nam
     scored = assert_scored_alike(by_name, columns(spark))
     coefficient = repr(float(by_name.coefficients[1]))
     assert plan_of(scored.where("prediction = 1")).count(coefficient) == 1
+
+
+def test_a_missing_value_is_filled_in_and_an_infinite_one_named(spark):
+    names = ["a", AWKWARD, "v"]
+    model = model_of(4, [0.0, 1.0], [0, 1], 1, names, [0, 0, 2], fills=True, featuresCols=names)
+    gaps = {"a": "nullif(id, 5)", "awkward": "if(id = 2, double('NaN'), id)"}
+    assert_scored_alike(model, columns(spark, **gaps, v="array(nullif(id, 1) / 3, 1D)"))
+    scored = model.transform(columns(spark, v="array(null, double('inf'))"))
+    with pytest.raises(InputError, match="'v_1' has infinite"), blaming_input("scoring"):
+        scored.select("rawPrediction").collect()
 
 
 @slow

@@ -3,10 +3,12 @@
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from pyspark.ml import Pipeline, PipelineModel
 from pyspark.ml.classification import LogisticRegression, OneVsRest
 from pyspark.ml.evaluation import BinaryClassificationEvaluator
+from pyspark.ml.feature import StringIndexer, VectorAssembler
 from pyspark.ml.linalg import Vectors
 from pyspark.ml.tuning import ParamGridBuilder, TrainValidationSplit
 from pyspark.sql import functions as sql
@@ -15,6 +17,7 @@ from spark_hist_boost import FetchPushLogisticRegression as Ours
 from spark_hist_boost import (
     FetchPushLogisticRegressionModel,
     InputError,
+    serving,
 )
 from spark_hist_boost.ml.logistic import largest_coefficients
 from tests.frames import column, frame, halves, sparse_rows, vector_rows
@@ -137,6 +140,10 @@ def test_format_1_still_loads_and_scores(spark):
     model = FetchPushLogisticRegressionModel.load(FORMAT_1)
     assert model.classes == ["a", "b", "c"]
     assert model.predictRaw([1.0, 2.0]).tolist() == [2.0, -0.75, -1.25]
+    with pytest.raises(InputError, match="has null, NaN"):  # It has no means to fill in.
+        model.predict([1.0, np.nan])
+    with pytest.raises(InputError, match="Fit it again"):
+        model.setContributionCol("shap").scoreLocal([[1.0, 2.0]])
 
 
 def test_a_wide_model_takes_room_for_its_used_features_only(spark):
@@ -150,8 +157,8 @@ def test_a_wide_model_takes_room_for_its_used_features_only(spark):
 @pytest.mark.parametrize(
     ("params", "complaint"),
     [
-        ({"featuresCols": ["x", "gap"]}, "'gap' has null, NaN or infinite"),
-        ({"featuresCols": ["x", "word"]}, "these hold strings: 'word'"),
+        ({"featuresCols": ["gap", "word", "far"]}, "'far' has infinite values"),
+        ({"categoricalFeatures": ["y"]}, "has 'y', which is not a feature"),
         ({"offsetCol": "gap"}, "Offset column 'gap' is null, NaN or infinite in 1 row"),
         ({"labelCol": "word", "family": "binomial"}, "the label has 3 classes"),
         ({"labelCol": "word", "offsetCol": "x"}, "needs the binomial family"),
@@ -162,13 +169,17 @@ def test_a_wide_model_takes_room_for_its_used_features_only(spark):
 def test_bad_input_is_named(spark, params, complaint):
     rows = [(1.0, 2.0, "a", 0), (2.0, None, "b", 1), (3.0, 1.0, "c", 1)]
     data = frame(spark, [rows], "x double, gap double, word string, label int")
+    data = data.withColumn("far", data.gap * np.inf)
     with pytest.raises(InputError, match=complaint):
         Ours(**{"featuresCols": ["x"]} | params).fit(data)
 
 
-def test_a_missing_value_is_not_scored(model):
-    with pytest.raises(InputError, match="'f3' has null, NaN"):
-        model.predict(Vectors.sparse(12, {3: np.nan}))
+def test_a_missing_value_counts_as_the_mean_and_an_infinite_one_is_refused(data, model):
+    mean = np.mean(column(data, "features"), axis=0)[7]
+    missing, usual = (model.predictRaw(Vectors.sparse(12, {7: x})) for x in (np.nan, mean))
+    np.testing.assert_allclose(missing, usual, rtol=1e-12)
+    with pytest.raises(InputError, match="'f3' has infinite"):
+        model.predict(Vectors.sparse(12, {3: np.inf}))
 
 
 def test_the_threshold_holds_where_a_class_has_no_rows(spark):
@@ -182,3 +193,70 @@ def test_the_largest_coefficients_keep_their_signs(model):
     named = zip(model.featureNames, model.coefficients.toArray(), strict=True)
     expected = sorted(named, key=lambda pair: -abs(pair[1]))[:5]
     assert list(largest_coefficients(model, 5).items()) == expected
+
+
+@pytest.fixture(scope="module")
+def raw(spark):
+    return spark.range(0, 600, numPartitions=2).selectExpr(
+        "if(id % 9 = 0, null, id % 13) as age",
+        "array('Private', 'State', null)[id % 3] as workclass",
+        "date_add(date'2024-01-01', int(id % 60)) as day",
+        "id % 4 = 1 as flag",
+        "int(id % 5) * 10 as code",
+        "int(abs(hash(id)) % 10 < 2 + 3 * (id % 3)) as label",
+    )
+
+
+RAW = {"featuresCols": ["age", "workclass", "day", "flag", "code"], "categoricalFeatures": ["code"]}
+
+
+def test_raw_columns_have_coefficients_by_name_and_are_saved(raw, tmp_path):
+    Ours(**RAW, contributionCol="shap").fit(raw).saveLocal(tmp_path / "model")
+    model = FetchPushLogisticRegressionModel.load(tmp_path / "model")
+    table = model.coefficientTable().set_index("name")
+    assert list(table.index[:8]) == [
+        *("(intercept)", "age", "age=(missing)", "workclass=Private", "workclass=State"),
+        *("workclass=(missing)", "day", "day.weekday=Mon"),
+    ]
+    assert table["mean"]["workclass=Private"] == pytest.approx(1 / 3)
+    assert (
+        table.coefficient["workclass=Private"] < -1 < 1 < table.coefficient["workclass=(missing)"]
+    )
+    assert table.coefficient.tolist() == [
+        model.intercept,
+        *model.coefficients.toArray()[table["index"][1:]],
+    ]
+    assert table.featureName["code=20"] == "code"
+    assert set(largest_coefficients(model, 2)) == {"workclass=Private", "workclass=(missing)"}
+
+    scored = model.transform(raw)
+    shap, margins = column(scored, "shap"), column(scored, "rawPrediction")[:, 1]
+    np.testing.assert_allclose(shap.sum(axis=1), margins, atol=1e-9)
+    np.testing.assert_allclose(shap.mean(axis=0), [0, 0, 0, 0, 0, margins.mean()], atol=1e-9)
+    rows = raw.limit(4).toPandas().assign(workclass=["Army", "State", "state", None])
+    assert serving.load(tmp_path / "model").check(rows).unknown.tolist() == [0, 0.25, 0, 0, 0]
+
+
+@pytest.mark.slow
+def test_raw_columns_give_one_model_under_every_execution_and_in_a_grid(raw, tmp_path):
+    estimator = Ours(**RAW, maxIter=3, numWorkers=2, family="multinomial")
+    grid = [{}, {estimator.calendarFeatures: False}, {estimator.minCategoryRows: 150}]
+    tables = [model.coefficientTable() for model in estimator.fit(raw, grid)]
+    names = [set(table.name) & {"day.weekday=Mon", "code=0"} for table in tables]
+    assert names == [{"day.weekday=Mon", "code=0"}, {"code=0"}, {"day.weekday=Mon"}]
+    assert tables[0]["class"].unique().tolist() == [0, 1]
+    saving = {"checkpointDir": str(tmp_path), "checkpointInterval": 1}
+    for params in {"execution": "jobs"}, {"execution": "resident", **saving}, saving:
+        table = estimator.copy()._set(**params).fit(raw.repartition(3)).coefficientTable()
+        pd.testing.assert_frame_equal(table, tables[0], rtol=1e-5, atol=1e-8)
+
+
+@pytest.mark.slow
+def test_an_indexed_column_is_categorical_unless_it_is_within_a_vector(raw):
+    indexer = StringIndexer(inputCol="workclass", outputCol="job", handleInvalid="skip")
+    assembler = VectorAssembler(inputCols=["job"], outputCol="features")
+    rows = Pipeline(stages=[indexer, assembler]).fit(raw).transform(raw)
+    names = [
+        Ours(**p).fit(rows).coefficientTable().name[1:] for p in ({"featuresCols": ["job"]}, {})
+    ]
+    assert list(map(sorted, names)) == [["job=Private", "job=State"], ["job"]]

@@ -29,7 +29,7 @@ from spark_hist_boost import (
 )
 from spark_hist_boost.ml.columns import quoted
 from tests.frames import column, in_zone
-from tests.ml.random_tables import KINDS, NUMERIC_KINDS, random_table
+from tests.ml.random_tables import KINDS, random_table
 from tests.serving.formats import test_onnx, test_sql
 
 SMALL = {"maxIter": 4, "stepSize": 0.5, "minInstancesPerNode": 2, "minInstancesPerCategory": 2}
@@ -77,11 +77,10 @@ def margins_in_peers(model, table):
 def test_every_way_of_scoring_gives_one_answer(spark, tmp_path, seed):
     rng, estimator = np.random.default_rng(seed), ESTIMATORS[seed % len(ESTIMATORS)].copy()
     is_linear = isinstance(estimator, FetchPushLogisticRegression)
-    kinds = rng.permutation(NUMERIC_KINDS if is_linear else list(KINDS))[: rng.integers(6, 11)]
-    names, training = random_table(rng, kinds, 900, gaps=not is_linear)
-    _, table = random_table(rng, kinds, 100, gaps=not is_linear, is_new=True)
-    if not is_linear:
-        estimator.setCategoricalFeatures([name for name in names if "code" in name])
+    kinds = rng.permutation(list(KINDS))[: rng.integers(6, 11)]
+    names, training = random_table(rng, kinds, 900)
+    _, table = random_table(rng, kinds, 100, is_new=True)
+    estimator.setCategoricalFeatures([name for name in names if "code" in name])
     with in_zone(spark, rng.choice(["UTC", "America/New_York", "Asia/Kathmandu"])):
         model = estimator.setFeaturesCols(names).fit(in_spark(spark, training, tmp_path / "old"))
     frame = in_spark(spark, table, tmp_path / "new")

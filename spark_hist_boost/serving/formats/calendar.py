@@ -26,10 +26,13 @@ def calendar_parts(calendar: Calendar, seconds: Term) -> list[Term]:
     days = floor(time / DAY)
     in_cycle = _remainder(days, _CYCLE_DAYS)
     starts = np.arange(_CYCLE_YEARS).astype("datetime64[Y]").astype("datetime64[D]").astype(float)
+    months = np.arange(12 * _CYCLE_YEARS)
+    firsts = months.astype("datetime64[M]").astype("datetime64[D]").astype(float)
     parts = {
         "hour": floor((time - days * DAY) / 60) / 60,
         "weekday": _remainder(days + THURSDAY, 7),
         "dayOfYear": in_cycle - step(in_cycle, starts, starts - 1),
+        "month": step(in_cycle, firsts, months % 12 + 1.0) + in_cycle * 0,  # NaN stays NaN.
     }
     return [parts[name] for name in calendar.parts]
 

@@ -30,7 +30,7 @@ def formula_of(model: Model, scorer: Scorer) -> Formula:
     columns = feature_columns(model.schema, reader.columns, reader.vector_column)
     slots, link, count = Slots(model.schema, columns), scorer.link, model.outputs
     if isinstance(model, LinearModel):
-        scores = linear_scores(model.coefficients, slots)
+        scores = linear_scores(model, slots)
     else:
         ensembles = cast(TreeModel, model).ensembles[: 1 + ("interval" in link.widths)]
         scores = terms.concatenate([_tree_scores(one, slots, model.reader) for one in ensembles])

@@ -20,6 +20,7 @@ from spark_hist_boost import (
 from spark_hist_boost.data.derived import DATE_PARTS, TIME_PARTS, Calendar, Derived, TargetEncoding
 from spark_hist_boost.data.features import to_floats
 from spark_hist_boost.linear.coefficients import Coefficients
+from spark_hist_boost.linear.expansion import PERIODS, Categorical, Expansion, Periodic
 from spark_hist_boost.serving.classes import Classes
 from spark_hist_boost.serving.links import Value
 from spark_hist_boost.serving.schema import CellFormat, InputSchema, Kind
@@ -245,6 +246,43 @@ def multinomial(rng):
     return logistic(rng, 4)
 
 
+def raw_logistic(rng, outputs=1, **fields):
+    """It has strings, codes, times and gaps, also within a vector."""
+    moments = times(rng).rows
+    rows = {
+        "instant": moments["instant"],
+        "day": moments["day"],
+        "word": draw(rng, SPELLINGS),
+        "twins": draw(rng, ["a", "A", " a", "b", " na", "", None]),
+        "id": draw(rng, ["x", None]),
+        "x": draw(rng, [0.1, -999.0, 7.0, None]),
+        "vector": pa.array(rng.choice([0, 0, 1, 2.5, np.nan], (ROWS, 4)).tolist()),
+    }
+    zone, words = "America/New_York", [word for word in WORDS if word]
+    factors = [
+        *(Periodic(0, part, zone) for part in PERIODS),
+        Periodic(1, "weekday", None),
+        Categorical(2, vocabulary(words)),
+        Categorical(3, vocabulary(["a", "A"])),
+        Categorical(4, pa.array([], pa.string())),
+        Categorical(8, vocabulary([0.0, 2.5])),
+    ]
+    expansion = Expansion(10, [0, 5, 6, 9], factors, {0: (0.0, 2e9), 1: (-1e9, 1e9)})
+    slots = np.setdiff1d(np.arange(expansion.width), [2, 3, 4, 8, 9, 20]).astype(np.int32)
+    values = rng.normal(size=(len(slots), outputs)) / np.where(slots < 2, 1e9, 3)[:, None]
+    found = Coefficients(slots, values, rng.normal(size=outputs), rng.random(len(slots)))
+    kinds, widths = {0: Kind.TIMESTAMP, 1: Kind.DATE}, [0] * 6 + [4]
+    schema = InputSchema(10, list(rows), [2, 3, 4], widths, kinds, time_zone=zone, **fields)
+    count = max(outputs, 2)
+    classes = Classes(list(map(float, range(count))), list(range(count)), "double", {})
+    model = FetchPushLogisticRegressionModel(classes, found, outputs > 1, schema, None, expansion)
+    return Case(model._set(featuresCols=list(rows)), pa.table(rows))
+
+
+def logistic_of_text_file(rng):
+    return raw_logistic(rng, 3, cells=CellFormat(["NA", "-999"]))
+
+
 def wide_logistic(rng, width):
     """Return only a model, which has a coefficient for each slot of `features`."""
     coefficients = Coefficients(np.arange(width), rng.random((width, 1)), np.zeros(1))
@@ -275,7 +313,7 @@ def every_character(rng):
 CASES = [
     *(numbers, strings, exact_strings, text_file, awkward_names, times, target_statistics, arrays),
     *(imported, from_xgboost, cut_categories, one_class_and_no_tree, logistic, multinomial),
-    *(many_trees, every_character),
+    *(raw_logistic, logistic_of_text_file, many_trees, every_character),
 ]
 
 

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 def as_input(column):
     column = column.combine_chunks()
     if pa.types.is_string(column.type):
-        return column.fill_null("<missing>").to_numpy(zero_copy_only=False)[:, None]
+        return column.fill_null("").to_numpy(zero_copy_only=False)[:, None]
     if pa.types.is_list(column.type):
         return to_floats(column.flatten()).reshape(len(column), -1)
     return to_floats(column)[:, None]
