@@ -17,6 +17,8 @@ from spark_hist_boost.trees.train.settings import TreeSettings
 class InProcess(TrainingSet):
     """The training set of some Arrow batches, for the default `max_bins`."""
 
+    rows: LocalDataset
+
     def __init__(self, batches: list[pa.RecordBatch], threads: int = 1) -> None:
         with ThreadPoolExecutor(threads) as pool:
             shares = pool.map(lambda n: list(read_rows(batches[n::threads])), range(threads))

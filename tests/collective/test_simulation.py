@@ -22,7 +22,7 @@ LEARNERS = {
     "data": {},
     "low precision": {"gradient_precision": "low"},
     "goss": {"boosting_type": "goss", "step_size": 1.0, "subsampling_rate": 1.0},
-    "dart": {"boosting_type": "dart", "drop_rate": 0.9, "max_iter": 4, "seed": 1},
+    "dart": {"boosting_type": "dart", "drop_rate": 0.9},
     "column": {"tree_learner": "column"},
     "exact": {"split_method": "exact"},
 }
