@@ -5,6 +5,7 @@ Each library gets the columns of categories in its own way, and no setting but t
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -30,17 +31,28 @@ class Predicted(NamedTuple):
     seconds: float  # of the fit
 
 
-def with_ours(train: Dataset, test: Dataset, **params: Any) -> Predicted:
+def with_ours(
+    train: Dataset,
+    test: Dataset,
+    vector: str = "",
+    held_out: np.ndarray | None = None,
+    **params: Any,
+) -> Predicted:
+    """Return the output `vector` if one is named. `held_out` marks validation rows in `train`."""
+    vector = vector or ("probability" if train.classes else "")
     if not train.is_sparse:
         params["featuresCols"] = list(train.features)
         params["categoricalFeatures"] = list(train.coded_categories)
+    if held_out is not None:
+        train = replace(train, features=train.features.assign(held=held_out))
+        params["validationIndicatorCol"] = "held"
     estimator = getattr(spark_hist_boost, f"HistBoost{_kind(train)}")(**params)
     with TemporaryDirectory() as scratch:
         rows, started = _to_spark(train, Path(scratch, "train")), time.monotonic()
         model = estimator.fit(rows)
         seconds = time.monotonic() - started
         scored = model.transform(_to_spark(test, Path(scratch, "test")))
-        output = vector_to_array(col("probability")) if train.classes else col("prediction")
+        output = vector_to_array(col(vector)) if vector else col("prediction")
         table = scored.select("row", output.alias("output")).toArrow().sort_by("row")
     return Predicted(np.array(table["output"].to_pylist()), seconds)
 

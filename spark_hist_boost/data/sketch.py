@@ -11,7 +11,7 @@ For an exact quantile, the bucket that holds it is sketched again until it has o
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
@@ -20,9 +20,12 @@ import numpy as np
 from numba import uint64
 
 from spark_hist_boost.compiled import bit_length, float_bits, helper, kernel
-from spark_hist_boost.data.arrays import run_bounds
+from spark_hist_boost.data.arrays import offsets_of, run_bounds
 
 _APART = 64  # the distance between values that never share a bucket
+_BATCH_VALUES = 1 << 15
+
+Part = tuple[np.ndarray, np.ndarray]  # values in any order, and their int64 weights
 
 
 class Sketch(NamedTuple):
@@ -60,32 +63,45 @@ def sketch_values(
     return _coarsened(groups, starts, stops, values, values, each_once, capacity)
 
 
-def sketch_weighted(parts: Iterable[tuple[np.ndarray, np.ndarray]], capacity: int) -> Sketch:
-    """Sketch each part as a group. A part has values in any order, and their int64 weights."""
-    sketches = [Sketch.empty(0)]
-    for group, (values, weights) in enumerate(parts):
-        if len(values) and weights.min() < weights.max():
-            order = values.argsort()
-            values, weights = values[order] + 0.0, weights[order]
-        else:
-            values, weights = np.sort(values) + 0.0, np.array(weights)  # + 0.0 turns -0.0 into 0.0.
-        run = np.array([group]), np.array([0]), np.array([len(values)])
-        sketches.append(_coarsened(*run, values, values, weights, capacity))
+def sketch_weighted(parts: Iterable[Part], capacity: int) -> Sketch:
+    """Sketch each part as a group."""
+    sketches, first = [Sketch.empty(0)], 0
+    for batch in _sorted_batches(parts):
+        values, weights = map(np.concatenate, zip(*batch, strict=True))
+        values += 0.0  # This turns -0.0 into 0.0.
+        bounds = offsets_of(np.array([len(part) for part, _ in batch]))
+        groups, first = first + np.arange(len(batch)), first + len(batch)
+        runs = groups, bounds[:-1], bounds[1:]
+        sketches.append(_coarsened(*runs, values, values, weights, capacity))
     return Sketch.concatenated(sketches)
 
 
-def sketch_within(
-    parts: Iterable[tuple[np.ndarray, np.ndarray]], ranges: np.ndarray, capacity: int
-) -> Sketch:
+def _sorted_batches(parts: Iterable[Part]) -> Iterator[list[Part]]:
+    """Sort each part, and gather small ones, so that one call of the kernel serves many."""
+    batch, size = [], 0
+    for values, weights in parts:
+        if np.count_nonzero(weights != weights[:1]):
+            order = values.argsort()
+            batch.append((values[order], weights[order]))
+        else:
+            batch.append((np.sort(values), weights))
+        if (size := size + len(values)) >= _BATCH_VALUES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def sketch_within(parts: Iterable[Part], ranges: np.ndarray, capacity: int) -> Sketch:
     """Return `sketch_weighted` of each part's values that lie within its closed range."""
 
-    def within(part: tuple[np.ndarray, np.ndarray], ends: np.ndarray) -> tuple:
-        if ends.tolist() == [-np.inf, np.inf]:
+    def within(part: Part, ends: list[float]) -> Part:
+        if ends == [-math.inf, math.inf]:
             return part
-        inside = np.flatnonzero((part[0] >= ends[0]) & (part[0] <= ends[1]))
+        inside = ((part[0] >= ends[0]) & (part[0] <= ends[1])).nonzero()[0]
         return part[0][inside], part[1][inside]
 
-    return sketch_weighted(map(within, parts, ranges), capacity)
+    return sketch_weighted(map(within, parts, ranges.tolist()), capacity)
 
 
 def merge_sketches(first: Sketch, second: Sketch, capacity: int) -> Sketch:
@@ -110,7 +126,7 @@ def find_quantiles(
         sketch = sketch_of(np.array(unsettled), ranges)
         bounds = sketch.group.searchsorted(np.arange(len(unsettled) + 1)).tolist()
         for group, start, stop in zip(unsettled, bounds, bounds[1:], strict=False):
-            searches[group].narrow(Sketch(*(array[start:stop] for array in sketch)))
+            searches[group].narrow(sketch, start, stop)
     return np.array([search.found for search in searches])
 
 
@@ -120,23 +136,26 @@ class _Search:
 
     level: Fraction
     range: tuple[float, float] = -np.inf, np.inf
-    wanted: Fraction | None = None  # the weight in the range that is to lie below the quantile
+    # The weight in the range that is to lie below the quantile, times the level's denominator.
+    wanted: int | None = None
     above: float | None = None  # the least value beyond the range
     found: float | None = None
 
-    def narrow(self, sketch: Sketch) -> None:
-        if not len(sketch.rows):
+    def narrow(self, sketch: Sketch, start: int, stop: int) -> None:
+        """Go on within the bucket that holds the quantile, among this run of buckets."""
+        if start == stop:
             self.found = 0.0
             return
-        reached = sketch.rows.cumsum()
-        wanted = self.level * int(reached[-1]) if self.wanted is None else self.wanted
-        bucket = int(reached.searchsorted(math.ceil(wanted)))
-        if bucket + 1 < len(reached):
-            self.above = float(sketch.low[bucket + 1])
-        low, high = self.range = float(sketch.low[bucket]), float(sketch.high[bucket])
-        self.wanted = wanted - int(reached[bucket] - sketch.rows[bucket])
+        reached, unit = sketch.rows[start:stop].cumsum(), self.level.denominator
+        wanted = self.level.numerator * reached.item(-1) if self.wanted is None else self.wanted
+        place = int(reached.searchsorted(-(-wanted // unit)))
+        bucket, through = start + place, reached.item(place)
+        if bucket + 1 < stop:
+            self.above = sketch.low.item(bucket + 1)
+        low, high = self.range = sketch.low.item(bucket), sketch.high.item(bucket)
+        self.wanted = wanted - (through - sketch.rows.item(bucket)) * unit
         if not low < high:
-            between = wanted == int(reached[bucket]) and self.above is not None
+            between = wanted == through * unit and self.above is not None
             self.found = low / 2 + (self.above or 0.0) / 2 if between else low
 
 

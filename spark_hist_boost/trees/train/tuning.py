@@ -23,6 +23,7 @@ import numpy as np
 from spark_hist_boost.data.rows import Rows
 from spark_hist_boost.losses.metrics import AreaMetric, Metric
 from spark_hist_boost.losses.regression import RegressionLoss
+from spark_hist_boost.losses.stacked import Stacked
 from spark_hist_boost.trees.train.fitting import View
 from spark_hist_boost.trees.train.holdout import Holdout
 from spark_hist_boost.trees.train.objective import Objective
@@ -91,7 +92,10 @@ class Tuner:
         self._step = min(
             _TRIAL_STEP * math.sqrt(_MOST_ITERATIONS / self._most), _LONGEST_TRIAL_STEP
         )
-        self._left = min(_MOST_TRIAL_ITERATIONS, _TRIAL_WORK / work)  # iterations for the trials
+        # Several quantiles or targets tell more in each trial than one, and cost more.
+        parts = len(objective.loss.parts) if isinstance(objective.loss, Stacked) else 1
+        most = _MOST_TRIAL_ITERATIONS / math.sqrt(parts)
+        self._left = min(most, _TRIAL_WORK / work)  # iterations for the trials
         self._cost = 0  # the iterations of the last trial
         self._views: dict[int, list[View]] = {}
 
