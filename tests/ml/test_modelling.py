@@ -23,6 +23,7 @@ def rows(spark):
     return frame.selectExpr("*", "array(label, x) as both", "array(x > 99, label > 5) as tags")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_execution_gives_the_same_model(rows, kind):
     (estimator, params), frame = KINDS[kind], rows.toPandas()
