@@ -20,11 +20,11 @@ from pyspark.sql import Column, DataFrame, Window, types
 from pyspark.sql import functions as sql
 
 from spark_hist_boost.data.dataset import Summariser, summary_of
-from spark_hist_boost.data.rows import GROUP, LABEL, OFFSET, WEIGHT, rechunked
+from spark_hist_boost.data.rows import CENSOR, GROUP, LABEL, OFFSET, WEIGHT, rechunked
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.columns import FeatureColumns, find_column, quoted, require_spark
 from spark_hist_boost.ml.params import ColumnParams
-from spark_hist_boost.serving.explaining.blocks import BLOCK, CENSOR, KEY, Block, BlockReader
+from spark_hist_boost.serving.explaining.blocks import BLOCK, KEY, Block, BlockReader
 from spark_hist_boost.serving.explaining.dependence import Dependence, GridFinder
 from spark_hist_boost.serving.explaining.importance import Permutation, block_count
 from spark_hist_boost.serving.explaining.inputs import InputFeatures

@@ -15,11 +15,10 @@ from spark_hist_boost.data.arrays import run_bounds
 from spark_hist_boost.data.features import Features, is_text, to_floats
 from spark_hist_boost.data.matrix import taken_rows
 from spark_hist_boost.data.packs import Packs, unpacked
-from spark_hist_boost.data.rows import GROUP, LABEL, OFFSET, WEIGHT
+from spark_hist_boost.data.rows import CENSOR, GROUP, LABEL, OFFSET, WEIGHT
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.serving.conversion import Conversion
 
-CENSOR = "censor"
 KEY = "key"  # int64: a hash of the row's content, which differs even between equal rows
 BLOCK = "block"
 _NOT_FEATURES = LABEL, CENSOR, WEIGHT, OFFSET, GROUP, KEY, BLOCK

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from spark_hist_boost.data.features import is_text, to_floats, widths_of
 from spark_hist_boost.data.labels import Label, count_unusual, encode_labels
-from spark_hist_boost.data.rows import LABEL
+from spark_hist_boost.data.rows import CENSOR, LABEL
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.losses.classification import LogisticLoss, SoftmaxLoss
 from spark_hist_boost.losses.elementary import exp_of, log_of
@@ -24,7 +24,7 @@ from spark_hist_boost.losses.normal import tail_terms
 from spark_hist_boost.losses.ranking import ndcg
 from spark_hist_boost.losses.regression import QuantileLoss, regression_losses
 from spark_hist_boost.serving.classes import Classes, Labels
-from spark_hist_boost.serving.explaining.blocks import CENSOR, Block
+from spark_hist_boost.serving.explaining.blocks import Block
 from spark_hist_boost.serving.links import Hazard, Params, Quantiles, Times, Values
 from spark_hist_boost.serving.models import Model
 

@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from spark_hist_boost.data.rows import GROUP, LABEL, OFFSET, WEIGHT
-from spark_hist_boost.serving.explaining.blocks import CENSOR, KEY, Block
+from spark_hist_boost.data.rows import CENSOR, GROUP, LABEL, OFFSET, WEIGHT
+from spark_hist_boost.serving.explaining.blocks import KEY, Block
 from spark_hist_boost.serving.explaining.sample import Sample
 from spark_hist_boost.serving.links import Value
 from spark_hist_boost.serving.models import TreeModel
