@@ -5,7 +5,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from pyspark.ml.feature import StringIndexer, VectorAssembler
+from pyspark.ml.functions import array_to_vector
 from pyspark.sql import functions as sql
+from sklearn.metrics import log_loss
 
 from spark_hist_boost import (
     FetchPushLogisticRegression,
@@ -15,6 +17,7 @@ from spark_hist_boost import (
     HistBoostRegressor,
     InputError,
 )
+from tests.serving.explaining.samples import sample_of
 
 COLUMNS = (
     "id % 2 as flag",
@@ -76,6 +79,7 @@ def test_a_sample_tells_the_same(rows, model):
     np.testing.assert_allclose(np.diff(sample.dependence("flag").prediction), 4, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_ranker_is_judged_by_whole_queries(spark):
     rows = spark.range(0, 900, 1, 3).selectExpr("id % 300 as group", "id div 300 as x", "1 as z")
     rows = rows.selectExpr("*", "int(x = 2) as label")
@@ -87,6 +91,7 @@ def test_a_ranker_is_judged_by_whole_queries(spark):
     assert len(ranker._sample_to_explain(rows, 100)) == 99
 
 
+@pytest.mark.slow
 def test_logistic_regression_on_an_assembled_vector(rows):
     rows = rows.limit(840).selectExpr("flag", "string(day) as day", "label > 4 as label")
     rows = StringIndexer(inputCol="day", outputCol="code").fit(rows).transform(rows)
@@ -101,6 +106,44 @@ def test_logistic_regression_on_an_assembled_vector(rows):
     assert "Coefficients" in linear._repr_html_()
 
 
+def test_logistic_regression_counts_the_terms_of_a_column_as_one(spark, rows):
+    frame = rows.limit(420).toPandas()
+    frame["label"] += np.random.default_rng(0).normal(size=420)
+    frame = frame.assign(label=frame.label > 3, flag=frame.flag.mask(frame.index % 11 == 0))
+    rows = spark.createDataFrame(frame)
+    linear = FetchPushLogisticRegression(featuresCols=FEATURES, maxIter=10).fit(rows)
+    sample = sample_of(linear._model, frame)
+    table, donors = sample.importance().set_index("featureName"), sample.block.donors()[0]
+    for name in FEATURES:
+        swapped = frame.assign(**{name: frame[name].to_numpy()[donors]})
+        loss = log_loss(frame.label, linear.scoreLocal(swapped)["probability"])
+        assert table.importance[name] == pytest.approx(loss - table.attrs["baseLoss"], abs=1e-9)
+    assert (table.importance[FEATURES[:2]] > 0.05).all()
+    curve = linear.partialDependence(rows, "flag")
+    np.testing.assert_array_equal(curve.value, [0, 1, np.nan])
+    missing = linear.scoreLocal(frame.assign(flag=np.nan))["probability"][:, 1]
+    assert curve.probability[2] == pytest.approx(missing.mean())
+    found, margins = linear.toShap(frame), linear.scoreLocal(frame)["rawPrediction"][:, 1]
+    np.testing.assert_allclose(found.values.sum(axis=1) + found.base_values, margins)
+
+
+@pytest.mark.slow
+def test_several_targets_and_intervals(rows):
+    rows = rows.limit(420).withColumn("both", array_to_vector(sql.array("label", "flag")))
+    estimator = HistBoostRegressor(featuresCols=FEATURES, maxIter=8, stepSize=1)
+    targets = estimator.fit(rows, {estimator.labelCol: "both"})
+    table = targets.permutationImportance(rows)
+    assert table.importance[0] == pytest.approx((8 + 0.5) / 2, abs=3 * table.standardError[0])
+    with pytest.raises(InputError, match="'both' has type int, but must be an array or a vector"):
+        targets.permutationImportance(rows.withColumn("both", sql.lit(1)))
+    banded = estimator.setCoverage(0.8).fit(rows)
+    curve = banded.partialDependence(rows, "flag", [0, 1])
+    assert list(curve) == ["value", "prediction"]
+    assert curve.prediction[1] - curve.prediction[0] == pytest.approx(4, abs=0.01)
+    assert "80% coverage" in banded._repr_html_()
+
+
+@pytest.mark.slow
 def test_an_imported_model_has_the_loss_of_its_objective(spark):
     frame = pd.DataFrame({"x": [0.0, 1.0] * 200, "z": 0.0, "label": [1.0, 4.0] * 200})
     theirs = lightgbm.LGBMRegressor(objective="poisson", verbose=-1).fit(

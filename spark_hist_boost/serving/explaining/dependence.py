@@ -24,12 +24,14 @@ from spark_hist_boost.data.features import (
     to_floats,
 )
 from spark_hist_boost.data.matrix import with_columns
+from spark_hist_boost.data.zones import DAY
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.losses.exact import ExactSum, weighted_sum
 from spark_hist_boost.serving.classes import Classes, Labels
 from spark_hist_boost.serving.explaining.blocks import Block
 from spark_hist_boost.serving.explaining.inputs import InputFeatures
 from spark_hist_boost.serving.links import Link, Outputs, Quantiles, Values
+from spark_hist_boost.serving.schema import TIMES
 from spark_hist_boost.serving.scorer import Scorer
 
 _POINTS = 20  # quantiles or categories
@@ -68,10 +70,14 @@ class GridFinder:
             name = self.inputs.slot_name(self.slot)
             raise InputError(f"Feature '{name}' has over {MAX_DISTINCT:,} categories. Pass values.")
         if self.inputs.is_categorical(self.slot):
-            counts = commonest_first(found.counts)[:_POINTS]
-        elif len(counts := found.counts.sort_by("values")) > _FEW_VALUES:
-            counts = counts.take(_quantiles(counts["counts"].to_numpy()))
-        values = counts["values"].combine_chunks()
+            values = commonest_first(found.counts)["values"][:_POINTS].combine_chunks()
+        else:
+            numbers, counts = (column.to_numpy() for column in found.counts.sort_by("values"))
+            if len(numbers) > _FEW_VALUES:
+                numbers = numbers[_quantiles(counts)]
+                if self.inputs.reader.schema.kind_of(self.slot) in TIMES:
+                    numbers = _in_step(numbers)
+            values = pa.array(numbers)
         return pa.concat_arrays([values, pa.nulls(min(found.missing, 1), values.type)])
 
     def _bounded(self, found: ValueCounts) -> ValueCounts:
@@ -179,3 +185,13 @@ def _quantiles(counts: np.ndarray) -> np.ndarray:
         counts = np.minimum(counts, max(counts.sum() // 10, 1))
     shares = (np.arange(_POINTS) + 0.5) / _POINTS
     return np.unique(counts.cumsum().searchsorted(shares * counts.sum()))
+
+
+def _in_step(times: np.ndarray) -> np.ndarray:
+    """Move times that lie days or weeks apart to the hour and the weekday of the middle one.
+
+    The curve then shows the trend, and not which hours its points happened to fall on.
+    """
+    middle, gap = times[len(times) // 2], np.median(np.diff(times))
+    period = next((period for period in (7 * DAY, DAY) if gap >= period), 0)
+    return np.unique(middle + np.rint((times - middle) / period) * period) if period else times

@@ -8,8 +8,9 @@ A row is in two pairs, so neighbouring pairs are not independent. The standard e
 their covariance too. A block's `Rises` add up with those of others.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ from spark_hist_boost.losses.loss import Truth
 from spark_hist_boost.serving.explaining.blocks import Block
 from spark_hist_boost.serving.explaining.held_out import HeldOutLoss, held_out_loss
 from spark_hist_boost.serving.explaining.inputs import InputFeatures
-from spark_hist_boost.serving.explaining.linear import LinearTerms
+from spark_hist_boost.serving.explaining.linear import LinearSwaps
 from spark_hist_boost.serving.linear_model import LinearModel
 from spark_hist_boost.serving.links import Params
 from spark_hist_boost.serving.models import Model, TreeModel
@@ -69,23 +70,22 @@ class Permutation:
 
     scorer: Scorer
     loss: HeldOutLoss
-    swaps: TreeSwaps | LinearTerms
+    swaps: TreeSwaps | LinearSwaps
     used: np.ndarray  # the features that the model depends on, ascending; `swaps` counts these
 
     @classmethod
     def of(cls, model: Model, params: Params) -> "Permutation":
-        inputs = InputFeatures(model.reader)
-        swaps: TreeSwaps | LinearTerms
+        swaps: Callable[[np.ndarray], TreeSwaps | LinearSwaps]
         if isinstance(model, TreeModel):
-            sources = model.ensemble.sources
-            used, owners = np.unique(inputs.firsts(sources[sources != LEAF]), return_inverse=True)
-            swaps = TreeSwaps(model.predictor, owners)
+            sources = model.ensemble.sources[model.ensemble.sources != LEAF]
+            swaps = partial(TreeSwaps, model.predictor)
         else:
             assert isinstance(model, LinearModel)
-            swaps = LinearTerms.of(model, inputs.firsts)
-            used = swaps.used
+            sources = model.expansion.sources(model.coefficients.slots)
+            swaps = partial(LinearSwaps, model.predictor)
+        used, owners = np.unique(InputFeatures(model.reader).firsts(sources), return_inverse=True)
         scorer = model.scorer({**params, "intervalCol": ""}, explaining=False)
-        return cls(scorer, held_out_loss(model, params), swaps, used)
+        return cls(scorer, held_out_loss(model, params), swaps(owners), used.astype(np.int64))
 
     def summarise(self, block: Block) -> Rises:
         scores, units, weights = self.scorer.raw_scores(block.features), block.units, block.weights

@@ -1,51 +1,35 @@
-"""A linear model's scores as a sum of *terms*, one for each feature, which explain it directly."""
+"""What each feature does to a linear model's scores when it takes its value from another row.
 
-from collections.abc import Callable, Iterator
+Only the entries of the two rows are read, so a sparse row costs as little as it has of them.
+"""
+
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
-from spark_hist_boost.data.arrays import SlotIndex
 from spark_hist_boost.data.features import Features
-from spark_hist_boost.records import Uncached
-from spark_hist_boost.serving.linear_model import LinearModel
+from spark_hist_boost.data.matrix import Matrix
+from spark_hist_boost.linear.predictor import LinearPredictor
 from spark_hist_boost.trees.model.swaps import Changes
 
-_MOST_CELLS = 1 << 21  # of terms at a time
+_MOST_CELLS = 1 << 21  # entries times outputs, at a time
 
 
 @dataclass(frozen=True)
-class LinearTerms(Uncached):
-    """A linear model whose coefficients each belong to one feature."""
+class LinearSwaps:
+    """A linear model whose coefficients each belong to one feature, as in `TreeSwaps`."""
 
-    model: LinearModel
-    used: np.ndarray  # the features that have a coefficient, ascending
-    owners: np.ndarray  # by coefficient: its feature's index in `used`
-
-    @classmethod
-    def of(
-        cls, model: LinearModel, feature_of: Callable[[np.ndarray], np.ndarray]
-    ) -> "LinearTerms":
-        """Group the coefficients. `feature_of` maps input slots to features."""
-        sources = model.coefficients.slots.astype(np.int64)
-        return cls(model, *np.unique(feature_of(sources), return_inverse=True))
-
-    def terms(self, features: Features) -> Changes:
-        """Return what the rows' entries add to their scores. A pair may be listed several times."""
-        values, places, offsets = features.numbers.restricted(self._index).entries()
-        rows = np.repeat(np.arange(len(features)), np.diff(offsets))
-        return Changes(self.owners[places], rows, self.model.coefficients.values[places].T * values)
+    predictor: LinearPredictor
+    owners: np.ndarray  # by coefficient: its feature
 
     def changes(self, features: Features, donors: Features) -> Iterator[Changes]:
         """Yield the pairs whose scores change, each once. Row i has the donor `donors[i]`."""
-        count = len(features)
-        step = max(
-            _MOST_CELLS * count // max(features.numbers.values.size * self.model.outputs, 1), 1
-        )
+        found, count = self.predictor.coefficients, len(features)
+        sides = [found.used(self.predictor.terms(side)) for side in (features, donors)]
+        step = max(_MOST_CELLS * count // max(sides[0].values.size * len(found.intercepts), 1), 1)
         for start in range(0, count, step):
-            stop = min(start + step, count)
-            own, given = (self.terms(side.rows(start, stop)) for side in (features, donors))
+            own, given = (self._parts(side.rows(start, start + step)) for side in sides)
             keys = [side.features * count + side.rows + start for side in (own, given)]
             pairs, places = np.unique(np.concatenate(keys), return_inverse=True)
             before, after = (
@@ -55,6 +39,9 @@ class LinearTerms(Uncached):
             differs = (before != after).any(axis=0)
             yield Changes(*np.divmod(pairs[differs], count), (after - before)[:, differs])
 
-    @cached_property
-    def _index(self) -> SlotIndex:
-        return SlotIndex(self.model.coefficients.slots)
+    def _parts(self, terms: Matrix) -> Changes:
+        """Return what each entry adds to its row's scores. A feature may have several in a row."""
+        values, places, offsets = terms.entries()
+        rows = np.repeat(np.arange(len(terms)), np.diff(offsets))
+        weights = self.predictor.coefficients.values[places]
+        return Changes(self.owners[places], rows, weights.T * values)

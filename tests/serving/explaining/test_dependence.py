@@ -31,8 +31,8 @@ def inputs_of(schema):
     return InputFeatures(FeatureReader(schema))
 
 
-def grid_of(*parts, categorical=()):
-    finder = GridFinder(inputs_of(InputSchema(1, ["x"], [], categorical=list(categorical))), 0)
+def grid_of(*parts, **fields):
+    finder = GridFinder(inputs_of(InputSchema(1, ["x"], [], **fields)), 0)
     blocks = (block_of(Features(DenseMatrix(np.array(part, float)[:, None]))) for part in parts)
     return finder.grid(reduce(finder.merge, map(finder.summarise, blocks))).to_pylist()
 
@@ -106,6 +106,13 @@ def test_the_values_do_not_depend_on_the_parts(values, cut):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dependence, "_MOST_COUNTED", 128)
         assert grid_of(values[cut:], values[:cut]) == grid_of(values)
+
+
+@pytest.mark.parametrize(("days", "period"), [(400, 7), (60, 1), (3, 1 / 24)])
+def test_times_far_apart_share_their_hour_and_weekday(days, period):
+    times = np.array(grid_of(np.arange(days * 24) * 3600, kinds={0: Kind.TIMESTAMP})) / 86400
+    np.testing.assert_allclose(times, (np.arange(20) + 0.5) * days / 20, atol=period)
+    np.testing.assert_allclose(steps := np.diff(times) / period, steps.round())
 
 
 def test_many_distinct_times_keep_their_resolution():

@@ -10,7 +10,9 @@ from spark_hist_boost import InputError
 from spark_hist_boost.data.derived import Calendar
 from spark_hist_boost.data.zones import DAY
 from spark_hist_boost.linear.coefficients import Coefficients
+from spark_hist_boost.linear.expansion import Expansion
 from spark_hist_boost.serving.classes import Classes, Labels
+from spark_hist_boost.serving.explaining import linear
 from spark_hist_boost.serving.explaining.sample import Sample
 from spark_hist_boost.serving.linear_model import LinearModel
 from spark_hist_boost.serving.links import Hazard, Quantiles, Times, Value, Values
@@ -114,6 +116,7 @@ def test_trees_equal_scoring_again_with_derived_features_as_their_source(leaves)
 
 @pytest.mark.parametrize("kind", ["trees", "linear"])
 def test_sparse_rows_and_several_classes_equal_scoring_again(kind, monkeypatch):
+    monkeypatch.setattr(linear, "_MOST_CELLS", 3000)
     monkeypatch.setattr(swaps, "_MOST_CELLS", 3 * 512 * 7)
     x, y = wide_sample(700, width=40, classes=3)
     schema = InputSchema(45, [], [])
@@ -123,7 +126,9 @@ def test_sparse_rows_and_several_classes_equal_scoring_again(kind, monkeypatch):
     else:
         x, slots = np.nan_to_num(x), np.arange(0, 45, 2, dtype=np.int32)
         values = np.random.default_rng(0).normal(size=(len(slots), 3))
-        model = LinearModel(schema, THREE, Coefficients(slots, values, np.zeros(3)), True)
+        model = LinearModel(
+            schema, THREE, Coefficients(slots, values, np.zeros(3)), True, Expansion(45)
+        )
     table, donors = measured(model, x, y)
     _, rises = rescored(
         model, x, donors, lambda s: -special.log_softmax(s.T, 1)[range(700), y.astype(int)].mean()

@@ -53,7 +53,8 @@ def test_the_values_add_up_and_the_data_is_raw(shops):
     np.testing.assert_allclose(found.values.sum(axis=1) + found.base_values, scores)
     np.testing.assert_array_equal(found.data[:, 0].astype(float), frame.x)
     assert found.data[:, 1].tolist() == frame.shop.fillna("(missing)").tolist()
-    assert found.display_data[:, 2].tolist() == frame.day.fillna("(missing)").astype(str).tolist()
+    assert list(map(str, found.data[:, 2])) == list(map(str, frame.day.fillna("(missing)")))
+    assert np.nanmax(found.data[:, 2].astype(float)) == pytest.approx(1970 + 3 / 365)
 
 
 PLOTS = {
@@ -68,7 +69,7 @@ PLOTS = {
     "scatter of strings": (lambda e: shap.plots.scatter(e[:, "shop"], show=False), "(missing)"),
     "scatter of dates": (
         lambda e: shap.plots.scatter(e[:, "day"], color=e, show=False),
-        "1970-01-0",
+        "day",
     ),
 }
 
@@ -84,7 +85,9 @@ def test_the_plots_of_shap_show_names_and_values(shops, plot, outputs):
     found = to_shap(model, PARAMS, frame)
     try:
         draw(found if outputs == 1 else found[:, :, "q"])
-        ticks = (a.get_xticklabels() + a.get_yticklabels() for a in pyplot.gcf().axes)
+        ticks = (
+            [*a.get_xticklabels(), *a.get_yticklabels(), a.xaxis.label] for a in pyplot.gcf().axes
+        )
         assert text in " ".join(label.get_text() for labels in ticks for label in labels)
     finally:
         pyplot.close("all")
