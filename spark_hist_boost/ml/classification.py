@@ -66,11 +66,11 @@ class HistBoostClassificationModel(
         super().__init__(models.TreeModel(schema, classes, ensemble), summary)
 
     def _task(self) -> Task:
-        if isinstance(self._link, Labels):
-            return self._link.task
-        if len(self._classes.trained) == 1:
+        if isinstance(classes := self._classes, Labels):
+            return classes.task
+        if len(classes.trained) == 1:
             raise InputError("The model was trained on one class, and other libraries need two.")
-        return "binary" if self._classes.share(len(self._ensemble.initial_scores)) else "multiclass"
+        return "binary" if classes.share(self._model.outputs) else "multiclass"
 
     @classmethod
     def _of_portable(cls, imported: Portable, schema: InputSchema, labels: list[Label]) -> Self:

@@ -232,6 +232,6 @@ class FittedClassifier(Fitted, ClassParams):
         return DenseVector(self._scorer().score_row(value, "probability"))
 
     @property
-    def _classes(self) -> Any:
+    def _classes(self) -> Classes | Labels:
         assert isinstance(self._link, Classes | Labels)
         return self._link

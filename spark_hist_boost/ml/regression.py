@@ -57,6 +57,15 @@ class HistBoostRegressionModel(ValueModel, RegressionLossParams, RegressionModel
         -------
         DenseVector
             A quantile for each of `quantileProbabilities`, in ascending order.
+
+        Examples
+        --------
+        >>> from spark_hist_boost import HistBoostRegressor
+        >>> rows = spark.range(202).selectExpr("id % 2 as x", "id div 2 + id % 2 * 500 as label")
+        >>> estimator = HistBoostRegressor(featuresCols=["x"], lossType="quantile", stepSize=1)
+        >>> model = estimator.setQuantileProbabilities([0.1, 0.5, 0.9]).setMaxIter(1).fit(rows)
+        >>> model.predictQuantiles([1]).round(-1)
+        array([510., 550., 590.])
         """
         lack = "The model has no quantiles. Fit with lossType='quantile' and quantileProbabilities."
         return self._predict_vector(value, "quantiles", lack)
@@ -73,6 +82,14 @@ class HistBoostRegressionModel(ValueModel, RegressionLossParams, RegressionModel
         -------
         DenseVector
             The low end and the high end.
+
+        Examples
+        --------
+        >>> from spark_hist_boost import HistBoostRegressor
+        >>> rows = spark.range(4000).selectExpr("id % 2 as x", "id / 40 + id % 2 * 500 as label")
+        >>> model = HistBoostRegressor(featuresCols=["x"], coverage=0.8, maxIter=50).fit(rows)
+        >>> model.predictInterval([1]).round(-1)
+        array([510., 590.])
         """
         lack = "The model has no intervals. Fit with coverage, such as 0.9."
         return self._predict_vector(value, "interval", lack)

@@ -79,11 +79,12 @@ class Link(Uncached, ABC):
             scores = terms.each(lambda score: score + offset, scores)
         return self._formula(scores, count)
 
-    @abstractmethod
-    def _outputs(self, scores: np.ndarray) -> Outputs: ...
+    def _outputs(self, scores: np.ndarray) -> Outputs:
+        """Most links implement this and `_formula`, for scores that include the offset."""
+        raise NotImplementedError
 
-    @abstractmethod
-    def _formula(self, scores: Term, count: int) -> Terms: ...
+    def _formula(self, scores: Term, count: int) -> Terms:
+        raise NotImplementedError
 
     def labels_of(self, predicted: np.ndarray) -> np.ndarray:
         """Return what a classifier's output "predictedLabel" stands for."""
@@ -316,10 +317,12 @@ class WithInterval(Link):
     A model makes it for scoring. What is saved is the other link, and the band.
     """
 
-    kind = "interval"
-
     point: Link
     band: Band  # Its trees are not read.
+
+    @property
+    def kind(self) -> str:  # type: ignore[override]
+        return self.point.kind
 
     @property
     def widths(self) -> dict[str, int]:
@@ -367,12 +370,6 @@ class WithInterval(Link):
         if band.holds_prediction:
             low, high = least(low, outputs["prediction"]), most(high, outputs["prediction"])
         return outputs | {"interval": terms.stack([low, high])}
-
-    def _outputs(self, scores: np.ndarray) -> Outputs:
-        return self.outputs(scores)
-
-    def _formula(self, scores: Term, count: int) -> Terms:
-        return self.formula(scores, count)
 
 
 def vector_metadata(width: int, names: Sequence[str] = ()) -> State:

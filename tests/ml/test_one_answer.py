@@ -35,6 +35,7 @@ from tests.serving.formats import test_onnx, test_sql
 SMALL = {"maxIter": 4, "stepSize": 0.5, "minInstancesPerNode": 2, "minInstancesPerCategory": 2}
 COLOURS = ["red", "green", "blue", "Köln", "grey"]
 
+LOST = ["offsetCol", "intervalCol", "order"]
 TREES = SMALL | {"maxIter": 12, "maxLeaves": 12}
 ESTIMATORS = [
     HistBoostClassifier(labelCol="class", predictedLabelCol="guess", **TREES),
@@ -42,6 +43,15 @@ ESTIMATORS = [
     HistBoostRegressor(labelCol="amount", lossType="poisson", offsetCol="offset", **TREES),
     HistBoostRanker(labelCol="grade", groupCol="query", **TREES),
     FetchPushLogisticRegression(labelCol="class", regParam=0.1, maxIter=5),
+    HistBoostRegressor(labelCol="amounts", boostingType="dart", **TREES),
+    HistBoostClassifier(labelCol="flags", **TREES),
+    HistBoostRegressor(
+        labelCol="amount",
+        lossType="quantile",
+        quantileProbabilities=[0.4, 0.5, 0.6],
+        coverage=0.8,
+        **TREES,
+    ),
 ]
 
 
@@ -60,10 +70,10 @@ def as_json(row):
 def margins_in_peers(model, table):
     """Yield the raw scores of both exports without any offset, each with its tolerance."""
     given = model.toExportInput(table, missing=np.nan)
-    booster = lightgbm.Booster(model_str=model.toLightGBM(accept="offsetCol"))
+    booster = lightgbm.Booster(model_str=model.toLightGBM(accept=LOST))
     yield booster.predict(given, raw_score=True), 1e-9
     try:
-        exported = model.toXGBoost(missing=np.nan, accept="offsetCol")
+        exported = model.toXGBoost(missing=np.nan, accept=LOST)
     except InputError as refusal:
         if "precision" not in str(refusal):  # Only float32 may stand in the way.
             raise
@@ -99,16 +109,17 @@ def test_every_way_of_scoring_gives_one_answer(spark, tmp_path, seed):
 
     in_sql = test_sql.outputs(model.toSQLTransformer().transform(frame), table.num_columns)
     for found in in_sql, test_onnx.score(model.toONNX(), table):
-        assert set(found) == set(expected) & {"prediction", "probability"}
+        assert set(found) == set(expected) - {"rawPrediction", "guess"}
         for name, values in found.items():
             np.testing.assert_allclose(values, expected[name], rtol=1e-10, atol=1e-13)
 
     if not is_linear:
-        margins = expected.get("rawPrediction", expected["prediction"])
+        margins = expected.get("rawPrediction", expected.get("quantiles", expected["prediction"]))
         margins = margins[:, 1] if margins.shape[1:] == (2,) else margins
         if model.getOffsetCol():
             margins = np.log(margins) - table["offset"].to_numpy()
         for found, tolerance in margins_in_peers(model, table):
+            found = np.sort(found) if "quantiles" in expected else found
             np.testing.assert_allclose(found, margins, rtol=0, atol=tolerance)
 
 
