@@ -96,7 +96,7 @@ class Fitted(Deployable, DriftChecks, Explanations, ColumnParams, Saveable):
         self._check_local(data)
         return self._scorer(explaining=True).score(data)
 
-    def predict(self, value: Vector | Sequence[Any]) -> float | DenseVector:
+    def predict(self, value: Vector | Sequence[Any]) -> Any:
         """Predict one row in this process. A model with an `offsetCol` needs `scoreLocal`.
 
         Parameters

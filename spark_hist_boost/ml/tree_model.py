@@ -247,7 +247,7 @@ class ValueModel(TreeModel):
 
     def _predict_vector(self, value: Vector | Sequence[Any], output: str, lack: str) -> DenseVector:
         """Return one row's quantiles or interval. `lack` is the error for a model without them."""
-        scorer = self._scorer(**{"intervalCol": "", f"{output}Col": output})
+        scorer = self._scorer(explaining=False, **{"intervalCol": "", f"{output}Col": output})
         if output not in scorer.link.widths:
             raise InputError(lack)
         return DenseVector(scorer.score_row(value, output))

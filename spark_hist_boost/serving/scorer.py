@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pandas as pd
@@ -35,7 +35,6 @@ from spark_hist_boost.serving.local import LocalReader, read_offsets
 from spark_hist_boost.serving.rows import UNUSUAL, RowReader, Unusual, finite_number
 from spark_hist_boost.serving.stages import Pipeline
 from spark_hist_boost.trees.model.predictor import Predictor
-from spark_hist_boost.trees.model.shap import Explainer
 
 Explanations = Mapping[str, Callable[[Features], "RowVectors"]]  # "leaf" and "contribution"
 
@@ -72,10 +71,6 @@ class Scorer(Uncached):
     def classes(self) -> Classes | None:
         """The link, if it chooses among classes."""
         return self.link if isinstance(self.link, Classes) else None
-
-    @property
-    def thresholds(self) -> list[float] | None:
-        return self.classes.thresholds if self.classes else None
 
     def score(self, rows: Any) -> dict[str, np.ndarray]:
         """Score rows. The results equal those of `transform`.
@@ -272,6 +267,21 @@ class RowVectors(NamedTuple):
 def leaf_vectors(predictor: Predictor, features: Features) -> RowVectors:
     """Return the leaf that each row reaches in each tree."""
     return RowVectors.dense(predictor.leaves(features).T)
+
+
+class Explainer(Protocol):
+    """What computes a model's SHAP values."""
+
+    @property
+    def slots(self) -> np.ndarray:
+        """The input slots in use, ascending."""
+
+    @property
+    def biases(self) -> np.ndarray:
+        """One for each score."""
+
+    def contributions(self, features: Features) -> np.ndarray:
+        """Return (rows, scores, slots in use + 1), with the bias last."""
 
 
 @dataclass(frozen=True)
