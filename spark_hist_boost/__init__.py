@@ -28,6 +28,10 @@ if TYPE_CHECKING:
     from spark_hist_boost.ml.ranking import HistBoostRankingModel as HistBoostRankingModel
     from spark_hist_boost.ml.regression import HistBoostRegressionModel as HistBoostRegressionModel
     from spark_hist_boost.ml.regression import HistBoostRegressor as HistBoostRegressor
+    from spark_hist_boost.ml.survival import HistBoostSurvivalModel as HistBoostSurvivalModel
+    from spark_hist_boost.ml.survival import (
+        HistBoostSurvivalRegressor as HistBoostSurvivalRegressor,
+    )
 
 __version__ = "0.2.0"
 
@@ -42,6 +46,8 @@ _HOMES = {
     "HistBoostRankingModel": "ml.ranking",
     "HistBoostRegressionModel": "ml.regression",
     "HistBoostRegressor": "ml.regression",
+    "HistBoostSurvivalModel": "ml.survival",
+    "HistBoostSurvivalRegressor": "ml.survival",
     "InputError": "errors",
     "showProgress": "display",
 }

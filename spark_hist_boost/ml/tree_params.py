@@ -401,7 +401,7 @@ def is_among(name: str, names: list[str]) -> bool:
     return name != NDCG and (name in names or (NDCG in names and ndcg_positions(name) is not None))
 
 
-def _declare_metric_param(names: Callable[[], list[str]], default: str) -> Any:
+def declare_metric_param(names: Callable[[], list[str]], default: str) -> Any:
     accepted = ", ".join(map(repr, names()))
     return declare_param(
         None,
@@ -474,7 +474,7 @@ class RegressionLossParams(LossParams, LossShapes):
         "Use absolute or huber if the labels have outliers, poisson for counts, gamma for positive "
         "amounts, and tweedie for amounts that are often 0.",
     )
-    metricName = _declare_metric_param(
+    metricName = declare_metric_param(
         lambda: list(regression_metrics(regression_losses())), "the metric of the loss"
     )
 
@@ -522,7 +522,7 @@ class ClassLossParams(LossParams):
         "The loss that training minimises. The default is the log loss, for any number of classes. "
         f"For another, such as the focal loss, pass {_LOSS_FUNCTION}.",
     )
-    metricName = _declare_metric_param(lambda: list(CLASS_METRICS), "logloss")
+    metricName = declare_metric_param(lambda: list(CLASS_METRICS), "logloss")
     classWeights = declare_param(
         None,
         validators.class_weights,
@@ -549,7 +549,7 @@ class RankingLossParams(LossParams):
         "Training improves the NDCG of this many top positions in each query. Set it a little "
         "above the number of results that you show.",
     )
-    metricName = _declare_metric_param(lambda: [NDCG], "ndcg@10")
+    metricName = declare_metric_param(lambda: [NDCG], "ndcg@10")
 
     def _metrics(self) -> list[Metric]:
         return self._metrics_by("ndcg@10", ndcg_metric)

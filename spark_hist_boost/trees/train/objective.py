@@ -123,7 +123,7 @@ class Objective:
 
     def derivatives_at_start(self, rows: Rows) -> Derivatives:
         """Return those of some training rows before any tree, with only the classes' weights."""
-        scores, labels = self._at_start(rows)
+        scores, labels = self.at_start(rows)
         if not rows.row_count:
             return Derivatives.like(scores)
         derivatives = self.loss.derivatives(scores, labels)
@@ -137,7 +137,7 @@ class Objective:
         prior = Predictor.of(self.prior).scores if self.prior else None
         return RowCoder(self.labels, len(self.initial_scores), prior, self.label_shape)
 
-    def _at_start(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+    def at_start(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         """Return some training rows' scores before any tree, and their labels."""
         scores = np.repeat(np.array(self.initial_scores)[:, None], rows.row_count, axis=1)
         by_row = next(self.coder.parts(rows))[1] if rows.row_count else self.coder.empty()
@@ -158,7 +158,7 @@ class Objective:
 
     def _sizes(self, rows: Rows) -> list[np.ndarray]:
         assert isinstance(self.loss, PerTarget)
-        parts = self.loss.by_part(*self._at_start(rows))
+        parts = self.loss.by_part(*self.at_start(rows))
         return [values for part in parts for values in (part.losses, abs(part.gradients[0]))]
 
 
