@@ -205,8 +205,8 @@ def warn_of_time(name: str, first: float, last: float, share: float, subject: st
         return None
     return warn(
         f"{name!r} lies outside the training range ({_day(first)} to {_day(last)}) in "
-        f"{share:.0%} of the {subject}. Trees treat those as the nearest time they saw, so a "
-        "model trained with --drop for it may do better"
+        f"{share:.0%} of the {subject}. A model can only guess at times that it never saw, so "
+        "one trained with --drop for it may do better"
     )
 
 

@@ -127,6 +127,8 @@ def make_estimator(data: PreparedData) -> Any:
         if param in options.set | options.grid:
             params.setdefault(f"{output}Col", output)  # Survival has no default, as in MLlib.
             outputs.append(output)
+    if data.task.targets and options.algorithm == "logistic":
+        raise InputError("--algorithm logistic predicts one label, not several")
     estimator = _estimator_class(options.algorithm, data.task.name)(**params)
     taken = {name.lower() for name in data.train.columns}
     for param, name in _param_values(estimator, [f"{output}Col" for output in outputs]).items():
