@@ -69,15 +69,17 @@ def test_the_predictions_have_the_reported_auc(trained, tmp_path):
     assert "2.0 is positive" in (trained / "out/report.html").read_text()
 
 
-def test_logistic_regression_trains_and_scores_with_an_offset(spark, tmp_path, capsys):
-    rows = customers(900, seed=0).assign(prior=lambda table: 6.0 * (table.shop == "10") - 3)
+def test_logistic_regression_takes_text_gaps_and_an_offset(spark, tmp_path):
+    rows = customers(900, seed=0).assign(prior=lambda table: 3.0 * (table["age.years"] > 70))
+    rows.loc[::9, "age.years"], rows.loc[::10, "shop"] = None, None
     rows.to_csv(tmp_path / "train.csv", index=False)
-    rows.to_csv(tmp_path / "test.csv", index=False)
+    rows.replace({"shop": {"A1": "new"}}).to_csv(tmp_path / "test.csv", index=False)
     flags = [*train_flags(tmp_path), "--algorithm", "logistic", "--set", "offsetCol=prior"]
-    assert run(train, *flags) == 2
-    assert "these hold strings: 'shop'" in capsys.readouterr().err
-    assert run(train, *flags, "--drop", "shop", "--set", "standardization=false") == 0
-    assert metrics_of(tmp_path / "out")["params"]["standardization"] is False
+    assert run(train, *flags, "--set", "standardization=false") == 0
+    params = metrics_of(tmp_path / "out")["params"]
+    assert params["standardization"] is False
+    assert params["featuresCols"] == ["shop", "age.years", "since"]
+    assert "shop=10" in (tmp_path / "out/report.html").read_text()
     assert run(predict, *predict_flags(tmp_path, tmp_path / "scored.csv")) == 0
     scored = pd.read_csv(tmp_path / "scored.csv")
     assert roc_auc_score(scored["status"], scored["probability_2"]) > 0.7
