@@ -28,6 +28,7 @@ from spark_hist_boost.ml.classification import HistBoostClassifier
 from spark_hist_boost.ml.logistic import FetchPushLogisticRegression
 from spark_hist_boost.ml.ranking import HistBoostRanker
 from spark_hist_boost.ml.regression import HistBoostRegressor
+from spark_hist_boost.ml.survival import HistBoostSurvivalRegressor
 from spark_hist_boost.ml.tree_estimator import TreeEstimator
 from spark_hist_boost.ml.tree_model import TreeModel
 from spark_hist_boost.spark.failures import blaming_input
@@ -37,6 +38,7 @@ _TREES = {
     "classification": HistBoostClassifier,
     "regression": HistBoostRegressor,
     "ranking": HistBoostRanker,
+    "survival": HistBoostSurvivalRegressor,
 }
 _OUTPUTS = ("prediction", "rawPrediction", "probability", "predictedLabel", "leaf", "contribution")
 _OUTPUTS_ASKED_FOR = {"quantileProbabilities": "quantiles", "coverage": "interval"}
