@@ -38,7 +38,7 @@ def shops(rows, seed):
 @pytest.fixture(scope="module")
 def files(spark, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tasks")
-    rows = shops(600, seed=0)
+    rows = shops(3000, seed=0)
     rows.loc[:2, "units"], rows.loc[:4, "status"] = np.nan, None
     rows.to_parquet(folder / "train.parquet")
     shops(300, seed=1).to_parquet(folder / "test.parquet")
@@ -53,13 +53,15 @@ def train_and_predict(files, tmp_path):
         paths = ["--data", files / "train.parquet", "--test", files / "test.parquet"]
         assert run(train, *paths, "--output", tmp_path, *shlex.split(f"{QUICK} {flags}")) == 0
         again = parse_train_options(["--config", str(tmp_path / "resolved.toml")])
-        train._check_params(again)
-        assert again.label == options(flags).label
+        tested = json.loads((tmp_path / "metrics.json").read_text())
+        estimator = train._estimator_class("trees", again.task)(**again.set)
+        estimator._tree_settings()  # The defaults that it spells out must not conflict.
+        assert (again.label, again.event) == (options(flags).label, options(flags).event)
         assert again.set.items() >= options(flags).set.items()
         scoring = ["--model", tmp_path / "model", "--data", files / "test.parquet"]
         assert run(predict, *scoring, "--output", tmp_path / output) == 0
         read = pd.read_csv if output.endswith(".csv") else pd.read_parquet
-        return json.loads((tmp_path / "metrics.json").read_text()), read(tmp_path / output)
+        return tested, read(tmp_path / output)
 
     return both
 
@@ -82,9 +84,9 @@ def test_quantiles_and_an_interval_by_dart(train_and_predict):
 @pytest.mark.slow
 def test_several_targets(train_and_predict):
     metrics, scored = train_and_predict("--label 'net sales,UNITS'", output="scored")
-    assert metrics["targets"] == ["net sales", "UNITS"]
-    assert metrics["rows"] == {"train": 597, "test": 300, "skipped": 3}
-    assert list(scored.columns[-2:]) == ["prediction_net sales", "prediction_UNITS"]
+    assert metrics["targets"] == ["net sales", "units"]
+    assert metrics["rows"] == {"train": 2997, "test": 300, "skipped": 3}
+    assert list(scored.columns[-2:]) == ["prediction_net sales", "prediction_units"]
     errors = np.abs(scored[["net sales", "units"]].to_numpy() - scored.iloc[:, -2:]).mean()
     assert [one["mae"] for one in metrics["testByTarget"].values()] == pytest.approx(list(errors))
     assert metrics["test"]["mae"] == pytest.approx(errors.mean())
@@ -119,7 +121,8 @@ def test_survival(train_and_predict, flags, added):
     later = -later if "cox" in flags else later
     comparable = (years[:, None] < years) & (scored["status"] == "left").to_numpy()[:, None]
     concordance = (np.sign(later - later[:, None])[comparable].mean() + 1) / 2
-    assert metrics["test"] == {"concordance": pytest.approx(concordance, abs=0.005)}
+    tolerance = 0.02 if metrics["refitted"] else 1e-9  # A refit saves another model.
+    assert metrics["test"] == {"concordance": pytest.approx(concordance, abs=tolerance)}
     assert concordance > 0.75
 
 
