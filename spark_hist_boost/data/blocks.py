@@ -93,7 +93,7 @@ class RowCoder:
     def _starts(self, rows: Rows) -> np.ndarray | None:
         if self.prior is not None:
             return self.prior(rows.features, rows.offsets).T.copy()
-        return None if rows.offsets is None else rows.offsets[:, None]
+        return None if rows.offsets is None else rows.offsets[:, None].repeat(self.outputs, axis=1)
 
 
 def concatenate(blocks: Iterable[ArrayBlock], empty: ArrayBlock, arena: Arena) -> ArrayBlock:

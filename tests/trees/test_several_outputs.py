@@ -45,6 +45,13 @@ def test_each_output_is_what_its_own_fit_gives(kind, mode):
         np.testing.assert_allclose(together[output], alone.scores(X)[0], atol=1e-5)
 
 
+@pytest.mark.parametrize("kind", ["targets", "quantiles"])
+def test_an_offset_shifts_every_output(kind):
+    (loss, y), offsets = KINDS[kind], X[:, 2]
+    shifted = fit(X, (y.T - offsets).T, loss=loss, **SMALL).scores(X)
+    np.testing.assert_allclose(fit(X, y, offsets=offsets, loss=loss, **SMALL).scores(X), shifted)
+
+
 def test_a_tiny_target_beside_a_huge_one_is_fitted_as_well():
     units = np.array([1e15, 1.0, 1e-15])
     loss = KINDS["targets"][0]
