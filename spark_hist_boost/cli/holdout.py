@@ -13,6 +13,9 @@ duplicates where chance cannot explain them:
 - the features and a label with many values could do so together, and their label is a rare one.
 
 Duplicates may also differ in their times, as where a table was loaded again and stamped anew.
+
+A fit's own folds (`data/folds.py`) go by the same thresholds. They judge from the statistics that a
+fit has anyway, where this module has only Spark's SQL on the file's columns.
 """
 
 from collections import Counter, defaultdict
@@ -26,14 +29,12 @@ from pyspark.sql import functions as F
 from pyspark.sql.types import StructField
 
 from spark_hist_boost.cli.columns import TIME_NAME, Kind, column, kind_of, unused_name
+from spark_hist_boost.data.folds import BY_CHANCE, MANY_VALUES, MOST_COPIES
 
 BUCKETS = 1 << 30
 _FIFTHS = 5
-_MANY_VALUES = 100  # Numbers with more values are measurements, not a list to choose from.
-_FEW_ROWS = 30  # A table with no more distinct rows is such a list, however many its columns.
-_BY_CHANCE = 0.25  # Equal rows are duplicates if chance gives a row fewer equals than this.
+_FEW_ROWS = 30  # A table with no more distinct rows is a list to choose from, however wide.
 _COMMON_ROW, _COMMON_LABEL = 0.1, 0.01  # No copying explains larger shares of the table.
-_FEW_REPEATS = 10  # With more, and labels that differ, the features describe a shop or a city.
 _SAMPLE_ROWS = 500
 
 
@@ -133,19 +134,19 @@ def _find_repeats(
     )
     repeated, seldom, mixed, common = groups.agg(
         F.count_if(size > 1),
-        F.count_if(size.between(2, _FEW_REPEATS)),
+        F.count_if(size.between(2, MOST_COPIES)),
         F.count_if("is_mixed"),
         F.collect_list(F.when(size > _COMMON_ROW * total, F.col("inputs"))),
     ).collect()[0]
     if not repeated:
         return None
     by_label = rows.groupBy(value.alias("label")).count().orderBy(F.desc("count"), "label")
-    shares = {y: count / total for y, count in by_label.head(_MANY_VALUES + 1)}
+    shares = {y: count / total for y, count in by_label.head(MANY_VALUES + 1)}
     disagreement = 1 - sum(share**2 for share in shares.values())  # between two random rows
-    agree = mixed <= _BY_CHANCE * disagreement * repeated
+    agree = mixed <= BY_CHANCE * disagreement * repeated
     duplicates = (agree or seldom > repeated / 2) and _beyond_chance(rows, features, inputs)
     has_rare_label, whole = F.lit(False), _with_label(inputs, label)
-    has_many_labels = kind in (Kind.NUMBER, Kind.VECTOR) and len(shares) > _MANY_VALUES
+    has_many_labels = kind in (Kind.NUMBER, Kind.VECTOR) and len(shares) > MANY_VALUES
     if has_many_labels and not duplicates and _beyond_chance(rows, [*features, label.name], whole):
         has_rare_label = ~value.isin([y for y in shares if shares[y] > _COMMON_LABEL])
     return _Repeats(total, duplicates, agree, common, has_rare_label)
@@ -159,7 +160,7 @@ def _beyond_chance(rows: DataFrame, names: list[str], hashed: Column) -> bool:
     chosen = [row[0] for row in hashes.orderBy("hash").head(_SAMPLE_ROWS)]
     values = F.struct(*(_hashable(rows.schema[name]) for name in names))
     sample = rows.where(hashed.isin(chosen)).groupBy(hashed).agg(F.first(values)).collect()
-    return _expected_collisions([row[1] for row in sample], distinct) < _BY_CHANCE
+    return _expected_collisions([row[1] for row in sample], distinct) < BY_CHANCE
 
 
 def _expected_collisions(sample: list[tuple], distinct: int) -> float:
@@ -182,7 +183,7 @@ def _expected_collisions(sample: list[tuple], distinct: int) -> float:
 def _possible_values(seen: list[Any], distinct: int) -> float:
     """Bound the number of a feature's values. It has no more categories than there are rows."""
     present = [value for value in seen if value is not None]
-    if len(present) <= _MANY_VALUES or isinstance(present[0], str):
+    if len(present) <= MANY_VALUES or isinstance(present[0], str):
         return distinct
     numbers = np.array(present, float)
     return np.ptp(numbers) + 1 if (numbers == np.floor(numbers)).all() else np.inf

@@ -25,9 +25,9 @@ from spark_hist_boost.data.stats import DatasetStats
 _SAMPLE = 4096  # This many distinct rows estimate the number of all to about 2%.
 _FEW_REPEATS = 0.05  # Up to this share of the rows, repeats cannot mislead a fit.
 _FEW_DISAGREE = 0.01  # the share of the repeated features that may differ in their labels
-_MOST_COPIES = 10  # With more on average, the features describe something, such as a shop.
-_BY_CHANCE = 0.25  # Equal rows are copies if chance would give a row fewer equals than this.
-_MANY_VALUES = 100  # A number with more values is a measurement, not a list to choose from.
+MOST_COPIES = 10  # With more on average, the features describe something, such as a shop.
+BY_CHANCE = 0.25  # Equal rows are copies if chance would give a row fewer equals than this.
+MANY_VALUES = 100  # A number with more values is a measurement, not a list to choose from.
 _MANY_ENTRIES = 8  # Chance seldom repeats a wide row that has this many entries.
 _JOINED_ROWS = 1 << 15
 
@@ -102,7 +102,7 @@ class Repeats(NamedTuple):
         agree = np.count_nonzero(self.least != self.greatest) < _FEW_DISAGREE * repeated
         # The sample misses a few very common rows, and no copying would explain those.
         is_typical = distinct * int(self.counts.sum()) / len(self.keys) > stats.rows / 2
-        are_few = stats.rows <= _MOST_COPIES * distinct
+        are_few = stats.rows <= MOST_COPIES * distinct
         return not (agree and is_typical and are_few and _is_beyond_chance(stats, categorical))
 
 
@@ -171,11 +171,11 @@ def _is_beyond_chance(stats: DatasetStats, categorical: Sequence[int]) -> bool:
         return stats.nonzeros >= _MANY_ENTRIES * stats.rows
     runs = zip(*(part.tolist() for part in sketch.runs()), strict=True)
     numbers = [sketch.rows[start:stop] for slot, start, stop in runs if slot not in categorical]
-    if any(len(counts) > _MANY_VALUES for counts in numbers):
+    if any(len(counts) > MANY_VALUES for counts in numbers):
         return True
     categories = [table["counts"].to_numpy() for table in stats.features.categories.values()]
     equals = Fraction(stats.rows)
     for counts in map(np.ndarray.tolist, numbers + categories):
         counts.append(stats.rows - sum(counts))  # the zeros, or the missing categories
         equals *= Fraction(sum(count * count for count in counts), stats.rows**2)
-    return equals < _BY_CHANCE
+    return equals < BY_CHANCE
