@@ -61,6 +61,7 @@ def random_table(rng, kinds, rows, *, is_new=False):
         "offset": rng.normal(0, 0.1, rows),
         "grade": (ranks * 4).astype(int),
         "query": np.arange(rows) // 10,
+        "time": np.exp(signal),
         "amounts": np.column_stack([signal, np.cos(signal), ranks]).tolist(),
         "flags": (np.column_stack([ranks, np.cos(signal), signal % 1]) > 0.5).astype(int).tolist(),
     }

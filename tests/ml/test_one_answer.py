@@ -24,6 +24,7 @@ from spark_hist_boost import (
     HistBoostEvaluator,
     HistBoostRanker,
     HistBoostRegressor,
+    HistBoostSurvivalRegressor,
     InputError,
     serving,
 )
@@ -35,7 +36,7 @@ from tests.serving.formats import test_onnx, test_sql
 SMALL = {"maxIter": 4, "stepSize": 0.5, "minInstancesPerNode": 2, "minInstancesPerCategory": 2}
 COLOURS = ["red", "green", "blue", "Köln", "grey"]
 
-LOST = ["offsetCol", "intervalCol", "order"]
+LOST = ["offsetCol", "intervalCol", "quantilesCol", "order"]
 TREES = SMALL | {"maxIter": 12, "maxLeaves": 12}
 ESTIMATORS = [
     HistBoostClassifier(labelCol="class", predictedLabelCol="guess", **TREES),
@@ -52,6 +53,7 @@ ESTIMATORS = [
         coverage=0.8,
         **TREES,
     ),
+    HistBoostSurvivalRegressor(labelCol="time", censorCol="flag", quantilesCol="times", **TREES),
 ]
 
 
@@ -114,12 +116,16 @@ def test_every_way_of_scoring_gives_one_answer(spark, tmp_path, seed):
             np.testing.assert_allclose(values, expected[name], rtol=1e-10, atol=1e-13)
 
     if not is_linear:
-        margins = expected.get("rawPrediction", expected.get("quantiles", expected["prediction"]))
+        is_sorted = model._link.kind == "quantiles"
+        margins = expected.get(
+            "rawPrediction", expected["quantiles" if is_sorted else "prediction"]
+        )
         margins = margins[:, 1] if margins.shape[1:] == (2,) else margins
+        margins = np.log(margins) if model._link.is_logarithmic else margins
         if model.getOffsetCol():
-            margins = np.log(margins) - table["offset"].to_numpy()
+            margins = margins - table["offset"].to_numpy()
         for found, tolerance in margins_in_peers(model, table):
-            found = np.sort(found) if "quantiles" in expected else found
+            found = np.sort(found) if is_sorted else found
             np.testing.assert_allclose(found, margins, rtol=0, atol=tolerance)
 
 

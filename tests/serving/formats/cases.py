@@ -16,14 +16,16 @@ from spark_hist_boost import (
     HistBoostClassificationModel,
     HistBoostRankingModel,
     HistBoostRegressionModel,
+    HistBoostSurvivalModel,
 )
 from spark_hist_boost.data.derived import DATE_PARTS, TIME_PARTS, Calendar, Derived, TargetEncoding
 from spark_hist_boost.data.features import to_floats
 from spark_hist_boost.linear.coefficients import Coefficients
 from spark_hist_boost.linear.expansion import PERIODS, Categorical, Expansion, Periodic
-from spark_hist_boost.serving.classes import Classes
-from spark_hist_boost.serving.links import Value
+from spark_hist_boost.serving.classes import Classes, Labels
+from spark_hist_boost.serving.links import Hazard, Quantiles, Times, Value, Values
 from spark_hist_boost.serving.schema import CellFormat, InputSchema, Kind
+from spark_hist_boost.trees.model.band import Band
 from spark_hist_boost.trees.model.ensemble import (
     LIGHTGBM,
     LOST,
@@ -226,6 +228,62 @@ def one_class_and_no_tree(rng):
     return Case(model._set(featuresCols=["x"]), pa.table({"x": draw(rng, NUMBERS)}))
 
 
+def of_link(rng, link, outputs=1, model_class=HistBoostRegressionModel, band=None, **params):
+    """Return a model of any kind. `band` has the fields of one, whose trees read other features."""
+    rows = {
+        "x": pa.array(rng.normal(size=ROWS)),
+        "word": draw(rng, ["a", "B", "b", "c", "d", "new", None]),
+        "day": draw(rng, [*range(19_000, 19_030), None], pa.date32()),
+    }
+    schema = InputSchema(3, list(rows), [1], kinds={2: Kind.DATE})
+    trees = grow(rng, {0: cuts(rows["x"]), 1: vocabulary(["a", "b"])}, 6 * outputs, 4, outputs)
+    trees = replace(trees, initial_scores=trees.initial_scores / 8)  # The outputs then often cross.
+    if band:
+        candidates = {1: vocabulary(["b", "c", "d"]), 3: np.arange(7.0)}
+        quantiles = grow(rng, candidates, 12, 4, 2).deriving(Derived(3, [Calendar(2, DATE_PARTS)]))
+        band = Band(replace(quantiles, initial_scores=np.array([0.4, 0.8])), 0.8, *band)
+    if isinstance(link, Labels):
+        model = HistBoostClassificationModel(link, trees, schema)
+    else:
+        model = model_class(trees, schema, link=link, band=band)
+    rows["base"] = pa.array(rng.normal(size=ROWS))
+    return Case(model._set(featuresCols=schema.names, **params), pa.table(rows))
+
+
+def targets(rng):
+    return of_link(rng, Values(3, names=["north", "south", "west"]), 3)
+
+
+def one_target(rng):
+    return of_link(rng, Values(1))
+
+
+def counts(rng):
+    return of_link(rng, Values(2, "poisson"), 2, offsetCol="base")
+
+
+def labels(rng):
+    return of_link(rng, Labels(3), 3, thresholds=[0.5, 0.45, 0.6])
+
+
+def quantiles(rng):
+    link, band = Quantiles([0.1, 0.5, 0.6, 0.9], 1), (-0.2, 0.5, -np.inf, False)
+    return of_link(rng, link, 4, band=band, offsetCol="base")
+
+
+def intervals(rng):
+    return of_link(rng, Value("poisson"), band=(0.5, 0.1, 0.0, True), offsetCol="base")
+
+
+def aft(rng):
+    params = {"quantilesCol": "quantiles", "quantileProbabilities": [0.1, 0.75]}
+    return of_link(rng, Times(0.7), 1, HistBoostSurvivalModel, **params)
+
+
+def cox(rng):
+    return of_link(rng, Hazard(), 1, HistBoostSurvivalModel, lossType="cox")
+
+
 def logistic(rng, outputs=1):
     """Some margins are so large that a probability is 0."""
     rows = {
@@ -310,10 +368,11 @@ def every_character(rng):
     return regressor(ensemble, InputSchema(1, ["word"], [0], kinds={}), rows)
 
 
+KINDS = [targets, one_target, counts, labels, quantiles, intervals, aft, cox]
 CASES = [
     *(numbers, strings, exact_strings, text_file, awkward_names, times, target_statistics, arrays),
     *(imported, from_xgboost, cut_categories, one_class_and_no_tree, logistic, multinomial),
-    *(raw_logistic, logistic_of_text_file, many_trees, every_character),
+    *(raw_logistic, logistic_of_text_file, many_trees, every_character, *KINDS),
 ]
 
 
