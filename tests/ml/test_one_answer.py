@@ -110,7 +110,8 @@ def test_every_way_of_scoring_gives_one_answer(spark, tmp_path, seed):
         np.testing.assert_equal(found, expected)
 
     in_sql = test_sql.outputs(model.toSQLTransformer().transform(frame), table.num_columns)
-    for found in in_sql, test_onnx.score(model.toONNX(), table):
+    in_onnx = test_onnx.score(model.toONNX(), table, missing=test_onnx.missing_word(model))
+    for found in in_sql, in_onnx:
         assert set(found) == set(expected) - {"rawPrediction", "guess"}
         for name, values in found.items():
             np.testing.assert_allclose(values, expected[name], rtol=1e-10, atol=1e-13)

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from spark_hist_boost import InputError
+from spark_hist_boost import FetchPushLogisticRegressionModel, InputError
 from spark_hist_boost.data.features import to_floats
 from tests.serving.formats import cases
 from tests.serving.formats.cases import CASES, assert_same, make
@@ -12,23 +12,28 @@ from tests.serving.formats.cases import CASES, assert_same, make
 pytestmark = pytest.mark.slow
 
 
-def as_input(column):
+def missing_word(model):
+    """To trees, the empty string can be a category."""
+    return "" if isinstance(model, FetchPushLogisticRegressionModel) else "<missing>"
+
+
+def as_input(column, missing):
     column = column.combine_chunks()
     if pa.types.is_string(column.type):
-        return column.fill_null("").to_numpy(zero_copy_only=False)[:, None]
+        return column.fill_null(missing).to_numpy(zero_copy_only=False)[:, None]
     if pa.types.is_list(column.type):
         return to_floats(column.flatten()).reshape(len(column), -1)
     return to_floats(column)[:, None]
 
 
-def score(content, rows, part=slice(None)):
+def score(content, rows, part=slice(None), missing=""):
     """Return the outputs by name, for some of the rows of an Arrow table."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     session = onnxruntime.InferenceSession(content, options)
-    inputs = {given.name: as_input(rows[given.name])[part] for given in session.get_inputs()}
+    inputs = {one.name: as_input(rows[one.name], missing)[part] for one in session.get_inputs()}
     names = [output.name for output in session.get_outputs()]
     return dict(zip(names, session.run(names, inputs), strict=True))
 
@@ -41,7 +46,8 @@ def test_a_graph_is_valid_and_scores_any_number_of_rows_as_the_model_does(case):
     content, expected = model.toONNX(), model.scoreLocal(rows)
     onnx.checker.check_model(content, full_check=True)
     for part in slice(None), slice(1), slice(0):
-        assert_same(score(content, rows, part), {k: v[part] for k, v in expected.items()})
+        found = score(content, rows, part, missing_word(model))
+        assert_same(found, {k: v[part] for k, v in expected.items()})
 
 
 def test_every_raw_column_is_an_input():
