@@ -58,7 +58,7 @@ def sample_rows(factors: int, classes: int) -> int:
 def precisions(sample: Sample, classes: int) -> list[float]:
     """Return the precision of each factor's prior."""
     chosen = [USUAL_PRECISION] * sample.levels.shape[1]
-    if not len(sample.hashes):
+    if classes < 2 or not len(sample.hashes):
         return chosen
     relative = sample.weights / sample.weights.max()
     # In this unit, the weights add up to the effective number of rows.

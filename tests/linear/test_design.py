@@ -14,6 +14,9 @@ from spark_hist_boost.data.features import Row
 from spark_hist_boost.linear import design, predictor, priors
 from spark_hist_boost.linear.expansion import PERIODS, Expansion
 from spark_hist_boost.linear.predictor import LinearPredictor
+from spark_hist_boost.serving.classes import Classes
+from spark_hist_boost.serving.linear_model import LinearModel
+from spark_hist_boost.serving.schema import CellFormat, InputSchema
 from tests.linear.local import (
     features_of,
     fit_table,
@@ -224,6 +227,13 @@ def test_dense_and_sparse_vectors_with_gaps_and_codes_give_one_model():
     np.testing.assert_allclose(*scores, atol=1e-5)
 
 
+def test_one_class_needs_no_coefficients():
+    table, _ = people(100)
+    fit, _, _ = prepare_rows(table_rows(table, np.ones(100)), [1, 2], CLOCK)
+    found = LinearPredictor(fit.expansion, fit.coefficients(), str)
+    assert found.contributions(features_of(table)).tolist() == [[[1000.0]]] * 100
+
+
 def test_plain_numbers_take_no_further_pass(monkeypatch):
     monkeypatch.delattr(design, "_TermFinder")
     assert not prepare_linear(*linear_sample())[0].expansion
@@ -269,3 +279,18 @@ def test_too_many_categories_are_refused(monkeypatch):
     rows = table_rows({"id": list(map(str, range(30)))}, np.arange(30) % 2, parts=2)
     with pytest.raises(InputError, match=r"'f0' has over .* categories"):
         prepare_rows(rows, [0])
+
+
+def test_a_model_of_a_text_file_tells_missing_from_unknown_however_the_file_is_read():
+    words = ["007"] * 40 + [None] * 40 + [str(number) for number in range(100, 140)]
+    labels = np.concatenate([np.arange(40) < ones for ones in (20, 4, 36)])
+    found, _ = fit_table({"zip": words}, labels)
+    schema = InputSchema(1, ["zip"], [0], kinds={}, cells=CellFormat(["?"]))
+    classes = Classes([0.0, 1.0], [0, 1], "double", {})
+    model = LinearModel(schema, classes, found.coefficients, False, found.expansion)
+    scorer = model.scorer({"featuresCol": "", "featuresCols": ["zip"], "probabilityCol": "p"})
+    expected = expit(found.scores(features_of({"zip": ["007", None, "999"]}))[0])
+    assert len(set(expected)) == 3
+    for cells in ["007", "?", "999"], [" 007", "", "999"], [7, np.nan, 999]:
+        for rows in pd.DataFrame({"zip": cells}), [{"zip": cell} for cell in cells]:
+            np.testing.assert_allclose(scorer.score(rows)["p"][:, 1], expected)
