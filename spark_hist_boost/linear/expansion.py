@@ -191,19 +191,17 @@ class Expansion(Uncached):
         assert isinstance(joined, SparseMatrix)
         return replace(joined, values=np.ones(len(joined.slots), np.float32))
 
-    def of_row(self, row: Row) -> tuple[np.ndarray, list[int]]:
-        """Return one row's `numbers`, and the ascending terms of its indicators that are 1."""
-        numbers, terms = row.numbers, []
-        if self.gaps:
-            terms = (self.inputs + np.isnan(numbers[self._gap_index.slots]).nonzero()[0]).tolist()
+    def of_row(self, row: Row) -> tuple[DenseMatrix, SparseMatrix]:
+        """Return one row's `numbers` and `indicators`."""
+        slots, lows, highs = self._limits
+        numbers = row.numbers.copy()
+        numbers[slots] = _within(numbers[slots], lows, highs)
+        ones = np.isnan(row.numbers[self._gap_index.slots]).nonzero()[0].tolist()
         for start, factor in zip(self.starts, self.factors, strict=False):
             if (level := factor.level_of(row)) != NO_LEVEL:
-                terms.append(start + level)
-        if self.factors:
-            slots, lows, highs = self._limits
-            numbers = numbers.copy()
-            numbers[slots] = _within(numbers[slots], lows, highs)
-        return numbers, terms
+                ones.append(start - self.inputs + level)
+        entries = np.ones(len(ones)), np.array(ones, np.int32), np.array([0, len(ones)])
+        return DenseMatrix(numbers[None]), SparseMatrix(*entries, self.width - self.inputs)
 
     def sources(self, terms: np.ndarray) -> np.ndarray:
         """Return the input slot that each term comes from."""

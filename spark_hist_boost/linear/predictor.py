@@ -35,17 +35,16 @@ class LinearPredictor(Uncached):
 
     def scores(self, features: Features) -> np.ndarray:
         """Return the margins, float64 (outputs, rows)."""
-        return self.coefficients.scores(self.terms(features))
+        numbers = self.expansion.numbers(features)
+        return self._margins(
+            numbers, self.expansion.indicators(features) if self.expansion else None
+        )
 
     def row_scores(self, row: Row) -> np.ndarray:
         """Return what `scores` does, for one row."""
-        numbers, indicators = self.expansion.of_row(row)
-        terms = self._finite(DenseMatrix(numbers[None]))
-        if self.expansion:
-            values = np.concatenate([terms.values[0], [1.0] * len(indicators)])
-            slots = np.array([*range(len(numbers)), *indicators], np.int32)
-            terms = SparseMatrix(values, slots, np.array([0, len(slots)]), self.expansion.width)
-        return self.coefficients.scores(Features(terms))
+        if not self.expansion:
+            return self._margins(DenseMatrix(row.numbers[None]), None)
+        return self._margins(*self.expansion.of_row(row))
 
     @cached_property
     def slots(self) -> np.ndarray:
@@ -82,6 +81,22 @@ class LinearPredictor(Uncached):
             result[:, output] = parts.reshape(-1, size) - usual
         result[:, :, -1] = self.biases
         return result
+
+    def _margins(self, numbers: Matrix, indicators: Matrix | None) -> np.ndarray:
+        """Score the two kinds of terms apart, since joining them would take most of the time."""
+        if indicators is None:
+            return self.coefficients.scores(Features(self._finite(numbers)))
+        first, later = self._halves
+        return first.scores(Features(self._finite(numbers))) + later.scores(Features(indicators))
+
+    @cached_property
+    def _halves(self) -> tuple[Coefficients, Coefficients]:
+        found, inputs = self.coefficients, self.expansion.inputs
+        cut = found.slots.searchsorted(inputs)
+        return (
+            Coefficients(found.slots[:cut], found.values[:cut], found.intercepts),
+            Coefficients(found.slots[cut:] - inputs, found.values[cut:], 0 * found.intercepts),
+        )
 
     def _finite(self, numbers: Matrix) -> Matrix:
         """Replace missing values by the means of training, and refuse what is still not finite."""
