@@ -86,6 +86,7 @@ class Explanations:
         permutation = Permutation.of(self._model, self._explained_params())
         with _running(dataset, "Cannot measure the importance") as runner:
             runner.persist(rows)
+            rows = in_bounded_batches(rows)
             counted = [
                 sql.count("*"),
                 *([sql.countDistinct(GROUP)] if GROUP in rows.columns else []),
@@ -144,7 +145,8 @@ class Explanations:
         rows, reader = self._rows(dataset, [OFFSET, WEIGHT] if is_weighted else [OFFSET])
         scorer = self._model.scorer({**params, "intervalCol": ""}, explaining=False)
         with _running(dataset, "Cannot find the dependence") as runner:
-            rows, read = runner.in_few_partitions(rows), partial(_chunks, reader)
+            rows = in_bounded_batches(runner.in_few_partitions(rows))
+            read = partial(_chunks, reader)
             if grid is None:
                 runner.persist(rows)
                 finder = GridFinder(inputs, slot)
@@ -268,7 +270,7 @@ def _summary(
 ) -> Any:
     """Run one pass. `partitions` is their number, if it is known."""
     task = runner.ship(partial(_summarise_batches, read, summariser))
-    cells = in_bounded_batches(rows).mapInArrow(task, "summary binary")
+    cells = rows.mapInArrow(task, "summary binary")
     return runner.run_once(partial(runner.merge_cells, cells, summariser.merge, partitions), None)
 
 

@@ -32,7 +32,8 @@ def _facts(model: Model, params: Params) -> Iterator[tuple[str, str]]:
     inputs, schema = InputFeatures(model.reader), model.schema
     if schema.profile:  # An imported model knows nothing of its training.
         yield "Label", params["labelCol"]
-        yield "Loss", held_out_loss(model, params).name if _has_named_loss(params) else "custom"
+        is_custom = params.get("lossType") == "custom"
+        yield "Loss", "a Python function" if is_custom else held_out_loss(model, params).name
         yield "Training rows", f"{schema.profile.rows:,}"
     if names := output_names(model.link):
         yield _SEVERAL[type(model.link)], _listing(names, len(names))
@@ -49,20 +50,18 @@ def _of_trees(model: TreeModel, inputs: InputFeatures) -> Iterator[tuple[str, st
     yield "Trees", f"{trees:,}, with {(nodes + trees) // 2:,} leaves"
     if model.band:
         yield "Intervals", f"{100 * model.band.coverage:g}% coverage"
-    best = model.validation.get("best_iteration")
+    ensemble = model.ensemble  # The history leaves out the trees of a warm start's initial model.
+    added = ensemble.iterations - ensemble.growth.iterations(
+        ensemble.growth.earlier_trees // model.outputs
+    )
     for name, values in model.validation.get("values", {}).items():
-        kept = values[min(model.ensemble.iterations if best is None else best, len(values) - 1)]
-        yield f"Validation {name}", f"{kept:.3g}, from {values[0]:.3g} before any tree"
+        kept = values[min(added, len(values) - 1)]
+        yield f"Validation {name}", f"{kept:.3g}, from {values[0]:.3g} at the start"
     gains = model.ensemble.gain_by_feature()
     if (total := sum(gains.values())) > 0:
         top = sorted(gains, key=gains.__getitem__, reverse=True)[:_SHOWN]
         shares = (f"{_short(inputs.slot_name(slot))} {gains[slot] / total:.0%}" for slot in top)
         yield "Gain in training", ", ".join(shares)
-
-
-def _has_named_loss(params: Params) -> bool:
-    loss = params.get("lossType", "")
-    return isinstance(loss, str) and loss != "custom"
 
 
 def _listing(names: Iterable[str], count: int) -> str:
