@@ -73,6 +73,14 @@ def test_the_exported_model_scores_as_ours(readme):
     np.testing.assert_allclose(names["in_lightgbm"].predict(names["given"]), expected, atol=1e-9)
 
 
+def test_late_flights_are_explained_by_their_hour(readme, monkeypatch):
+    monkeypatch.setenv("MPLBACKEND", "Agg")
+    names = run_page("docs/explaining.md", readme)
+    assert names["importance"].featureName[0] == "hour"
+    assert names["by_hour"].probability.iloc[-3] > names["by_hour"].probability.iloc[0]
+    assert names["explanation"].shape == (200, 3)
+
+
 def test_mlflow_gives_the_pipeline_back_in_both_flavours(readme):
     names = run_page("docs/cluster.md", readme)
     expected = names["pipeline"].transform(readme["test"]).select("probability", "prediction")

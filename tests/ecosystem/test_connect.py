@@ -92,6 +92,8 @@ def as_a_client(folder, port):
     stopping.setCallback(lambda iteration, _: spark and iteration == 3)  # It cannot be pickled.
     assert same_trees(stopping.fit(rows), expected)
     assert model.check(rows.selectExpr("x + 9 as x", "word"))["outOfRange"].tolist() == [1, 0]
+    assert (model.permutationImportance(rows).importance > 0).all()
+    assert model.partialDependence(rows, "word").value.nunique() == 7
     assert linear_on(spark, "driver").transform(rows).where("prediction = 1").count()
     # These rows coincide, so they are shuffled to be numbered before their categories are encoded.
     shops = spark.range(4000).selectExpr(

@@ -15,9 +15,11 @@ from spark_hist_boost import (
     HistBoostRanker,
     HistBoostRegressionModel,
     HistBoostRegressor,
+    HistBoostSurvivalRegressor,
     InputError,
 )
 from tests.serving.explaining.samples import sample_of
+from tests.survival import lifetimes
 
 COLUMNS = (
     "id % 2 as flag",
@@ -141,6 +143,23 @@ def test_several_targets_and_intervals(rows):
     assert list(curve) == ["value", "prediction"]
     assert curve.prediction[1] - curve.prediction[0] == pytest.approx(4, abs=0.01)
     assert "80% coverage" in banded._repr_html_()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("loss", "sign"), [("aft", 1), ("cox", -1)])
+def test_a_survival_model_is_explained(spark, loss, sign):
+    x, labels, *_ = lifetimes(1200)
+    frame = pd.DataFrame({"x": x[:, 0], "noise": x[:, 4], "label": labels[:, 0]})
+    frame["censor"] = labels[:, 1] == 1
+    train, test = spark.createDataFrame(frame[:600]), spark.createDataFrame(frame[600:])
+    estimator = HistBoostSurvivalRegressor(featuresCols=["x", "noise"], maxIter=10, maxLeaves=4)
+    fitted = estimator.setLossType(loss).fit(train)
+    table = fitted.permutationImportance(test)
+    assert (table.importance > 4 * table.standardError).tolist() == [True, False]
+    assert table.featureName[0] == "x"
+    low, high = fitted.partialDependence(test, "x", [-1, 1]).prediction
+    assert sign * np.log(high / low) > 0.5
+    assert fitted.toShap(frame).shape == (1200, 2)
 
 
 @pytest.mark.slow

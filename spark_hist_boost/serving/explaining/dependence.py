@@ -71,6 +71,7 @@ class GridFinder:
             raise InputError(f"Feature '{name}' has over {MAX_DISTINCT:,} categories. Pass values.")
         if self.inputs.is_categorical(self.slot):
             values = commonest_first(found.counts)["values"][:_POINTS].combine_chunks()
+            values = values.sort() if self.slot in self.inputs.reader.schema.ordinal else values
         else:
             numbers, counts = (column.to_numpy() for column in found.counts.sort_by("values"))
             if len(numbers) > _FEW_VALUES:

@@ -20,9 +20,10 @@ from spark_hist_boost.losses.classification import LogisticLoss, SoftmaxLoss
 from spark_hist_boost.losses.elementary import exp_of, log_of
 from spark_hist_boost.losses.loss import NEGATIVE, NO_CLASS, UNGRADED, ZERO, Loss, Truth
 from spark_hist_boost.losses.metrics import ndcg_positions
-from spark_hist_boost.losses.normal import tail_terms
 from spark_hist_boost.losses.ranking import ndcg
-from spark_hist_boost.losses.regression import QuantileLoss, regression_losses
+from spark_hist_boost.losses.regression import regression_losses
+from spark_hist_boost.losses.stacked import SeveralQuantiles
+from spark_hist_boost.losses.survival import AftLoss
 from spark_hist_boost.serving.classes import Classes, Labels
 from spark_hist_boost.serving.explaining.blocks import Block
 from spark_hist_boost.serving.links import Hazard, Params, Quantiles, Times, Values
@@ -153,8 +154,8 @@ class _OfQuantiles(HeldOutLoss):
         return to_floats(block.roles[LABEL])
 
     def values(self, scores: np.ndarray, truth: Truth) -> np.ndarray:
-        levels = np.array(self.probabilities)[:, None]
-        return QuantileLoss.formula(np.sort(scores, axis=0), truth.labels, levels)[2].mean(axis=0)
+        loss = SeveralQuantiles.of(self.probabilities)
+        return loss.derivatives(np.sort(scores, axis=0), truth.labels).losses
 
 
 @dataclass(frozen=True)
@@ -178,8 +179,7 @@ class _OfTimes(HeldOutLoss):
         return np.column_stack([times, self._flags(CENSOR, to_floats(block.roles[CENSOR]))])
 
     def values(self, scores: np.ndarray, truth: Truth) -> np.ndarray:
-        errors = (log_of(truth.labels[:, 0]) - scores[0]) / self.scale
-        return np.where(truth.labels[:, 1] == 1, 0.5 * errors * errors, tail_terms(errors)[2])
+        return AftLoss(self.scale).derivatives(scores, truth.labels).losses / self.scale**2
 
 
 class _OfHazards(HeldOutLoss):

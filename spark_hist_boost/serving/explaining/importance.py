@@ -8,6 +8,7 @@ A row is in two pairs, so neighbouring pairs are not independent. The standard e
 their covariance too. A block's `Rises` add up with those of others.
 """
 
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -104,7 +105,7 @@ class Permutation:
         return Rises(len(block), len(own), loss, *self._sums(paired, nexts, list(found)))
 
     def merge(self, first: Rises, second: Rises) -> Rises:
-        return Rises._make(one + other for one, other in zip(first, second, strict=True))
+        return Rises._make(map(operator.add, first, second))
 
     def table(self, rises: Rises | None) -> pd.DataFrame:
         """Return the frame that `permutationImportance` documents."""

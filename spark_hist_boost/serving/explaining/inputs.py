@@ -106,8 +106,8 @@ class InputFeatures:
         if kind is Kind.TEXT:
             return pd.Series(values.to_pylist(), dtype=object)
         numbers = to_floats(values)
-        if words := schema.nominal.get(slot) or (kind is Kind.BOOLEAN and [False, True]):
-            by_code = {None: None} | dict(enumerate(words))
+        words = [False, True] if kind is Kind.BOOLEAN else schema.nominal.get(slot, [])
+        if by_code := dict[Any, Any](enumerate(words)):
             codes = pa.array(numbers, from_pandas=True).to_pylist()
             return pd.Series([by_code.get(code, code) for code in codes], dtype=object)
         if kind not in (*TIMES, Kind.INTERVAL):

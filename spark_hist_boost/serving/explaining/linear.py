@@ -37,7 +37,8 @@ class LinearSwaps:
                 for side, at in zip((own, given), np.split(places, [len(own.rows)]), strict=True)
             )
             differs = (before != after).any(axis=0)
-            yield Changes(*np.divmod(pairs[differs], count), (after - before)[:, differs])
+            owners, rows = np.divmod(pairs[differs], count)
+            yield Changes(owners, rows, (after - before)[:, differs])
 
     def _parts(self, terms: Matrix) -> Changes:
         """Return what each entry adds to its row's scores. A feature may have several in a row."""

@@ -71,7 +71,7 @@ class TreeSwaps:
             for first, part in parts.items():
                 table = np.zeros((outputs, min(step, count - first), GROUP))
                 _add_changes(*model, part, first, own, given, masks, table)
-                found, places = table[:, :, : len(features) - rows.start].any(axis=0).nonzero()
+                found, places = np.nonzero(table[:, :, : len(features) - rows.start].any(axis=0))
                 yield Changes(found + first, places + rows.start, table[:, found, places])
 
 

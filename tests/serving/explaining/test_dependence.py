@@ -96,6 +96,7 @@ def test_the_values_are_all_or_quantiles_or_the_commonest():
         *range(7),
         *range(8, 19),
     ]
+    assert grid_of([2, 2, 0], nominal={0: ["low", "mid", "high"]}, ordinal=[0]) == [0, 2]
     mostly_zero = grid_of(np.zeros(100_000), range(1, 1001))
     assert (mostly_zero[0], len(mostly_zero)) == (0, 19)
 
