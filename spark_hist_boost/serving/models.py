@@ -59,7 +59,7 @@ class Model(Uncached, ABC):
         """Return the scorer for these params. Unless `explaining`, it has no leaves or SHAP."""
         if not explaining:
             params = {**params, "leafCol": "", "contributionCol": ""}
-        fields = {"link": self.link.given(params)} | self._scoring(params)
+        fields: dict[str, Any] = {"link": self.link.given(params)} | self._scoring(params)
         outputs = [*fields["link"].widths, *fields.get("explanations", ())]
         return Scorer(
             LocalReader(self.reader, params.get("featuresCols"), params["featuresCol"]),

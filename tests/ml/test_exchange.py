@@ -187,7 +187,7 @@ def test_what_would_score_otherwise_is_refused_from_lightgbm(params, message):
         ({"objective": "binary:hinge"}, 1, "'binary:hinge' cannot be read"),
         ({"booster": "dart", "rate_drop": 0.5}, 1, "only gbtree"),
         ({"booster": "gblinear"}, 1, "only gbtree"),
-        ({}, 2, "several targets"),
+        ({"multi_strategy": "multi_output_tree"}, 2, "vector leaves"),
     ],
 )
 def test_what_would_score_otherwise_is_refused_from_xgboost(params, targets, message):
