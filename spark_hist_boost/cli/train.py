@@ -45,7 +45,10 @@ _OUTPUTS_ASKED_FOR = {"quantileProbabilities": "quantiles", "coverage": "interva
 _CONDITION_COLUMNS = ("validationIndicatorCol", "censorCol")
 # resolved.toml omits params with these endings. Columns follow from the flags, and setting the
 # others can conflict, even at their defaults.
-_NOT_RESOLVED = ("Col", "Cols", "treeLearner", "threshold", "alpha", "minSumHessian")
+_NOT_RESOLVED = (
+    *("Col", "Cols", "treeLearner", "threshold", "alpha"),
+    *("minSumHessian", "quantileProbabilities"),
+)
 
 
 def main(argv: Sequence[str], prog: str = "train.py") -> int:
@@ -132,6 +135,8 @@ def make_estimator(data: PreparedData) -> Any:
     if data.task.targets and options.algorithm == "logistic":
         raise InputError("--algorithm logistic predicts one label, not several")
     estimator = _estimator_class(options.algorithm, data.task.name)(**params)
+    if isinstance(estimator, TreeEstimator) and not options.grid:
+        estimator._tree_settings()  # A dry run should find the params that conflict, too.
     taken = {name.lower() for name in data.train.columns}
     for param, name in _param_values(estimator, [f"{output}Col" for output in outputs]).items():
         if name.lower() in taken:

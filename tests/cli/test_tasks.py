@@ -46,7 +46,7 @@ def files(spark, tmp_path_factory):
 
 
 @pytest.fixture
-def train_and_predict(files, tmp_path):
+def train_and_predict(spark, files, tmp_path):
     """Return metrics.json and the predictions of the test rows, after checking resolved.toml."""
 
     def both(flags, output="scored.csv"):
@@ -54,10 +54,8 @@ def train_and_predict(files, tmp_path):
         assert run(train, *paths, "--output", tmp_path, *shlex.split(f"{QUICK} {flags}")) == 0
         again = parse_train_options(["--config", str(tmp_path / "resolved.toml")])
         tested = json.loads((tmp_path / "metrics.json").read_text())
-        estimator = train._estimator_class("trees", again.task)(**again.set)
-        estimator._tree_settings()  # The defaults that it spells out must not conflict.
-        assert (again.label, again.event) == (options(flags).label, options(flags).event)
-        assert again.set.items() >= options(flags).set.items()
+        with prepare_data(spark, again) as data:
+            assert train._param_values(train.make_estimator(data)) == tested["params"]
         scoring = ["--model", tmp_path / "model", "--data", files / "test.parquet"]
         assert run(predict, *scoring, "--output", tmp_path / output) == 0
         read = pd.read_csv if output.endswith(".csv") else pd.read_parquet
