@@ -36,7 +36,8 @@ _MODEL_ENTRY = re.compile(
 _METRICS_KEYS = {"rows", "test", "task", "label", "format", "params", "training", "version"}
 _CONFIG_KEYS = {"data", "output", "task", "algorithm", "drop", "folds", "set", "grid"}
 _REPORT_FORM = re.compile(
-    r'(?s)<!doctype html><html lang="en">.*?<p>Rows: [^<]* spark-hist-boost .*</body></html>\n'
+    r'(?s)<!doctype html><html lang="en">.*?<p>(Rows: [^<]*|Made by) spark-hist-boost .*'
+    r"</body></html>\n"
 )
 
 

@@ -20,7 +20,7 @@ from spark_hist_boost.cli.data_checks import time_ranges
 from spark_hist_boost.cli.job import exit_code_of, say, showing_progress, start_spark, warn
 from spark_hist_boost.cli.options import TrainOptions, parse_train_options
 from spark_hist_boost.cli.preparing import PreparedData, prepare_data
-from spark_hist_boost.cli.report.page import report_page
+from spark_hist_boost.cli.report.building import Rows, build_report
 from spark_hist_boost.cli.results import CONFIG, METRICS, MODEL, REPORT
 from spark_hist_boost.cli.saved import attach_cell_format, save_model
 from spark_hist_boost.errors import InputError
@@ -95,8 +95,11 @@ def train(spark: SparkSession, options: TrainOptions) -> None:
         if tuning:
             record["crossValidation"] = tuning
         save_model(saved, layout, scratch / MODEL)
+        rows, reporting = Rows(scored, data.train, data.time_column), time.monotonic()
+        record["baseline"], page = build_report(record, model, rows)
+        seconds["reporting"] = time.monotonic() - reporting
         (scratch / METRICS).write_text(json.dumps(record, indent=2) + "\n")
-        (scratch / REPORT).write_text(report_page(record, model, data.test))
+        (scratch / REPORT).write_text(page)
         if CONFIG in names:
             (scratch / CONFIG).write_text(_resolved_config(spark, data.options, estimator))
     say(f"Wrote {', '.join(names[:-1])} and {names[-1]} in {folder}")
@@ -269,6 +272,7 @@ def _metrics_record(
     return {
         "rows": data.row_counts,
         **test,
+        "baseline": {},  # The report fills this in.
         "testRows": data.test_rows,
         "refitted": saved is not model,
         **({"validation": validation} if summary.metricHistory else {}),

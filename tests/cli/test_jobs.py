@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shlex
-from xml.etree import ElementTree
 
 import numpy as np
 import pandas as pd
@@ -17,6 +16,7 @@ from spark_hist_boost.cli import inspecting, predict, train
 from spark_hist_boost.cli.job import start_spark
 from tests import processes
 from tests.cli.calls import run
+from tests.cli.report.examples import answer_of, text_of
 
 pytestmark = pytest.mark.slow
 
@@ -66,7 +66,9 @@ def test_the_predictions_have_the_reported_auc(trained, tmp_path):
     assert metrics["test"]["auc"] == pytest.approx(auc)
     assert metrics["test"]["accuracy"] == pytest.approx((scored.prediction == scored.status).mean())
     assert auc > 0.9
-    assert "2.0 is positive" in (trained / "out/report.html").read_text()
+    assert metrics["baseline"].keys() == metrics["test"].keys()
+    assert metrics["baseline"]["accuracy"] == pytest.approx((scored.status == 1).mean())
+    assert "whether status is 2" in answer_of((trained / "out/report.html").read_text())
 
 
 def test_logistic_regression_takes_text_gaps_and_an_offset(spark, tmp_path):
@@ -278,10 +280,8 @@ def test_names_stay_text_in_the_report(spark, tmp_path):
     rows.to_csv(tmp_path / "train.csv", index=False)
     assert run(train, *train_flags(tmp_path)) == 0
     page = (tmp_path / "out/report.html").read_text()
-    assert not re.search("<(script|b>|img|link)|https?:", page)
-    charts = [ElementTree.fromstring(svg) for svg in re.findall("<svg.*?</svg>", page)]
-    assert len(charts) == 6
-    assert sum(name in chart.itertext() for chart in charts) == 2
+    assert not re.search("<(script|b>stays|img|link)|https?:", page)
+    assert all(one in text_of(page) for one in (name, *status.values()))
 
 
 def test_other_letter_case_and_column_order_score_alike(trained, tmp_path):

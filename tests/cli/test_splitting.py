@@ -137,7 +137,8 @@ def test_a_drifting_label_is_tested_on_later_days_and_then_refitted(spark, tmp_p
     metrics = run(tmp_path, rows, flags)
     assert metrics["test"]["mae"] > 25  # from day 63 to the middle of days 80 to 99
     assert metrics["refitted"]
-    assert "from 2024-03-21. The saved model was then" in (tmp_path / "report.html").read_text()
+    page = (tmp_path / "report.html").read_text()
+    assert all(x in page for x in ("from 2024-03-21.", "The saved model was then refitted"))
     (model,) = PipelineModel.load(str(tmp_path / "model")).stages
     assert model.treesToPandas().tree.nunique() == metrics["validation"]["bestIteration"]
     assert model.scoreLocal(rows.tail(1))["prediction"][0] > 95

@@ -90,7 +90,7 @@ def test_the_jobs_read_and_write_objects(cluster, store):
     assert cluster.driver.call(run_jobs) == (0, 0)
     results = store.read("trained")
     assert not any(path.startswith("incomplete") for path in results)
-    assert b"2.0 is positive" in results["report.html"]
+    assert b"better than a constant guess" in results["report.html"]
     scored = pd.read_csv(io.BytesIO(store.read("scored")["rows.csv"]))
     auc = roc_auc_score(scored["status"], scored["probability_2"])
     assert json.loads(results["metrics.json"])["test"]["auc"] == pytest.approx(auc)

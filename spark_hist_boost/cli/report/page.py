@@ -1,209 +1,286 @@
-"""The report's content: its sections, and the numbers behind the charts that `charts.py` draws.
+"""The page as a whole, with its sections about the model, its training and its data."""
 
-Most of it comes from the record that is saved as metrics.json. The rest scores a sample of the
-test rows.
-"""
-
-from collections.abc import Iterable, Iterator
-from html import escape
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from pyspark.ml.linalg import SparseVector, Vector
-from pyspark.sql import DataFrame
 
-from spark_hist_boost.cli.columns import column, unused_name
-from spark_hist_boost.cli.holdout import sample_rows
 from spark_hist_boost.cli.report import charts
-from spark_hist_boost.cli.splitting import describe_test_rows
-from spark_hist_boost.ml.logistic import largest_coefficients
+from spark_hist_boost.cli.report.answer import Record, answer, cards, file_name
+from spark_hist_boost.cli.report.charts import Line
+from spark_hist_boost.cli.report.comparison import Comparison, metric_name, metric_text
+from spark_hist_boost.cli.report.features import (
+    coefficient_figure,
+    dependence_figures,
+    importance_figure,
+)
+from spark_hist_boost.cli.report.markup import (
+    Content,
+    Html,
+    counted,
+    exact,
+    figure,
+    folded,
+    grid,
+    listed,
+    name,
+    number,
+    plain,
+    section,
+    table,
+    tag,
+    with_note,
+)
+from spark_hist_boost.cli.report.results import decision_section, weakness_section
+from spark_hist_boost.cli.report.sample import Task
+from spark_hist_boost.cli.report.style import STYLE
 
-_STYLE = """
-body{font:15px/1.5 system-ui,sans-serif;color:#222;background:#fff;max-width:1040px;margin:2em auto;
-padding:0 1em;overflow-wrap:anywhere}h2{margin:1.6em 0 .4em;border-bottom:1px solid #ddd}
-.charts{display:grid;grid-template-columns:repeat(auto-fill,minmax(min(420px,100%),1fr));gap:1.5em}
-figure{margin:0}table+.charts{margin-top:1em}figcaption{font-weight:600}
-figcaption small{display:block;font-weight:400;color:#555}
-svg{width:100%;font-size:12px}circle{opacity:.55}table{border-collapse:collapse}
-td,th{padding:.15em 1.5em .15em 0;text-align:left;vertical-align:top}th{font-weight:500;color:#555}
-.warning{background:#fff4dd;padding:.4em .8em;margin:.4em 0}
-"""
-_SCORED_ROWS, _SHAP_ROWS, _MAX_DOTS, _MAX_FEATURES = 20_000, 300, 1500, 15
-_SAMPLE_NOTE = f"Up to {_SCORED_ROWS:,} test rows, unweighted"
-_DIAGONAL = [0, 1], [0, 1]
+# Should a name ever get through as markup, the browser would still run and fetch nothing.
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_MOST_LISTED = 40
+_REASONS = {
+    "dropped": "Dropped on request",
+    "read by the label": "Part of what is predicted",
+    "the group": "Names the queries",
+}
+_ROWS = {
+    "train": "Learnt from",
+    "validation": "Validated on, during training",
+    "test": "Tested on",
+    "overlapping": "Left out, as later rows of an earlier query or duplicates of an earlier row",
+    "skipped": "Left out, for lack of a label",
+}
 
-_Figure = tuple[str, str, str]  # a title, a note and the chart
+# By metric, and then by the rows that it was measured on: some iterations, and its values there.
+Curves = dict[str, dict[str, tuple[np.ndarray, np.ndarray]]]
 
 
-def report_page(record: dict[str, Any], model: Any, test: DataFrame) -> str:
-    """Return report.html for the tested `model`. `record` is the content of metrics.json."""
-    title = escape(f"{record['task'].capitalize()} of {record['label']}")
-    rows = ", ".join(f"{count:,} {name}" for name, count in record["rows"].items())
-    saved = "The saved model is the one that was tested."
-    if record["refitted"]:
-        saved = "The saved model was then refitted on all rows; this page shows the tested one."
-    sections = {
-        "Test results": _test_results(record, model, test) if record["test"] else "",
-        "Learning curves": _figures(_learning_curves(record)),
-        "Features": _figures(_feature_charts(model, test if record["test"] else None)),
-        "Cross-validation": _grid_table(record.get("crossValidation")),
-        "Where the time went": _figures([_time_chart(record)]),
-        "Params": _table(record["params"].items()),
-    }
-    head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-    head += f"<title>{title}</title><style>{_STYLE}</style>"
-    lines = [
-        f'<!doctype html><html lang="en"><head>{head}</head><body>',
-        f"<h1>{title}</h1><p>Rows: {rows}. spark-hist-boost {record['version']}.</p>",
-        f"<p>Tested on {escape(describe_test_rows(record['testRows']))}. {saved}</p>",
-        *(f'<p class="warning">{escape(warning)}</p>' for warning in record["warnings"]),
-        *(f"<h2>{heading}</h2>{content}" for heading, content in sections.items() if content),
+class Setting(NamedTuple):
+    """A param's value, and where that came from."""
+
+    param: str
+    value: Any
+    origin: str  # "set", "chosen", "cross-validated" or "default"
+    meaning: str
+
+
+@dataclass(frozen=True)
+class Description:
+    """What the page says of a model, besides its test."""
+
+    task: Task
+    method: str  # such as "120 boosted trees"
+    features: int
+    settings: list[Setting] = field(default_factory=list)
+    importance: pd.DataFrame | None = None  # as from `permutationImportance`
+    dependences: list[pd.DataFrame] = field(default_factory=list)  # for `dependence_figures`
+    coefficients: dict[str, float] = field(default_factory=dict)  # a linear model's largest
+    curves: Curves = field(default_factory=dict)
+
+
+def render_page(record: Record, model: Description, test: Comparison | None) -> str:
+    """Return report.html. `record` is the content of metrics.json."""
+    task, data = model.task, record.get("data") or record["testRows"].get("path")
+    subject = record["label"]
+    if task.has_several:
+        is_short = len(task.names) == 2
+        subject = " and ".join(task.names) if is_short else f"{len(task.names):,} {task.kind}"
+    title = f"{'Ranking by' if task.kind == 'ranking' else 'Predicting'} {subject}"
+    head = (
+        tag("meta", charset="utf-8"),
+        tag("meta", name="generator", content="spark-hist-boost"),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        tag("title", plain(title)),
+        tag("style", Html(STYLE)),
+    )
+    with np.errstate(all="ignore"):  # What is undefined, such as 0 of 0, is shown as a dash.
+        body = (
+            tag(
+                "header",
+                tag("p", "Model report", [" \N{MIDDLE DOT} ", file_name(data)] if data else None),
+                tag("h1", title),
+                answer(record, task, model.features, test),
+                cards(test) if test else None,
+                (
+                    tag("p", tag("b", "Warning: "), one, class_="warning")
+                    for one in record["warnings"]
+                ),
+            ),
+            [decision_section(test, record["label"]), weakness_section(test)] if test else None,
+            section("What it relies on", _features(model)),
+            section("The data", grid(_rows(record), _left_out(record))),
+            section("The training", _training(record, model)),
+            tag("footer", _notes(record, test)),
+        )
+        return f"<!doctype html>{tag('html', tag('head', head), tag('body', body), lang='en')}\n"
+
+
+def _features(model: Description) -> Content:
+    coefficients = coefficient_figure(model.coefficients) if model.coefficients else None
+    importance = None
+    if model.importance is not None:
+        importance = importance_figure(model.importance, wide=not coefficients)
+    return grid(importance, coefficients), dependence_figures(model.task, model.dependences)
+
+
+def _rows(record: Record) -> Html:
+    counts = record["rows"]
+    lines = [[words, f"{counts[role]:,}"] for role, words in _ROWS.items() if counts.get(role)]
+    paths = record.get("data"), record["testRows"].get("path")
+    note: list[Content] = (
+        ["From ", listed([name(path) for path in paths if path]), ". "] if any(paths) else []
+    )
+    if record["testRows"]["by"] == "time":
+        note.append(
+            "The latest rows make the test, since the model will be used on later ones still."
+        )
+    return figure("Rows", note, table([], lines))
+
+
+def _left_out(record: Record) -> Html | None:
+    if "leftOut" not in record:
+        return None
+    by_reason: dict[str, list[Content]] = {}
+    for column, reason in record["leftOut"].items():
+        words = reason.partition(" (")[0]  # What follows is advice for the command line.
+        words = _REASONS.get(words, words.capitalize())
+        by_reason.setdefault(words, []).append(name(column))
+    lines = [[listed(names, _MOST_LISTED), words] for words, names in by_reason.items()]
+    note = "The model does not learn from these." if lines else "There are none."
+    return figure("Columns that were left out", note, table([], lines, "words"))
+
+
+def _training(record: Record, model: Description) -> Content:
+    summary = f"The model is {model.method}."
+    if training := record.get("training"):
+        summary += f" Training took {number(training['seconds'])} seconds."
+    if record.get("refitted"):
+        summary += " The saved model was then refitted on all rows; this page shows the tested one."
+    elif training:
+        summary += " The saved model is the one that was tested."
+    given = [one for one in model.settings if one.origin != "default"]
+    lines = (
+        [
+            with_note(tag("code", plain(one.param)), one.meaning),
+            _value(one.value),
+            one.origin.capitalize(),
+        ]
+        for one in given
+    )
+    params = table(["Param", "Value", "Origin"], lines, "words params") if given else None
+    note = "What was set, or chosen from the data." if given else "All have their defaults."
+    rest = [
+        [tag("code", plain(one.param)), _value(one.value)]
+        for one in model.settings
+        if one.origin == "default"
     ]
-    return "\n".join(lines) + "\n</body></html>\n"
+    return [
+        tag("p", summary),
+        grid(
+            _learning_curves(record, model),
+            _grid_results(record),
+            figure("Params", note, params, wide=True),
+        ),
+        folded(f"The other params ({len(rest)})", table([], rest, "words params"))
+        if rest
+        else None,
+        folded("Where the time went", _time_chart(record)) if training else None,
+    ]
 
 
-def importances(model: Any) -> tuple[str, dict[str, float]]:
-    """Return the name of the importance measure, and its values for the leading features."""
-    if hasattr(model, "importancesToPandas"):
-        table = model.importancesToPandas()
-        shares = (table["gain"] / table["gain"].sum())[:_MAX_FEATURES]
-        return "Share of the gain", dict(zip(table["featureName"], shares, strict=False))
-    return "Largest coefficients", largest_coefficients(model, _MAX_FEATURES)
+def _value(value: Any) -> Content:
+    if isinstance(value, list) and len(value) > _MOST_LISTED:
+        return listed(list(map(exact, value)), _MOST_LISTED)
+    return exact(value)
 
 
-def _test_results(record: dict[str, Any], model: Any, test: DataFrame) -> str:
-    if "classes" in record:
-        figures = _class_charts(model, test)
-    else:
-        figures = _value_charts(record["task"], model, test)
-    return _table(record["test"].items()) + _figures(figures)
+def _learning_curves(record: Record, model: Description) -> Iterator[Html]:
+    best = record.get("validation", {}).get("bestIteration")
+    for place, (metric, by_rows) in enumerate(model.curves.items()):
+        lines = [
+            Line(rows, *curve, "first" if rows.startswith("Training") else "second", has_dots=False)
+            for rows, curve in by_rows.items()
+        ]
+        note = (
+            "A gap that keeps growing means that it is learning the training rows by heart."
+            if len(lines) > 1
+            else ""
+        )
+        if best is not None and not place:
+            note += f" Validation was best at iteration {best:,}."
+        title = "Learning curve" if not place else f"Validation {metric_name(metric)}"
+        chart = charts.plot(lines, "Iteration", metric_name(metric, capital=True))
+        yield figure(
+            title, note, chart, wide=len(model.curves) == 1 and "crossValidation" not in record
+        )
 
 
-def _class_charts(model: Any, test: DataFrame) -> Iterator[_Figure]:
-    """Yield the ROC and calibration curves. With many classes, each is pooled against the rest."""
-    classes, trained = model.classes, model.trainedClasses
-    shown = trained[1:] if len(trained) == 2 else trained
-    size = _SCORED_ROWS // max(len(classes) // 10, 1)
-    labels, vectors = _score_sample(model, test, model.getProbabilityCol(), size)
-    indices = list(map(classes.index, shown))
-    outcomes = np.array([[label == name for name in shown] for label in labels], float).ravel()
-    scores = np.array([vector.toArray()[indices] for vector in vectors]).ravel()
-    note = _SAMPLE_NOTE
-    note += f"; {shown[0]} is positive" if len(shown) == 1 else "; all classes pooled"
-    counts = pd.DataFrame({"false": 1 - outcomes, "true": outcomes}).groupby(-scores).sum()
-    rates = np.vstack([[0, 0], counts.cumsum() / counts.sum().clip(lower=1)])
-    axes = "false positive rate", "true positive rate"
-    yield "ROC curve", note, charts.plot((rates[:, 0], rates[:, 1]), *axes, guide=_DIAGONAL)
-    means = _group_means(outcomes, scores, np.minimum(scores * 10 // 1, 9))
-    yield "Calibration", note, charts.plot(means, "probability", "observed rate", guide=_DIAGONAL)
-
-
-def _value_charts(task: str, model: Any, test: DataFrame) -> Iterator[_Figure]:
-    labels, predictions = _score_sample(model, test, model.getPredictionCol(), _SCORED_ROWS)
-    outcomes, scores = np.array(labels, float), np.array(predictions)
-    if task == "regression":
-        dots = scores[:_MAX_DOTS], (outcomes - scores)[:_MAX_DOTS]
-        level = [scores.min(), scores.max()], [0, 0]
-        chart = charts.plot(dots, "prediction", "label - prediction", dots=True, guide=level)
-        yield "Residuals", f"Up to {_MAX_DOTS:,} test rows", chart
-    deciles = np.ceil(pd.Series(scores).rank(pct=True).to_numpy() * 10)
-    chart = charts.plot(_group_means(outcomes, scores, deciles), "prediction", "mean label")
-    yield "Labels by decile of the prediction", _SAMPLE_NOTE, chart
-
-
-def _score_sample(model: Any, test: DataFrame, output: str, size: int) -> tuple[list, list]:
-    """Return the labels of a sample of the test rows, and their values in the column `output`."""
-    scored = model.transform(sample_rows(test, size))
-    rows = scored.select(column(model.getLabelCol()), column(output)).collect()
-    return [row[0] for row in rows], [row[1] for row in rows]
-
-
-def _group_means(outcomes: np.ndarray, scores: np.ndarray, groups: np.ndarray) -> charts.Series:
-    means = pd.DataFrame({"score": scores, "outcome": outcomes}).groupby(groups).mean()
-    return means["score"].to_numpy(), means["outcome"].to_numpy()
-
-
-def _learning_curves(record: dict[str, Any]) -> Iterator[_Figure]:
-    validation = record.get("validation", {})
-    histories = {("Training loss", "loss"): record["training"]["objectiveHistory"]}
-    histories |= {(f"Validation {k}", k): v for k, v in validation.get("history", {}).items()}
-    for (title, name), values in histories.items():
-        note = f"Best iteration: {validation['bestIteration']}" if name != "loss" else ""
-        yield title, note, charts.plot((np.arange(len(values)), values), "iteration", name)
-
-
-def _feature_charts(model: Any, test: DataFrame | None) -> Iterator[_Figure]:
-    title, weights = importances(model)
-    if weights:
-        yield "Importance", title, charts.bars(weights, title.lower())
-    if weights and test is not None and model.hasParam("contributionCol"):
-        note = "A dot is a test row. Red: a high value; blue: a low one; grey: text or missing"
-        chart = charts.strips(_shap_summary(model, test), "contribution to the raw score")
-        yield "SHAP summary", note, chart
-
-
-def _shap_summary(model: Any, test: DataFrame) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """Return each leading feature's SHAP values in a sample, and its values' ranks from 0 to 1."""
-    name = unused_name("contributions", test.columns)
-    rows = model.copy().setContributionCol(name).transform(sample_rows(test, _SHAP_ROWS)).collect()
-    used = model.importancesToPandas().sort_values("feature")
-    slots, width = used["feature"].to_numpy(), model.numFeatures + 1
-    values = np.empty((len(rows), len(slots)))
-    for index, row in enumerate(rows):
-        # With several classes, each row shows what speaks for its likeliest one.
-        block = row[model.getProbabilityCol()].toArray().argmax() if len(row[name]) > width else 0
-        values[index] = _take(row[name], block * width + slots)
-    summary = {}
-    for index in np.argsort(-np.abs(values).mean(axis=0), kind="stable")[:_MAX_FEATURES]:
-        feature = used["featureName"].iloc[index]
-        if model.getFeaturesCols():
-            cells = pd.Series([row.asDict().get(feature) for row in rows])
-        else:
-            cells = pd.Series([row[model.getFeaturesCol()][int(slots[index])] for row in rows])
-        ranks = np.nan if feature in model.textFeatures else cells.rank(pct=True).to_numpy()
-        summary[feature] = values[:, index], np.broadcast_to(ranks, len(rows))
-    return summary
-
-
-def _take(vector: Vector, slots: np.ndarray) -> np.ndarray:
-    if isinstance(vector, SparseVector):
-        return pd.Series(vector.values, vector.indices).reindex(slots, fill_value=0).to_numpy()
-    return vector.toArray()[slots]
-
-
-def _grid_table(tuning: dict[str, Any] | None) -> str:
-    if not tuning:
-        return ""
-    rows = []
+def _grid_results(record: Record) -> Html | None:
+    if not (tuning := record.get("crossValidation")):
+        return None
+    lines = []
     for point in tuning["results"]:
-        params = ", ".join(f"{name} = {value}" for name, value in point["params"].items())
-        score = f"{tuning['metric']} {point['mean']:.6g} \u00b1 {point['deviation']:.2g}"
-        rows.append((params, f"{score} (best)" if point["params"] == tuning["best"] else score))
-    return _table(rows)
+        params = [
+            tag("code", plain(param), f" = {exact(value)}", class_="line")
+            for param, value in point["params"].items()
+        ]
+        mean = metric_text(tuning["metric"], point["mean"])
+        is_best = point["params"] == tuning["best"]
+        lines.append(
+            [params, tag("b", f"{mean} (best)") if is_best else mean, number(point["deviation"])]
+        )
+    heads = "Params", metric_name(tuning["metric"], capital=True), "Deviation"
+    return figure("Cross-validation", "The mean of the folds.", table(heads, lines))
 
 
-def _time_chart(record: dict[str, Any]) -> _Figure:
+def _time_chart(record: Record) -> Content:
     training = record["training"]
-    phases = {f"fit: {name}": time for name, time in training["secondsByPhase"].items()}
+    phases = {f"fit: {phase}": time for phase, time in training["secondsByPhase"].items()}
     rest = "cross-validation" if "crossValidation" in record else "fit: the rest"
     seconds = {"preparing": record["seconds"]["preparing"], **phases}
     seconds[rest] = max(training["seconds"] - sum(phases.values()), 0)
     seconds |= record["seconds"]
-    note = f"{training['rounds']:,} rounds on {', then '.join(training['transports'])}"
-    return "Seconds by phase", note, charts.bars(seconds, "seconds")
-
-
-def _figures(figures: Iterable[_Figure]) -> str:
-    content = "".join(
-        f"<figure><figcaption>{escape(title)}<small>{escape(note)}&nbsp;</small></figcaption>"
-        f"{chart}</figure>"
-        for title, note, chart in figures
+    note = (
+        f"Seconds. The fit took {counted(training['rounds'], 'round')} on "
+        f"{', then '.join(training['transports'])}."
     )
-    return f'<div class="charts">{content}</div>' if content else ""
+    return [tag("p", note), charts.bars(list(seconds), list(seconds.values()))]
 
 
-def _table(rows: Iterable[tuple[str, Any]]) -> str:
-    cells = ((name, f"{x:.6g}" if isinstance(x, float) else str(x)) for name, x in rows)
-    lines = (f"<tr><th>{escape(name)}</th><td>{escape(text)}</td></tr>" for name, text in cells)
-    return f"<table>{''.join(lines)}</table>"
+def _notes(record: Record, test: Comparison | None) -> Iterator[Html]:
+    """Yield the small print: what the constant is, and what the figures were computed from."""
+    if test:
+        task, rows = test.task, test.rows
+        chosen = "the training rows" if "train" in record["rows"] else "the test rows themselves"
+        notes = [
+            f"The constant is the one prediction for all rows that does best on {chosen}, by "
+            "each metric."
+        ]
+        if task.kind in ("ranking", "survival"):
+            notes = ["A constant prediction ties all rows, and so scores as a random order does."]
+        elif rows.offsets is not None:
+            notes.append("It is added to each row's offset.")
+        notes.append(
+            "Intervals are at 95%, and compare the model and the constant on the same "
+            f"{task.unit[1]}."
+        )
+        if task.kind == "survival":
+            notes.append(
+                "The concordance of a period or a segment counts all pairs with a row in it."
+            )
+        if task.has_several:
+            notes.append(
+                f"A relative error is the mean over the {task.kind} of their errors, each as "
+                "a share of its constant's."
+            )
+        if (rows.weights != 1).any():
+            notes.append("Metrics and shares count each row by its weight.")
+        if len(rows) < record["rows"]["test"]:
+            notes.append(
+                f"The metrics are of all test rows, and the other figures of {len(rows):,}."
+            )
+        yield tag("p", " ".join(notes))
+    yield tag("p", f"Made by spark-hist-boost {record['version']}.")
