@@ -6,6 +6,8 @@ S3 := $(CURDIR)/build/s3
 # What differs between Spark's versions: reading, the transports, scoring and saving.
 SPARK3_TESTS := tests/ml/test_persistence.py tests/ml/test_models.py tests/spark/test_transports.py \
 	tests/ml/test_explaining.py tests/spark/test_batches.py tests/serving/formats/test_sql.py \
+	tests/ml/test_modelling.py::test_vectors_and_arrays_are_the_same_labels \
+	tests/ml/test_importance.py::test_dependence_is_the_mean_of_transform \
 	tests/cli/test_jobs.py::test_the_predictions_have_the_reported_auc \
 	tests/cli/test_jobs.py::test_regression_on_libsvm
 # Each process has its own Spark, and keeps a file's tests together for the fixtures that they share.
@@ -17,7 +19,7 @@ export PYSPARK_PYTHON := $(BIN)/python
 export SPARK_LOCAL_IP := 127.0.0.1
 unexport SPARK_HOME
 
-.PHONY: demo test test-slow test-cluster s3 test-spark3 lint bench limits accuracy parity serving scaling shap faults java clean
+.PHONY: demo test test-slow test-cluster s3 test-spark3 lint bench limits accuracy forecasting survival logistic parity serving scaling shap faults java clean
 
 demo: java $(VENV)/.has-demo
 	$(BIN)/python jobs/demo.py
@@ -53,6 +55,9 @@ limits: java $(VENV)/.has-bench
 
 accuracy: java $(VENV)/.has-accuracy
 	$(BIN)/python -m benchmarks.accuracy $(ARGS)
+
+forecasting survival logistic: java $(VENV)/.has-accuracy
+	$(BIN)/python -m benchmarks.$@ $(ARGS)
 
 parity: java $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.parity $(ARGS)

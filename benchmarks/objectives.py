@@ -98,6 +98,7 @@ OBJECTIVES = [
     ),
     Objective("ranking", ["lgbm_lambdarank"], metric=NDCG),
     Objective("goss", _MIXED, {"boostingType": "goss"}, {"data_sample_strategy": "goss"}),
+    Objective("dart", _MIXED, {"boostingType": "dart"}, {"boosting_type": "dart"}),
     Objective(
         "forest",
         _MIXED,

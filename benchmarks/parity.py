@@ -97,7 +97,7 @@ def compare(objective: Objective, name: str, data: Dataset, splits: int) -> list
         ours = BEST_FIRST.for_hist_boost() | {"seed": seed} | objective.ours
         seeds = {"bagging_seed": seed, "feature_fraction_seed": seed}
         theirs = BEST_FIRST.for_lightgbm() | seeds | objective.lightgbm
-        fits = with_ours(train, test, **ours), with_lightgbm(train, test, **theirs)
+        fits = with_ours(train, test, "", None, **ours), with_lightgbm(train, test, **theirs)
         for library, (predictions, _) in enumerate(fits):
             scores[:, library, seed] = [metric.score(test, predictions) for metric in chosen]
     title = name if objective.name == "plain" else f"{objective.name}: {name}"

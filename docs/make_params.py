@@ -6,7 +6,12 @@ import spark_hist_boost
 from spark_hist_boost import ps
 
 PAGE = Path(__file__).with_name("params.md")
-TREES = ["HistBoostClassifier", "HistBoostRegressor", "HistBoostRanker"]
+TREES = [
+    "HistBoostClassifier",
+    "HistBoostRegressor",
+    "HistBoostRanker",
+    "HistBoostSurvivalRegressor",
+]
 OTHERS = ["FetchPushLogisticRegression", "HistBoostEvaluator"]
 HEAD = """# Params
 
@@ -37,7 +42,7 @@ def section(title: str, rows: list[str]) -> str:
 def page() -> str:
     trees = {name: rows_of(getattr(spark_hist_boost, name)) for name in TREES}
     shared = [row for row in trees[TREES[0]] if all(row in rows for rows in trees.values())]
-    sections = {"All three tree estimators": shared}
+    sections = {"All tree estimators": shared}
     sections |= {name: [row for row in rows if row not in shared] for name, rows in trees.items()}
     sections |= {name: rows_of(getattr(spark_hist_boost, name)) for name in OTHERS}
     sections["ps.ParameterServer"] = rows_of(ps.ParameterServer)

@@ -11,15 +11,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Self
 
-import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
 from spark_hist_boost.collective.checkpoints import Checkpoints
 from spark_hist_boost.collective.loop import FailoverPolicy, Traffic
-from spark_hist_boost.data.arrays import offsets_of
 from spark_hist_boost.data.dataset import Dataset
-from spark_hist_boost.data.derived import DATE_PARTS, TIME_PARTS, Calendar
+from spark_hist_boost.data.derived import DATE_PARTS
 from spark_hist_boost.data.labels import ClassWeights, LabelSummary, Targets
 from spark_hist_boost.data.stats import DatasetStats
 from spark_hist_boost.errors import InputError
@@ -33,7 +31,7 @@ from spark_hist_boost.ml.params import param_name
 from spark_hist_boost.ml.tree_params import TreeParams, constrained_settings, name_of_function
 from spark_hist_boost.progress import logger
 from spark_hist_boost.serving.conversion import known_categories
-from spark_hist_boost.serving.schema import NUMBERS, TIMES, InputSchema, Kind, Match, in_words
+from spark_hist_boost.serving.schema import NUMBERS, InputSchema, Kind, Match, in_words
 from spark_hist_boost.spark.tasks import assigned_gpu
 from spark_hist_boost.trees.cuda.strategy import move_to_gpu
 from spark_hist_boost.trees.model.ensemble import LEAF, Ensemble, translated
@@ -172,7 +170,9 @@ class _TreeTrainer(ModelTrainer):
         summary = Targets if source.schema.targets else estimator._label_summary
         self._data = rows.once(
             ("training set", max_bins),
-            lambda: TrainingSet(rows, source.schema, summary, max_bins, _calendars(source)),
+            lambda: TrainingSet(
+                rows, source.schema, summary, max_bins, source.calendars(DATE_PARTS)
+            ),
         )
         stats, prior = self._data.stats, None
         self._settings = constrained_settings(estimator, source.schema, stats.width)
@@ -294,21 +294,6 @@ class _TreeTrainer(ModelTrainer):
         if self._estimator._open_params():
             model._chosen = self._chosen_params() | {"maxIter": self._learner.kept_iterations}
         return model
-
-
-def _calendars(source: TrainingInput) -> list[Calendar]:
-    """Return the parts of each date and time, unless the user has made it categorical."""
-    columns = source.inputs.columns
-    slots = offsets_of(np.array([column.width or 1 for column in columns])).tolist()
-    return [
-        Calendar(
-            slot,
-            DATE_PARTS if column.kind is Kind.DATE else TIME_PARTS,
-            source.time_zone if column.kind is Kind.TIMESTAMP else None,
-        )
-        for slot, column in zip(slots, columns, strict=False)
-        if column.kind in TIMES and slot not in source.schema.categorical
-    ]
 
 
 def _model_schema(initial: Any, source: TrainingInput, stats: DatasetStats) -> InputSchema:

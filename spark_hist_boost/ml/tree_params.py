@@ -52,7 +52,7 @@ _LOSS_FUNCTION = (
 
 
 class TreeParams(ColumnParams, ExecutionParams, CheckpointParams):
-    """The params that the classifier, the regressor and the ranker share."""
+    """The params that all estimators of trees share."""
 
     # Boosting
     maxIter = declare_param(
@@ -119,8 +119,8 @@ class TreeParams(ColumnParams, ExecutionParams, CheckpointParams):
         _DEFAULT.max_leaf_step,
         validators.at_least_zero,
         "Maximum absolute value of a leaf, before stepSize is applied. Set it for more cautious "
-        "steps. 0 means at most 5 if scores are logarithms (classification, ranking, Poisson, "
-        "gamma and Tweedie), and no limit otherwise.",
+        "steps. 0 means at most 5 if scores are logarithms (classification, ranking, "
+        "survival, Poisson, gamma and Tweedie), and no limit otherwise.",
     )
 
     # Sampling
