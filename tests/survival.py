@@ -43,6 +43,7 @@ def fit(
     prior=None,
     scale=None,
     automatic=False,
+    checkpoints=None,
     **given,
 ):
     """Take the estimator's steps. `loss` is a name, and `given` has fields of `TreeSettings`."""
@@ -50,9 +51,9 @@ def fit(
     schema, settings = Schema(categorical=categorical), TreeSettings(**given)
     data, metrics = TrainingSet(dataset, schema, Targets, settings.max_bins), SURVIVAL_METRICS[loss]
 
-    def train(_view, learner):
+    def train(_view, learner, checkpoints=None):
         blocks = dataset.flat_map(learner.to_blocks)
-        return learner.train(lambda _: transport(blocks))
+        return learner.train(lambda _: transport(blocks), checkpoints)
 
     holdout = Holdout(data, train)
     if loss == "aft":
@@ -65,4 +66,4 @@ def fit(
     if loss == "aft" and not scale:
         objective = survival.with_held_out_scale(holdout, settings, objective, metrics)
     learner = data.learner(settings, objective, metrics)
-    return Fit(learner, train(None, learner))
+    return Fit(learner, train(None, learner, checkpoints))
