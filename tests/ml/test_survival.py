@@ -12,6 +12,7 @@ from spark_hist_boost import (
     InputError,
     serving,
 )
+from tests.docs.test_examples import run_page
 from tests.survival import lifetimes
 
 X, LABELS, _, _ = lifetimes(600)
@@ -128,3 +129,15 @@ def test_a_tuner_compares_times_with_hazards(rows):
     grid = [{tuned.lossType: loss} for loss in LOSSES]
     tuner = TrainValidationSplit(estimator=tuned, estimatorParamMaps=grid, evaluator=evaluator)
     assert min(tuner.fit(rows).validationMetrics) > 0.75
+
+
+@pytest.mark.slow
+def test_the_recipe_for_churn_finds_the_true_quantiles(spark):
+    names = run_page("docs/survival.md", {"spark": spark})
+    model, truth = names["model"], stats.lognorm(0.5, scale=200)
+    assert names["evaluator"].evaluate(model.transform(names["test"])) == pytest.approx(
+        0.8, abs=0.03
+    )
+    found = model.predictQuantiles({"plan": "monthly", "price": 50})
+    np.testing.assert_allclose(found, truth.ppf([0.1, 0.5, 0.9]), rtol=0.12)
+    assert names["risk"] == pytest.approx(1 - truth.sf(130) / truth.sf(100), abs=0.04)
