@@ -51,10 +51,10 @@ def with_xgboost(
 ) -> np.ndarray:
     seen, new = (xgboost.DMatrix(part.drop(columns=[TIME, EVENT])) for part in (train, test))
     if loss == "aft":
-        ends = train[TIME].where(train[EVENT] == 1, np.inf)
+        ends = np.where(train[EVENT], train[TIME], np.inf)
         seen.set_info(label_lower_bound=train[TIME], label_upper_bound=ends)
     else:
-        seen.set_label(train[TIME].where(train[EVENT] == 1, -train[TIME]))
+        seen.set_label(np.where(train[EVENT], train[TIME], -train[TIME]))
     params, rounds = {"objective": f"survival:{loss}", "nthread": 1}, 100
     if tuned:
         params |= _CAREFUL

@@ -10,7 +10,7 @@ from functools import cache
 
 import numpy as np
 
-from spark_hist_boost.compiled import helper, interpreted, kernel
+from spark_hist_boost.compiled import choose, helper, interpreted, kernel, use_widest_vectors
 from spark_hist_boost.losses.elementary import any_log, exp, log
 
 LOG_ROOT_TWO_PI = 0.9189385332046728
@@ -54,22 +54,24 @@ def normal_quantile(level: float) -> float:
 def _tail(z: float) -> tuple[float, float, float]:
     distance = abs(z)
     inverse, series = 1.0 / (distance + _BEND), 0.0
-    for coefficient in _EXCESS_SERIES:
-        series = series * ((distance - _BEND) * inverse) + coefficient
+    for place in range(len(_EXCESS_SERIES)):
+        series = series * ((distance - _BEND) * inverse) + _EXCESS_SERIES[place]
     excess, exponent = series * inverse, 0.5 * z * z + LOG_ROOT_TWO_PI
-    hazard = distance + excess
-    if z >= 0.0:
-        return hazard, hazard * excess, exponent + log(hazard)
-    density = exp(-exponent)
-    below = density / hazard
+    mirrored, density = distance + excess, exp(-exponent)  # The first is the hazard at |z|.
+    below = density / mirrored
     above = 1.0 - below
-    rounded_away = below - (1.0 - above)
-    return density / above, density / above * (density / above - z), rounded_away - log(above)
+    # Both sides are computed, since a loop without branches is vectorised.
+    is_high = z >= 0.0
+    hazard = choose(is_high, mirrored, density / above)
+    logarithm, rounded_away = log(choose(is_high, mirrored, above)), below - (1.0 - above)
+    value = choose(is_high, exponent + logarithm, rounded_away - logarithm)
+    return hazard, hazard * choose(is_high, excess, hazard - z), value
 
 
 @kernel
 def _fill_terms(
     z: np.ndarray, slopes: np.ndarray, curvatures: np.ndarray, values: np.ndarray
 ) -> None:
+    use_widest_vectors()
     for i in range(len(z)):
         slopes[i], curvatures[i], values[i] = _tail(z[i])

@@ -16,7 +16,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from spark_hist_boost.compiled import float_bits, helper, kernel
+from spark_hist_boost.compiled import choose, float_bits, helper, kernel
 from spark_hist_boost.losses.concordance import concordance
 from spark_hist_boost.losses.elementary import exp_of, log_of, nearest_whole
 from spark_hist_boost.losses.exact import DIGITS, ExactSum, from_digits
@@ -80,9 +80,24 @@ def _surprises(scale: float, constant: float, scores: np.ndarray, truth: Truth) 
 
 def _standardised(scores: np.ndarray, labels: np.ndarray, scale: float) -> list[np.ndarray]:
     """Return the errors in units of `scale`, and by them the loss's slope, curvature and value."""
-    errors, is_event = (log_of(labels[:, 0]) - scores) / scale, labels[:, 1] == 1
-    seen = errors, 1.0, 0.5 * errors * errors
-    return [errors, *map(partial(np.where, is_event), seen, tail_terms(errors))]
+    errors = (log_of(labels[:, 0]) - scores) / scale
+    terms = tail_terms(errors)
+    _replace_for_events(labels[:, 1] == 1, errors, terms[0], terms[1], terms[2])
+    return [errors, *terms]
+
+
+@kernel
+def _replace_for_events(
+    is_event: np.ndarray,
+    errors: np.ndarray,
+    slopes: np.ndarray,
+    curvatures: np.ndarray,
+    values: np.ndarray,
+) -> None:
+    for row in range(len(errors)):
+        slopes[row] = choose(is_event[row], errors[row], slopes[row])
+        curvatures[row] = choose(is_event[row], 1.0, curvatures[row])
+        values[row] = choose(is_event[row], 0.5 * errors[row] * errors[row], values[row])
 
 
 def fit_errors(sums: Sums, shift: float, scale: float, *, shifting: bool) -> tuple[float, float]:
@@ -119,15 +134,8 @@ def _error_terms(
     shift: float, scale: float, scores: np.ndarray, labels: np.ndarray
 ) -> list[np.ndarray]:
     z, slopes, curvatures, losses = _standardised(scores + shift, labels, scale)
-    return [
-        labels[:, 1],
-        losses,
-        slopes,
-        slopes * z,
-        curvatures,
-        curvatures * z,
-        curvatures * z * z,
-    ]
+    levers = curvatures * z
+    return [labels[:, 1], losses, slopes, slopes * z, curvatures, levers, levers * z]
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,7 +178,7 @@ def _count_reached(
 
 
 @dataclass(frozen=True, eq=False)
-class HazardLoss(Uncached, Loss):
+class HazardLoss(Loss):
     """Cox's loss under a given baseline, which has a hazard for each event time.
 
     The hessian is the row's expected events. That is an upper bound, since it holds the baseline
@@ -182,11 +190,12 @@ class HazardLoss(Uncached, Loss):
     has_link = True
     refused_labels = (NEGATIVE,)
     event_times: EventTimes
-    hazards: np.ndarray
+    # (2, times + 1): by the event times reached, their total hazard, and the last one's logarithm.
+    baseline: np.ndarray
 
     def derivatives(self, scores: np.ndarray, labels: np.ndarray) -> Derivatives:
         reached, events = self.event_times.reached(labels[:, 0]), labels[:, 1]
-        cumulative, logarithms = self._tables
+        cumulative, logarithms = self.baseline
         expected = exp_of(scores) * cumulative.take(reached)
         losses = expected[0] - events * (1.0 + scores[0] + logarithms.take(reached))
         return Derivatives(expected - events, expected, np.maximum(losses, 0.0))
@@ -194,21 +203,16 @@ class HazardLoss(Uncached, Loss):
     def predictions(self, scores: np.ndarray) -> np.ndarray:
         return exp_of(scores[0])
 
-    @cached_property
-    def _tables(self) -> tuple[np.ndarray, np.ndarray]:
-        hazards = np.append(0.0, self.hazards)
-        return hazards.cumsum(), log_of(hazards)
-
 
 class CoxLoss(HazardLoss):
     """Cox's loss, whose baseline follows from all rows' current scores, with Breslow's ties.
 
-    Its own `hazards` are those at the start of the fit, for whatever must work row by row.
+    Its own `baseline` is that at the start of the fit, for whatever must work row by row.
     """
 
     @property
     def rowwise(self) -> Loss:
-        return self.at(self.hazards)
+        return self.at(self.baseline)
 
     def at(self, state: np.ndarray) -> Loss:
         return HazardLoss(self.event_times, state)
@@ -218,13 +222,17 @@ class CoxLoss(HazardLoss):
         return replace(COX_METRIC, function=_perplexity) if is_own else metric
 
     def pool(self, ask: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        """Return the baseline's hazards.
+        hazards = np.append(0.0, self._hazards(ask))
+        return np.array([hazards.cumsum(), log_of(hazards)])
+
+    def _hazards(self, ask: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """Return the hazard at each event time.
 
         Risks are summed as integers, at a scale that suits their total. Late risk sets can be too
         small for that scale, and are then summed again at their own.
         """
         risk, weight = map(from_digits, ask(np.empty(0, np.int64)).reshape(2, DIGITS))
-        hazards, first = np.full(len(self.hazards), np.inf), 0
+        hazards, first = np.full(len(self.event_times.times), np.inf), 0
         if not 0 < risk < _LARGEST_SUM:  # The booster reports that the gradients overflow.
             return hazards
         risk_bits, weight_bits = scale_bits(risk), scale_bits(weight)
@@ -255,7 +263,7 @@ class CoxLoss(HazardLoss):
                 totals[1].add(weights)
             return np.concatenate([total.digits() for total in totals])
         first, risk_bits, weight_bits = question.tolist()
-        sums = np.zeros((3, len(self.hazards) - first), np.int64)
+        sums = np.zeros((3, len(self.event_times.times) - first), np.int64)
         factors = math.ldexp(1.0, risk_bits), math.ldexp(1.0, weight_bits)
         for labels, risks, weights in _weighted_risks(scores, truth):
             lasts = self.event_times.reached(labels[:, 0]) - 1 - first
@@ -292,7 +300,7 @@ def _add_exits(
 
 def breslow(event_times: np.ndarray, ask: Callable[[CoxLoss, np.ndarray], np.ndarray]) -> CoxLoss:
     """Return the loss of rows with these event times. `ask` gives its `pooled_sums` of them all."""
-    loss = CoxLoss(EventTimes(event_times), np.zeros(len(event_times)))
+    loss = CoxLoss(EventTimes(event_times), np.empty(0))
     return CoxLoss(loss.event_times, loss.pool(partial(ask, loss)))
 
 

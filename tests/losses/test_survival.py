@@ -139,7 +139,8 @@ def test_late_risk_sets_keep_their_precision_however_small_they_are():
     loss, questions = cox_at(LABELS, WEIGHTS, scores)
     times = np.sort(TIMES[EVENTS == 1])
     risks = (times[:, None] <= TIMES) @ (WEIGHTS * np.exp(scores))
-    np.testing.assert_allclose(loss.hazards, (times[:, None] == TIMES) @ WEIGHTS / risks, rtol=1e-8)
+    hazards = (times[:, None] == TIMES) @ WEIGHTS / risks
+    np.testing.assert_allclose(np.exp(loss.baseline[1, 1:]), hazards, rtol=1e-8)
     assert 2 < questions < 20
 
 

@@ -91,6 +91,7 @@ def test_a_weight_counts_as_copies(loss):
     """The penalty is set above the damping, which would follow the typical weight."""
     counts = np.arange(len(X)) % 3 + 1
     settings = {"max_iter": 3, "max_leaves": 4, "scale": 0.6, "reg_lambda": 20}
+    settings["min_instances_per_node"] = 1
     x = X.round(1)  # Every value gets a bin, whatever its count.
     copies = fit(x.repeat(counts, axis=0), LABELS.repeat(counts, axis=0), loss, **settings)
     weighted = fit(x, LABELS, loss, counts * 1.0, **settings)
