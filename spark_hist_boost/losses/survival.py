@@ -32,7 +32,7 @@ MOST_EVENT_TIMES = 1_000_000  # Each iteration sums 24 bytes for each of them ov
 _NEWTON_PASSES = 40  # at most; five are usual
 _NEWTON_TOLERANCE = 1e-9  # the log likelihood, for each event, that a step must promise to gain
 _PRECISION_BITS = 28  # A risk set's sum is taken once its rows have so many bits on average.
-_LARGEST_SUM = 2**1000
+_LARGEST_SUM = Fraction(2**1000)
 _ROWS_AT_ONCE = 1 << 16
 
 # From a function of scores (rows,) and labels, to the weighted sums of the arrays that it returns.

@@ -342,7 +342,9 @@ def _concordance(metric: Concordance, rows: DataFrame, count: int, total: Fracti
     return from_pair_sums(lead, known)
 
 
-def _in_ranges(times: list[float], lifetimes: list[float], batches: Batches) -> Batches:
+def _in_ranges(
+    times: list[float], lifetimes: list[float], batches: Batches
+) -> Iterator[pa.RecordBatch]:
     """Number each row's ranges, given their edges. Each edge is a range by itself, an odd one."""
     edges = np.unique([times, np.nextafter(times, np.inf)]), np.unique(lifetimes)
     for batch in batches:

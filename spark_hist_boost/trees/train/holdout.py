@@ -72,13 +72,18 @@ class Holdout:
         return learner
 
     def calibrations(
-        self, settings: TreeSettings, objective: Objective, metrics: Sequence[Metric] = ()
+        self,
+        settings: TreeSettings,
+        objective: Objective,
+        metrics: Sequence[Metric] = (),
+        wanted_rows: int = 0,
     ) -> Iterator[HeldOut]:
         """Fit on all but one fold and score that, for as many folds as the caller takes.
 
-        A fold has a quarter of the rows, or about 25,000. Early stopping needs `metrics`.
+        A fold has a quarter of the rows, or about 25,000 unless more are wanted. Early stopping
+        needs `metrics`.
         """
-        count = max(self.data.stats.rows // _PLENTY_ROWS, _CALIBRATION_FOLDS)
+        count = max(self.data.stats.rows // max(_PLENTY_ROWS, wanted_rows), _CALIBRATION_FOLDS)
         for view in self.views(count, "calibration", settings, objective):
             ensemble = self.fit(view, "calibrating", settings, objective, metrics).ensemble()
             share = _MOST_SCORED / (view.stats.all_rows - view.stats.rows)

@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
-from typing import Any, cast
+from itertools import islice
+from typing import cast
 
 import numpy as np
 
@@ -33,7 +34,8 @@ from spark_hist_boost.trees.train.starts import weighted_sums
 
 # The step size of the held-out fits, and the events wanted. 2,000 give the scale to about 2%.
 _ROUGH, _FINE = (0.4, 200), (0.1, 2000)
-_MOST_ROUGH_FITS = 4
+_MOST_ROUGH_FITS = _MOST_FOLDS = 4
+_MOST_FOLD_ROWS = 1_000_000  # The driver gets their scores and labels.
 _SETTLED = 0.1  # the share by which the scale may differ from the one that its trees had
 
 
@@ -44,7 +46,7 @@ def aft_objective(
     prior: Ensemble | None = None,
     scale: float | None = None,
 ) -> Objective:
-    """Start from the constant model, whose Newton steps take a pass each. `scale` replaces its."""
+    """Return the objective, with the constant model's scale by default. This takes a few passes."""
     _check_labels(AftLoss, stats, schema)
     times, events = stats.labels.columns
     # A leaf without events would rise for ever, so steps are damped as far as rows are censored.
@@ -78,7 +80,7 @@ def cox_objective(
     objective = Objective(
         PoissonLoss(), [0.0], events.weight, observations, prior, label_shape=(2,)
     )
-    loss = breslow(times, lambda *asked: dataset.aggregate(_Pooled(objective, *asked)))
+    loss = breslow(times, lambda *asked: np.asarray(dataset.aggregate(_Pooled(objective, *asked))))
     return replace(objective, loss=loss)
 
 
@@ -87,7 +89,11 @@ def with_held_out_scale(
 ) -> Objective:
     """Return a log-normal objective with the scale of its trees' errors on held-out rows."""
     loss = cast(AftLoss, objective.loss)
-    scale = loss.scale
+    scale, stats = loss.scale, holdout.data.stats
+    # Where events are rare, one large fold saves the fits of many small ones.
+    rows = min(
+        _FINE[1] * stats.rows // stats.labels.columns[1].typical_positive.count, _MOST_FOLD_ROWS
+    )
 
     def scaled(scale: float) -> Objective:
         return replace(objective, loss=replace(loss, scale=scale))
@@ -95,7 +101,7 @@ def with_held_out_scale(
     def improved(longest_step: float, wanted: int, *, shifting: bool) -> float:
         fits = _shortened(settings, longest_step), scaled(scale), metrics
         folds, events = [], 0
-        for fold in holdout.calibrations(*fits):
+        for fold in islice(holdout.calibrations(*fits, rows), _MOST_FOLDS):
             folds.append(fold)
             if (events := events + int(fold.truth.labels[:, 1].sum())) >= wanted:
                 break
@@ -166,7 +172,7 @@ class _Pooled:
     loss: CoxLoss
     question: np.ndarray
 
-    def summarise(self, rows: Rows) -> Any:
+    def summarise(self, rows: Rows) -> np.ndarray:
         scores, labels = self.objective.at_start(rows)
         truth = Truth(labels, rows.weights_or_ones, np.empty(0, np.int64))
         return self.loss.pooled_sums(self.question, scores, truth)

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from spark_hist_boost import InputError
-from spark_hist_boost.trees.train import survival
+from spark_hist_boost.trees.train import holdout, survival
 from tests.collective.test_checkpoints import in_folder, interrupt
 from tests.local import workers
 from tests.survival import fit, lifetimes
@@ -160,3 +160,18 @@ def test_cox_refuses_too_many_event_times(monkeypatch):
 def test_risks_that_overflow_are_named():
     with pytest.raises(InputError, match=r"overflowed.*offset"):
         fit(X, LABELS, "cox", offsets=1000 * X[:, 0])
+
+
+def test_rare_events_get_a_large_fold_and_not_many_small_ones(monkeypatch):
+    monkeypatch.setattr(holdout, "_PLENTY_ROWS", 20)
+    folds, calibrations = [], holdout.Holdout.calibrations
+
+    def recorded(*arguments):
+        for fold in calibrations(*arguments):
+            folds.append(fold.scores.size)
+            yield fold
+
+    monkeypatch.setattr(holdout.Holdout, "calibrations", recorded)
+    fit(*lifetimes(800, follow_up=0.03)[:2], "aft", max_iter=1)
+    assert len(folds) <= 20
+    assert min(folds) > 150
