@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -54,8 +54,7 @@ class LinearModel(Model):
                     "contributionCol needs the features' means, which this model was saved "
                     "without. Fit it again."
                 )
-            explainer = cast(Any, predictor)
-            explanations["contribution"] = Contributions(explainer, self.schema.width, self.link)
+            explanations["contribution"] = Contributions(predictor, self.schema.width, self.link)
         return {
             "raw_scores": predictor.scores,
             "row_scores": predictor.row_scores,
