@@ -260,7 +260,10 @@ class FeatureReader(Uncached):
         if column.kind is Kind.MIXED:
             return found
         # Any other number stays a word, since an unknown category is not a missing one.
-        return pc.coalesce(found, pa.array(given, mask=np.isnan(given)).cast(pa.string()))
+        values = pa.array(
+            given == 1 if column.kind is Kind.BOOLEAN else given, mask=np.isnan(given)
+        )
+        return pc.coalesce(found, values.cast(pa.string()))
 
 
 @dataclass(frozen=True)
