@@ -68,7 +68,7 @@ class HistBoostEvaluator(KeywordParams, LossShapes, Saveable, Evaluator):
     The classes come from the metadata that a classification model puts on its output. Without
     that metadata, as with MLlib's models, the labels must be class indices.
 
-    If `labelCol` holds vectors, the result is the mean of the metric of each target or 0/1 label.
+    If `labelCol` holds vectors, a metric is of all entries together, but "r2" is the targets' mean.
     For a model of several quantiles, "quantile" is the mean of their losses, unless `alpha` is set.
 
     Examples

@@ -30,6 +30,7 @@ from spark_hist_boost.losses.metrics import (
     AreaMetric,
     MeanMetric,
     Metric,
+    R2Metric,
     Weighted,
     loss_metric,
     mean_sums,
@@ -71,7 +72,8 @@ AnyMetric = Metric | Concordance
 class Measurement:
     """A metric of rows whose first columns are the label and the model's output.
 
-    With vector labels, or with the `levels` of several quantiles, it is a mean over their slots.
+    Vector labels count as a row for each entry, as in a fit. With the `levels` of several
+    quantiles, the output has a slot for each.
     """
 
     metric: AnyMetric
@@ -89,10 +91,8 @@ class Measurement:
         if isinstance(metric, Concordance):
             return _concordance(metric, rows, totals.counts["weighted"], totals.sums[0][0])
         assert isinstance(metric, AreaMetric)
-        widths = totals.widths("labelCol")
-        slots = [_one_label(rows, slot) for slot in range(max(widths))] if widths else [rows]
-        positives = [_positive_class(totals.classes(slot)) for slot in range(len(slots))]
-        return fmean(map(partial(_area, metric), slots, positives))
+        rows = _by_entry(rows) if totals.widths("labelCol") else rows
+        return _area(metric, rows, _positive_class(totals.classes))
 
     def _check(self, totals: "_Totals", names: dict[str, str]) -> None:
         """Raise an InputError if any row cannot be evaluated."""
@@ -135,7 +135,7 @@ class Measurement:
             invalid = {
                 name: self._count_invalid(name, batch[name], columns[name]) for name in columns
             }
-            shapes = _Totals(Counter(invalid | {"rows": len(batch)}), seen=set(_widths(batch)))
+            shapes = _Totals(Counter(invalid | {"rows": len(batch)}), lengths=set(_widths(batch)))
             yield shapes
             weights = columns.get("weightCol", np.empty(0))
             if not weights.all():
@@ -164,18 +164,21 @@ class Measurement:
 
     def _summed(self, predictions: np.ndarray, truth: Truth) -> "_Totals":
         """Return a mean metric's sums. The others get what their further passes need to know."""
-        metric, by_slot = self.metric, truth.labels.reshape(len(predictions), -1).T
+        metric, labels = self.metric, truth.labels
         if isinstance(metric, AreaMetric):
-            found = enumerate(np.unique(labels).astype(int).tolist() for labels in by_slot)
-            return _Totals(seen={(slot, label) for slot, labels in found for label in labels})
+            return _Totals(classes=set(np.unique(labels).astype(int).tolist()))
         if not isinstance(metric, MeanMetric):
-            return _Totals(sums=[mean_sums(truth.labels, truth.weights)[1:]])
+            return _Totals(sums=[mean_sums(labels, truth.weights)[1:]])
         if self.levels:
             metrics = (loss_metric(QuantileLoss(level)) for level in self.levels)
             quantiles = zip(metrics, predictions.T, strict=True)
             return _Totals(sums=[one.sums(values, truth) for one, values in quantiles])
-        slots = zip(predictions.T if truth.labels.ndim > 1 else [predictions], by_slot, strict=True)
-        return _Totals(sums=[metric.sums(p, truth._replace(labels=labels)) for p, labels in slots])
+        if labels.ndim == 1:
+            return _Totals(sums=[metric.sums(predictions, truth)])
+        if isinstance(metric, R2Metric):  # Each target varies about its own mean.
+            targets = zip(predictions.T, labels.T, strict=True)
+            return _Totals(sums=[metric.sums(p, truth._replace(labels=t)) for p, t in targets])
+        return _Totals(sums=[metric.sums(predictions.ravel(), truth.cells())])
 
 
 @dataclass
@@ -184,22 +187,21 @@ class _Totals:
 
     # These count all "rows", the "weighted" ones, bad values by param, and unusual labels by kind.
     counts: Counter[str] = field(default_factory=Counter)
-    sums: list[list[Fraction]] = field(default_factory=list)  # the metric's, for each slot
-    # A vector's length comes with its column's param, and a label of an area with its slot.
-    seen: set[tuple[str | int, int]] = field(default_factory=set)
+    # The metric's sums. There are several lists where it is a mean over quantiles or targets.
+    sums: list[list[Fraction]] = field(default_factory=list)
+    classes: set[int] = field(default_factory=set)  # the labels that occur, for an area
+    lengths: set[tuple[str, int]] = field(default_factory=set)  # of vectors, with their params
 
     def __add__(self, other: "_Totals") -> "_Totals":
         sums = [
             [a + b for a, b in zip_longest(ours, theirs, fillvalue=Fraction())]
             for ours, theirs in zip_longest(self.sums, other.sums, fillvalue=list[Fraction]())
         ]
-        return _Totals(self.counts + other.counts, sums, self.seen | other.seen)
+        found = self.classes | other.classes, self.lengths | other.lengths
+        return _Totals(self.counts + other.counts, sums, *found)
 
     def widths(self, param: str) -> set[int]:
-        return {width for key, width in self.seen if key == param}
-
-    def classes(self, slot: int) -> set[int]:
-        return {label for key, label in self.seen if key == slot}
+        return {width for key, width in self.lengths if key == param}
 
 
 def _aggregate(rows: DataFrame, measure: Callable[[Batches], Iterator[_Totals]]) -> _Totals:
@@ -246,11 +248,13 @@ def _widths(batch: pa.RecordBatch) -> Iterator[tuple[str, int]]:
             )
 
 
-def _one_label(rows: DataFrame, slot: int) -> DataFrame:
-    """Return one of several 0/1 labels, with its probabilities as those of two classes."""
-    label, probability = rows.labelCol[slot], rows.probabilityCol[slot]
-    probabilities = F.array(1 - probability, probability)
-    return rows.withColumns({"labelCol": label, "probabilityCol": probabilities})
+def _by_entry(rows: DataFrame) -> DataFrame:
+    """Return a row for each of several 0/1 labels, with the probabilities of two classes."""
+    vectors = "labelCol", "probabilityCol"
+    others = [name for name in rows.columns if name not in vectors]
+    entries = rows.select(F.inline(F.arrays_zip(*vectors)), *others)
+    probability = entries.probabilityCol
+    return entries.withColumn("probabilityCol", F.array(1 - probability, probability))
 
 
 def _positive_class(classes: set[int]) -> int:

@@ -78,17 +78,20 @@ def test_coverage_includes_the_ends(rows):
     ("metric", "reference", "columns", "labels", "outputs"),
     [
         ("rmse", metrics.root_mean_squared_error, ("targets", "guesses"), TARGETS, GUESSES),
-        ("r2", metrics.r2_score, ("targets", "guesses"), TARGETS, GUESSES),
         ("accuracy", metrics.accuracy_score, ("flags", "chosen"), FLAGS, CHANCES > 0.5),
         ("logloss", metrics.log_loss, ("flags", "chosen"), FLAGS, CHANCES),
         ("auc", metrics.roc_auc_score, ("flags", "chosen"), FLAGS, CHANCES),
     ],
 )
-def test_vector_labels_give_the_mean(rows, metric, reference, columns, labels, outputs):
-    pairs = zip(labels.T, outputs.T, strict=True)
-    expected = np.mean([reference(*pair, sample_weight=WEIGHTS) for pair in pairs])
+def test_vector_labels_pool_their_entries(rows, metric, reference, columns, labels, outputs):
+    expected = reference(labels.ravel(), outputs.ravel(), sample_weight=WEIGHTS.repeat(3))
     found = evaluate(rows, metric, labelCol=columns[0], predictionCol=columns[1])
     assert found == close_to(expected)
+
+
+def test_r2_is_the_mean_over_the_targets(rows):
+    found = evaluate(rows, "r2", labelCol="targets", predictionCol="guesses")
+    assert found == close_to(metrics.r2_score(TARGETS, GUESSES, sample_weight=WEIGHTS))
 
 
 @pytest.mark.parametrize(
