@@ -23,7 +23,7 @@ import numpy as np
 import pyarrow as pa
 from numba import uint64
 
-from spark_hist_boost.compiled import choose, helper, kernel, prefetch
+from spark_hist_boost.compiled import choose, helper, kernel, prefetch, use_widest_vectors
 from spark_hist_boost.data.arrays import SlotIndex, offsets_of, places_in_runs
 from spark_hist_boost.data.blocks import LENGTHS, ArrayBlock, Arrays, RowCoder, partition_rows
 from spark_hist_boost.data.dataset import Dataset
@@ -360,6 +360,7 @@ def _bin_tile(
     tile: np.ndarray, columns: np.ndarray, starts: np.ndarray, edges: np.ndarray, out: np.ndarray
 ) -> None:
     """Bin a (rows, columns) tile into `out`, by a branch-free search of all rows in step."""
+    use_widest_vectors()
     rows = uint64(tile.shape[0])
     values = np.empty(tile.shape[0], np.float64)
     places = np.empty(tile.shape[0], np.uint64)

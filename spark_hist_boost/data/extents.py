@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 from numba import uint64
 
-from spark_hist_boost.compiled import helper, kernel
+from spark_hist_boost.compiled import choose, helper, kernel
 from spark_hist_boost.data.arrays import distinct, places_in_runs
 from spark_hist_boost.data.features import Features, SlotNames
 from spark_hist_boost.data.matrix import DenseMatrix, Entries, Matrix
@@ -50,7 +50,11 @@ class Extents:
             limits = np.tile([-np.inf, np.inf], (spans, 1))
         least, most = np.full(spans, np.inf), np.full(spans, -np.inf)
         stored, missing, outside = np.zeros((3, spans), np.int64)
-        _measure(*_entries(features.numbers), bounds, limits, least, most, stored, missing, outside)
+        numbers, found = features.numbers, (limits, least, most, stored, missing, outside)
+        if isinstance(numbers, DenseMatrix) and spans == numbers.width:
+            _measure_columns(_entries(numbers).values, *found)
+        else:
+            _measure(*_entries(numbers), bounds, *found)
         # An absent entry is 0. A span of several slots always takes 0, so none is out of range.
         is_single = np.diff(bounds) == 1
         absent = np.where(is_single, rows - stored, rows)
@@ -92,6 +96,30 @@ def _span_of(slot: int, bounds: np.ndarray, guess: int) -> int:
         middle = (low + high) >> uint64(1)
         low, high = (middle, high) if bounds[middle] <= slot else (low, middle)
     return low
+
+
+@kernel
+def _measure_columns(
+    values: np.ndarray,
+    limits: np.ndarray,
+    least: np.ndarray,
+    most: np.ndarray,
+    stored: np.ndarray,
+    missing: np.ndarray,
+    outside: np.ndarray,
+) -> None:
+    """Do as `_measure`, for dense rows in which each slot is a span, in vectorised loops."""
+    width, low, high = len(least), limits[:, 0].copy(), limits[:, 1].copy()
+    for slot in range(width):
+        stored[slot] = len(values) // width
+    for start in range(0, len(values), width):
+        row = values[start : start + width]
+        for slot in range(uint64(width)):
+            value = np.float64(row[slot])
+            least[slot] = choose(value < least[slot], value, least[slot])
+            most[slot] = choose(value > most[slot], value, most[slot])
+            missing[slot] += value != value
+            outside[slot] += (value < low[slot]) | (value > high[slot])
 
 
 @kernel

@@ -19,11 +19,12 @@ from typing import NamedTuple
 import numpy as np
 from numba import uint64
 
-from spark_hist_boost.compiled import bit_length, float_bits, helper, kernel
+from spark_hist_boost.compiled import bit_length, float_bits, helper, kernel, use_widest_vectors
 from spark_hist_boost.data.arrays import offsets_of, run_bounds
 
 _APART = 64  # the distance between values that never share a bucket
 _BATCH_VALUES = 1 << 15
+_WITHOUT_SIGN = 2**63 - 1
 
 Part = tuple[np.ndarray, np.ndarray]  # values in any order, and their int64 weights
 
@@ -59,8 +60,9 @@ def sketch_values(
     groups: np.ndarray, starts: np.ndarray, stops: np.ndarray, values: np.ndarray, capacity: int
 ) -> Sketch:
     """Sketch `values[starts[i] : stops[i]]`, which are sorted, as `groups[i]`."""
-    each_once = np.empty(0, np.int64)
-    return _coarsened(groups, starts, stops, values, values, each_once, capacity)
+    out = Sketch.empty(np.minimum(stops - starts, capacity).sum())
+    used = _bucket_values(groups.astype(np.int32), starts, stops, values, capacity, out)
+    return Sketch(*(array[:used].copy() for array in out))
 
 
 def sketch_weighted(parts: Iterable[Part], capacity: int) -> Sketch:
@@ -182,18 +184,15 @@ def _distance(first: float, second: float) -> int:
 
 
 @helper
-def _bits_to_drop(
-    low: np.ndarray, zeros: bool, dropped: int, capacity: int, gaps: np.ndarray
-) -> int:
+def _bits_to_drop(low: np.ndarray, dropped: int, capacity: int, gaps: np.ndarray) -> int:
     """Return the fewest bits, from `dropped` up, that leave at most `capacity` buckets."""
     for distance in range(_APART + 1):
         gaps[distance] = 0
     previous, buckets = 0.0, 0
     for value in low:
-        if zeros or value != 0.0:
-            gaps[_distance(previous, value) if buckets else _APART] += 1
-            previous = value
-            buckets += 1
+        gaps[_distance(previous, value) if buckets else _APART] += 1
+        previous = value
+        buckets += 1
     for distance in range(_APART):
         if distance <= dropped or buckets > capacity:
             buckets -= gaps[distance]
@@ -215,25 +214,72 @@ def _coarsen(
     out_high: np.ndarray,
     out_count: np.ndarray,
 ) -> int:
-    """Join neighbouring buckets, and return how many are left. An empty `count` means all 1."""
+    """Join neighbouring buckets, and return how many are left."""
     gaps = np.empty(_APART + 1, np.int64)  # how many neighbours lie at each distance
-    used, zeros = 0, len(count) > 0
+    used = 0
     for run in range(len(groups)):
         items = range(uint64(starts[run]), uint64(stops[run]))
         dropped = 0
-        for i in items if len(count) else range(uint64(0), uint64(0)):
+        for i in items:
             dropped = max(dropped, _distance(low[i], high[i]))  # as an earlier merge dropped
         if stops[run] - starts[run] > capacity:
-            dropped = _bits_to_drop(low[starts[run] : stops[run]], zeros, dropped, capacity, gaps)
+            dropped = _bits_to_drop(low[starts[run] : stops[run]], dropped, capacity, gaps)
         first = used
         for i in items:
-            if zeros or low[i] != 0.0:
-                if used == first or _distance(out_low[used - 1], low[i]) > dropped:
-                    out_group[used], out_count[used] = groups[run], 0
-                    out_low[used], out_high[used] = low[i], high[i]
-                    used += 1
-                out_high[used - 1] = max(out_high[used - 1], high[i])
-                out_count[used - 1] += count[i] if len(count) else 1
+            if used == first or _distance(out_low[used - 1], low[i]) > dropped:
+                out_group[used], out_count[used] = groups[run], 0
+                out_low[used], out_high[used] = low[i], high[i]
+                used += 1
+            out_high[used - 1] = max(out_high[used - 1], high[i])
+            out_count[used - 1] += count[i]
+    return used
+
+
+@helper
+def _leading_bits(value: float, dropped: int) -> int:
+    """Return a word that values of one sign share if they share a bucket. It is -1 for NaN."""
+    return (float_bits(value) & _WITHOUT_SIGN) >> dropped if value == value else -1
+
+
+@helper
+def _count_buckets(values: np.ndarray, dropped: int) -> int:
+    count, one = int(len(values) > 0), uint64(1)
+    for i in range(one, uint64(len(values))):  # This loop is vectorised.
+        count += _leading_bits(values[i], dropped) != _leading_bits(values[i - one], dropped)
+    return count
+
+
+@kernel
+def _bucket_values(
+    groups: np.ndarray,
+    starts: np.ndarray,
+    stops: np.ndarray,
+    values: np.ndarray,
+    capacity: int,
+    out: Sketch,
+) -> int:
+    """Write the buckets of runs of sorted values, without their zeros, and return their number."""
+    use_widest_vectors()
+    used = 0
+    for run in range(len(groups)):
+        own, negative, zeros = values[starts[run] : stops[run]], 0, 0
+        for i in range(uint64(len(own))):
+            negative, zeros = negative + (own[i] < 0.0), zeros + (own[i] == 0.0)
+        sides = own[:negative], own[negative + zeros :]
+        dropped, enough = 0, _APART - 1 if len(own) - zeros > capacity else 0
+        while dropped < enough:
+            middle = (dropped + enough) >> 1
+            fits = _count_buckets(sides[0], middle) + _count_buckets(sides[1], middle) <= capacity
+            dropped, enough = (dropped, middle) if fits else (middle + 1, enough)
+        for side in sides:
+            first = 0
+            while first < len(side):
+                stop, bits = first + 1, _leading_bits(side[uint64(first)], dropped)
+                while stop < len(side) and _leading_bits(side[uint64(stop)], dropped) == bits:
+                    stop += 1
+                out.group[used], out.rows[used] = groups[run], stop - first
+                out.low[used], out.high[used] = side[uint64(first)], side[uint64(stop - 1)]
+                used, first = used + 1, stop
     return used
 
 
