@@ -44,6 +44,7 @@ from spark_hist_boost.serving.schema import InputSchema, Kind
 
 _DEFAULT = LinearSettings()
 _INTERCEPT = "(intercept)"
+_AS_NUMBERS = {"expands": False}
 _DATE_PARTS = "weekday", "month"
 _SPARSE_BYTES = 1.5  # the size of a sparse entry, relative to a dense one
 
@@ -383,12 +384,22 @@ class _LogisticTrainer(ModelTrainer):
         self._settings = estimator._as_settings(LinearSettings)
         self._calendars = source.calendars(_DATE_PARTS) if self._settings.calendar_features else []
         # Fits that share rows and agree on this also share their terms and their blocks.
-        self._design_key = bool(self._calendars), self._settings.min_category_rows
+        self._design_key: Hashable = bool(self._calendars), self._settings.min_category_rows
 
     def read(self, rows: TrainingRows) -> int | None:
-        estimator, schema = self._estimator, self._source.schema
-        collector = StatsCollector(schema, ClassWeights, Surveyor(schema.categorical))
-        stats = collector.conclude(_once(rows, "stats", partial(rows.aggregate, collector)))
+        estimator, stats = self._estimator, self._collect_stats(rows)
+        zone = next((one.zone for one in self._calendars if one.zone), None)
+        self._checkpoints = estimator._checkpoints(
+            self._source.frame, stats.row_checksum, zone=zone
+        )
+        # The first release took times and nominal codes as numbers, and its checkpoints go on so.
+        if self._checkpoints and self._checkpoints.saved_choices(of_version_1=_AS_NUMBERS):
+            self._checkpoints.choices, self._calendars, self._design_key = _AS_NUMBERS, [], None
+            self._source = replace(
+                self._source, schema=replace(self._source.schema, categorical=[])
+            )
+            stats = self._collect_stats(rows)
+        schema = self._source.schema
         # The moments are dropped, since they take 28 bytes a feature.
         self._stats = replace(stats, features=FeatureStats(None, stats.features.categories))
         classes = find_classes(sorted(stats.labels.by_label), stats.rows, self._source.label)
@@ -398,6 +409,12 @@ class _LogisticTrainer(ModelTrainer):
         terms = _once(rows, self._design_key, partial(self._find_terms, rows, stats, cells))
         self._fit = LogisticFit(self._settings, stats, schema, terms, multinomial=self._multinomial)
         return None if self._fit.is_constant else cells
+
+    def _collect_stats(self, rows: TrainingRows) -> DatasetStats:
+        schema = self._source.schema
+        collector = StatsCollector(schema, ClassWeights, Surveyor(schema.categorical))
+        key = "stats", *schema.categorical
+        return collector.conclude(_once(rows, key, partial(rows.aggregate, collector)))
 
     def _find_terms(self, rows: TrainingRows, stats: DatasetStats, cells: int) -> Terms:
         least = self._settings.min_category_rows
@@ -418,9 +435,7 @@ class _LogisticTrainer(ModelTrainer):
         )
 
     def train(self, failover: FailoverPolicy) -> Traffic:
-        frame, zone = self._source.frame, next((c.zone for c in self._calendars if c.zone), None)
-        checkpoints = self._estimator._checkpoints(frame, self._stats.row_checksum, zone=zone)
-        return self._fit.train(failover, checkpoints, self._estimator._new_callback())
+        return self._fit.train(failover, self._checkpoints, self._estimator._new_callback())
 
     def summary_fields(self) -> dict[str, Any]:
         return {

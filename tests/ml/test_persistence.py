@@ -13,6 +13,7 @@ from pyspark.ml.tuning import CrossValidator, CrossValidatorModel, ParamGridBuil
 from pyspark.sql import DataFrameWriter
 
 from spark_hist_boost import (
+    FetchPushLogisticRegression,
     HistBoostClassificationModel,
     HistBoostClassifier,
     HistBoostEvaluator,
@@ -172,3 +173,20 @@ print(scored.first().probability.tolist())
 """
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert json.loads(run.stdout) == model.predictProbability([3.0, "a"]).tolist()
+
+
+def test_a_format_1_checkpoint_goes_on_with_times_and_codes_as_numbers(spark, tmp_path, caplog):
+    plain = spark.range(300).selectExpr(
+        "date_add(date '2024-01-01', int(id)) as day",
+        "id % 3 as code",
+        "int(pmod(hash(id), 300) < id / 2 + id % 3 * 50) as label",
+    )
+    nominal = plain.withMetadata("code", {"ml_attr": {"type": "nominal", "vals": ["a", "b", "c"]}})
+    saved = Path(__file__).with_name("saved") / "format-1" / "logistic-checkpoint"
+    shutil.copytree(saved, tmp_path, dirs_exist_ok=True)
+    estimator = FetchPushLogisticRegression(featuresCols=["day", "code"])
+    with caplog.at_level("INFO"):
+        resumed = estimator.copy().setCheckpointDir(tmp_path).setCheckpointInterval(1).fit(nominal)
+    assert "after 1 iterations" in caplog.text
+    expected = estimator.setCalendarFeatures(False).fit(plain)
+    np.testing.assert_allclose(resumed.coefficients, expected.coefficients, rtol=1e-3)
