@@ -30,34 +30,37 @@ class PythonLoss(Loss):
     function: Function
     standard: Loss
     # The rows' losses are those that it returns, an integral of its gradient, or else `standard`'s.
-    # The integral starts from the score 0 if the label is not the best score, as under a log link.
-    values: Literal["returned", "from label", "from zero", "standard"] = "standard"
+    values: Literal["returned", "integral", "standard"] = "standard"
+    predicts_label: bool = False  # whether the label is the best score, unlike under a log link
 
     def __post_init__(self) -> None:
         for trait in "has_link", "is_bounded":
             object.__setattr__(self, trait, self.standard.has_link)
 
     def probed(self, labels: np.ndarray, outputs: int) -> "PythonLoss":
-        """Call the function on some typical labels, to learn how to get the rows' losses."""
+        """Call the function on some typical labels, to learn what it returns and means."""
+        returns = predicts_label = False
         # Training tells of a function that fails, with the real rows.
         with suppress(InputError), np.errstate(all="ignore"):
-            if len(self._call(np.zeros((outputs, len(labels))), labels)) == 3:
-                return replace(self, values="returned")
-        if self.has_link:
-            return self
-        with suppress(InputError), np.errstate(all="ignore"):
-            best = np.atleast_2d(labels.T)
-            nudge = _NUDGE * np.where(best, abs(best), 1.0)
-            below, above = (self._call(best + side * nudge, labels)[0] for side in (-1, 1))
-            if (below <= 0).all() and (above >= 0).all():
-                return replace(self, values="from label")
-        return replace(self, values="from zero")
+            returns = len(self._call(np.zeros((outputs, len(labels))), labels)) == 3
+            if not self.has_link:
+                best = np.atleast_2d(labels.T)
+                nudge = _NUDGE * np.where(best, abs(best), 1.0)
+                below, above = (self._call(best + side * nudge, labels)[0] for side in (-1, 1))
+                predicts_label = bool((below <= 0).all() and (above >= 0).all())
+        if returns:
+            return replace(self, values="returned", predicts_label=predicts_label)
+        return (
+            self
+            if self.has_link
+            else replace(self, values="integral", predicts_label=predicts_label)
+        )
 
     def derivatives(self, scores: np.ndarray, labels: np.ndarray) -> Derivatives:
         gradients, hessians, *returned = self._call(scores, labels)
         if returned:
             return Derivatives(gradients, hessians, *returned)
-        if self.values in ("from label", "from zero"):
+        if self.values == "integral":
             return Derivatives(gradients, hessians, self._integral(scores, labels))
         return Derivatives(gradients, hessians, self.standard.derivatives(scores, labels).losses)
 
@@ -80,7 +83,7 @@ class PythonLoss(Loss):
         return self.derivatives(scores, truth.labels).losses, truth.weights
 
     def _integral(self, scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        start = np.atleast_2d(labels.T) if self.values == "from label" else 0.0
+        start = np.atleast_2d(labels.T) if self.predicts_label else 0.0
         path = scores - start
         slopes = (self._call(start + point * path, labels)[0] for point in _POINTS)
         mean = reduce(np.add, map(np.multiply, _WEIGHTS, slopes))

@@ -8,7 +8,6 @@ from typing import Any, cast
 
 from pyspark.ml.linalg import DenseVector, Vector
 from pyspark.ml.regression import RegressionModel, Regressor
-from pyspark.sql import DataFrame
 
 from spark_hist_boost.data.dataset import Dataset
 from spark_hist_boost.data.labels import LabelMean, check_labels, typical_labels
@@ -124,19 +123,15 @@ class HistBoostRegressor(TreeEstimator, RegressionLossParams, Regressor):
         self._link(0)  # This validates the quantiles before any row is read.
         return super()._tree_settings()
 
-    def _training_input(self, dataset: DataFrame) -> TrainingInput:
-        source = super()._training_input(dataset)
+    def _build_objective(
+        self, source: TrainingInput, rows: Dataset, stats: DatasetStats, prior: Ensemble | None
+    ) -> Objective:
         for param in "quantileProbabilities", "coverage":
             if source.schema.targets and self._value(param):
                 raise InputError(
                     f"{param} needs one target, but label column '{source.label.field.name}' "
                     "holds vectors. Fit each target by itself."
                 )
-        return source
-
-    def _build_objective(
-        self, source: TrainingInput, rows: Dataset, stats: DatasetStats, prior: Ensemble | None
-    ) -> Objective:
         loss: Loss = self._loss()
         link, user = self._link(source.schema.targets), f"lossType='{loss.name}'"
         check_labels(stats.labels, loss.refused_labels, source.schema.label_column, user)

@@ -1,6 +1,7 @@
 """Boosted trees for the time until an event. The losses are in `losses/survival.py`."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -180,7 +181,12 @@ class HistBoostSurvivalRegressor(TreeEstimator, SurvivalParams, Regressor):
     ) -> tuple[Objective, dict[str, Any]]:
         stopping = self._metrics()[:1] if settings.early_stopping_rounds else [AFT_METRIC]
         objective = with_held_out_scale(holdout, settings, objective, stopping)
-        return objective, {"link": Times(cast(AftLoss, objective.loss).scale)}
+        scale = cast(AftLoss, objective.loss).scale
+        if self._initial_model is not None and not holdout.data.stats.validation_labels:
+            # The initial model may have seen the folds, whose errors would then be too small.
+            scale = max(scale, self._initial_model.scale)
+            objective = replace(objective, loss=replace(cast(AftLoss, objective.loss), scale=scale))
+        return objective, {"link": Times(scale)}
 
     def _model_factory(self, source: TrainingInput, stats: DatasetStats) -> Callable[..., Any]:
         """Make a model of hazards or with the given scale, unless `_calibrated` gives its link."""

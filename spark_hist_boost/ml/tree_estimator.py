@@ -24,6 +24,7 @@ from spark_hist_boost.errors import InputError
 from spark_hist_boost.losses.custom import PythonLoss
 from spark_hist_boost.losses.loss import Loss
 from spark_hist_boost.losses.metrics import Metric
+from spark_hist_boost.losses.stacked import PerTarget
 from spark_hist_boost.ml.columns import TrainingInput
 from spark_hist_boost.ml.estimator import BaseEstimator, ModelTrainer
 from spark_hist_boost.ml.fitting import BlockPlan, TrainingRows, TrainingSummary
@@ -229,14 +230,14 @@ class _TreeTrainer(ModelTrainer):
         if may_use_gpu and self._estimator._value("device") == "cuda":
             under_jobs = rows.placement.starts_with_jobs(learner.shard_bytes)
             move_to_gpu(learner, assigned_gpu, under_jobs=under_jobs)
-        # Other settings often give the same bins, and so the same blocks.
-        digest = view.bins(settings).digest() if rows.shared else None
+        # Other settings often give the same bins and starting scores, and so the same blocks.
+        digests = view.bins(settings).digest(), learner.objective.digest()
         return BlockPlan(
             learner.to_blocks,
             learner.shard_bytes,
             needs_shuffle=learner.needs_shuffle or rows.shared,  # A later fit may need it.
             workers_matter=settings.votes,
-            key=(view, digest, settings.by_column),
+            key=(view, *digests, settings.by_column),
             mappable=not settings.by_column,
         )
 
@@ -264,7 +265,9 @@ class _TreeTrainer(ModelTrainer):
         if isinstance(loss, PythonLoss):  # Only its user can say how to measure it.
             if not (estimator._value("metricName") or loss.metric("")):
                 return None
-        elif not (self._data.stats.validation_labels or loss.by_query):
+        elif isinstance(loss, PerTarget) or not (
+            self._data.stats.validation_labels or loss.by_query
+        ):
             estimator = estimator.copy()._set(metricName=None)
         return estimator._metrics_of(loss)[0]
 

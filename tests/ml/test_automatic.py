@@ -111,11 +111,21 @@ def test_a_step_alone_gives_the_fixed_defaults(spark):
     assert (model.getNumTrees, model.chosenParams) == (100, {})
 
 
-def test_a_loss_in_python_is_tuned_only_by_a_metric_of_its_own(spark):
-    rows = sample_frame(spark, 100, classes=0)
-    estimator = HistBoostRegressor(lossType=lambda y, s: (np.sign(s - y), np.ones_like(s)))
+def test_a_loss_in_python_is_tuned_only_by_a_measure_of_its_own(spark):
+    rows = sample_frame(spark, 100)
+    estimator = HistBoostClassifier(lossType=lambda y, s: (np.tanh(s) - y, np.ones_like(s)))
     assert estimator.fit(rows).chosenParams == {"maxIter": 100, "stepSize": 0.1}
-    assert "maxLeaves" in estimator.setMetricName("mae").fit(rows).chosenParams
+    assert "maxLeaves" in estimator.setMetricName("logloss").fit(rows).chosenParams
+
+
+def test_a_loss_in_python_learns_as_well_far_from_0(spark):
+    rows = spark.range(300).selectExpr("id % 10 as x", "1e6 + id % 10 as label")
+    estimator = HistBoostRegressor(
+        featuresCols=["x"], lossType=lambda y, s: (s - y, np.ones_like(s))
+    )
+    model = estimator.setMaxLeaves(12).fit(rows)
+    assert "minInstancesPerNode" in model.chosenParams
+    assert model.predict([9]) == pytest.approx(1e6 + 9, abs=0.05)
 
 
 def test_folds_are_measured_by_the_loss_whatever_the_metric(spark):

@@ -52,6 +52,30 @@ def test_coverage_leaves_the_predictions_alone(rows):
     assert ((low <= plain["prediction"]) & (plain["prediction"] <= high)).all()
 
 
+def test_fits_on_the_same_validation_rows_do_not_take_each_others_blocks(spark):
+    rows = spark.range(1200).selectExpr(
+        "id % 40 as x",
+        "id % 7 as shift",
+        "pmod(hash(id), 4) = 0 as held",
+        "10 * (id % 40) + id % 7 + pmod(hash(id, 1), 100) / 100 as label",
+    )
+    estimator = HistBoostRegressor(
+        featuresCols=["x"], offsetCol="shift", validationIndicatorCol="held", coverage=0.8
+    )
+    frame = rows.where("held").toPandas()
+    low, high = estimator.setMaxIter(99).fit(rows).scoreLocal(frame)["interval"].T
+    assert ((low <= frame["label"]) & (frame["label"] <= high)).mean() == pytest.approx(
+        0.8, abs=0.05
+    )
+    assert np.median(high - low) < 3  # Only the band that starts from a centre is so narrow.
+
+
+def test_each_fit_of_a_grid_checks_its_labels(rows):
+    estimator = HistBoostRegressor(**SMALL, labelCol="both", lossType="quantile")
+    with pytest.raises(InputError, match="quantileProbabilities needs one target"):
+        estimator.fit(rows, [{}, {estimator.quantileProbabilities: [0.1, 0.9]}])
+
+
 def test_a_loss_in_python_is_its_own_metric(rows):
     def lopsided(y, s):
         return np.where(s < y, 6.0, 2.0) * (s - y), np.where(s < y, 6.0, 2.0)

@@ -107,7 +107,8 @@ def test_bad_input_is_named(rows, params, spoiled, message):
 
 
 def test_a_warm_start_keeps_its_loss(rows, models):
-    assert estimator(initialModel=models["aft"], maxIter=2).fit(rows).getNumTrees == 12
+    more = estimator(initialModel=models["aft"], maxIter=2).fit(rows)
+    assert (more.getNumTrees, more.scale >= models["aft"].scale) == (12, True)
     with pytest.raises(InputError, match="initial model has lossType='cox'"):
         estimator(initialModel=models["cox"]).fit(rows)
 

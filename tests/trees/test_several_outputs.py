@@ -59,6 +59,22 @@ def test_a_tiny_target_beside_a_huge_one_is_fitted_as_well():
     np.testing.assert_allclose(scaled / units[:, None], plain, atol=1e-9)
 
 
+def test_a_rare_large_amount_does_not_hold_back_a_count():
+    rng = np.random.default_rng(0)
+    rates = np.sin(X[:, 0])
+    y = np.column_stack([rng.poisson(np.exp(rates)), rng.random(len(X)) < 0.03]) * 1.0
+    options = {"loss": PerTarget.of(PoissonLoss(), 2), "max_iter": 30, "max_leaves": 16}
+    plain, scaled = (fit(X, y * [1, size], **options).scores(X) for size in (2**5, 2**25))
+    assert abs(scaled[0] - rates).mean() < 0.25
+    np.testing.assert_allclose(scaled - [[0], [np.log(2**20)]], plain, atol=1e-6)
+
+
+def test_a_large_target_of_noise_does_not_stop_the_others():
+    y = np.column_stack([Y, np.random.default_rng(0).normal(0, 1000, len(Y))])
+    done = fit(X, y, loss=PerTarget.of(SquaredLoss(), 2), held_out=HELD_OUT, automatic=True)
+    assert (done.scores(X)[0] - Y)[HELD_OUT].std() < 0.6 * Y.std()
+
+
 def test_each_label_is_a_classifier_and_a_constant_one_is_certain():
     y = np.column_stack([Y > 0.5, np.zeros(len(Y)), np.ones(len(Y))]) * 1.0
     loss = KINDS["labels"][0]

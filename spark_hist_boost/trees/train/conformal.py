@@ -19,6 +19,7 @@ import pyarrow as pa
 
 from spark_hist_boost.data.rows import Rows, label_array, label_values
 from spark_hist_boost.errors import InputError
+from spark_hist_boost.losses.custom import PythonLoss
 from spark_hist_boost.losses.elementary import exp_of
 from spark_hist_boost.losses.loss import NEGATIVE, Loss
 from spark_hist_boost.losses.metrics import loss_metric
@@ -69,7 +70,8 @@ def fit_band(holdout: Holdout, settings: TreeSettings, loss: Loss, coverage: flo
     quantiles = SeveralQuantiles.of([tail, round(1 - tail, 12)])
     centre = fitted(AbsoluteLoss() if loss.is_robust else SquaredLoss()).ensemble
     floor = -math.inf if is_signed or is_shifted else 0.0
-    holds_prediction = not isinstance(loss.part(0), QuantileLoss)
+    is_central = not isinstance(loss, PythonLoss) or loss.predicts_label
+    holds_prediction = is_central and not isinstance(loss.part(0), QuantileLoss)
     bands = []
     for held in fitted(quantiles), fitted(quantiles, _twice(centre)):
         band = Band(held.ensemble, coverage, *calibrate(held, coverage), floor, holds_prediction)

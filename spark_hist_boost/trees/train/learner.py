@@ -70,7 +70,7 @@ class TreeLearner:
         """`convert` turns stored rows into those that `stats` and `bins` describe."""
         self.phase = "training"  # the name under which it reports its progress
         self._derived = derived or Derived()
-        self._settings, self._bins, self._objective = settings, bins, objective
+        self._settings, self._bins, self.objective = settings, bins, objective
         self._row_checksum = stats.row_checksum
         self.problem = problem = Problem.of(settings, stats, bins, objective, validation)
         check_size(settings, problem.most_leaves, problem.outputs)
@@ -161,7 +161,7 @@ class TreeLearner:
             nodes = nodes.set_column(nodes.column_names.index("value"), "value", values)
         new = Ensemble.of_table(nodes, self.problem.initial_scores, self._bins.vocabularies)
         new = new.deriving(self._derived)
-        whole = continued(self._objective.prior, new) if self._objective.prior else new
+        whole = continued(self.objective.prior, new) if self.objective.prior else new
         dropout, first = self._settings.dropout, self.problem.earlier_iterations
         return whole.after_dropout(dropout, first, kept) if dropout.rate else whole
 

@@ -47,7 +47,8 @@ def finish_trees(
         _average_upwards(nodes, splits, values)
     else:
         values = _newton_steps(problem, nodes, leaves, params)
-    units = problem.units[nodes["tree"]] if len(problem.units) else 1.0
+    gradient_unit, hessian_unit = problem.units[nodes["tree"]].T if len(problem.units) else (1, 1)
+    units = gradient_unit / hessian_unit
     values = (
         _clipped(problem, nodes, splits, values) * problem.settings.shrinkage(iteration) * units
     )
@@ -55,9 +56,9 @@ def finish_trees(
     for name in "tree", "count", "threshold":
         finished[name] = nodes[name][order]
     finished["value"] = values[order]
-    finished["cover"] = nodes["hessian"][order] * params.hessian_unit
+    finished["cover"] = (nodes["hessian"] * params.hessian_unit * hessian_unit)[order]
     finished["column"] = np.where(is_split, nodes["column"][order], NO_COLUMN)
-    finished["gain"] = np.where(is_split, (nodes["gain"] * units * units)[order], 0.0)
+    finished["gain"] = np.where(is_split, (nodes["gain"] * units * gradient_unit)[order], 0.0)
     return finished, grower.splits.masks[splits], leaves, values[leaves]
 
 

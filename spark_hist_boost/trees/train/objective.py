@@ -9,6 +9,7 @@ event or one, and the trees would otherwise chase single rows.
 All of this depends only on exact sums, so the trees are the same on any cluster.
 """
 
+import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -67,8 +68,9 @@ class Objective:
     labels: list[Label] | None = None  # the classes that have outputs, in order
     class_weights: Sequence[float] = ()  # one for each of `labels`; empty where all are 1
     label_shape: tuple[int, ...] = ()  # (k,) where labels are vectors
-    # Of several targets: the powers of two that bring their gradients to about the same size.
-    units: Sequence[float] = ()
+    # Several targets share a scale and `observations`. For each, these two powers of two divide its
+    # gradients and its hessians, to bring them to about the size of the others'.
+    units: Sequence[tuple[float, float]] = ()
 
     @classmethod
     def of_numbers(
@@ -84,8 +86,11 @@ class Objective:
         starts = [0.0] * outputs if prior else initial_scores(first, outputs, dataset, stats)
         if not isinstance(labels, Targets):
             return cls(loss, starts, labels.weight, Observations.of_numbers(loss, labels), prior)
-        observations = Observations.of_targets(first.part(0), labels, stats.rows)
-        objective = cls(loss, starts, labels.weight, observations, prior, label_shape=(outputs,))
+        each = [Observations.of_target(first.part(0), one, stats.rows) for one in labels.columns]
+        objective = cls(loss, starts, labels.weight, _shared(each), prior, label_shape=(outputs,))
+        if isinstance(first.part(0), LogLinkLoss):
+            ratios = (one.unit / objective.observations.unit for one in each)
+            objective = replace(objective, units=[(_power_of_two(r),) * 2 for r in ratios])
         return objective._sized(dataset) if isinstance(loss, PerTarget) else objective
 
     @classmethod
@@ -131,6 +136,12 @@ class Objective:
             values *= np.take(self.class_weights, labels.astype(np.intp))
         return derivatives
 
+    def digest(self) -> str:
+        """Return a hash that is equal for objectives whose `coder` gives the same arrays."""
+        prior = [self.prior.initial_scores, self.prior.column("value")] if self.prior else []
+        shapes = repr((self.labels, len(self.initial_scores))).encode()
+        return hashlib.sha256(b"".join([shapes, *(part.tobytes() for part in prior)])).hexdigest()
+
     @cached_property
     def coder(self) -> RowCoder:
         """What turns labels, offsets and the prior model into each row's arrays."""
@@ -153,7 +164,7 @@ class Objective:
         loss = replace(self.loss, sizes=tuple(means[::2]))
         if loss.has_link or loss.is_robust:
             return replace(self, loss=loss)
-        units = [math.ldexp(1.0, math.frexp(mean)[1]) for mean in means[1::2]]
+        units = [(_power_of_two(mean), 1.0) for mean in means[1::2]]
         return replace(self, loss=loss, units=units)
 
     def _sizes(self, rows: Rows) -> list[np.ndarray]:
@@ -208,16 +219,11 @@ class Observations:
         return cls(unit, max(1 - rate / _RARE_CLASS, 0.0), (event, event))
 
     @classmethod
-    def of_targets(cls, loss: Loss, labels: Targets, rows: int) -> "Observations":
-        """Measure several targets. As among classes, the rarest and the lightest decide."""
-        both: dict[Label, float] = {0.0: 1.0, 1.0: 1.0}
-        each = [
-            cls.of_classes(column.as_classes(), both, rows)
-            if isinstance(loss, LogisticLoss)
-            else cls.of_numbers(loss, column)
-            for column in labels.columns
-        ]
-        return replace(max(each, key=lambda one: one.rarity), unit=min(one.unit for one in each))
+    def of_target(cls, loss: Loss, labels: LabelMean, rows: int) -> "Observations":
+        """Measure one entry of vector labels."""
+        if isinstance(loss, LogisticLoss):
+            return cls.of_classes(labels.as_classes(), {0.0: 1.0, 1.0: 1.0}, rows)
+        return cls.of_numbers(loss, labels)
 
     @property
     def most_damping(self) -> float:
@@ -233,6 +239,18 @@ class Observations:
         doubt = 1 - (hessian + abs(gradient)) / event / _MANY_EVENTS
         strength = _MOST_DAMPING * self.rarity * doubt * size * size
         return np.maximum(_LEAST_DAMPING * self.unit, strength * event)
+
+
+def _shared(targets: list[Observations]) -> Observations:
+    """Join several targets' observations. As among classes, the rarest and the lightest decide."""
+    rarest, unit = max(targets, key=lambda one: one.rarity), min(one.unit for one in targets)
+    rising, falling = (event * unit / rarest.unit for event in rarest.events)
+    return Observations(unit, rarest.rarity, (rising, falling))
+
+
+def _power_of_two(value: float) -> float:
+    """Return the greatest power of two that is at most a positive value."""
+    return math.ldexp(0.5, math.frexp(value)[1])
 
 
 def longest_step(settings: TreeSettings) -> float:

@@ -48,7 +48,7 @@ class Problem:
     observations: Observations
     total_weight: Fraction
     class_weights: np.ndarray  # by class; empty where all are 1
-    units: np.ndarray  # by output, what its gradients are divided by; empty where all are 1
+    units: np.ndarray  # (outputs, 2), as in `Objective`; empty where all are 1
     earlier_iterations: int  # those of the model that is being continued
     validation: Validation | None
     constraints: "Constraints"

@@ -174,7 +174,8 @@ class ScoredRows:
             searched = loss.against(self._searched(rows), truth)
             derivatives = searched._replace(losses=derivatives.losses)
         if len(units := self._problem.units):
-            derivatives.gradients[:] /= units[:, None]
+            derivatives.gradients[:] /= units[:, :1]
+            derivatives.hessians[:] /= units[:, 1:]
         if len(truth.weights):
             for values in derivatives:
                 values *= truth.weights

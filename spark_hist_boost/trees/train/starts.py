@@ -25,6 +25,7 @@ from spark_hist_boost.data.sketch import Sketch, find_quantiles, merge_sketches,
 from spark_hist_boost.data.stats import DatasetStats
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.losses.classification import CERTAIN, LogisticLoss
+from spark_hist_boost.losses.custom import PythonLoss
 from spark_hist_boost.losses.elementary import log_of_fraction
 from spark_hist_boost.losses.exact import weighted_sum
 from spark_hist_boost.losses.fixed_point import whole_weights
@@ -43,12 +44,17 @@ def initial_scores(loss: Loss, outputs: int, dataset: Dataset, stats: DatasetSta
     parts = list(map(loss.part, range(outputs)))
     if loss.is_robust:
         return _residual_quantiles([cast(RobustLoss, part).level for part in parts], dataset, stats)
+    if isinstance(loss, PythonLoss) and loss.predicts_label:  # The median suits any such loss.
+        return _residual_quantiles([0.5] * outputs, dataset, stats)
     if not isinstance(stats.labels, Targets):
         return [_initial_score(loss, dataset, stats)]
     starts = []
     for target, (part, labels) in enumerate(zip(parts, stats.labels.columns, strict=True)):
         rows = MappedDataset(dataset, partial(one_target, target))
-        starts.append(_initial_score(part, rows, replace(stats, labels=labels)))
+        try:
+            starts.append(_initial_score(part, rows, replace(stats, labels=labels)))
+        except InputError as error:
+            raise InputError(f"Target {target}: {error}") from None
     return starts
 
 
@@ -60,7 +66,7 @@ def _initial_score(loss: Loss, dataset: Dataset, stats: DatasetStats) -> float:
         if stats.has_offsets:
             return log_odds_beside_offsets(dataset, [0.0, 1.0], [1.0, 1.0], weights)
         return loss.initial_scores(weights)[0]
-    if not isinstance(loss, RegressionLoss):  # A ranker and a loss in Python start from 0.
+    if not isinstance(loss, RegressionLoss):  # A ranker and any other loss in Python start from 0.
         return 0.0
     if loss.has_closed_form:
         return _mean_score(loss, dataset, stats)

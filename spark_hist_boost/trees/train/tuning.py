@@ -23,7 +23,7 @@ import numpy as np
 from spark_hist_boost.data.rows import Rows
 from spark_hist_boost.losses.metrics import AreaMetric, Metric
 from spark_hist_boost.losses.regression import RegressionLoss
-from spark_hist_boost.losses.stacked import Stacked
+from spark_hist_boost.losses.stacked import PerTarget, Stacked
 from spark_hist_boost.trees.train.fitting import View
 from spark_hist_boost.trees.train.holdout import Holdout
 from spark_hist_boost.trees.train.objective import Objective
@@ -170,7 +170,11 @@ class Tuner:
             shares = dropout.factors(iterations) * list(map(dropout.share, range(iterations)))
             step = min(step * iterations / math.fsum(shares), 1.0)
         schedule: Choices = {"max_iter": iterations, "step_size": float(f"{step:.2g}")}
-        if self._data.stats.validation_labels and "early_stopping_rounds" in self._open:
+        # A metric of several targets is mostly that of the largest, which must not stop the others.
+        may_stop = "early_stopping_rounds" in self._open and not isinstance(
+            self._objective.loss.rowwise, PerTarget
+        )
+        if self._data.stats.validation_labels and may_stop:
             stopping = {"early_stopping_rounds": _PATIENCE * _REFINEMENT}
             return schedule | stopping | {"max_iter": self._most}
         return schedule
