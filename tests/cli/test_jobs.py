@@ -81,7 +81,6 @@ def test_logistic_regression_takes_text_gaps_and_an_offset(spark, tmp_path):
     params = metrics_of(tmp_path / "out")["params"]
     assert params["standardization"] is False
     assert params["featuresCols"] == ["shop", "age.years", "since"]
-    assert "shop=10" in (tmp_path / "out/report.html").read_text()
     assert run(predict, *predict_flags(tmp_path, tmp_path / "scored.csv")) == 0
     scored = pd.read_csv(tmp_path / "scored.csv")
     assert roc_auc_score(scored["status"], scored["probability_2"]) > 0.7

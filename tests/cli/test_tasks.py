@@ -41,7 +41,7 @@ def files(spark, tmp_path_factory):
     rows = shops(3000, seed=0)
     rows.loc[:2, "units"], rows.loc[:4, "status"] = np.nan, None
     rows.to_parquet(folder / "train.parquet")
-    shops(300, seed=1).to_parquet(folder / "test.parquet")
+    shops(3000, seed=1).to_parquet(folder / "test.parquet")
     return folder
 
 
@@ -76,14 +76,14 @@ def test_quantiles_and_an_interval_by_dart(train_and_predict):
     assert list(metrics["test"]) == ["quantile", "rmse", "mae", "r2", "coverage"]
     assert metrics["test"]["quantile"] == pytest.approx(np.mean(losses))
     assert metrics["test"]["coverage"] == pytest.approx(covered)
-    assert covered == pytest.approx(0.8, abs=0.08)
+    assert covered == pytest.approx(0.8, abs=0.05)
 
 
 @pytest.mark.slow
 def test_several_targets(train_and_predict):
     metrics, scored = train_and_predict("--label 'net sales,UNITS'", output="scored")
     assert metrics["targets"] == ["net sales", "units"]
-    assert metrics["rows"] == {"train": 2997, "test": 300, "skipped": 3}
+    assert metrics["rows"] == {"train": 2997, "test": 3000, "skipped": 3}
     assert list(scored.columns[-2:]) == ["prediction_net sales", "prediction_units"]
     errors = np.abs(scored[["net sales", "units"]].to_numpy() - scored.iloc[:, -2:]).mean()
     assert [one["mae"] for one in metrics["testByTarget"].values()] == pytest.approx(list(errors))
