@@ -65,8 +65,8 @@ class SavedModel:
         """Read the file to score, with the types that its columns had in training."""
         assert options.data is not None
         if self.layout:
-            options = options.with_defaults(**self.layout.spelling)
-            return read_table(ReadRequest(spark, options.data, options, self.layout))
+            spelt = options.with_defaults(**self.layout.spelling)
+            return read_table(ReadRequest(spark, options.data, spelt, self.layout))
         layout = Layout() if self.before else _layout_of(self.model)
         table = read_table(ReadRequest(spark, options.data, options, layout))
         if table.format not in ("csv", "json"):

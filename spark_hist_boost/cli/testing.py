@@ -73,7 +73,7 @@ def measure(model: Any, scored: DataFrame, warnings: list[str]) -> dict[str, flo
 def measure_targets(
     model: Any, scored: DataFrame, targets: list[str]
 ) -> dict[str, dict[str, float]]:
-    """Return and print the metrics of the first few targets, whose scales a mean would mix up."""
+    """Return and print the metrics of the first few targets, whose scales may differ widely."""
     label = model._value("labelCol")
     outputs = filter(None, map(model._value, ("predictionCol", "probabilityCol")))
     arrays = {name: vector_to_array(column(name)) for name in outputs}
@@ -83,7 +83,7 @@ def measure_targets(
         rows = scored.withColumns({name: F.slice(arrays[name], index + 1, 1) for name in arrays})
         metrics = by_target[target] = {}
         for name in metric_names(model):
-            with suppress(InputError):  # The mean has failed too, and that gave a warning.
+            with suppress(InputError):  # A rare label may have one class only, and so no AUC.
                 metrics[name] = evaluate(model, rows, name)
         say(f"  {target}: {_in_words(metrics)}")
     return by_target
