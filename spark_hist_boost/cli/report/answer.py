@@ -216,6 +216,6 @@ def _card(test: Comparison, metric: str) -> Html:
     value = tag("p", metric_text(metric, test.of_model[metric]), class_="value")
     meaning = metric_meaning(metric)
     if test.task.has_several:
-        meaning += f" The mean of the {len(test.task.names):,} {test.task.kind}."
+        meaning += f" Over all {len(test.task.names):,} {test.task.kind}."
     title = tag("h3", metric_name(metric, capital=True))
     return tag("div", title, value, joined(lines), tag("small", meaning))

@@ -78,9 +78,10 @@ def _measure_constant(
     model: Any, task: Task, baseline: Baseline, scored: DataFrame, metrics: Iterable[str]
 ) -> dict[str, float]:
     found: dict[str, float] = {}
+    all_tie = not task.has_several and not model._value("offsetCol")
     for metric in metrics:
-        if metric in ("auc", "concordance") and not model._value("offsetCol"):
-            found[metric] = 0.5  # Every pair is a tie.
+        if metric in ("auc", "concordance") and all_tie:
+            found[metric] = 0.5
         elif metric == "error" and "accuracy" in found:
             found[metric] = 1 - found["accuracy"]
         else:

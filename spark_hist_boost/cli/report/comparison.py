@@ -30,8 +30,8 @@ _METRICS = {
     "tweedie": ("Tweedie deviance", "The error of an amount that is often 0. Lower is better."),
     "coverage": ("coverage", "The share of actual values that lie within their interval."),
     "concordance": ("concordance", "How often it knows which of two rows has its event first."),
-    "aft": ("likelihood loss", "How unlikely it finds the observed times. Lower is better."),
-    "cox": ("Cox loss", "How unlikely it finds the order of the events. Lower is better."),
+    "aft": ("change in the log-likelihood loss", ""),  # Only learning curves have these two.
+    "cox": ("change in the Cox loss", ""),
 }
 
 

@@ -105,7 +105,8 @@ def _settings(model: Any, record: Record) -> list[Setting]:
         elif name.endswith(("Col", "Cols")) and name not in _TELLING_COLUMNS:
             origin = "default"
         meaning = re.split(r"[.:](?: |$)|, such as", param.doc)[0]
-        settings.append(Setting(name, value, origin, meaning))
+        is_about_one_value = meaning.startswith("'")
+        settings.append(Setting(name, value, origin, "" if is_about_one_value else meaning))
     return sorted(settings, key=lambda one: one.origin != "set")
 
 
@@ -134,6 +135,8 @@ def _curves(model: Any, task: Task, rows: Sample | None) -> Curves:
     if rows is not None and can_replay and "Validation" not in curves[metric]:
         iterations, losses = _held_out_losses(model, rows)
         curves[metric]["Test"] = iterations, as_metric(losses)
+    if task.kind == "survival":  # These losses have a level that differs between sets of rows.
+        curves[metric] = {name: (xs, ys - ys[0]) for name, (xs, ys) in curves[metric].items()}
     return {name: lines for name, lines in curves.items() if lines}
 
 

@@ -26,7 +26,7 @@ def survival_figures(task: Task, rows: Sample, label: Content) -> Iterator[Html]
     """Yield what became of the rows in groups of rising predicted risk."""
     assert rows.events is not None
     predictions = rows.outputs["prediction"]
-    count = min(max(len(rows) // _GROUP_ROWS, 1), max(_RISK_NAMES))
+    count = min(max(len(rows) // _GROUP_ROWS, 2), max(_RISK_NAMES))
     groups = Groups.by_size(predictions if task.is_hazard else -predictions, rows.weights, count)
     horizon = quantile(rows.labels, rows.weights, 0.5)
     predicted, curves, lines = groups.quantiles(predictions, 0.5), [], []

@@ -43,6 +43,7 @@ _MOST_LISTED = 40
 _REASONS = {
     "dropped": "Dropped on request",
     "read by the label": "Part of what is predicted",
+    "read by the event": "Part of what is predicted",
     "the group": "Names the queries",
 }
 _ROWS = {
@@ -198,7 +199,8 @@ def _value(value: Any) -> Content:
 
 
 def _learning_curves(record: Record, model: Description) -> Iterator[Html]:
-    best = record.get("validation", {}).get("bestIteration")
+    validation = record.get("validation", {})
+    deciding = next(iter(validation.get("history", [])), None)
     for place, (metric, by_rows) in enumerate(model.curves.items()):
         lines = [
             Line(rows, *curve, "first" if rows.startswith("Training") else "second", has_dots=False)
@@ -209,8 +211,8 @@ def _learning_curves(record: Record, model: Description) -> Iterator[Html]:
             if len(lines) > 1
             else ""
         )
-        if best is not None and not place:
-            note += f" Validation was best at iteration {best:,}."
+        if metric == deciding:
+            note += f" Validation was best at iteration {validation['bestIteration']:,}."
         title = "Learning curve" if not place else f"Validation {metric_name(metric)}"
         chart = charts.plot(lines, "Iteration", metric_name(metric, capital=True))
         yield figure(

@@ -90,11 +90,10 @@ def _segments(test: Comparison, terms: Terms, metric: str) -> Html | None:
     columns = test.columns.drop(columns=charted, errors="ignore")
     segments, compared = worst_segments(terms, columns, test.shared_times)
     title, units = "The worst segments", test.task.unit[1]
-    if not compared:
-        return figure(title, None, f"There are too few {units} or features to compare segments.")
     if not segments:
-        note = "A segment is a category of a feature, or a range of its values."
-        return figure(title, note, f"None of the {compared:,} is worse than chance would explain.")
+        note = "A segment is a category or a range of a feature, unless that is in a wide vector."
+        found = f"Of {counted(compared, 'segment')}, none is worse than chance would explain."
+        return figure(title, note, found if compared else f"No segment has enough {units}.")
     lines = [
         [
             [tag("b", name(one.feature)), " ", name(one.values)],

@@ -95,7 +95,10 @@ def _worse(
     risk: float,
     stretches: Groups | None,
 ) -> Iterator[Segment]:
-    """Test each group's loss against that of all other rows."""
+    """Test each group's loss against that of all other rows.
+
+    Where terms count pairs, a row's effect on its partners is the same on both sides, and cancels.
+    """
     losses, weights = terms.model if terms.is_loss else 1 - terms.model, terms.weights
     overall = np.average(losses, weights=weights)
     spread = np.average(np.square(losses - overall), weights=weights)
@@ -111,7 +114,7 @@ def _worse(
             seen = min(int(np.count_nonzero(stretches.sums(x))) for x in (members, ~members))
             error = np.linalg.norm(stretches.sums(influences)) * np.sqrt(seen / max(seen - 1, 1))
             margin = max(margin, critical_value(risk, seen - 1) * error if seen > 1 else np.inf)
-        excess = inside.value - outside.value - terms.rows_per_pair * float(margin)
+        excess = inside.value - outside.value - float(margin)
         if excess > 0 and inside.value > (1 + _LEAST_EXCESS) * overall:
             share = groups.weights[code] / weights.sum()
             text = _describe(values[members])

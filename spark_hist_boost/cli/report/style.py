@@ -41,6 +41,7 @@ footer p + p { margin-top: 6px }
   border-radius: 8px }
 .cards .value { font-size: 28px; line-height: 1.3; font-weight: 600; letter-spacing: -.02em }
 .cards span { display: inline-block; color: var(--quiet) }
+.cards > :only-child { display: flex; flex-wrap: wrap; align-items: baseline; gap: 0 20px }
 .cards small { margin-top: 6px }
 
 .pairs, .triples { display: grid; grid-template-columns: repeat(2, minmax(0, 1fr));

@@ -1,5 +1,7 @@
 """The report of real models: the constant's metrics, the samples, and the inspect job."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -93,13 +95,16 @@ def test_the_constant_of_amounts_suits_each_metric_and_the_offsets(spark):
     assert "shop 007" in text
 
 
-def test_each_label_has_a_constant_that_is_added_to_the_offsets(spark):
-    estimator = HistBoostClassifier(offsetCol="prior", **QUICK)
+@pytest.mark.parametrize("offset", [None, "prior"])
+def test_each_label_has_a_constant_of_its_own(spark, offset):
+    estimator = HistBoostClassifier(offsetCol=offset, **QUICK)
     baseline, text = report_of(spark, estimator, "array(double(amount > 1), double(x > 1))")
-    areas = [metrics.roc_auc_score(hits, TEST.prior) for hits in (TEST.amount > 1, TEST.x > 1)]
-    assert baseline["auc"] == pytest.approx(np.mean(areas))
-    constants = [float(text.split(f"{name} ")[-2].split()[1]) for name in ("y[0]", "y[1]")]
+    constants = [float(re.search(rf"y\[{at}\] AUC \S+ \S+ (\S+)", text)[1]) for at in (0, 1)]
     assert baseline["logloss"] == pytest.approx(np.mean(constants), abs=1e-3)
+    if not offset:  # AUC pools the labels, so their rates put them in some order.
+        rates = np.repeat([(TRAIN.amount > 1).mean(), (TRAIN.x > 1).mean()], len(TEST))
+        hits = np.append(TEST.amount > 1, TEST.x > 1)
+        assert baseline["auc"] == pytest.approx(metrics.roc_auc_score(hits, rates))
 
 
 def test_the_constant_of_a_ranking_ties_all_rows(spark):

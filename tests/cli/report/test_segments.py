@@ -6,6 +6,7 @@ import pytest
 
 from spark_hist_boost.cli.report.gains import Terms
 from spark_hist_boost.cli.report.segments import worst_segments
+from tests.cli.report.examples import comparison
 
 
 def table(random, size):
@@ -31,6 +32,13 @@ def test_noise_is_seldom_listed(kind):
         weights = np.exp(random.normal(size=500)) if kind == "weighted" else None
         alarms += bool(found(losses, table(random, 500), weights))
     assert alarms <= 3
+
+
+def test_noise_in_pairs_is_seldom_listed():
+    tests = (comparison("aft", 200, seed) for seed in range(40))
+    columns = table(np.random.default_rng(99), 200)
+    alarms = [worst_segments(test.terms("concordance"), columns)[0] for test in tests]
+    assert sum(map(bool, alarms)) <= 2
 
 
 def test_a_bad_category_range_and_gap_are_found_once_each():
