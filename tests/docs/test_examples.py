@@ -52,6 +52,22 @@ def test_a_page_fits_its_own_model(readme, page):
     assert run_page(f"docs/{page}.md", readme)["model"] is not readme["model"]
 
 
+def test_the_chosen_params_give_the_same_trees(spark):
+    names = run_page("docs/automatic.md", {"spark": spark})
+    assert names["again"].treesToPandas().equals(names["model"].treesToPandas())
+
+
+def test_the_forecast_holds_its_labels_and_the_quantiles_spread(spark, capsys):
+    model = run_page("docs/forecasting.md", {"spark": spark})["model"]
+    assert float(capsys.readouterr().out.split()[0]) == pytest.approx(0.8, abs=0.06)
+    low, middle, high = model.predictQuantiles([10])
+    assert low < middle < high
+
+
+def test_the_exact_estimators_can_be_made():
+    run_page("docs/exact-splits.md", {})
+
+
 def test_the_custom_loss_trains(readme):
     estimator = run_page("docs/learning.md", readme)["estimator"]
     estimator.setParams(featuresCols=["dep_delay"], labelCol="arr_delay", maxIter=3)
@@ -68,9 +84,14 @@ def test_the_callback_stops_a_fit_and_optuna_prunes_trials(readme):
 
 def test_the_exported_model_scores_as_ours(readme):
     flights = pd.read_csv("flights.csv", nrows=200)
-    names = run_page("docs/exchange.md", run_page("docs/models.md", readme | {"flights": flights}))
+    names = run_page("docs/exchange.md", readme)
     expected = names["model"].scoreLocal(flights)["probability"][:, 1]
     np.testing.assert_allclose(names["in_lightgbm"].predict(names["given"]), expected, atol=1e-9)
+
+
+def test_a_model_is_loaded_cut_and_saved_locally(readme):
+    model = run_page("docs/models.md", readme)["model"]
+    assert type(model).loadLocal("small-model").getNumTrees == 10 < model.getNumTrees
 
 
 def test_late_flights_are_explained_by_their_hour(readme, monkeypatch):
