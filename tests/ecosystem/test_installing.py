@@ -1,10 +1,13 @@
 """The package in an environment of its own, away from the checkout."""
 
+import ast
 import json
+import re
 import shutil
 import sys
 import sysconfig
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -51,6 +54,26 @@ def install(folder, what):
     run(*pip, "install", "--no-deps", "--ignore-installed", what, cwd=folder)
 
 
+def test_the_wheel_has_every_module_and_declares_what_they_import(source):
+    """The other tests borrow the developer's packages, which would hide an undeclared one."""
+    wheel = zipfile.Path(next(source.glob("dist/*.whl")))
+    imported = set()
+    for path in ROOT.glob("spark_hist_boost/**/*.py"):
+        for node in ast.walk(ast.parse((wheel / path.relative_to(ROOT)).read_bytes())):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name.partition(".")[0] for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                imported.add(node.module.partition(".")[0])
+
+    about = metadata.PathDistribution(wheel / f"spark_hist_boost-{__version__}.dist-info")
+    for_users = r"""[^;]*(; extra == ["'](cuda|mlflow|onnx|shap)["'])?"""
+    needs = [need for need in about.requires if re.fullmatch(for_users, need)]
+    declared = {re.match(r"[\w-]+", need)[0].removesuffix("-skinny") for need in needs}
+    brought_along = {"llvmlite", "py4j"}  # by Numba and by PySpark
+    known = {name.replace("-", "_") for name in declared} | brought_along | sys.stdlib_module_names
+    assert imported - known == {"spark_hist_boost"}
+
+
 def test_a_git_url_installs_the_files_of_the_wheel(source, environment, tmp_path):
     install(tmp_path, f"git+file://{source}")
     with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as wheel:
@@ -69,6 +92,13 @@ def test_the_installed_command_trains_scores_and_describes(source, environment, 
     run(command, "predict", *flags, cwd=tmp_path)
     assert len((tmp_path / "scored.csv").read_text().splitlines()) == 601
     assert "numTrees=5" in run(command, "inspect", "out/model", cwd=tmp_path)
+    program = (
+        "import pandas; from spark_hist_boost import serving; "
+        "scores = serving.load('out/model').score(pandas.read_csv('rows.csv')); "
+        "print(serving.__file__, len(scores['prediction']))"
+    )
+    printed = run(tmp_path / "env/bin/python", "-c", program, cwd=tmp_path)
+    assert f"{environment}/spark_hist_boost/serving/__init__.py 600" in printed
 
 
 def test_workers_need_this_version_and_can_be_sent_it(source, environment, tmp_path):
