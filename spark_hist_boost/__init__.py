@@ -13,41 +13,43 @@ if TYPE_CHECKING:
     from spark_hist_boost.display import showProgress as showProgress
     from spark_hist_boost.errors import FitError as FitError
     from spark_hist_boost.errors import InputError as InputError
-    from spark_hist_boost.ml.classification import (
-        HistBoostClassificationModel as HistBoostClassificationModel,
-    )
-    from spark_hist_boost.ml.classification import HistBoostClassifier as HistBoostClassifier
     from spark_hist_boost.ml.evaluation import HistBoostEvaluator as HistBoostEvaluator
-    from spark_hist_boost.ml.logistic import (
+    from spark_hist_boost.ml.logistic.estimator import (
         FetchPushLogisticRegression as FetchPushLogisticRegression,
     )
-    from spark_hist_boost.ml.logistic import (
+    from spark_hist_boost.ml.logistic.model import (
         FetchPushLogisticRegressionModel as FetchPushLogisticRegressionModel,
     )
-    from spark_hist_boost.ml.ranking import HistBoostRanker as HistBoostRanker
-    from spark_hist_boost.ml.ranking import HistBoostRankingModel as HistBoostRankingModel
-    from spark_hist_boost.ml.regression import HistBoostRegressionModel as HistBoostRegressionModel
-    from spark_hist_boost.ml.regression import HistBoostRegressor as HistBoostRegressor
-    from spark_hist_boost.ml.survival import HistBoostSurvivalModel as HistBoostSurvivalModel
-    from spark_hist_boost.ml.survival import (
+    from spark_hist_boost.ml.trees.classification import (
+        HistBoostClassificationModel as HistBoostClassificationModel,
+    )
+    from spark_hist_boost.ml.trees.classification import HistBoostClassifier as HistBoostClassifier
+    from spark_hist_boost.ml.trees.ranking import HistBoostRanker as HistBoostRanker
+    from spark_hist_boost.ml.trees.ranking import HistBoostRankingModel as HistBoostRankingModel
+    from spark_hist_boost.ml.trees.regression import (
+        HistBoostRegressionModel as HistBoostRegressionModel,
+    )
+    from spark_hist_boost.ml.trees.regression import HistBoostRegressor as HistBoostRegressor
+    from spark_hist_boost.ml.trees.survival import HistBoostSurvivalModel as HistBoostSurvivalModel
+    from spark_hist_boost.ml.trees.survival import (
         HistBoostSurvivalRegressor as HistBoostSurvivalRegressor,
     )
 
 __version__ = "0.2.0"
 
 _HOMES = {
-    "FetchPushLogisticRegression": "ml.logistic",
-    "FetchPushLogisticRegressionModel": "ml.logistic",
+    "FetchPushLogisticRegression": "ml.logistic.estimator",
+    "FetchPushLogisticRegressionModel": "ml.logistic.model",
     "FitError": "errors",
-    "HistBoostClassificationModel": "ml.classification",
-    "HistBoostClassifier": "ml.classification",
+    "HistBoostClassificationModel": "ml.trees.classification",
+    "HistBoostClassifier": "ml.trees.classification",
     "HistBoostEvaluator": "ml.evaluation",
-    "HistBoostRanker": "ml.ranking",
-    "HistBoostRankingModel": "ml.ranking",
-    "HistBoostRegressionModel": "ml.regression",
-    "HistBoostRegressor": "ml.regression",
-    "HistBoostSurvivalModel": "ml.survival",
-    "HistBoostSurvivalRegressor": "ml.survival",
+    "HistBoostRanker": "ml.trees.ranking",
+    "HistBoostRankingModel": "ml.trees.ranking",
+    "HistBoostRegressionModel": "ml.trees.regression",
+    "HistBoostRegressor": "ml.trees.regression",
+    "HistBoostSurvivalModel": "ml.trees.survival",
+    "HistBoostSurvivalRegressor": "ml.trees.survival",
     "InputError": "errors",
     "showProgress": "display",
 }

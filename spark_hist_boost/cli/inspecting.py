@@ -22,7 +22,7 @@ from spark_hist_boost.cli.saved import load_stages
 from spark_hist_boost.cli.scoring import SavedModel
 from spark_hist_boost.data.times import TIME_OF_DAY
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.ml.logistic import largest_coefficients
+from spark_hist_boost.ml.logistic.model import largest_coefficients
 from spark_hist_boost.ml.model import Fitted
 from spark_hist_boost.spark.failures import blaming_input
 from spark_hist_boost.spark.storage import HadoopPath

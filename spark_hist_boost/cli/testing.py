@@ -11,7 +11,7 @@ from spark_hist_boost.cli.columns import as_array, column
 from spark_hist_boost.cli.job import say, warn
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.evaluation import HistBoostEvaluator
-from spark_hist_boost.ml.ranking import HistBoostRankingModel
+from spark_hist_boost.ml.trees.ranking import HistBoostRankingModel
 from spark_hist_boost.spark.failures import blaming_input
 
 _OF_CLASSES = ["logloss", "accuracy", "error"]

@@ -24,13 +24,13 @@ from spark_hist_boost.cli.report.building import Rows, build_report
 from spark_hist_boost.cli.results import CONFIG, METRICS, MODEL, REPORT
 from spark_hist_boost.cli.saved import attach_cell_format, save_model
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.ml.classification import HistBoostClassifier
-from spark_hist_boost.ml.logistic import FetchPushLogisticRegression
-from spark_hist_boost.ml.ranking import HistBoostRanker
-from spark_hist_boost.ml.regression import HistBoostRegressor
-from spark_hist_boost.ml.survival import HistBoostSurvivalRegressor
-from spark_hist_boost.ml.tree_estimator import TreeEstimator
-from spark_hist_boost.ml.tree_model import TreeModel
+from spark_hist_boost.ml.logistic.estimator import FetchPushLogisticRegression
+from spark_hist_boost.ml.trees.classification import HistBoostClassifier
+from spark_hist_boost.ml.trees.estimator import TreeEstimator
+from spark_hist_boost.ml.trees.model import TreeModel
+from spark_hist_boost.ml.trees.ranking import HistBoostRanker
+from spark_hist_boost.ml.trees.regression import HistBoostRegressor
+from spark_hist_boost.ml.trees.survival import HistBoostSurvivalRegressor
 from spark_hist_boost.spark.failures import blaming_input
 from spark_hist_boost.spark.storage import HadoopPath
 

@@ -33,7 +33,7 @@ _BY_ROW = ("dense", "labels", "weights", "offsets")  # the fields of `Examples` 
 
 @dataclass(frozen=True)
 class LinearSettings:
-    """The estimator's params, in snake case. `ml/logistic.py` documents them."""
+    """The estimator's params, in snake case. `ml/logistic/params.py` documents them."""
 
     solver: str = "l-bfgs"
     max_iter: int = 100

@@ -1,12 +1,11 @@
 """The user's columns: found, validated, and selected in the form that `data/` reads.
 
-`TrainingInput` is all that a fit reads from a DataFrame. `FeatureColumns` is its features, which
-`transform` selects in the same way. `ResolvedColumn` is one column that a param names. Features are
-described in the terms of `serving/schema.py`, where a *slot* is a feature's index among all.
+`FeatureColumns` is the features, which a fit and `transform` select in the same way.
+`ResolvedColumn` is one column that a param names. Features are described in the terms of
+`serving/schema.py`, where a *slot* is a feature's index among all.
 """
 
 import re
-from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -17,20 +16,14 @@ from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import Column, DataFrame, types
 from pyspark.sql import functions as sql
 
-from spark_hist_boost.data.derived import Calendar
-from spark_hist_boost.data.features import PLAIN, VECTOR_FIELDS, SlotNames, name_of, nearest
-from spark_hist_boost.data.labels import MAX_CLASSES, Label, class_list
+from spark_hist_boost.data.features import VECTOR_FIELDS, name_of, nearest
 from spark_hist_boost.data.packs import Packs
-from spark_hist_boost.data.rows import CENSOR, GROUP, LABEL, OFFSET, VALIDATION, WEIGHT, read_rows
-from spark_hist_boost.data.stats import Schema
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.params import ColumnParams, StageParams
-from spark_hist_boost.serving.classes import Classes
 from spark_hist_boost.serving.schema import (
     TIMES,
     InputColumn,
     Inputs,
-    InputSchema,
     Kind,
     find_features,
 )
@@ -56,103 +49,6 @@ _KINDS: list[tuple[Any, Kind]] = [
     (types.NullType, Kind.NULL),
 ]
 _FEW_COLUMNS = 100  # Spark compiles a query of up to this many as a whole, and so needs no packs.
-_OPTIONAL_ROLES = (WEIGHT, OFFSET, GROUP, VALIDATION)  # in the order of `Schema`'s fields
-INPUT_PARAMS = [  # the params that `TrainingInput` depends on
-    *("featuresCol", "featuresCols", "categoricalFeatures"),
-    *(f"{role}Col" for role in (LABEL, CENSOR, *_OPTIONAL_ROLES)),
-]
-
-
-@dataclass(frozen=True)
-class TrainingInput:
-    """The columns that a fit reads, and what their types and metadata say about them."""
-
-    frame: DataFrame  # only those columns, under the names of `data/rows.py`
-    read: Callable  # from a partition of `frame`, as Arrow batches, to chunks of rows
-    schema: Schema
-    label: "ResolvedColumn"
-    inputs: Inputs
-    time_zone: str
-
-    @classmethod
-    def of(
-        cls,
-        dataset: DataFrame,
-        params: ColumnParams,
-        *,
-        text_labels: bool,
-        vector_labels: bool = False,
-    ) -> "TrainingInput":
-        """Validate and select the columns that `params` name. Labels may always be numbers."""
-        if dataset.isStreaming:
-            raise InputError("A streaming DataFrame can be scored, but not trained on.")
-        features = FeatureColumns.of(dataset, params)
-        inputs = features.with_widths(dataset)
-        layout = SlotNames((), [column.width or PLAIN for column in inputs.columns])
-        if len(layout) >= 2**31:
-            raise InputError(f"featuresCols has {len(layout):,} slots, and the most is 2^31 - 1.")
-        label = find_column(dataset, params, "labelCol")
-        if params._value("labelCol") in (params._value("featuresCols") or ()):
-            raise InputError(f"featuresCols includes the label column '{label.field.name}'.")
-
-        selected = features.flattened()
-        targets = _targets(dataset, label) if vector_labels and _is_nested(label) else 0
-        labels = (
-            _select_vectors(label) if targets else label.plain("Label column", text=text_labels)
-        )
-        selected.append(labels.alias(LABEL))
-        if censor := params._value("censorCol"):
-            if censor in (params._value("featuresCols") or ()):
-                raise InputError(f"featuresCols includes the censor column '{censor}'.")
-            selected.append(_select_role(dataset, params, CENSOR))
-        optional = {role: params._value(f"{role}Col") for role in _OPTIONAL_ROLES}
-        selected += [_select_role(dataset, params, role) for role in optional if optional[role]]
-
-        names = InputSchema.of(inputs).slot_names
-        schema = Schema(inputs.title, label.field.name, *optional.values())
-        schema = replace(schema, feature_names=names, censor_column=censor or "", targets=targets)
-        listed = params._value("categoricalFeatures") or []
-        categorical = set(slots_of(listed, schema, "categoricalFeatures"))
-        for start, column in zip(layout.starts.tolist(), features.resolved, strict=False):
-            categorical.update(start + slot for slot in _categorical_slots(column))
-        schema = replace(schema, categorical=sorted(categorical))
-        read = partial(read_rows, widths=names.widths, packs=features.packs, targets=targets)
-        return cls(dataset.select(selected), read, schema, label, inputs, features.time_zone)
-
-    @property
-    def target_names(self) -> list[str]:
-        """The names of a vector label's slots, if its metadata has any."""
-        names = _describe("", Kind.VECTOR, self.label, "").slot_names
-        return list(names) if len(set(names)) == self.schema.targets else []
-
-    @property
-    def placed(self) -> list[tuple[int, InputColumn]]:
-        """The feature columns, each with its first slot."""
-        columns = self.inputs.columns
-        starts = SlotNames((), [column.width or PLAIN for column in columns]).starts
-        return list(zip(starts.tolist(), columns, strict=False))
-
-    def calendars(self, day_parts: Sequence[str]) -> list[Calendar]:
-        """Return these parts of each date, and of each time with its hour, unless categorical."""
-        return [
-            Calendar(
-                slot,
-                tuple(day_parts) if column.kind is Kind.DATE else ("hour", *day_parts),
-                self.time_zone if column.kind is Kind.TIMESTAMP else None,
-            )
-            for slot, column in self.placed
-            if column.kind in TIMES and slot not in self.schema.categorical
-        ]
-
-    def inputs_of(self, width: int) -> Inputs:
-        """Return `inputs` with the rows' `width`, which the type of `featuresCol` may not tell."""
-        if not self.inputs.assembled:
-            return self.inputs
-        return replace(self.inputs, columns=[replace(self.inputs.columns[0], width=width)])
-
-    def input_schema(self, width: int) -> InputSchema:
-        """Return the input schema of a model that is trained on these columns."""
-        return InputSchema.of(self.inputs_of(width), self.time_zone)
 
 
 @dataclass(frozen=True)
@@ -172,7 +68,7 @@ class FeatureColumns:
         names = params._value("featuresCols")
         if names is None:
             resolved = [find_column(frame, params, "featuresCol")]
-            if not _is_nested(resolved[0]):
+            if not resolved[0].is_vector:
                 wanted = "a vector or a numeric array; featuresCols takes plain columns"
                 raise resolved[0].wrong_type("Features column", wanted)
         elif params.isSet("featuresCol"):
@@ -222,7 +118,7 @@ class FeatureColumns:
         if self.inputs.assembled:
             return self.inputs
         columns = [
-            replace(column, width=_first_width(frame, found)) if column.width is None else column
+            replace(column, width=found.first_width(frame)) if column.width is None else column
             for column, found in zip(self.inputs.columns, self.resolved, strict=True)
         ]
         return replace(self.inputs, columns=columns)
@@ -245,6 +141,25 @@ class ResolvedColumn:
         return isinstance(self.field.dataType, _TEXT_TYPES)
 
     @property
+    def is_vector(self) -> bool:
+        """Whether it holds MLlib's vectors, or arrays of numbers."""
+        kind = self.field.dataType
+        is_array = isinstance(kind, types.ArrayType) and isinstance(kind.elementType, _NUMBER_TYPES)
+        return is_array or isinstance(kind, VectorUDT)
+
+    @property
+    def slot_names(self) -> list[str]:
+        """The names of a vector's slots, if its metadata has any."""
+        named = {slot["idx"]: slot["name"] for slot in self.slots if "name" in slot}
+        width = self.attribute.get("num_attrs") or 0
+        return [named.get(slot, name_of(slot)) for slot in range(width)] if named else []
+
+    @property
+    def slots(self) -> list[dict[str, Any]]:
+        """The metadata of those slots of a vector that have any."""
+        return [slot for group in self.attribute.get("attrs", {}).values() for slot in group]
+
+    @property
     def attribute(self) -> dict:
         """Spark ML's metadata, which has slot names and nominal values."""
         return self.field.metadata.get("ml_attr", {})
@@ -256,6 +171,29 @@ class ResolvedColumn:
         if text and self.is_text:
             return self.column.cast("string")
         raise self.wrong_type(role, "numeric, boolean or string" if text else "numeric or boolean")
+
+    def vectors(self) -> Column:
+        """Return a column of vectors or arrays in the form that crosses to Arrow fastest."""
+        kind = self.field.dataType
+        if isinstance(kind, types.ArrayType):
+            floats = isinstance(kind.elementType, types.FloatType)
+            return self.column if floats else self.column.cast("array<double>")
+        # A dense vector's indices are null, and Spark writes a run of null lists to Arrow in
+        # quadratic time: ten times slower than all the rest.
+        vector, no_indices = sql.unwrap_udt(self.column), sql.array().cast("array<int>")
+        return vector.withField("indices", sql.coalesce(vector["indices"], no_indices))
+
+    def width(self) -> Column:
+        """Return the length of each vector or array. That of a null is null or -1."""
+        if not isinstance(self.field.dataType, VectorUDT):
+            return sql.size(self.column)
+        vector = sql.unwrap_udt(self.column)
+        return sql.coalesce(vector["size"], sql.size(vector["values"]))
+
+    def first_width(self, frame: DataFrame) -> int:
+        """Find the width of the first row that has one. Reading checks all rows against it."""
+        first = frame.select(self.width().alias("width")).where("width > 0").first()
+        return first[0] if first else 1
 
     def hashed(self) -> Column:
         """Return a 64-bit hash of each value, whatever its type. Null stays null."""
@@ -320,78 +258,14 @@ def find_column(frame: DataFrame, params: StageParams, param: str) -> ResolvedCo
     return find_columns(frame, [params._value(param)], param)[0]
 
 
-def slots_of(features: list[int | str], schema: Schema, param: str) -> Iterator[int]:
-    """Yield the slots of features given by name or index. A dict's key may spell an index."""
-    names = schema.feature_names
-    for feature in features:
-        if isinstance(feature, str) and (slot := names.find(feature)) is not None:
-            yield slot
-        elif isinstance(feature, int) or feature.isdecimal():
-            yield int(feature)
-        else:
-            hint = nearest(feature, names.columns) if names else " The slots have no names."
-            if feature in names.columns:
-                hint = f" It is a vector, whose slots are '{feature}_0', '{feature}_1', ..."
-            raise InputError(f"{param} has '{feature}', which is not a feature.{hint}")
-
-
-def find_classes(seen: list[Label], rows: int, column: ResolvedColumn) -> Classes:
-    """Return a classifier's classes: booleans, those that metadata declares, or those `seen`."""
-    name, kind = column.field.name, column.field.dataType
-    attribute = column.attribute if column.attribute.get("type") == "nominal" else {}
-    declared = attribute.get("num_vals") or len(attribute.get("vals", ()))
-    labels: list[Label] = [float(index) for index in range(max(declared, 2))]
-    if isinstance(kind, types.BooleanType):
-        labels = [False, True]
-    elif not (2 <= declared <= MAX_CLASSES and set(seen) <= set(labels)):
-        labels, attribute = class_list(seen, rows, name), {}
-    label_type = "string" if column.is_text else kind.simpleString()
-    return Classes(labels, [labels.index(label) for label in seen], label_type, attribute)
-
-
-def _select_role(dataset: DataFrame, params: ColumnParams, role: str) -> Column:
-    """Validate and select the column of events, weights, offsets, queries or validation flags."""
-    found = find_column(dataset, params, f"{role}Col")
-    if role == GROUP:
-        return found.hashed().alias(role)
-    if role != VALIDATION:
-        return found.plain(f"{role.title()} column", text=False).alias(role)
-    if not isinstance(found.field.dataType, types.BooleanType):
-        raise found.wrong_type("Validation column", "boolean")
-    return found.column.alias(role)
-
-
-def _targets(dataset: DataFrame, label: ResolvedColumn) -> int:
-    """Return the length of a label that is a vector. This runs a job."""
-    if (targets := _first_width(dataset, label)) > MAX_CLASSES:
-        raise InputError(
-            f"Label column '{label.field.name}' has {targets:,} targets, and the most is "
-            f"{MAX_CLASSES:,}."
-        )
-    return targets
-
-
-def _categorical_slots(found: ResolvedColumn) -> list[int]:
-    """Return the categorical slots within a column. Nominal metadata need not list the values."""
-    if found.is_text or found.attribute.get("type") == "nominal":
-        return [0]
-    return [slot["idx"] for slot in found.attribute.get("attrs", {}).get("nominal", [])]
-
-
 def _as_written(names: list[str], columns: list[str]) -> list[str]:
     """Return a model's feature names as these columns spell them."""
     indices = find_features(names, columns)
     return [name if i is None else columns[i] for name, i in zip(names, indices, strict=True)]
 
 
-def _is_nested(found: ResolvedColumn) -> bool:
-    kind = found.field.dataType
-    is_array = isinstance(kind, types.ArrayType) and isinstance(kind.elementType, _NUMBER_TYPES)
-    return is_array or isinstance(kind, VectorUDT)
-
-
 def _kind(found: ResolvedColumn) -> Kind:
-    if _is_nested(found):
+    if found.is_vector:
         return Kind.VECTOR
     for spark_type, kind in _KINDS:
         if isinstance(found.field.dataType, spark_type):
@@ -405,11 +279,8 @@ def _describe(name: str, kind: Kind, found: ResolvedColumn, zone: str) -> InputC
     column = InputColumn(name, kind, found.field.dataType.simpleString(), zone=zone)
     slots: list[dict[str, Any]] = [] if kind is Kind.TEXT else [found.attribute | {"idx": 0}]
     if kind is Kind.VECTOR:
-        width = found.attribute.get("num_attrs") or None
-        slots = [slot for group in found.attribute.get("attrs", {}).values() for slot in group]
-        named = {slot["idx"]: slot["name"] for slot in slots if "name" in slot}
-        names = [named.get(slot, name_of(slot)) for slot in range(width or 0)] if named else []
-        column = replace(column, width=width, slot_names=names)
+        width, slots = found.attribute.get("num_attrs") or None, found.slots
+        column = replace(column, width=width, slot_names=found.slot_names)
     nominal = {slot["idx"]: slot["vals"] for slot in slots if slot.get("vals")}
     ordinal = [slot["idx"] for slot in slots if slot.get("vals") and slot.get("ord")]
     return replace(column, nominal=nominal, ordinal=ordinal)
@@ -425,7 +296,7 @@ def _packs(frame: DataFrame, resolved: list[ResolvedColumn]) -> Packs:
     by_type: dict[str, list[int]] = {}
     for index, found in enumerate(resolved):
         name = found.field.name
-        if found.path == quoted(name) and not (special.search(name) or _is_nested(found)):
+        if found.path == quoted(name) and not (special.search(name) or found.is_vector):
             by_type.setdefault(found.field.dataType.simpleString(), []).append(index)
     return [indices for indices in by_type.values() if len(indices) > 1]
 
@@ -443,7 +314,7 @@ def _select_pack(members: list[ResolvedColumn]) -> Column:
 def _select_feature(found: ResolvedColumn) -> Column:
     kind = _kind(found)
     if kind is Kind.VECTOR:
-        return _select_vectors(found)
+        return found.vectors()
     if kind is Kind.TIMESTAMP:
         return _seconds(found.column)
     if kind in (*TIMES, Kind.INTERVAL):
@@ -454,24 +325,3 @@ def _select_feature(found: ResolvedColumn) -> Column:
 def _seconds(instant: Column) -> Column:
     """Return the seconds since 1970. A pandas UDF would shift a timestamp to the session's zone."""
     return sql.unix_micros(instant) / 1e6
-
-
-def _select_vectors(found: ResolvedColumn) -> Column:
-    kind = found.field.dataType
-    if isinstance(kind, types.ArrayType):
-        floats = isinstance(kind.elementType, types.FloatType)
-        return found.column if floats else found.column.cast("array<double>")
-    # A dense vector's indices are null, and Spark writes a run of null lists to Arrow in
-    # quadratic time: ten times slower than all the rest.
-    vector, no_indices = sql.unwrap_udt(found.column), sql.array().cast("array<int>")
-    return vector.withField("indices", sql.coalesce(vector["indices"], no_indices))
-
-
-def _first_width(frame: DataFrame, found: ResolvedColumn) -> int:
-    """Return the width of the first row that has one. Reading checks all rows against it."""
-    width = sql.size(found.column)
-    if isinstance(found.field.dataType, VectorUDT):
-        vector = sql.unwrap_udt(found.column)
-        width = sql.coalesce(vector["size"], sql.size(vector["values"]))
-    first = frame.select(width.alias("width")).where("width > 0").first()
-    return first[0] if first else 1

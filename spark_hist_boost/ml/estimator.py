@@ -1,6 +1,6 @@
 """What all estimators share: `fit`, `fitMultiple`, the callback, and their checkpoints' identity.
 
-An estimator selects its columns (`columns.TrainingInput`), runs the pipeline of `fitting.py` with
+An estimator selects its columns (`TrainingInput`), runs the pipeline of `fitting.py` with
 its own `Trainer`, and copies its params to the model. `fitMultiple` does the same for each param
 map, on rows that the maps share. Importing this module also adds a check to MLlib's `OneVsRest`.
 """
@@ -21,7 +21,7 @@ from pyspark.sql import DataFrame
 from spark_hist_boost.collective.callback import Callback, CallbackFunction
 from spark_hist_boost.collective.checkpoints import FILE_NAMES, Checkpoints
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.ml.columns import INPUT_PARAMS, TrainingInput, find_columns, require_spark
+from spark_hist_boost.ml.columns import find_columns, require_spark
 from spark_hist_boost.ml.fitting import Trainer, TrainingRows, TrainingSummary, run_fit
 from spark_hist_boost.ml.params import (
     CheckpointParams,
@@ -30,6 +30,7 @@ from spark_hist_boost.ml.params import (
     KeywordParams,
 )
 from spark_hist_boost.ml.persistence import Saveable
+from spark_hist_boost.ml.training_input import INPUT_PARAMS, TrainingInput
 from spark_hist_boost.ml.validators import CUSTOM
 from spark_hist_boost.serving.checksum import checksum
 from spark_hist_boost.spark.failures import short_errors

@@ -21,7 +21,7 @@ from spark_hist_boost.ml.columns import ResolvedColumn, find_column, require_spa
 from spark_hist_boost.ml.measuring import COVERAGE, AnyMetric, Concordance, Measurement
 from spark_hist_boost.ml.params import KeywordParams, declare_param
 from spark_hist_boost.ml.persistence import Saveable
-from spark_hist_boost.ml.tree_params import NDCG, LossShapes, is_among, regression_metrics
+from spark_hist_boost.ml.trees.loss_params import NDCG, LossShapes, is_among, regression_metrics
 from spark_hist_boost.serving.schema import find_names
 from spark_hist_boost.spark.session import runner_for
 

@@ -17,13 +17,13 @@ from pyspark.sql import DataFrame, SparkSession
 from spark_hist_boost.data.labels import Label
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.columns import is_distributed
-from spark_hist_boost.ml.deployment import Deployable
-from spark_hist_boost.ml.drift import DriftChecks
-from spark_hist_boost.ml.explaining import Explanations
 from spark_hist_boost.ml.fitting import TrainingSummary
 from spark_hist_boost.ml.params import ClassParams, ColumnParams
 from spark_hist_boost.ml.persistence import Saveable
-from spark_hist_boost.ml.transform import transform
+from spark_hist_boost.ml.scoring.deployment import Deployable
+from spark_hist_boost.ml.scoring.drift import DriftChecks
+from spark_hist_boost.ml.scoring.explaining import Explanations
+from spark_hist_boost.ml.scoring.transform import transform
 from spark_hist_boost.serving.classes import Classes, Labels
 from spark_hist_boost.serving.conversion import FeatureReader
 from spark_hist_boost.serving.links import Link

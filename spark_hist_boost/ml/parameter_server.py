@@ -20,8 +20,7 @@ from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml import validators
 from spark_hist_boost.ml.columns import ResolvedColumn, quoted, require_spark
 from spark_hist_boost.ml.fitting import BlockPlan, Trainer, TrainingRows, TrainingSummary, run_fit
-from spark_hist_boost.ml.logistic import ServerParams
-from spark_hist_boost.ml.params import KeywordParams
+from spark_hist_boost.ml.params import KeywordParams, ServerParams
 from spark_hist_boost.ml.persistence import Saveable
 from spark_hist_boost.ps.client import Client
 from spark_hist_boost.ps.frames import FrameAlgorithm, SizeCollector, Step, read_frames

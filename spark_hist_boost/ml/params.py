@@ -16,6 +16,7 @@ from pyspark.ml.param import Param, Params
 from pyspark.ml.param.shared import HasWeightCol
 
 from spark_hist_boost.errors import InputError
+from spark_hist_boost.linear.problem import LinearSettings
 from spark_hist_boost.ml import validators
 from spark_hist_boost.ml.validators import Converter, checked
 from spark_hist_boost.spark.placement import ExecutionConfig
@@ -302,6 +303,38 @@ class ExecutionParams(StageParams):
     def _execution_config(self) -> ExecutionConfig:
         values = map(self._value, ("execution", "numWorkers", "aggregationDepth"))
         return replace(ExecutionConfig(*values), on_gpus=self._value("device") == "cuda")
+
+
+class ServerParams(ExecutionParams):
+    """The params of every algorithm that runs on the parameter server."""
+
+    maxIter = declare_param(
+        LinearSettings.max_iter,
+        validators.whole(0),
+        "Maximum number of passes over the rows, or of L-BFGS iterations. Raise it if the fit has "
+        "not converged.",
+    )
+    batchSize = declare_param(
+        LinearSettings.batch_size,
+        validators.whole(1),
+        "Maximum number of rows in a mini-batch. Lower it to let workers exchange their changes "
+        "more often. L-BFGS does not use it.",
+    )
+    localSteps = declare_param(
+        None,
+        validators.whole(1),
+        "Number of mini-batches that a worker takes between two exchanges with the servers. By "
+        "default a pass has at most 8 exchanges. Lower it for fresher weights, or raise it for "
+        "less traffic. L-BFGS does not use it.",
+    )
+    numServers = declare_param(
+        None,
+        validators.whole(1, 100_000),
+        "Maximum number of servers that the parameters are divided among. A worker holds at most "
+        "one. The default is one for every 10,000 values of the model or the largest table. Under "
+        "'jobs', and where workers cannot reach each other, the driver is the only server. It "
+        "changes the model by rounding at most, and rarely needs setting.",
+    )
 
 
 class CheckpointParams(StageParams):

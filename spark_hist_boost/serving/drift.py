@@ -1,8 +1,8 @@
 """Comparing new rows with those of training: missing, unknown and out-of-range values.
 
 A `DriftCounter` counts them in batches of features, after the model's own conversion, so it sees
-what the model sees. Counts add up in any order. `check` does this for local rows, and `ml/drift.py`
-on a cluster. What a model without a `Profile` cannot know is NaN.
+what the model sees. Counts add up in any order. `check` does this for local rows, and
+`ml/scoring/drift.py` on a cluster. What a model without a `Profile` cannot know is NaN.
 """
 
 from collections.abc import Mapping

@@ -19,7 +19,7 @@ from spark_hist_boost import (
     InputError,
     serving,
 )
-from spark_hist_boost.ml.logistic import largest_coefficients
+from spark_hist_boost.ml.logistic.model import largest_coefficients
 from tests.frames import column, frame, halves, sparse_rows, vector_rows
 from tests.linear.local import linear_sample
 

@@ -12,9 +12,9 @@ from spark_hist_boost.cli.report.page import Curves, Description, Setting
 from spark_hist_boost.cli.report.sample import Task
 from spark_hist_boost.losses.loss import Truth
 from spark_hist_boost.losses.metrics import loss_metric, ndcg_positions
-from spark_hist_boost.ml.logistic import largest_coefficients
+from spark_hist_boost.ml.logistic.model import largest_coefficients
 from spark_hist_boost.ml.params import param_name
-from spark_hist_boost.ml.tree_model import TreeModel
+from spark_hist_boost.ml.trees.model import TreeModel
 from spark_hist_boost.serving.explaining.held_out import held_out_loss
 from spark_hist_boost.serving.explaining.sample import Sample
 from spark_hist_boost.trees.train.tuning import CHOSEN

@@ -1,1 +1,1 @@
-"""What a fitted model's predictions depend on. `ml/explaining.py` runs this on a cluster."""
+"""What a fitted model's predictions depend on. `ml/scoring/explaining.py` runs this on Spark."""

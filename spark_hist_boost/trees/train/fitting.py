@@ -1,6 +1,6 @@
 """From rows to a tree learner, wherever the rows lie: stats, derived features, bins, the learner.
 
-`ml/tree_estimator.py` takes these steps on Spark. Without Spark, a whole fit is:
+`ml/trees/estimator.py` takes these steps on Spark. Without Spark, a whole fit is:
 
     data = TrainingSet(rows, Schema(), ClassWeights, settings.max_bins)  # of a LocalDataset
     learner = data.learner(settings)

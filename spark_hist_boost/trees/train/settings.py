@@ -1,6 +1,6 @@
 """The params that shape the trees, under Python names, and the limits on a model's size.
 
-`ml/tree_params.py` documents the params.
+`ml/trees/params.py` documents the params.
 """
 
 from collections.abc import Sequence

@@ -11,7 +11,7 @@ from spark_hist_boost.trees.model.describe import importance_table
 from spark_hist_boost.trees.model.ensemble import Ensemble, TreeNode
 from spark_hist_boost.trees.model.formats.lightgbm import to_lightgbm
 from spark_hist_boost.trees.model.formats.portable import Portable
-from spark_hist_boost.trees.model.formats.xgboost import from_xgboost
+from spark_hist_boost.trees.model.formats.xgboost_import import from_xgboost
 from spark_hist_boost.trees.model.predictor import Predictor
 from spark_hist_boost.trees.model.shap import Explainer
 from tests.local import chunked, fit, sample, wide_sample

@@ -43,12 +43,8 @@ from spark_hist_boost.trees.model.formats.portable import (
     training_columns,
 )
 
-_CATEGORICAL, _DEFAULT_LEFT, _ZERO_MISSING, _NAN_MISSING = (
-    1,
-    2,
-    4,
-    8,
-)  # the bits of a `decision_type`
+# These are the bits of a `decision_type`.
+_CATEGORICAL, _DEFAULT_LEFT, _ZERO_MISSING, _NAN_MISSING = 1, 2, 4, 8
 _OBJECTIVES = {
     "regression": "regression",
     "poisson": "poisson",

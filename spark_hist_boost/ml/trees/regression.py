@@ -16,10 +16,10 @@ from spark_hist_boost.errors import InputError
 from spark_hist_boost.losses.custom import PythonLoss
 from spark_hist_boost.losses.loss import Loss
 from spark_hist_boost.losses.stacked import PerTarget, SeveralQuantiles
-from spark_hist_boost.ml.columns import TrainingInput
-from spark_hist_boost.ml.tree_estimator import TreeEstimator
-from spark_hist_boost.ml.tree_model import ValueModel
-from spark_hist_boost.ml.tree_params import RegressionLossParams
+from spark_hist_boost.ml.training_input import TrainingInput
+from spark_hist_boost.ml.trees.estimator import TreeEstimator
+from spark_hist_boost.ml.trees.loss_params import RegressionLossParams
+from spark_hist_boost.ml.trees.model import ValueModel
 from spark_hist_boost.serving.links import Link, Quantiles, Value, Values
 from spark_hist_boost.trees.model.ensemble import Ensemble
 from spark_hist_boost.trees.model.formats.portable import LOGARITHMIC, Task

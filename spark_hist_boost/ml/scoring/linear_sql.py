@@ -107,10 +107,9 @@ class LinearQuery:
             vector = sql.unwrap_udt(found.column)
             stored, is_dense = vector["values"], vector["type"] == DENSE_VECTOR
             values = sql.when(is_dense, stored).otherwise(vector_to_array(found.column))
-            width = sql.coalesce(vector["size"], sql.size(stored))
         else:
-            values, width = found.column.cast("array<double>"), sql.size(found.column)
-        title, wanted = self._conversion.inputs.title, column.width
+            values = found.column.cast("array<double>")
+        title, wanted, width = self._conversion.inputs.title, column.width, found.width()
         if self._conversion.inputs.assembled:
             has = sql.lit(f"{_OURS}The model has {wanted} features, but '{title}' has ")
             is_null = f"{_OURS}Features column '{title}' is null in some rows."

@@ -11,10 +11,10 @@ from spark_hist_boost.data.labels import LabelMean, refuse_labels
 from spark_hist_boost.data.stats import DatasetStats
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.losses.ranking import LambdaRank
-from spark_hist_boost.ml.columns import TrainingInput
-from spark_hist_boost.ml.tree_estimator import TreeEstimator
-from spark_hist_boost.ml.tree_model import ValueModel
-from spark_hist_boost.ml.tree_params import RankingLossParams
+from spark_hist_boost.ml.training_input import TrainingInput
+from spark_hist_boost.ml.trees.estimator import TreeEstimator
+from spark_hist_boost.ml.trees.loss_params import RankingLossParams
+from spark_hist_boost.ml.trees.model import ValueModel
 from spark_hist_boost.serving.links import Value
 from spark_hist_boost.trees.model.ensemble import Ensemble
 from spark_hist_boost.trees.train.objective import Objective

@@ -11,9 +11,9 @@ import pandas as pd
 from pyspark.ml.linalg import DenseVector, SparseVector, Vector
 
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.ml.exchange import Exchangeable
 from spark_hist_boost.ml.fitting import TrainingSummary
-from spark_hist_boost.ml.tree_params import TreeParams
+from spark_hist_boost.ml.trees.exchange import Exchangeable
+from spark_hist_boost.ml.trees.params import TreeParams
 from spark_hist_boost.serving import models
 from spark_hist_boost.serving.links import Hazard, Link, Times, Value, Values
 from spark_hist_boost.serving.schema import InputSchema

@@ -19,7 +19,7 @@ from spark_hist_boost.data.packs import Packs, unpacked
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.columns import FeatureColumns, require_spark
 from spark_hist_boost.ml.params import ColumnParams
-from spark_hist_boost.ml.transform import Watch
+from spark_hist_boost.ml.scoring.transform import Watch
 from spark_hist_boost.serving.conversion import Conversion, FeatureReader
 from spark_hist_boost.serving.drift import DriftCounter
 from spark_hist_boost.spark.batches import in_bounded_batches

@@ -21,7 +21,8 @@ from spark_hist_boost.trees.model.ensemble import Ensemble, Growth
 from spark_hist_boost.trees.model.formats.export_input import LIMITATIONS, ExportInput, refuse
 from spark_hist_boost.trees.model.formats.lightgbm import from_lightgbm, to_lightgbm
 from spark_hist_boost.trees.model.formats.portable import Portable, Task
-from spark_hist_boost.trees.model.formats.xgboost import from_xgboost, to_xgboost
+from spark_hist_boost.trees.model.formats.xgboost_export import to_xgboost
+from spark_hist_boost.trees.model.formats.xgboost_import import from_xgboost
 
 _MODEL_BY_TASK = {
     "binary": "HistBoostClassificationModel",

@@ -22,13 +22,13 @@ from spark_hist_boost.losses.classification import LogisticLoss
 from spark_hist_boost.losses.custom import PythonLoss
 from spark_hist_boost.losses.loss import NOT_BINARY, Loss
 from spark_hist_boost.losses.stacked import PerTarget
-from spark_hist_boost.ml.columns import TrainingInput, find_classes
 from spark_hist_boost.ml.fitting import TrainingSummary
 from spark_hist_boost.ml.model import FittedClassifier
 from spark_hist_boost.ml.params import ClassParams
-from spark_hist_boost.ml.tree_estimator import TreeEstimator
-from spark_hist_boost.ml.tree_model import TreeModel
-from spark_hist_boost.ml.tree_params import ClassLossParams
+from spark_hist_boost.ml.training_input import TrainingInput, find_classes
+from spark_hist_boost.ml.trees.estimator import TreeEstimator
+from spark_hist_boost.ml.trees.loss_params import ClassLossParams
+from spark_hist_boost.ml.trees.model import TreeModel
 from spark_hist_boost.serving import models
 from spark_hist_boost.serving.classes import Classes, Labels
 from spark_hist_boost.serving.schema import InputSchema

@@ -16,11 +16,11 @@ from spark_hist_boost.errors import InputError
 from spark_hist_boost.losses.metrics import Metric
 from spark_hist_boost.losses.survival import AFT_METRIC, LEAST_SCALE, SURVIVAL_METRICS, AftLoss
 from spark_hist_boost.ml import validators
-from spark_hist_boost.ml.columns import TrainingInput
 from spark_hist_boost.ml.params import declare_param
-from spark_hist_boost.ml.tree_estimator import TreeEstimator
-from spark_hist_boost.ml.tree_model import ValueModel
-from spark_hist_boost.ml.tree_params import LossParams, declare_metric_param
+from spark_hist_boost.ml.training_input import TrainingInput
+from spark_hist_boost.ml.trees.estimator import TreeEstimator
+from spark_hist_boost.ml.trees.loss_params import LossParams, declare_metric_param
+from spark_hist_boost.ml.trees.model import ValueModel
 from spark_hist_boost.serving.links import Hazard, Times
 from spark_hist_boost.trees.model.ensemble import Ensemble
 from spark_hist_boost.trees.train.holdout import Holdout

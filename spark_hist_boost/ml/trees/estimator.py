@@ -1,8 +1,7 @@
 """The base of the tree estimators, and the trees' part of the fit pipeline.
 
 `_TreeTrainer` collects the dataset's stats, runs the trials of automatic mode, finds the bins and
-boosts. The classifier, regressor and ranker each supply the objective and the model. For a warm
-start, the functions at the end match the initial model's features to those of the new rows.
+boosts. Each estimator supplies the objective, and the link that says what the model's scores mean.
 """
 
 from collections import Counter
@@ -25,17 +24,19 @@ from spark_hist_boost.losses.custom import PythonLoss
 from spark_hist_boost.losses.loss import Loss
 from spark_hist_boost.losses.metrics import Metric
 from spark_hist_boost.losses.stacked import PerTarget
-from spark_hist_boost.ml.columns import TrainingInput
 from spark_hist_boost.ml.estimator import BaseEstimator, ModelTrainer
 from spark_hist_boost.ml.fitting import BlockPlan, TrainingRows, TrainingSummary
 from spark_hist_boost.ml.params import param_name
-from spark_hist_boost.ml.tree_params import TreeParams, constrained_settings, name_of_function
+from spark_hist_boost.ml.training_input import TrainingInput
+from spark_hist_boost.ml.trees.loss_params import name_of_function
+from spark_hist_boost.ml.trees.params import TreeParams, constrained_settings
+from spark_hist_boost.ml.trees.warm_start import initial_trees, with_initial_codes
 from spark_hist_boost.progress import logger
 from spark_hist_boost.serving.conversion import known_categories
-from spark_hist_boost.serving.schema import NUMBERS, InputSchema, Kind, Match, in_words
+from spark_hist_boost.serving.schema import InputSchema
 from spark_hist_boost.spark.tasks import assigned_gpu
 from spark_hist_boost.trees.cuda.strategy import move_to_gpu
-from spark_hist_boost.trees.model.ensemble import LEAF, Ensemble, translated
+from spark_hist_boost.trees.model.ensemble import Ensemble
 from spark_hist_boost.trees.train.fitting import TrainingSet, View
 from spark_hist_boost.trees.train.holdout import Holdout
 from spark_hist_boost.trees.train.learner import TreeLearner
@@ -180,7 +181,7 @@ class _TreeTrainer(ModelTrainer):
         if estimator._initial_model is not None:
             if self._settings.is_forest:
                 raise InputError("boostingType='rf' cannot go on from an initial model.")
-            prior = _initial_trees(estimator._initial_model, source, stats.width)
+            prior = initial_trees(estimator._initial_model, source, stats.width)
         self._objective = estimator._build_objective(source, rows, stats, prior)
         self._checkpoints = self._checkpoints_named("")
         if self._checkpoints:  # The first release derived no features.
@@ -300,10 +301,7 @@ class _TreeTrainer(ModelTrainer):
 
 
 def _model_schema(initial: Any, source: TrainingInput, stats: DatasetStats) -> InputSchema:
-    """Return the new model's input schema, which is that of the training rows.
-
-    Nominal values that only the `initial` model knew get codes after those of the rows.
-    """
+    """Return the new model's input schema, which is that of the training rows."""
     has_missing = stats.has_missing or (initial is not None and initial._schema.has_missing)
     # An export to XGBoost serves either sparse rows or NaN. Without NaN, fewer zeros decide.
     has_many_zeros = stats.nonzeros < stats.rows * stats.width * (1 / 2 if has_missing else 4 / 5)
@@ -315,45 +313,4 @@ def _model_schema(initial: Any, source: TrainingInput, stats: DatasetStats) -> I
     )
     if initial is None:
         return schema
-    match, known = _match_features(initial, source, stats.width), initial._schema.nominal
-    nominal = dict(schema.nominal)
-    for old, slot in zip(known, match.given_slots(list(known)), strict=True):
-        if recoding := match.recodings.get(old):
-            nominal[slot] = [*nominal[slot], *(known[old][code] for code in recoding.lacked)]
-        else:
-            nominal[slot] = known[old]
-    return replace(schema, nominal=nominal)
-
-
-def _initial_trees(initial: Any, source: TrainingInput, width: int) -> Ensemble:
-    """Return the initial model's trees, translated to the new rows' slots and category codes."""
-    match, ensemble = _match_features(initial, source, width), initial._ensemble
-    before, now = initial._schema, source.input_schema(width)
-    used = sorted(set(ensemble.sources.tolist()) - {LEAF})
-    slots = dict(zip(used, match.given_slots(used), strict=True))
-    categorical = set(source.schema.categorical)
-    for old, slot in slots.items():
-        name = now.name_of(slot)
-        if match.is_renamed(old):
-            raise InputError(f"The initial model has '{before.name_of(old)}' in place of '{name}'.")
-        was = _describe_kind(before.kind_of(old), old in ensemble.known_categories)
-        kind = _describe_kind(now.kind_of(slot), slot in categorical)
-        # A model that did not record the column's type, such as an imported one, takes times too.
-        if was != kind and (before.kind_of(old) or {was, kind} & {"a string", "categorical"}):
-            raise InputError(f"Feature '{name}' is {was} in the initial model, but {kind} here.")
-        if old in match.recodings and old not in ensemble.known_categories:
-            raise InputError(f"Feature '{name}' has other codes than in the initial model.")
-    codes = {old: recoding.completed for old, recoding in match.recodings.items() if old in slots}
-    return translated(ensemble, slots, codes)
-
-
-def _match_features(initial: Any, source: TrainingInput, width: int) -> Match:
-    if initial.numFeatures != width:
-        raise InputError(f"The initial model has {initial.numFeatures} features, not {width}.")
-    return Match.of(initial._schema, source.inputs_of(width))
-
-
-def _describe_kind(kind: Kind | None, is_categorical: bool) -> str:
-    if kind in (*NUMBERS, None):
-        return "categorical" if is_categorical else "numeric"
-    return in_words(kind)
+    return with_initial_codes(schema, initial, source)

@@ -24,8 +24,8 @@ from spark_hist_boost.data.features import DENSE_VECTOR, PLAIN, VECTOR_FIELDS, F
 from spark_hist_boost.data.packs import Packs, unpacked
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.columns import FeatureColumns, find_column, require_spark
-from spark_hist_boost.ml.linear_sql import LinearQuery
 from spark_hist_boost.ml.params import ColumnParams
+from spark_hist_boost.ml.scoring.linear_sql import LinearQuery
 from spark_hist_boost.serving.classes import Classes, Labels
 from spark_hist_boost.serving.conversion import Conversion
 from spark_hist_boost.serving.scorer import Scorer
