@@ -172,6 +172,13 @@ class TrainOptions(ReadOptions):
         return bool(self.validation_condition or self.validation_time or self.validation_fraction)
 
     @property
+    def tunes_on_folds(self) -> bool:
+        """Whether the fit is in automatic mode, and no flag gives it rows to choose params on."""
+        is_automatic = self.algorithm == "trees" and not self.set.keys() & {"maxIter", "stepSize"}
+        has_trials = is_automatic and self.set.get("boostingType") != "rf"
+        return has_trials and not self.has_validation and not self.grid
+
+    @property
     def tests_by_content(self) -> bool:
         return (self.test_time or "").lower() == "none"
 

@@ -67,7 +67,7 @@ def prepare_data(spark: SparkSession, options: TrainOptions) -> Iterator[Prepare
             source.drop_ids(selected)
             rows, test_rows = source.assign_roles(selected)
             cached.callback(rows.persist().unpersist)
-            counts = checks.count_rows(rows, source.label, F.col(source.role), options)
+            counts = checks.count_rows(rows, source.label, F.col(source.role), source.options)
         data = source.check_splits(coalesced(rows, sum(counts.values())), test_rows, counts)
         selected.unpersist()
         yield data
@@ -119,7 +119,10 @@ class _Source:
         if labelled.isEmpty():
             raise checks.no_rows_error(options.data, options)
         keyed = add_split_keys(labelled, features, label.name, query, self.times)
-        role, fold, test_rows = split(labelled, keyed, self.times, column(self.mark), options)
+        role, fold, test_rows, validation_time = split(
+            labelled, keyed, self.times, column(self.mark), options, self._class_column(labelled)
+        )
+        self.options = replace(options, validation_time=validation_time)
         self.time = test_rows.get("column", self.time)
         test = self._read_test(options.test, inputs) if options.test else None
         kept = {name.lower(): column(name) for name in filter(None, [*inputs, self.time])}
@@ -134,6 +137,15 @@ class _Source:
         if test is not None:
             joined = joined.union(with_role(test, label.columns, F.lit(0), F.lit("test")))
         return joined, test_rows
+
+    def _class_column(self, rows: DataFrame) -> str | None:
+        """Return the column of classes or events, if the split may have to look at them."""
+        if self.options.test or not (self.times and self.options.tunes_on_folds):
+            return None
+        if self.label.event:
+            return self.label.event.name
+        task = choose_task(rows, self.label, self.options.task)
+        return self.label.name if task.is_classification else None
 
     def _read_test(self, path: str, inputs: list[str]) -> DataFrame:
         """Return the rows of --test. They need not have the time, which only the report shows."""

@@ -1,7 +1,9 @@
 """Giving each row its role: training, validation or test.
 
 A model is used on rows that come after those it learnt from, so a table with a time column is
-tested on its latest rows. Other tables are split by the keys of `holdout.py`.
+tested on its latest rows. Other tables are split by the keys of `holdout.py`. For the same reason,
+automatic mode validates on the rows just before those: its own folds are random, and would reward a
+model that learns each day's luck by heart.
 
 A cut in time lies between two values, so equal times stay together, and a row without a time falls
 before it. Where a query or the duplicates of a row lie across a cut, the later part is set aside as
@@ -30,6 +32,7 @@ _ISO_DATE, _SAMPLE_ROWS = r"^\d{4}-\d\d-\d\d([T ]\d|$)", 1000
 _MAX_TIMES_COLLECTED = 100_000
 # A column that no flag names must give a test set between these shares of the rows.
 _MIN_TESTED, _MAX_TESTED = 0.02, 0.75
+_MIN_VALIDATED = 1000  # Fewer rows say less about the params than the folds of all rows do.
 
 
 class Split(NamedTuple):
@@ -38,6 +41,7 @@ class Split(NamedTuple):
     role: Column  # "train", "validation", "test" or "overlapping"
     fold: Column
     test_rows: dict[str, str]  # how they were chosen, for metrics.json
+    validation_time: str | None  # the column that chose the validation rows, if one did
 
 
 class _Cut(NamedTuple):
@@ -48,12 +52,18 @@ class _Cut(NamedTuple):
 
 
 def split(
-    rows: DataFrame, keyed: KeyedRows, times: list[str], mark: Column, options: TrainOptions
+    rows: DataFrame,
+    keyed: KeyedRows,
+    times: list[str],
+    mark: Column,
+    options: TrainOptions,
+    classes: str | None = None,
 ) -> Split:
     """Split the rows by time, or by their keys, and print how.
 
     `rows` are those of `keyed` without the keys, which are costly to compute. They have the
-    `time_columns` named in `times`, and the `validation_mark`.
+    `time_columns` named in `times`, and the `validation_mark`. `classes` names the column of the
+    rows' classes or events, if they have any.
     """
     cut = _test_cut(rows, keyed, times, mark, options)
     is_late = cut.is_later if cut else F.lit(False)
@@ -64,21 +74,26 @@ def split(
     else:
         test_rows = {"by": "query" if "group" in options.side_columns else "content"}
     undated = ". Rows without one are not tested" if cut and cut.undated else ""
-    say(f"Testing on {describe_test_rows(test_rows)}{undated}")
+    say(f"Testing on {_describe_test_rows(test_rows)}{undated}")
 
     is_test = is_late if cut or options.test else keyed.is_held_out
     role = F.when(is_late & _begins_earlier(keyed, is_late), "overlapping").when(is_test, "test")
+    later = None
     if name := options.validation_time:
         later = _find_cut(rows.where(~is_late), name, options.validation_fraction or _LATEST_SHARE)
         if not later:
             raise InputError(f"--validation-time needs several values in {name!r}")
-        say(f"Validating on the rows with {name} from {later.first}")
+    elif cut and options.tunes_on_folds:
+        later = _default_validation_cut(rows, keyed, cut, classes)
+    if later:
+        say(f"Validating on the rows with {later.name} from {later.first}")
         mark = later.is_later
         role = role.when(mark & _begins_earlier(keyed, mark | is_late), "overlapping")
     elif options.validation_fraction:
         mark = keyed.bucket < options.validation_fraction * BUCKETS
     fold = (keyed.bucket % options.folds).cast("int") if options.grid else F.lit(0)
-    return Split(role.when(mark, "validation").otherwise("train"), fold, test_rows)
+    role = role.when(mark, "validation").otherwise("train")
+    return Split(role, fold, test_rows, later.name if later else None)
 
 
 def time_columns(table: Table, options: TrainOptions) -> list[str]:
@@ -119,7 +134,7 @@ def validation_mark(table: Table, options: TrainOptions) -> Column:
     return F.coalesce(condition.cast("boolean"), F.lit(False))
 
 
-def describe_test_rows(test_rows: dict[str, str]) -> str:
+def _describe_test_rows(test_rows: dict[str, str]) -> str:
     return {
         "time": "the latest rows: those with {column} from {from}",
         "file": "the rows of {path}",
@@ -156,6 +171,22 @@ def _test_cut(
                 continue
         say(f"Not testing by {name}, whose values do not set the latest rows apart")
     return None
+
+
+def _default_validation_cut(
+    rows: DataFrame, keyed: KeyedRows, test: _Cut, classes: str | None
+) -> _Cut | None:
+    """Return the cut that --validation-time would make, if both sides have enough for a fit."""
+    if not (cut := _find_cut(rows.where(~test.is_later), test.name, _LATEST_SHARE)):
+        return None
+    validates = cut.is_later & ~test.is_later & ~_begins_earlier(keyed, cut.is_later)
+    sides = keyed.rows.select(column(classes) if classes else F.lit(0), ~cut.is_later, validates)
+    counts = F.count_if("trains").alias("trains"), F.count_if("validates").alias("validates")
+    by_class = sides.toDF("class", "trains", "validates").groupBy("class").agg(*counts)
+    found = to_arrow(by_class.where("trains + validates > 0")).to_pandas()
+    has_classes = found["trains"].all() and (found["validates"] > 0).sum() >= min(len(found), 2)
+    has_rows = _MIN_VALIDATED <= found["validates"].sum() <= found["trains"].sum()
+    return cut if has_classes and has_rows else None
 
 
 def _begins_earlier(keyed: KeyedRows, is_later: Column) -> Column:

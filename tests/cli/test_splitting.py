@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from pyspark.ml import PipelineModel
 
-from spark_hist_boost import InputError
+from spark_hist_boost import HistBoostRegressor, InputError
 from spark_hist_boost.cli import splitting, train
 from spark_hist_boost.cli.columns import column
 from spark_hist_boost.cli.holdout import add_split_keys
@@ -28,7 +28,7 @@ def sides(spark, columns, flags="", times=("day",)):
     rows = spark.range(0, 1000, 1, 1).selectExpr("id", *(f"{v} as {k}" for k, v in values.items()))
     chosen = options(flags)
     keyed = add_split_keys(rows, ["x"], "y", chosen.side_columns.get("group"))
-    made = split(rows, keyed, list(times), column("mark"), chosen)
+    made = split(rows, keyed, list(times), column("mark"), chosen, classes="y")
     ids = keyed.rows.select("id", made.role.alias("role")).toPandas().groupby("role").id
     return {role: (group.min(), group.max()) for role, group in ids}, made.test_rows
 
@@ -67,6 +67,26 @@ def test_marked_validation_rows_are_not_all_taken_for_the_test(spark):
 def test_a_query_across_the_cut_is_not_tested(spark):
     roles, _ = sides(spark, {"q": "int(id / 30)"}, "--set groupCol=q")
     assert roles == {"train": (0, 799), "overlapping": (800, 809), "test": (810, 999)}
+
+
+@pytest.mark.parametrize(
+    ("columns", "flags", "validated"),
+    [
+        ({}, "", (640, 799)),
+        ({"q": "int(id / 30)"}, "--set groupCol=q", (660, 799)),
+        ({}, "--set stepSize=0.1", None),
+        ({}, "--set boostingType=rf", None),
+        ({}, "--algorithm logistic", None),
+        ({"q": "if(id < 750, id % 10, id)"}, "--set groupCol=q", None),  # Too few are new.
+        ({"day": "int(id >= 800)"}, "", None),
+        ({"y": "if(id = 700, 2, id % 2)"}, "", None),  # No class may be lost to training.
+        ({"y": "if(id between 640 and 799, 0, id % 2)"}, "", None),
+    ],
+)
+def test_automatic_mode_validates_on_the_latest_rows(spark, monkeypatch, columns, flags, validated):
+    monkeypatch.setattr(splitting, "_MIN_VALIDATED", 100)
+    roles, how = sides(spark, columns, flags)
+    assert (roles.get("validation"), how["by"]) == (validated, "time")
 
 
 def test_a_time_that_only_tells_duplicates_apart_is_passed_over(spark):
@@ -144,3 +164,27 @@ def test_a_drifting_label_is_tested_on_later_days_and_then_refitted(spark, tmp_p
     assert model.scoreLocal(rows.tail(1))["prediction"][0] > 95
     repeated = parse_train_options(["--config", str(tmp_path / "resolved.toml")])
     assert (repeated.test_time, repeated.set["maxIter"]) == ("day", 8)
+
+
+def test_the_default_does_not_learn_the_luck_of_each_day(spark, tmp_path):
+    random, days = np.random.default_rng(0), np.arange(8000) // 80
+    luck, x = random.normal(size=100), random.normal(size=8000)
+    luck[[63, 79]] = 3  # A tree takes the last day that it saw for all later ones.
+    dates = (pd.Timestamp("2024-01-01") + pd.to_timedelta(days, "D")).date
+    rows = pd.DataFrame({"day": dates, "x": x, "y": x + luck[days] + random.normal(size=8000)})
+    metrics = run(tmp_path, rows, "")
+    assert metrics["rows"] == {"train": 5120, "validation": 1280, "test": 1600, "skipped": 0}
+    assert metrics["test"]["rmse"] < metrics["baseline"]["rmse"]
+    on_folds = HistBoostRegressor(featuresCols=["day", "x"], labelCol="y").fit(
+        spark.read.parquet(str(tmp_path / "rows.parquet")).where("day < '2024-03-21'")
+    )
+    errors = on_folds.scoreLocal(rows[6400:])["prediction"] - rows.y[6400:].to_numpy()
+    assert np.sqrt(np.mean(errors**2)) > metrics["baseline"]["rmse"]
+
+    (saved,) = PipelineModel.load(str(tmp_path / "model")).stages
+    assert metrics["refitted"]
+    assert saved.getNumTrees == metrics["validation"]["bestIteration"]
+    repeated = parse_train_options(["--config", str(tmp_path / "resolved.toml")])
+    assert (repeated.validation_time, "maxIter" in repeated.set) == ("day", False)
+    with prepare_data(spark, repeated) as data:
+        assert data.row_counts == metrics["rows"]
