@@ -64,7 +64,7 @@ def main(argv: Sequence[str], prog: str = "train.py") -> int:
 
 
 def train(spark: SparkSession, options: TrainOptions) -> None:
-    """Fit, test, refit and save. If only the test or the refit fails, save first and then raise."""
+    """Fit, test, refit and save. If only a step after the fit fails, save first and then raise."""
     folder, started = HadoopPath(spark, options.output), time.monotonic()
     names = [MODEL, METRICS, REPORT, *_config_to_write(folder, options)]
     with ExitStack() as held:
@@ -96,13 +96,15 @@ def train(spark: SparkSession, options: TrainOptions) -> None:
             record["crossValidation"] = tuning
         save_model(saved, layout, scratch / MODEL)
         rows, reporting = Rows(scored, data.train, data.time_column), time.monotonic()
-        record["baseline"], page = build_report(record, model, rows)
+        page, fault = _report(record, model, rows)
         seconds["reporting"] = time.monotonic() - reporting
         (scratch / METRICS).write_text(json.dumps(record, indent=2) + "\n")
         (scratch / REPORT).write_text(page)
         if CONFIG in names:
             (scratch / CONFIG).write_text(_resolved_config(spark, data.options, estimator))
     say(f"Wrote {', '.join(names[:-1])} and {names[-1]} in {folder}")
+    if fault:
+        raise fault
     if failure:
         raise InputError(f"{failure} (the model of the training rows is in {folder / MODEL})")
 
@@ -261,6 +263,16 @@ def _test(model: Any, scored: DataFrame | None, data: PreparedData) -> dict[str,
         return {"test": metrics}
     by_target = testing.measure_targets(model, scored, data.task.targets)
     return {"test": metrics, "testByTarget": by_target}
+
+
+def _report(record: dict[str, Any], model: Any, rows: Rows) -> tuple[str, Exception | None]:
+    """Return the page, and fill in the baseline. An error is returned too, to save the model."""
+    try:
+        record["baseline"], page = build_report(record, model, rows)
+        return page, None
+    except Exception as error:
+        record["warnings"].append(warn(f"the report lacks the test: {type(error).__name__}"))
+        return build_report(record, model, Rows(scored=None))[1], error
 
 
 def _metrics_record(

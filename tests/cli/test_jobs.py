@@ -14,6 +14,7 @@ from sklearn.metrics import roc_auc_score
 from spark_hist_boost import FitError, HistBoostClassifier
 from spark_hist_boost.cli import inspecting, predict, train
 from spark_hist_boost.cli.job import start_spark
+from spark_hist_boost.cli.report import building
 from tests import processes
 from tests.cli.calls import run
 from tests.cli.report.examples import answer_of, text_of
@@ -102,6 +103,15 @@ def test_a_failed_fit_leaves_the_earlier_model(trained, monkeypatch, capsys):
     assert run(train, *train_flags(trained), "--overwrite") == 1
     assert capsys.readouterr().err == "error: Spark gave up\n"
     assert sorted((trained / "out").rglob("*")) == before
+
+
+def test_a_fault_in_the_report_does_not_cost_the_model(trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(building, "Baseline", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        run(train, *train_flags(trained), "--output", tmp_path)
+    assert metrics_of(tmp_path)["test"]["auc"] > 0.8
+    assert "the report lacks the test" in text_of((tmp_path / "report.html").read_text())
+    assert PipelineModel.load(str(tmp_path / "model")).stages
 
 
 def test_wrong_calls_stop_before_any_data_is_read(trained, capsys):
