@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import filterfalse
 from typing import Any
 
 from pyspark.ml import PipelineModel
@@ -16,11 +17,11 @@ from spark_hist_boost.cli.io.table import Conversion, Table
 from spark_hist_boost.cli.job import exit_code_of, say, start_spark, warn
 from spark_hist_boost.cli.labels import resolve_label
 from spark_hist_boost.cli.options import InspectOptions, parse_inspect_options
-from spark_hist_boost.cli.report.building import Rows, build_report
+from spark_hist_boost.cli.report.building import READ_OUTPUTS, Rows, build_report
 from spark_hist_boost.cli.results import input_of, writing_results
 from spark_hist_boost.cli.saved import load_stages
 from spark_hist_boost.cli.scoring import SavedModel
-from spark_hist_boost.data.times import TIME_OF_DAY
+from spark_hist_boost.cli.splitting import date_columns
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.logistic.model import largest_coefficients
 from spark_hist_boost.ml.model import Fitted
@@ -28,7 +29,6 @@ from spark_hist_boost.spark.failures import blaming_input
 from spark_hist_boost.spark.storage import HadoopPath
 
 _MAX_FEATURES = 15
-_NEEDED_OUTPUTS = "prediction", "probability", "quantiles", "interval"
 _OTHER_OUTPUTS = "rawPrediction", "predictedLabel", "leaf", "contribution"
 
 
@@ -90,9 +90,9 @@ def _write_report(
     writing = writing_results("inspect", file.parent, names, inputs, names * options.overwrite)
     with writing as scratch, ExitStack() as cached:
         saved = SavedModel.load(spark, options.model)
-        table, model, warnings = saved.read(spark, options), saved.model, list[str]()
-        time = _time_column(table, options.time)
+        table, model, warnings = saved.read(spark, data, options), saved.model, list[str]()
         with blaming_input(f"cannot score {data}"):
+            time = _time_column(table, options.time)
             rows, label = _labelled(saved, table, options)
             _suit_columns(model, rows.columns, warnings)
             scored = model.transform(rows).persist()
@@ -153,9 +153,9 @@ def _indexed_from(stages: list[Any], label: str) -> str:
 
 def _suit_columns(model: Any, names: list[str], warnings: list[str]) -> None:
     """Have the model write just what the test reads, under free names, and do without weights."""
-    for output in (*_NEEDED_OUTPUTS, *_OTHER_OUTPUTS):
+    for output in (*READ_OUTPUTS, *_OTHER_OUTPUTS):
         if model.hasParam(f"{output}Col"):
-            is_needed = output in _NEEDED_OUTPUTS
+            is_needed = output in READ_OUTPUTS
             model._set(**{f"{output}Col": unused_name(output, names) if is_needed else ""})
     weight = model._value("weightCol")
     if weight and weight.lower() not in map(str.lower, names):
@@ -164,10 +164,9 @@ def _suit_columns(model: Any, names: list[str], warnings: list[str]) -> None:
 
 
 def _time_column(table: Table, wanted: str | None) -> str | None:
-    kinds = kinds_of(table.rows)
     if not wanted:
-        times = (name for name in kinds if kinds[name] is Kind.TIME)
-        return next((name for name in times if table.readings.get(name) != TIME_OF_DAY), None)
+        return next(filterfalse(table.has_unread_dates, date_columns(table)), None)
+    kinds = kinds_of(table.rows)
     name = next((name for name in kinds if name.lower() == wanted.lower()), None)
     if name is None:
         raise InputError(f"--time names {wanted!r}, which is unknown. {hint(wanted, list(kinds))}")

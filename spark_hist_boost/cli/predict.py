@@ -50,7 +50,7 @@ def predict(spark: SparkSession, options: PredictOptions) -> None:
     notes = [check_name] if is_csv else []
     with writing_results("predict", output.parent, names, inputs, replaceable, notes) as scratch:
         saved = SavedModel.load(spark, options.model)
-        table, model = saved.read(spark, options), saved.model
+        table, model = saved.read(spark, options.data, options), saved.model
         checked = model._check_while_scoring(spark)
         with blaming_input(f"cannot score {options.data}"):
             if saved.layout and not model._schema.profile:

@@ -18,7 +18,7 @@ from pyspark.sql import functions as F
 from spark_hist_boost.cli.columns import Kind, column, listing
 from spark_hist_boost.cli.io.reading import read_table
 from spark_hist_boost.cli.io.table import Conversion, Layout, ReadRequest, Table
-from spark_hist_boost.cli.options import MISSING_TOKENS, InspectOptions, PredictOptions
+from spark_hist_boost.cli.options import MISSING_TOKENS, ReadOptions
 from spark_hist_boost.cli.saved import load_layout, load_stages
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.model import Fitted, FittedClassifier
@@ -61,14 +61,13 @@ class SavedModel:
             spark.conf.set("spark.sql.session.timeZone", model._schema.time_zone)
         return cls(stages[: ours[-1]], model, stages[ours[-1] + 1 :], layout)
 
-    def read(self, spark: SparkSession, options: PredictOptions | InspectOptions) -> Table:
+    def read(self, spark: SparkSession, path: str, options: ReadOptions) -> Table:
         """Read the file to score, with the types that its columns had in training."""
-        assert options.data is not None
         if self.layout:
             spelt = options.with_defaults(**self.layout.spelling)
-            return read_table(ReadRequest(spark, options.data, spelt, self.layout))
+            return read_table(ReadRequest(spark, path, spelt, self.layout))
         layout = Layout() if self.before else _layout_of(self.model)
-        table = read_table(ReadRequest(spark, options.data, options, layout))
+        table = read_table(ReadRequest(spark, path, options, layout))
         if table.format not in ("csv", "json"):
             return table
         tokens = MISSING_TOKENS if options.missing is None else []

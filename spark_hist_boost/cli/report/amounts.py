@@ -17,7 +17,7 @@ from spark_hist_boost.cli.report.markup import (
     table,
     with_note,
 )
-from spark_hist_boost.cli.report.sample import Groups, Outputs, Sample, quantile
+from spark_hist_boost.cli.report.sample import Groups, Outputs, Sample, Task, quantile
 
 _ERROR_LEVELS = 0.25, 0.5, 0.75, 0.9, 0.95, 0.99
 _CHARTED_GROUPS, _LISTED_GROUPS, _GROUP_ROWS = 10, 5, 10
@@ -31,7 +31,7 @@ def amount_figures(test: Comparison) -> Iterator[Html]:
     if task.metric == "quantile":
         yield from _quantiles(test)
     # The error of another quantile than the median is meant to be one-sided.
-    if task.metric != "quantile" or 0.5 in task.quantiles:
+    if task.metric != "quantile" or _predicts_median(task, rows.outputs):
         yield from error_figures(rows, test.constant("mae"))
 
 
@@ -131,6 +131,13 @@ def _quantiles(test: Comparison) -> Iterator[Html]:
     chart = charts.plot(curves, "Predicted", "Values at or below", percent="y")
     note = "Each line should follow its dashed level, for low and high predictions alike."
     yield figure("Quantiles by the size of the prediction", note, chart)
+
+
+def _predicts_median(task: Task, outputs: Outputs) -> bool:
+    """Among several quantiles, `alpha` may have made another one the prediction."""
+    if 0.5 not in task.levels:
+        return task.quantiles == [0.5]
+    return np.array_equal(outputs["prediction"], outputs["quantiles"][:, task.levels.index(0.5)])
 
 
 def _by_prediction(rows: Sample, most: int) -> Groups:

@@ -39,7 +39,7 @@ class _Verdict(NamedTuple):
 def answer(record: Record, task: Task, features: int, test: Comparison | None) -> Html:
     """Say what is predicted, how it was tested and how good it is. Bad news comes first."""
     if test is None:
-        verdict = _Verdict(UNCLEAR, "could not be tested", "the warnings below say why")
+        verdict = _Verdict(UNCLEAR, "could not be judged", "the warnings below say why")
     else:
         verdict = _verdict_of_several(test) if task.has_several else _verdict(test)
     is_good = verdict.outcome == BETTER
@@ -136,13 +136,15 @@ def _method(record: Record) -> Content:
 def _verdict(test: Comparison) -> _Verdict:
     task, terms, gain = test.task, test.terms(test.task.metric), test.gain(test.task.metric)
     rival = {"ranking": "a random order", "survival": "chance"}.get(task.kind, "a constant guess")
+    if task.kind in ("ranking", "survival") and test.rows.offsets is not None:
+        rival = "the offsets alone"
     if not terms or not gain:
         return _Verdict(
             UNCLEAR, "could not be judged", f"the test rows have no {metric_name(task.metric)}"
         )
     reason: Content = [
         f"its {metric_name(task.metric)} is ",
-        _change(task.metric, gain, terms.is_loss),
+        _change(task.metric, gain, is_loss=terms.is_loss),
     ]
     if not terms.is_loss:
         ours, theirs = (values[0] for values in terms.values())
@@ -174,11 +176,13 @@ def _verdict_of_several(test: Comparison) -> _Verdict:
     parts = zip(task.names, test.terms_by_label(task.metric), strict=True)
     gains = [(terms.gain(test.shared_times), label) for label, terms in parts if terms]
     gains.sort(key=lambda pair: (outcome_of(pair[0]) == BETTER, pair[0].value))
-    reason: list[Content] = [f"its {metric_name(task.metric)} is "]
-    for (gain, label), end in (gains[0], "at worst"), (gains[-1], "at best"):
-        where = [" for ", name(label), f" {end}" * (len(gains) > 1)]
-        reason += [", and " * (len(reason) > 1), _change(task.metric, gain, True, where)]
-    reason = reason[: 1 + 2 * len(gains)]
+
+    def change(place: int, end: str) -> Content:
+        gain, label = gains[place]
+        return _change(task.metric, gain, is_loss=True, where=[" for ", name(label), end])
+
+    ends = change(0, " at worst"), ", and ", change(-1, " at best")
+    reason = [f"its {metric_name(task.metric)} is ", ends if len(gains) > 1 else change(0, "")]
     failed = [name(label) for gain, label in gains if outcome_of(gain) != BETTER]
     if not failed:
         return _Verdict(BETTER, f"does better than {rival} for each of them", reason)
@@ -194,12 +198,14 @@ def _claim(gain: Estimate, rival: str) -> str:
     return f"is not clearly better than {rival}" if gain.value > 0 else f"is no better than {rival}"
 
 
-def _change(metric: str, gain: Estimate, is_loss: bool, where: Content = None) -> Content:
+def _change(metric: str, gain: Estimate, *, is_loss: bool, where: Content = None) -> Content:
     if not math.isfinite(gain.value):
         return ["no lower than the constant's 0", where]
+    if not gain.value:
+        return ["the same", where]
     change, interval = change_text(metric, gain, is_loss=is_loss)
     doubt = f"95% interval: {interval}" if gain.has_interval else "too few cases for an interval"
-    return [change if gain.value else "the same", where, f" ({doubt})"]
+    return [change, where, f" ({doubt})"]
 
 
 def _card(test: Comparison, metric: str) -> Html:

@@ -35,7 +35,7 @@ _TRAINING_ROWS, _TEST_ROWS, _EXPLAINED_ROWS = 1_000_000, 200_000, 20_000
 _OUTPUT_CELLS = 4_000_000  # With many classes or labels, a sample has fewer rows.
 _SEGMENT_FEATURES = 30
 _WIDEST_VECTOR = 2000  # Spark makes a vector dense to take one slot from it.
-_OUTPUTS = "prediction", "probability", "quantiles", "interval"
+READ_OUTPUTS = "prediction", "probability", "quantiles", "interval"
 _KEY, _COPIES, _KEYS = "key", "copies", 1 << 30
 
 
@@ -143,7 +143,7 @@ def _test_sample(
     table = _collect(
         scored, columns, min(_TEST_ROWS, _OUTPUT_CELLS // max(len(task.names), 1)) / total
     )
-    outputs = {name: _to_numpy(table[name]) for name in _OUTPUTS if name in columns}
+    outputs = {name: _to_numpy(table[name]) for name in READ_OUTPUTS if name in columns}
     if task.kind == "classes":
         outputs["probability"] = outputs["probability"][:, model._link.trained]
         outputs["prediction"] = pd.Index(_predicted_values(model)).get_indexer(
@@ -173,7 +173,7 @@ def _truth_columns(model: Any, task: Task, rows: DataFrame) -> dict[str, Column]
 
 def _output_columns(model: Any) -> dict[str, str]:
     names = model._scorer().names
-    return {output: names[output] for output in _OUTPUTS if output in names}
+    return {output: names[output] for output in READ_OUTPUTS if output in names}
 
 
 def _predicted_values(model: Any) -> list[float]:

@@ -111,14 +111,14 @@ def thresholds(task: Task, rows: Sample) -> Html:
     return figure("Choosing a threshold", note, table(_THRESHOLD_HEADS, lines))
 
 
-def precision_and_recall(rows: Sample, index: int) -> tuple[float, float, float]:
+def _precision_and_recall(rows: Sample, index: int) -> tuple[float, float, float]:
     """Return a class's share of the rows, and the precision and recall of predicting it."""
     actual, predicted = rows.labels == index, rows.outputs["prediction"] == index
     right = np.float64(rows.mean(actual & predicted))
     return rows.mean(actual), right / rows.mean(predicted), right / rows.mean(actual)
 
 
-def lift_text(lift: float) -> str:
+def _lift_text(lift: float) -> str:
     return f"{number(lift)}\N{MULTIPLICATION SIGN}" if np.isfinite(lift) else UNDEFINED
 
 
@@ -159,7 +159,11 @@ def _threshold_lines(
         if flagged.sum() > earlier:
             earlier, right = flagged.sum(), np.float64(rows.mean(flagged & hits))
             shares = rows.mean(flagged), right / rows.mean(flagged), right / rows.mean(wanted)
-            yield [exact(cut), *map(percent, shares), lift_text(right / rows.mean(flagged * rates))]
+            yield [
+                exact(cut),
+                *map(percent, shares),
+                _lift_text(right / rows.mean(flagged * rates)),
+            ]
 
 
 def _gains(rows: Sample, scores: np.ndarray, hits: np.ndarray) -> Html:
@@ -189,9 +193,9 @@ def _calibration(rows: Sample, scores: np.ndarray, hits: np.ndarray, title: Cont
 def _by_class(task: Task, rows: Sample) -> Html:
     lines = []
     for index in _commonest(task, rows, _MOST_LISTED):
-        share, precision, recall = precision_and_recall(rows, index)
+        share, precision, recall = _precision_and_recall(rows, index)
         shares = map(percent, (share, precision, recall))
-        lines.append([name(task.names[index]), *shares, lift_text(precision / np.float64(share))])
+        lines.append([name(task.names[index]), *shares, _lift_text(precision / np.float64(share))])
     note = (
         "Precision is how often it is right to predict the class, and recall how much of it is "
         "found."

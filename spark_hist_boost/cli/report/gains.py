@@ -31,6 +31,7 @@ RISK = 0.05  # An interval misses the truth this often.
 _FEWEST_UNITS, _FEWEST_EVENTS = 20, 5  # With fewer, no interval can be trusted.
 _STRETCHES, _FEWEST_STRETCHES = 20, 5
 _MOST_PAIRS = 20_000_000
+_ROUNDING = 1e-6  # A model without trees differs from the constant by less than this share.
 
 
 class Estimate(NamedTuple):
@@ -72,6 +73,7 @@ class Terms:
         """
         model, constant = (float(values[0]) ** (1 / self.power) for values in self.values())
         ours, theirs = map(np.float64, known or (model**self.power, constant**self.power))
+        ours = theirs if math.isclose(ours, theirs, rel_tol=_ROUNDING) else ours
         if not self.is_loss:
             margin = self._margin(self.model - model - self.constant + constant, times)
             return Estimate(*(ours - theirs + margin * np.array([0, -1, 1])))

@@ -9,6 +9,7 @@ import pandas as pd
 
 from spark_hist_boost.cli.report import charts
 from spark_hist_boost.cli.report.answer import Record, answer, cards, file_name
+from spark_hist_boost.cli.report.baseline import takes_offsets
 from spark_hist_boost.cli.report.charts import Line
 from spark_hist_boost.cli.report.comparison import Comparison, metric_name, metric_text
 from spark_hist_boost.cli.report.features import (
@@ -262,8 +263,9 @@ def _notes(record: Record, test: Comparison | None) -> Iterator[Html]:
             "each metric."
         ]
         if task.kind in ("ranking", "survival"):
-            notes = ["A constant prediction ties all rows, and so scores as a random order does."]
-        elif rows.offsets is not None:
+            order = "a random order" if rows.offsets is None else "the order of their offsets"
+            notes = [f"A constant prediction ties all rows, and so scores as {order} does."]
+        elif rows.offsets is not None and takes_offsets(task):
             notes.append("It is added to each row's offset.")
         notes.append(
             "Intervals are at 95%, and compare the model and the constant on the same "

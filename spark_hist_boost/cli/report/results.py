@@ -75,8 +75,6 @@ def _over_time(test: Comparison, terms: Terms, metric: str) -> Html | None:
     ahead = np.sum(ours < theirs if terms.is_loss else ours > theirs)
     note = (
         f"{'Lower' if terms.is_loss else 'Higher'} is better. The model is ahead of the constant "
-    )
-    note += (
         f"in {ahead} of {len(periods)} periods, of about {periods.sizes.mean():,.0f} "
         f"{test.task.unit[1]} each."
     )
@@ -106,7 +104,7 @@ def _segments(test: Comparison, terms: Terms, metric: str) -> Html | None:
     lines.append([f"All {units}", "100%", *(number(values[0]) for values in terms.values())])
     heads = ["Segment", units.capitalize(), metric, "Constant"]
     note = f"Of {counted(compared, 'segment')}, the worst that chance does not explain."
-    if test.task.kind == "survival":  # The constant's concordance is the same everywhere.
+    if test.task.kind == "survival" and test.rows.offsets is None:  # The constant has 0.5 in all.
         heads, lines = heads[:-1], [line[:-1] for line in lines]
     else:
         note += f" Where the constant does badly too, the {units} are hard to predict."
@@ -143,7 +141,9 @@ def _details_by_label(test: Comparison) -> Iterator[Html]:
     task, constant = test.task.of_one, test.constant("mae")
     for index, label in enumerate(test.task.names[:_MOST_DETAILED]):
         rows = test.rows.of_one(index)
-        figures: Content = error_figures(rows, outputs_of_one(constant, index))
+        figures: Content
         if task.is_binary:
             figures = confusion(task, rows), thresholds(task, rows)
+        else:
+            figures = error_figures(rows, outputs_of_one(constant, index))
         yield folded(name(label), grid(figures), is_open=index < 2)

@@ -171,11 +171,22 @@ def test_inspect_takes_a_label_and_an_event_by_flag(spark, tmp_path, capsys):
     page = (tmp_path / "r.html").read_text()
     assert "It does better than chance: its concordance" in answer_of(page)
     assert "Survival by predicted risk" in page
+    assert "The score over time" in page  # Parquet has the days as text.
     assert run(inspecting, *flags) == 2
     assert "pass --overwrite" in capsys.readouterr().err
     assert run(inspecting, *flags, "--overwrite", "--time", "days") == 2
     assert "'day'" in capsys.readouterr().err
     assert (tmp_path / "r.html").read_text() == page
+
+
+def test_a_model_without_trees_is_the_constant(spark):
+    rows = spark.createDataFrame(TRAIN).selectExpr("*", "amount > 2 as label")
+    model = HistBoostClassifier(**QUICK | {"maxIter": 0}).fit(rows)
+    scored = model.transform(rows)
+    record = {"rows": {"test": len(TRAIN)}, "testRows": {"by": "file", "path": "a"}, "label": "y"}
+    record |= {"test": {"logloss": testing.evaluate(model, scored, "logloss")}}
+    _, page = build_report(record | {"warnings": [], "version": "1"}, model, Rows(scored))
+    assert "is no better than a constant guess: its log loss is the same." in answer_of(page)
 
 
 def test_labels_that_the_loss_refuses_cost_only_the_importances(spark, tmp_path):

@@ -65,6 +65,29 @@ def test_a_model_that_ranks_well_with_bad_probabilities_is_told_so():
     )
 
 
+def test_rounding_does_not_make_a_constant_better_than_itself():
+    test = comparison("amount", 300)
+    test.rows.labels[:] += 5
+    test.rows.outputs["prediction"] = test.constant("rmse")["prediction"] + 1e-9
+    answer = answer_of(page(Comparison(test.task, test.rows, test.baseline)))
+    assert answer.startswith("This model is no better than a constant guess: its RMSE is the same.")
+
+
+def test_a_survival_model_with_offsets_has_to_beat_those():
+    test = comparison("aft", 300)
+    rows = replace(test.rows, offsets=np.log(test.rows.outputs["prediction"]))
+    text = text_of(page(Comparison(test.task, rows, test.baseline)))
+    assert "is no better than the offsets alone" in text
+    assert "random order" not in text
+
+
+def test_errors_are_shown_only_where_the_prediction_is_the_median():
+    test = comparison("quantiles", 300)
+    assert "How large the errors are" in page(test)
+    test.rows.outputs["prediction"] = test.rows.outputs["quantiles"][:, 2]
+    assert "How large the errors are" not in page(test)
+
+
 def test_one_useless_target_is_named_first():
     test = comparison("targets")
     test.rows.outputs["prediction"][:, 1] = 0
