@@ -1,5 +1,6 @@
 """Predict late arrivals in the nycflights13 data, before departure. Run by `make demo`."""
 
+import json
 import os
 import subprocess
 import sys
@@ -40,6 +41,7 @@ def main() -> None:
     with prepare_data(spark, options) as data:
         evaluator = HistBoostEvaluator(metricName="auc", labelCol=data.column_params["labelCol"])
         say(f"AUC on later flights: {evaluator.evaluate(pipeline.transform(data.test)):.4f}")
+        compare_with_constant(Path(options.output, "metrics.json"))
         check_same_trees(pipeline.stages[-1], data)
 
 
@@ -54,6 +56,15 @@ def unpack_flights(file: Path) -> None:
         sys.exit(f"{file} is not as the demo unpacked it: move it away, and run the demo again.")
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_bytes(content)
+
+
+def compare_with_constant(file: Path) -> None:
+    """Show that the job's model beats the best constant prediction."""
+    metrics = json.loads(file.read_text())
+    ours, constant = metrics["test"]["logloss"], metrics["baseline"]["logloss"]
+    say(f"Log loss on them: {ours:.4f}, against {constant:.4f} for a constant")
+    if ours >= constant:
+        sys.exit("The model is no better than a constant.")
 
 
 def check_same_trees(model: Any, data: PreparedData) -> None:
