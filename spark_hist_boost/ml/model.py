@@ -39,7 +39,7 @@ class Fitted(Deployable, DriftChecks, Explanations, ColumnParams, Saveable):
 
     _model_type: ClassVar[type[Model]]
 
-    def __init__(self, model: Model, summary: TrainingSummary | None) -> None:
+    def __init__(self, model: Model, summary: TrainingSummary | None = None) -> None:
         super().__init__()
         self._model, self._summary = model, summary
         self._scorers: tuple[Model | None, dict, dict[tuple, Scorer]] = None, {}, {}
@@ -124,7 +124,7 @@ class Fitted(Deployable, DriftChecks, Explanations, ColumnParams, Saveable):
         return DenseVector(found) if found.ndim else float(found)
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
-        return transform(self._scorer(explaining=True), dataset, self)
+        return transform(dataset, self, self._model, self._scorer(explaining=True), self._watch)
 
     def _scorer(self, *, explaining: bool = False, **columns: str) -> Scorer:
         """Return the scorer for the current params, with leaves and SHAP only if `explaining`.
@@ -174,9 +174,7 @@ class Fitted(Deployable, DriftChecks, Explanations, ColumnParams, Saveable):
 
     @classmethod
     def _from_state(cls, state: dict[str, Any], table: pa.Table) -> Self:
-        stage = cls.__new__(cls)
-        Fitted.__init__(stage, cls._model_type.from_state(state, table), None)
-        return stage
+        return cls(cls._model_type.from_state(state, table))
 
 
 class FittedClassifier(Fitted, ClassParams):

@@ -19,6 +19,7 @@ from spark_hist_boost.errors import InputError
 from spark_hist_boost.linear.problem import LinearSettings
 from spark_hist_boost.ml import validators
 from spark_hist_boost.ml.validators import Converter, checked
+from spark_hist_boost.serving.links import Link
 from spark_hist_boost.spark.placement import ExecutionConfig
 
 _Settings = TypeVar("_Settings")
@@ -269,12 +270,9 @@ class ClassParams(StageParams):
         scoring=True,
     )
 
-    def _thresholds(self, classes: int, trained: list[int]) -> list[float] | None:
-        """Return a threshold for each class, if any are set. `trained` lists those with rows."""
-        thresholds = self._value("thresholds")
-        if thresholds is not None and len(thresholds) != classes:
-            raise InputError(f"thresholds has {len(thresholds)} values, for {classes} classes.")
-        return thresholds
+    def _check_thresholds(self, link: Link) -> None:
+        """Refuse before the fit those thresholds that its model would refuse."""
+        link.given({"thresholds": self._value("thresholds")})
 
 
 class ExecutionParams(StageParams):

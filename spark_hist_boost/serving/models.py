@@ -46,14 +46,10 @@ class Model(Uncached, ABC):
     schema: InputSchema
     link: Link
 
-    @property
-    def classes(self) -> Classes | None:
-        """The link, if it chooses among classes."""
-        return self.link if isinstance(self.link, Classes) else None
-
     @cached_property
+    @abstractmethod
     def reader(self) -> FeatureReader:
-        return FeatureReader(self.schema)
+        """What plans the conversion of raw columns to this model's features."""
 
     def scorer(self, params: Params, *, explaining: bool = True) -> Scorer:
         """Return the scorer for these params. Unless `explaining`, it has no leaves or SHAP."""

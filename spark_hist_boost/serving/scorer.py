@@ -28,7 +28,6 @@ from spark_hist_boost.data.features import (
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.records import Uncached
 from spark_hist_boost.serving import drift
-from spark_hist_boost.serving.classes import Classes
 from spark_hist_boost.serving.conversion import Conversion
 from spark_hist_boost.serving.links import Link, Outputs
 from spark_hist_boost.serving.local import LocalReader, read_offsets
@@ -66,11 +65,6 @@ class Scorer(Uncached):
         """By output, the name of its column, for those that have one."""
         made = [*self.link.widths, *self.explanations]
         return {output: name for output in made if (name := self.columns.get(output, output))}
-
-    @property
-    def classes(self) -> Classes | None:
-        """The link, if it chooses among classes."""
-        return self.link if isinstance(self.link, Classes) else None
 
     def score(self, rows: Any) -> dict[str, np.ndarray]:
         """Score rows. The results equal those of `transform`.

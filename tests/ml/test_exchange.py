@@ -12,6 +12,8 @@ from spark_hist_boost import (
     HistBoostRegressionModel,
     InputError,
 )
+from spark_hist_boost.serving.links import Value
+from spark_hist_boost.serving.models import TreeModel
 from spark_hist_boost.serving.schema import InputSchema
 from tests.local import fit, sample
 from tests.peers import as_lightgbm, as_xgboost
@@ -141,9 +143,8 @@ def test_float64_values_round_as_in_xgboost():
 
 
 def ours(x, y, **params):
-    return HistBoostRegressionModel(
-        fit(x, y, **params).learner.ensemble(), InputSchema(x.shape[1], [], [])
-    )
+    trees = fit(x, y, **params).learner.ensemble()
+    return HistBoostRegressionModel(TreeModel(InputSchema(x.shape[1], [], []), Value(), trees))
 
 
 @pytest.mark.parametrize("shift", [0, -3, 10**12])

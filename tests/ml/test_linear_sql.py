@@ -7,7 +7,9 @@ from pyspark.sql import functions as F
 
 from spark_hist_boost import FetchPushLogisticRegressionModel, InputError
 from spark_hist_boost.linear.coefficients import Coefficients
+from spark_hist_boost.linear.expansion import Expansion
 from spark_hist_boost.serving.classes import Classes
+from spark_hist_boost.serving.linear_model import LinearModel
 from spark_hist_boost.serving.schema import InputSchema
 from spark_hist_boost.spark.failures import blaming_input
 from tests.frames import column
@@ -22,8 +24,9 @@ def model_of(width, labels, trained, outputs, names=(), widths=(), fills=False, 
     means = rng.normal(size=width - 1) if fills else None
     classes = Classes(labels, trained, "string" if isinstance(labels[0], str) else "double", {})
     schema = InputSchema(width, list(names), [], list(widths), kinds={})
+    found = Coefficients(slots, values, intercepts, means)
     model = FetchPushLogisticRegressionModel(
-        classes, Coefficients(slots, values, intercepts, means), outputs > 1, schema
+        LinearModel(schema, classes, found, outputs > 1, Expansion(width))
     )
     return model._set(predictedLabelCol="chosen", **params)
 

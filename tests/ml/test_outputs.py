@@ -21,6 +21,7 @@ from spark_hist_boost import (
 )
 from spark_hist_boost.serving.classes import Labels
 from spark_hist_boost.serving.links import Quantiles, Times, Value, Values
+from spark_hist_boost.serving.models import TreeModel
 from tests.frames import column
 from tests.peers import as_lightgbm, as_xgboost
 from tests.serving.formats import cases
@@ -33,7 +34,8 @@ EXPLAINED = {"leafCol": "leaves", "contributionCol": "shap"}
 def scores(model, rows, ensemble=None):
     """Return (rows, scores) without offsets, from a plain model of the same trees."""
     trees = ensemble or model._ensemble
-    plain = HistBoostRegressionModel(trees, model._schema, link=Values(len(trees.initial_scores)))
+    link = Values(len(trees.initial_scores))
+    plain = HistBoostRegressionModel(TreeModel(model._schema, link, trees))
     return plain.setFeaturesCols(model.featureNames).scoreLocal(rows)["prediction"]
 
 

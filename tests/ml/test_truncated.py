@@ -1,6 +1,6 @@
 """A truncated model is the one that a shorter fit gives. No JVM is started."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import lightgbm
 import numpy as np
@@ -12,8 +12,9 @@ from spark_hist_boost import HistBoostClassificationModel, HistBoostRegressionMo
 from spark_hist_boost.data.derived import Calendar, Derived, TargetEncoding
 from spark_hist_boost.losses.metrics import loss_metric
 from spark_hist_boost.losses.regression import SquaredLoss
-from spark_hist_boost.ml.fitting import TrainingSummary
 from spark_hist_boost.serving.classes import Classes
+from spark_hist_boost.serving.links import Value
+from spark_hist_boost.serving.models import TreeModel
 from spark_hist_boost.serving.schema import InputSchema
 from spark_hist_boost.trees.model.ensemble import Ensemble, TreeNode
 from tests.local import fit, sample
@@ -26,12 +27,12 @@ def fitted(iterations, classes=0, prior=None, **settings):
     y = sample(600, classes=classes)[1]
     options = {"classify": bool(classes), "categorical": [4], "prior": prior and prior._ensemble}
     learner = fit(X, y, max_iter=iterations, **options, **settings).learner
-    history = learner.metric_history
-    summary = TrainingSummary([], 0, [], 0, 0, 0, {}, 0, history.values, history.best_iteration)
-    model = HistBoostRegressionModel(learner.ensemble(), SCHEMA, summary)
+    link, model_class = Value(), HistBoostRegressionModel
     if classes:
-        labels = Classes(list(np.arange(classes) * 1.0), list(range(classes)), "double", {})
-        model = HistBoostClassificationModel(labels, learner.ensemble(), SCHEMA, summary)
+        link = Classes(list(np.arange(classes) * 1.0), list(range(classes)), "double", {})
+        model_class = HistBoostClassificationModel
+    history = asdict(learner.metric_history)
+    model = model_class(TreeModel(SCHEMA, link, learner.ensemble(), validation=history))
     return model._set(maxIter=iterations, boostingType=settings.get("boosting_type", "gbdt"))
 
 
@@ -66,7 +67,7 @@ def test_a_warm_start_counts_the_initial_iterations_and_keeps_its_own_history(tm
     watched = {"held_out": np.arange(600) % 3 == 0, "step_size": 0.7}
     watched["metrics"] = [loss_metric(SquaredLoss())]
     model = reloaded(fitted(12, prior=forest, **watched), tmp_path / "model")
-    model._chosen = {"maxIter": 12, "maxLeaves": 31}
+    model._model = replace(model._model, chosen={"maxIter": 12, "maxLeaves": 31})
     assert 1 < model.bestIteration < 12
     for added in 0, 1, 11:
         found, expected = model.truncated(3 + added), fitted(added, prior=forest, **watched)
@@ -88,7 +89,8 @@ def test_only_the_derivations_that_are_still_needed_stay(tmp_path):
     encoding = TargetEncoding(4, pa.array([1.0, 2.0]), np.array([[1.0], [-1.0], [0.0]]))
     trees = Ensemble.of([*stump(0, 6, 0.5), *stump(1, 5, 2.5)], np.zeros(1), {})
     trees = replace(trees, derived=Derived(5, [Calendar(0, ["weekday"]), encoding]))
-    first = reloaded(HistBoostRegressionModel(trees, SCHEMA).truncated(1), tmp_path / "model")
+    whole = HistBoostRegressionModel(TreeModel(SCHEMA, Value(), trees))
+    first = reloaded(whole.truncated(1), tmp_path / "model")
     assert first.treesToPandas().featureName[0] == "f4.target"
     assert len(first._ensemble.derived) == 1
     np.testing.assert_array_equal(first.scoreLocal(X)["prediction"], np.where(X[:, 4] == 1, -1, 1))

@@ -21,6 +21,7 @@ from spark_hist_boost.ml.logistic.model import FetchPushLogisticRegressionModel
 from spark_hist_boost.ml.logistic.params import LogisticParams
 from spark_hist_boost.ml.training_input import TrainingInput, find_classes, slots_of
 from spark_hist_boost.serving.classes import Classes
+from spark_hist_boost.serving.linear_model import LinearModel
 from spark_hist_boost.serving.schema import Kind
 
 _AS_NUMBERS = {"expands": False}
@@ -103,7 +104,7 @@ class _LogisticTrainer(ModelTrainer):
         # The moments are dropped, since they take 28 bytes a feature.
         self._stats = replace(stats, features=FeatureStats(None, stats.features.categories))
         classes = find_classes(sorted(stats.labels.by_label), stats.rows, self._source.label)
-        estimator._thresholds(len(classes.labels), classes.trained)  # This validates their number.
+        estimator._check_thresholds(classes)
         self._classes, self._multinomial = classes, estimator._is_multinomial(classes)
         cells = stats.entries * len(classes.trained) // 2
         terms = _once(rows, self._design_key, partial(self._find_terms, rows, stats, cells))
@@ -151,9 +152,10 @@ class _LogisticTrainer(ModelTrainer):
         schema = replace(schema, categorical=list(source.schema.categorical))
         known = {slot: words for slot, words in fit.expansion.vocabularies.items() if len(words)}
         schema = schema.profiled(self._stats, known)
-        return FetchPushLogisticRegressionModel(
-            self._classes, fit.coefficients(), self._multinomial, schema, summary, fit.expansion
+        model = LinearModel(
+            schema, self._classes, fit.coefficients(), self._multinomial, fit.expansion
         )
+        return FetchPushLogisticRegressionModel(model, summary)
 
 
 def _once(rows: TrainingRows, key: Hashable, compute: Callable[[], Any]) -> Any:

@@ -11,14 +11,10 @@ from pyspark.ml.linalg import DenseMatrix, DenseVector, Matrix, SparseMatrix, Sp
 from spark_hist_boost.data.arrays import offsets_of
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.linear.coefficients import Coefficients
-from spark_hist_boost.linear.expansion import Expansion
 from spark_hist_boost.losses.classification import CERTAIN
-from spark_hist_boost.ml.fitting import TrainingSummary
 from spark_hist_boost.ml.logistic.params import LogisticParams
 from spark_hist_boost.ml.model import FittedClassifier
-from spark_hist_boost.serving.classes import Classes
 from spark_hist_boost.serving.linear_model import LinearModel
-from spark_hist_boost.serving.schema import InputSchema
 
 _INTERCEPT = "(intercept)"
 _SPARSE_BYTES = 1.5  # the size of a sparse entry, relative to a dense one
@@ -47,20 +43,6 @@ class FetchPushLogisticRegressionModel(
     _model_type = LinearModel
     _in_spark_types: "_SparkCoefficients | None" = None
 
-    def __init__(
-        self,
-        classes: Classes,
-        coefficients: Coefficients,
-        multinomial: bool,
-        schema: InputSchema,
-        summary: TrainingSummary | None = None,
-        expansion: Expansion | None = None,
-    ) -> None:
-        expansion = expansion or Expansion(schema.width)
-        super().__init__(
-            LinearModel(schema, classes, coefficients, multinomial, expansion), summary
-        )
-
     @property
     def coefficients(self) -> Vector:
         """The coefficients of a binomial model. The vector is sparse if that is smaller.
@@ -84,8 +66,8 @@ class FetchPushLogisticRegressionModel(
     @property
     def interceptVector(self) -> DenseVector:
         """An intercept for each row of `coefficientMatrix`. A class without rows has -1000."""
-        intercepts, trained = self._coefficients.intercepts, self._classes.trained
-        if not self._multinomial:
+        intercepts, trained = self._model.coefficients.intercepts, self._classes.trained
+        if not self._model.multinomial:
             return DenseVector(-intercepts if trained == [0] else intercepts.copy())
         by_class = np.full(self.numClasses, -CERTAIN)
         by_class[trained] = intercepts
@@ -115,7 +97,7 @@ class FetchPushLogisticRegressionModel(
         1  city=Oslo         1.06  0.25
         2  city=Rome        -1.06  0.75
         """
-        model, found = self._model, self._coefficients
+        model, found = self._model, self._model.coefficients
         sources = model.expansion.sources(found.slots)
         order = np.argsort(sources, kind="stable")
         means = np.full(len(order), np.nan) if found.means is None else found.means[order]
@@ -128,7 +110,7 @@ class FetchPushLogisticRegressionModel(
                 "index": np.append(-1, found.slots[order]),
             }
         )
-        if not self._multinomial:
+        if not self._model.multinomial:
             return table
         columns = np.vstack([found.intercepts, found.values[order]]).T
         by_class = [
@@ -142,24 +124,18 @@ class FetchPushLogisticRegressionModel(
         return f"{type(self).__name__}: uid={self.uid}, {sizes}"
 
     def _require_binomial(self, instead: str) -> None:
-        if self._multinomial:
+        if self._model.multinomial:
             raise InputError(f"A multinomial model has a set for each class. Use {instead}.")
-
-    @property
-    def _coefficients(self) -> Coefficients:
-        return self._model.coefficients
-
-    @property
-    def _multinomial(self) -> bool:
-        return self._model.multinomial
 
     @property
     def _for_spark(self) -> "_SparkCoefficients":
         if self._in_spark_types is None:
             classes = self._classes
-            rows, height = (classes.trained, self.numClasses) if self._multinomial else ([0], 1)
+            rows, height = (
+                (classes.trained, self.numClasses) if self._model.multinomial else ([0], 1)
+            )
             shape = height, self._model.expansion.width
-            self._in_spark_types = _SparkCoefficients(self._coefficients, rows, shape)
+            self._in_spark_types = _SparkCoefficients(self._model.coefficients, rows, shape)
         return self._in_spark_types
 
 
@@ -168,7 +144,7 @@ def largest_coefficients(model: FetchPushLogisticRegressionModel, count: int) ->
 
     In a multinomial model, a term counts with its largest coefficient over the classes.
     """
-    slots, values = model._coefficients.slots, model._coefficients.values
+    slots, values = model._model.coefficients.slots, model._model.coefficients.values
     largest = values[np.arange(len(slots)), np.abs(values).argmax(axis=1)]
     order = np.argsort(-np.abs(largest), kind="stable")[:count]
     return {model._model.term_name(int(slots[index])): float(largest[index]) for index in order}

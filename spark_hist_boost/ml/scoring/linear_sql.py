@@ -47,10 +47,10 @@ class LinearQuery:
     def __init__(
         self, frame: DataFrame, scorer: Scorer, coefficients: Coefficients, conversion: Conversion
     ) -> None:
-        assert scorer.classes is not None
+        assert isinstance(scorer.link, Classes)
         self.frame = frame
         self.added: list[str] = []  # for the caller to drop
-        self._scorer, self._classes = scorer, scorer.classes
+        self._scorer, self._classes = scorer, scorer.link
         self._coefficients, self._conversion = coefficients, conversion
         self._prefix = f"linear_{uuid.uuid4().hex[:12]}_"
 

@@ -28,6 +28,8 @@ from spark_hist_boost.ml.params import ColumnParams
 from spark_hist_boost.ml.scoring.linear_sql import LinearQuery
 from spark_hist_boost.serving.classes import Classes, Labels
 from spark_hist_boost.serving.conversion import Conversion
+from spark_hist_boost.serving.linear_model import LinearModel
+from spark_hist_boost.serving.models import Model
 from spark_hist_boost.serving.scorer import Scorer
 from spark_hist_boost.spark.batches import longest_batched_row
 from spark_hist_boost.spark.compat import VERSION
@@ -44,16 +46,19 @@ class _Scored(NamedTuple):
     outputs: dict[str, Column]
 
 
-def transform(scorer: Scorer, dataset: DataFrame, model: ColumnParams) -> DataFrame:
+def transform(
+    dataset: DataFrame, params: ColumnParams, model: Model, scorer: Scorer, watch: Watch | None
+) -> DataFrame:
     """Append the outputs that the model's params give a column name. This starts no job."""
     require_spark(dataset, "transform", ", or use scoreLocal")
-    features = FeatureColumns.of(dataset, model, scoring=True)
-    conversion, offset = scorer.local_reader.reader.conversion(features.inputs), None
+    features = FeatureColumns.of(dataset, params, scoring=True)
+    conversion, offset = model.reader.conversion(features.inputs), None
     if scorer.offset_column:
-        offset = find_column(dataset, model, "offsetCol").plain("Offset column", text=False)
-    watch, coefficients = getattr(model, "_watch", None), getattr(model, "_coefficients", None)
-    query = coefficients and LinearQuery(dataset, scorer, coefficients, conversion)
-    if query and query.can_score(features) and not watch:
+        offset = find_column(dataset, params, "offsetCol").plain("Offset column", text=False)
+    query = None
+    if isinstance(model, LinearModel) and not watch:
+        query = LinearQuery(dataset, scorer, model.coefficients, conversion)
+    if query and query.can_score(features):
         columns = query.outputs(features, offset)
         scored = _Scored(query.frame, query.added, columns)
     else:

@@ -5,11 +5,8 @@ training rows have scores: one for two classes (the log-odds), and otherwise one
 """
 
 import json
-from collections.abc import Callable
 from contextlib import suppress
 from fractions import Fraction
-from functools import partial
-from typing import Any, Self
 
 import numpy as np
 from pyspark.ml.classification import ProbabilisticClassificationModel, ProbabilisticClassifier
@@ -22,16 +19,14 @@ from spark_hist_boost.losses.classification import LogisticLoss
 from spark_hist_boost.losses.custom import PythonLoss
 from spark_hist_boost.losses.loss import NOT_BINARY, Loss
 from spark_hist_boost.losses.stacked import PerTarget
-from spark_hist_boost.ml.fitting import TrainingSummary
 from spark_hist_boost.ml.model import FittedClassifier
 from spark_hist_boost.ml.params import ClassParams
 from spark_hist_boost.ml.training_input import TrainingInput, find_classes
 from spark_hist_boost.ml.trees.estimator import TreeEstimator
 from spark_hist_boost.ml.trees.loss_params import ClassLossParams
 from spark_hist_boost.ml.trees.model import TreeModel
-from spark_hist_boost.serving import models
 from spark_hist_boost.serving.classes import Classes, Labels
-from spark_hist_boost.serving.schema import InputSchema
+from spark_hist_boost.serving.links import Link
 from spark_hist_boost.trees.model.ensemble import Ensemble
 from spark_hist_boost.trees.model.formats.portable import Portable, Task
 from spark_hist_boost.trees.train.objective import Objective
@@ -56,15 +51,6 @@ class HistBoostClassificationModel(
     1.0
     """
 
-    def __init__(
-        self,
-        classes: Classes | Labels,
-        ensemble: Ensemble,
-        schema: InputSchema,
-        summary: TrainingSummary | None = None,
-    ) -> None:
-        super().__init__(models.TreeModel(schema, classes, ensemble), summary)
-
     def _task(self) -> Task:
         if isinstance(classes := self._classes, Labels):
             return classes.task
@@ -72,10 +58,10 @@ class HistBoostClassificationModel(
             raise InputError("The model was trained on one class, and other libraries need two.")
         return "binary" if classes.share(self._model.outputs) else "multiclass"
 
-    @classmethod
-    def _of_portable(cls, imported: Portable, schema: InputSchema, labels: list[Label]) -> Self:
+    @staticmethod
+    def _imported_link(imported: Portable, labels: list[Label]) -> Link:
         if imported.targets > 1:
-            return cls(Labels(imported.targets), imported.ensemble, schema)
+            return Labels(imported.targets)
         indices = list(range(max(len(imported.ensemble.initial_scores), 2)))
         if labels and type(labels[0]) in (str, bool):
             label_type = "string" if isinstance(labels[0], str) else "boolean"
@@ -83,7 +69,7 @@ class HistBoostClassificationModel(
             label_type, labels = "double", [float(label) for label in labels or indices]
         if len(labels) != len(indices):
             raise InputError(f"The model has {len(indices)} outputs, but the classes {labels}.")
-        return cls(Classes(labels, indices, label_type, {}), imported.ensemble, schema)
+        return Classes(labels, indices, label_type, {})
 
 
 class HistBoostClassifier(TreeEstimator, ClassParams, ClassLossParams, ProbabilisticClassifier):
@@ -121,7 +107,7 @@ class HistBoostClassifier(TreeEstimator, ClassParams, ClassLossParams, Probabili
         if source.schema.targets:
             return self._objective_of_labels(source, rows, stats, prior)
         classes, labels = self._find_classes(source, stats)
-        self._thresholds(len(classes.labels), classes.trained)  # This validates their number.
+        self._check_thresholds(classes)
         factors = _class_weights(self._value("classWeights"), classes, stats.labels.by_label)
         objective = Objective.of_classes(labels, factors, rows, stats, prior)
         if stats.has_offsets and len(objective.initial_scores) > 1:
@@ -129,11 +115,10 @@ class HistBoostClassifier(TreeEstimator, ClassParams, ClassLossParams, Probabili
         function = self._loss_function()
         return objective.by_function(function) if function else objective
 
-    def _model_factory(self, source: TrainingInput, stats: DatasetStats) -> Callable[..., Any]:
+    def _model_link(self, source: TrainingInput, stats: DatasetStats, loss: Loss) -> Link:
         if targets := source.schema.targets:
-            return partial(HistBoostClassificationModel, Labels(targets, source.target_names))
-        classes, _ = self._find_classes(source, stats)
-        return partial(HistBoostClassificationModel, classes)
+            return Labels(targets, source.target_names)
+        return self._find_classes(source, stats)[0]
 
     def _objective_of_labels(
         self, source: TrainingInput, rows: Dataset, stats: DatasetStats, prior: Ensemble | None
@@ -144,7 +129,7 @@ class HistBoostClassifier(TreeEstimator, ClassParams, ClassLossParams, Probabili
             check_labels(labels, [NOT_BINARY], column, "a classifier of several labels")
         if self._value("classWeights"):
             raise InputError("classWeights does not apply to several labels. Set thresholds.")
-        Labels(targets).given({"thresholds": self._value("thresholds")})  # This validates them.
+        self._check_thresholds(Labels(targets))
         loss: Loss = PerTarget.of(LogisticLoss(), targets)
         if function := self._loss_function():
             loss = PythonLoss(function, loss).probed(np.eye(2, targets), targets)

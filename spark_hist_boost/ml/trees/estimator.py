@@ -6,7 +6,7 @@ boosts. Each estimator supplies the objective, and the link that says what the m
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, ClassVar, Self
 
@@ -33,9 +33,12 @@ from spark_hist_boost.ml.trees.params import TreeParams, constrained_settings
 from spark_hist_boost.ml.trees.warm_start import initial_trees, with_initial_codes
 from spark_hist_boost.progress import logger
 from spark_hist_boost.serving.conversion import known_categories
+from spark_hist_boost.serving.links import Link
+from spark_hist_boost.serving.models import TreeModel
 from spark_hist_boost.serving.schema import InputSchema
 from spark_hist_boost.spark.tasks import assigned_gpu
 from spark_hist_boost.trees.cuda.strategy import move_to_gpu
+from spark_hist_boost.trees.model.band import Band
 from spark_hist_boost.trees.model.ensemble import Ensemble
 from spark_hist_boost.trees.train.fitting import TrainingSet, View
 from spark_hist_boost.trees.train.holdout import Holdout
@@ -47,7 +50,7 @@ from spark_hist_boost.trees.train.tuning import CHOSEN, Choices, Tuner, fixed_sc
 
 
 class TreeEstimator(BaseEstimator, TreeParams):
-    """An estimator of trees. A subclass implements `_build_objective` and `_model_factory`."""
+    """An estimator of trees. A subclass implements `_build_objective` and `_model_link`."""
 
     _model_class: ClassVar[Any]
     _label_summary: LabelSummary  # what the first pass counts of labels that are not vectors
@@ -95,8 +98,8 @@ class TreeEstimator(BaseEstimator, TreeParams):
         """
         raise NotImplementedError
 
-    def _model_factory(self, source: TrainingInput, stats: DatasetStats) -> Callable[..., Any]:
-        """Return what makes the model from its ensemble, input schema and summary."""
+    def _model_link(self, source: TrainingInput, stats: DatasetStats, loss: Loss) -> Link:
+        """Return what the scores mean, of a model that was fitted with this loss."""
         raise NotImplementedError
 
     def _metrics_of(self, loss: Loss) -> list[Metric]:
@@ -112,10 +115,10 @@ class TreeEstimator(BaseEstimator, TreeParams):
 
     def _calibrated(
         self, holdout: Holdout, settings: TreeSettings, objective: Objective
-    ) -> tuple[Objective, dict[str, Any]]:
+    ) -> tuple[Objective, Band | None]:
         """Learn from held-out rows, once the settings are chosen.
 
-        Return the objective of the final fit, and further arguments for the model's factory.
+        Return the objective of the final fit, and the band of any intervals.
         """
         raise NotImplementedError
 
@@ -163,7 +166,7 @@ class _TreeTrainer(ModelTrainer):
         self._settings = estimator._tree_settings()
         estimator._metrics()  # This validates them before any row is read.
         self._choices: Choices | None = None
-        self._calibration: dict[str, Any] = {}
+        self._band: Band | None = None
         self._trials: Counter[str] = Counter()  # by phase
 
     def read(self, rows: TrainingRows) -> int:
@@ -199,9 +202,7 @@ class _TreeTrainer(ModelTrainer):
             self._choices = self._tuned(holdout)
         if estimator._calibrates():
             settings = replace(self._settings, **self._choices or {})
-            self._objective, self._calibration = estimator._calibrated(
-                holdout, settings, self._objective
-            )
+            self._objective, self._band = estimator._calibrated(holdout, settings, self._objective)
 
     def plan_blocks(self, rows: TrainingRows) -> BlockPlan:
         settings = replace(self._settings, **self._choices or {})
@@ -273,7 +274,8 @@ class _TreeTrainer(ModelTrainer):
         return estimator._metrics_of(loss)[0]
 
     def _chosen_params(self) -> dict[str, Any]:
-        return {param_name(name): value for name, value in (self._choices or {}).items()}
+        chosen = {param_name(name): value for name, value in (self._choices or {}).items()}
+        return chosen | {"maxIter": self._learner.kept_iterations}
 
     def summary_fields(self) -> dict[str, Any]:
         losses, metrics = self._learner.objective_history, self._learner.metric_history
@@ -286,18 +288,17 @@ class _TreeTrainer(ModelTrainer):
         }
 
     def model(self, summary: TrainingSummary) -> Any:
-        source, stats = self._source, self._data.stats
-        ensemble = self._learner.ensemble()
-        schema = _model_schema(self._estimator._initial_model, source, stats)
-        band = self._calibration.get("band")
-        schema = schema.profiled(
-            stats, known_categories(ensemble, *[band.ensemble] if band else [])
+        estimator, source, stats = self._estimator, self._source, self._data.stats
+        model = TreeModel(
+            _model_schema(estimator._initial_model, source, stats),
+            estimator._model_link(source, stats, self._objective.loss),
+            self._learner.ensemble(),
+            self._band,
+            asdict(self._learner.metric_history),
+            self._chosen_params() if estimator._open_params() else {},
         )
-        make_model = self._estimator._model_factory(source, stats)
-        model = make_model(ensemble, schema, summary, **self._calibration)
-        if self._estimator._open_params():
-            model._chosen = self._chosen_params() | {"maxIter": self._learner.kept_iterations}
-        return model
+        schema = model.schema.profiled(stats, known_categories(*model.ensembles))
+        return estimator._model_class(replace(model, schema=schema), summary)
 
 
 def _model_schema(initial: Any, source: TrainingInput, stats: DatasetStats) -> InputSchema:

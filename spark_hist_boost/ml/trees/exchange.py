@@ -15,12 +15,13 @@ import spark_hist_boost
 from spark_hist_boost.data.labels import Label
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.model import Fitted
-from spark_hist_boost.serving.links import Times
+from spark_hist_boost.serving.links import Link, Times
+from spark_hist_boost.serving.models import TreeModel
 from spark_hist_boost.serving.schema import InputSchema
 from spark_hist_boost.trees.model.ensemble import Ensemble, Growth
 from spark_hist_boost.trees.model.formats.export_input import LIMITATIONS, ExportInput, refuse
 from spark_hist_boost.trees.model.formats.lightgbm import from_lightgbm, to_lightgbm
-from spark_hist_boost.trees.model.formats.portable import Portable, Task
+from spark_hist_boost.trees.model.formats.portable import SURVIVAL, Portable, Task
 from spark_hist_boost.trees.model.formats.xgboost_export import to_xgboost
 from spark_hist_boost.trees.model.formats.xgboost_import import from_xgboost
 
@@ -213,12 +214,14 @@ class Exchangeable(Fitted):
         schema = InputSchema(imported.width, imported.names, imported.text_slots)
         schema = replace(schema, categorical=list(imported.categorical), exact_categories=True)
         labels = [] if labels is None else np.array(labels).tolist()
-        model = cls._of_portable(imported, schema, labels)
+        model = cls(TreeModel(schema, cls._imported_link(imported, labels), imported.ensemble))
+        if imported.task in SURVIVAL:
+            model._set(lossType=imported.task)
         return model._set(featuresCols=model.featureNames) if imported.text_slots else model
 
-    @classmethod
-    def _of_portable(cls, imported: Portable, schema: InputSchema, labels: list[Label]) -> Self:
-        """Construct the model from imported trees. `labels` is empty if the library knew none."""
+    @staticmethod
+    def _imported_link(imported: Portable, labels: list[Label]) -> Link:
+        """Return what imported scores mean. `labels` is empty if the library knew none."""
         raise NotImplementedError
 
     def _task(self) -> Task:

@@ -10,13 +10,12 @@ from typing import Any, Self, cast
 import pandas as pd
 from pyspark.ml.linalg import DenseVector, SparseVector, Vector
 
+from spark_hist_boost.data.labels import Label
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.ml.fitting import TrainingSummary
 from spark_hist_boost.ml.trees.exchange import Exchangeable
 from spark_hist_boost.ml.trees.params import TreeParams
 from spark_hist_boost.serving import models
 from spark_hist_boost.serving.links import Hazard, Link, Times, Value, Values
-from spark_hist_boost.serving.schema import InputSchema
 from spark_hist_boost.trees.model import describe
 from spark_hist_boost.trees.model.band import Band
 from spark_hist_boost.trees.model.ensemble import Ensemble
@@ -31,19 +30,13 @@ class TreeModel(Exchangeable, TreeParams):
     _model: models.TreeModel
     _model_type = models.TreeModel
 
-    def __init__(self, model: models.TreeModel, summary: TrainingSummary | None = None) -> None:
-        if summary is not None:
-            history = MetricHistory(summary.metricHistory, summary.bestIteration)
-            model = replace(model, validation=asdict(history))
-        super().__init__(model, summary)
-
     @property
     def chosenParams(self) -> dict[str, Any]:
         """What an automatic fit chose, by param. It is empty if `maxIter` or `stepSize` was set.
 
         Setting these params on the estimator gives the same trees, without the search.
         """
-        return dict(self._chosen)
+        return dict(self._model.chosen)
 
     @property
     def metricHistory(self) -> dict[str, list[float]]:
@@ -220,27 +213,9 @@ class TreeModel(Exchangeable, TreeParams):
     def _validation(self) -> MetricHistory:
         return MetricHistory(**self._model.validation)
 
-    @property
-    def _chosen(self) -> dict[str, Any]:
-        return self._model.chosen
-
-    @_chosen.setter
-    def _chosen(self, params: dict[str, Any]) -> None:
-        self._model = replace(self._model, chosen=params)
-
 
 class ValueModel(TreeModel):
     """A tree model that predicts numbers. Its link (`serving/links.py`) says which."""
-
-    def __init__(
-        self,
-        ensemble: Ensemble,
-        schema: InputSchema,
-        summary: TrainingSummary | None = None,
-        link: Link | None = None,
-        band: Band | None = None,
-    ) -> None:
-        super().__init__(models.TreeModel(schema, link or Value(), ensemble, band), summary)
 
     def _task(self) -> Task:
         return cast(Value, self._link).task
@@ -252,16 +227,12 @@ class ValueModel(TreeModel):
             raise InputError(lack)
         return DenseVector(scorer.score_row(value, output))
 
-    @classmethod
-    def _of_portable(cls, imported: Portable, schema: InputSchema, labels: list) -> Self:
-        task, trees = imported.task, imported.ensemble
-        if task in SURVIVAL:
-            link = Times(imported.scale) if task == "aft" else Hazard()
-            return cls(trees, schema, link=link)._set(lossType=task)
-        has_targets = imported.targets > 1
-        return cls(
-            trees, schema, link=Values(imported.targets, task) if has_targets else Value(task)
-        )
+    @staticmethod
+    def _imported_link(imported: Portable, labels: list[Label]) -> Link:
+        if imported.task in SURVIVAL:
+            return Times(imported.scale) if imported.task == "aft" else Hazard()
+        targets = imported.targets
+        return Values(targets, imported.task) if targets > 1 else Value(imported.task)
 
 
 def _history_until(history: MetricHistory, iterations: int, tolerance: float) -> MetricHistory:

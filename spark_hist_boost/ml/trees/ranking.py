@@ -1,21 +1,18 @@
 """Boosted trees that order the rows of a query. The loss is in `losses/ranking.py`."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
-
 from pyspark.ml.base import PredictionModel, Predictor
 
 from spark_hist_boost.data.dataset import Dataset
 from spark_hist_boost.data.labels import LabelMean, refuse_labels
 from spark_hist_boost.data.stats import DatasetStats
 from spark_hist_boost.errors import InputError
+from spark_hist_boost.losses.loss import Loss
 from spark_hist_boost.losses.ranking import LambdaRank
 from spark_hist_boost.ml.training_input import TrainingInput
 from spark_hist_boost.ml.trees.estimator import TreeEstimator
 from spark_hist_boost.ml.trees.loss_params import RankingLossParams
 from spark_hist_boost.ml.trees.model import ValueModel
-from spark_hist_boost.serving.links import Value
+from spark_hist_boost.serving.links import Link, Value
 from spark_hist_boost.trees.model.ensemble import Ensemble
 from spark_hist_boost.trees.train.objective import Objective
 
@@ -65,5 +62,5 @@ class HistBoostRanker(TreeEstimator, RankingLossParams, Predictor):
         refuse_labels(stats.labels.unusual, loss.refused_labels, column, "ranking")
         return Objective.of_numbers(loss, rows, stats, prior)
 
-    def _model_factory(self, source: TrainingInput, stats: DatasetStats) -> Callable[..., Any]:
-        return partial(HistBoostRankingModel, link=Value("ranking"))
+    def _model_link(self, source: TrainingInput, stats: DatasetStats, loss: Loss) -> Link:
+        return Value("ranking")

@@ -1,9 +1,8 @@
 """Boosted trees for a numeric label. The losses themselves are in `losses/regression.py`."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, cast
 
 from pyspark.ml.linalg import DenseVector, Vector
@@ -21,6 +20,7 @@ from spark_hist_boost.ml.trees.estimator import TreeEstimator
 from spark_hist_boost.ml.trees.loss_params import RegressionLossParams
 from spark_hist_boost.ml.trees.model import ValueModel
 from spark_hist_boost.serving.links import Link, Quantiles, Value, Values
+from spark_hist_boost.trees.model.band import Band
 from spark_hist_boost.trees.model.ensemble import Ensemble
 from spark_hist_boost.trees.model.formats.portable import LOGARITHMIC, Task
 from spark_hist_boost.trees.train.conformal import fit_band
@@ -120,7 +120,7 @@ class HistBoostRegressor(TreeEstimator, RegressionLossParams, Regressor):
     _model_class = HistBoostRegressionModel
 
     def _tree_settings(self) -> TreeSettings:
-        self._link(0)  # This validates the quantiles before any row is read.
+        self._link_for(0)  # This validates the quantiles before any row is read.
         return super()._tree_settings()
 
     def _build_objective(
@@ -133,7 +133,7 @@ class HistBoostRegressor(TreeEstimator, RegressionLossParams, Regressor):
                     "holds vectors. Fit each target by itself."
                 )
         loss: Loss = self._loss()
-        link, user = self._link(source.schema.targets), f"lossType='{loss.name}'"
+        link, user = self._link_for(source.schema.targets), f"lossType='{loss.name}'"
         check_labels(stats.labels, loss.refused_labels, source.schema.label_column, user)
         self._check_initial_link(link)
         self._warn_of_unused_alpha(loss)
@@ -151,16 +151,14 @@ class HistBoostRegressor(TreeEstimator, RegressionLossParams, Regressor):
 
     def _calibrated(
         self, holdout: Holdout, settings: TreeSettings, objective: Objective
-    ) -> tuple[Objective, dict[str, Any]]:
-        band = fit_band(holdout, settings, objective.loss, self._value("coverage"))
-        return objective, {"band": band}
+    ) -> tuple[Objective, Band | None]:
+        return objective, fit_band(holdout, settings, objective.loss, self._value("coverage"))
 
-    def _model_factory(self, source: TrainingInput, stats: DatasetStats) -> Callable[..., Any]:
-        link = self._link(source.schema.targets)
-        link = replace(link, names=source.target_names) if isinstance(link, Values) else link
-        return partial(HistBoostRegressionModel, link=link)
+    def _model_link(self, source: TrainingInput, stats: DatasetStats, loss: Loss) -> Link:
+        link = self._link_for(source.schema.targets)
+        return replace(link, names=source.target_names) if isinstance(link, Values) else link
 
-    def _link(self, targets: int) -> Link:
+    def _link_for(self, targets: int) -> Link:
         """Return what the model's scores will mean."""
         task, levels = cast(Task, self._loss().task), self._value("quantileProbabilities")
         if not levels:

@@ -1,8 +1,7 @@
 """Boosted trees for the time until an event. The losses are in `losses/survival.py`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, cast
 
 from pyspark.ml.linalg import DenseVector, Vector
@@ -13,6 +12,7 @@ from spark_hist_boost.data.dataset import Dataset
 from spark_hist_boost.data.labels import Targets
 from spark_hist_boost.data.stats import DatasetStats
 from spark_hist_boost.errors import InputError
+from spark_hist_boost.losses.loss import Loss
 from spark_hist_boost.losses.metrics import Metric
 from spark_hist_boost.losses.survival import AFT_METRIC, LEAST_SCALE, SURVIVAL_METRICS, AftLoss
 from spark_hist_boost.ml import validators
@@ -21,7 +21,8 @@ from spark_hist_boost.ml.training_input import TrainingInput
 from spark_hist_boost.ml.trees.estimator import TreeEstimator
 from spark_hist_boost.ml.trees.loss_params import LossParams, declare_metric_param
 from spark_hist_boost.ml.trees.model import ValueModel
-from spark_hist_boost.serving.links import Hazard, Times
+from spark_hist_boost.serving.links import Hazard, Link, Times
+from spark_hist_boost.trees.model.band import Band
 from spark_hist_boost.trees.model.ensemble import Ensemble
 from spark_hist_boost.trees.train.holdout import Holdout
 from spark_hist_boost.trees.train.objective import Objective
@@ -178,17 +179,15 @@ class HistBoostSurvivalRegressor(TreeEstimator, SurvivalParams, Regressor):
 
     def _calibrated(
         self, holdout: Holdout, settings: TreeSettings, objective: Objective
-    ) -> tuple[Objective, dict[str, Any]]:
+    ) -> tuple[Objective, Band | None]:
         stopping = self._metrics()[:1] if settings.early_stopping_rounds else [AFT_METRIC]
         objective = with_held_out_scale(holdout, settings, objective, stopping)
-        scale = cast(AftLoss, objective.loss).scale
         if self._initial_model is not None and not holdout.data.stats.validation_labels:
             # The initial model may have seen the folds, whose errors would then be too small.
-            scale = max(scale, self._initial_model.scale)
-            objective = replace(objective, loss=replace(cast(AftLoss, objective.loss), scale=scale))
-        return objective, {"link": Times(scale)}
+            loss = cast(AftLoss, objective.loss)
+            scale = max(loss.scale, self._initial_model.scale)
+            objective = replace(objective, loss=replace(loss, scale=scale))
+        return objective, None
 
-    def _model_factory(self, source: TrainingInput, stats: DatasetStats) -> Callable[..., Any]:
-        """Make a model of hazards or with the given scale, unless `_calibrated` gives its link."""
-        scale = self._value("aftScale")
-        return partial(HistBoostSurvivalModel, link=Times(scale) if scale else Hazard())
+    def _model_link(self, source: TrainingInput, stats: DatasetStats, loss: Loss) -> Link:
+        return Times(loss.scale) if isinstance(loss, AftLoss) else Hazard()

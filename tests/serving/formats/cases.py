@@ -23,7 +23,9 @@ from spark_hist_boost.data.features import to_floats
 from spark_hist_boost.linear.coefficients import Coefficients
 from spark_hist_boost.linear.expansion import PERIODS, Categorical, Expansion, Periodic
 from spark_hist_boost.serving.classes import Classes, Labels
+from spark_hist_boost.serving.linear_model import LinearModel
 from spark_hist_boost.serving.links import Hazard, Quantiles, Times, Value, Values
+from spark_hist_boost.serving.models import TreeModel
 from spark_hist_boost.serving.schema import CellFormat, InputSchema, Kind
 from spark_hist_boost.trees.model.band import Band
 from spark_hist_boost.trees.model.ensemble import (
@@ -101,7 +103,7 @@ def vocabulary(values):
 
 
 def regressor(ensemble, schema, rows, task="regression", **params):
-    model = HistBoostRegressionModel(ensemble, schema, link=Value(task))
+    model = HistBoostRegressionModel(TreeModel(schema, Value(task), ensemble))
     return Case(model._set(featuresCols=schema.names, **params), pa.table(rows))
 
 
@@ -177,7 +179,9 @@ def target_statistics(rng):
     candidates = {0: vocabulary(["red", "Green"]), **dict(enumerate(values, 2))}
     ensemble = grow(rng, candidates, outputs=3).deriving(Derived(2, encodings))
     classes = Classes([0.0, 1.0, 2.0, 5.0, 7.0], [1, 3, 4], "int", {})
-    model = HistBoostClassificationModel(classes, ensemble, InputSchema(2, list(rows), [0]))
+    model = HistBoostClassificationModel(
+        TreeModel(InputSchema(2, list(rows), [0]), classes, ensemble)
+    )
     model._set(featuresCols=list(rows), thresholds=[0.0, 0.2, 0.1, 0.5, 0.3])
     return Case(model, pa.table(rows))
 
@@ -192,7 +196,7 @@ def arrays(rng):
     candidates |= {3: cuts(rows["x"]), 4: vocabulary([0.0, 2.5]), 5: cuts(rows["doubles"])}
     schema = InputSchema(6, list(rows), [], widths=[3, 0, 2], kinds={})
     classes = Classes(["no", "yes"], [0, 1], "string", {})
-    model = HistBoostClassificationModel(classes, grow(rng, candidates), schema)
+    model = HistBoostClassificationModel(TreeModel(schema, classes, grow(rng, candidates)))
     return Case(model._set(featuresCols=list(rows)), pa.table(rows))
 
 
@@ -204,7 +208,7 @@ def imported(rng, library=LIGHTGBM, missing=0.0):
     ensemble = grow(rng, {0: NUMBERS[1:], 1: codes, 2: NUMBERS[1:]})
     ensemble = replace(ensemble, conventions=Conventions(library, missing, 20, [1]))
     return Case(
-        HistBoostRankingModel(ensemble, InputSchema(3, [], []), link=Value("ranking")), rows
+        HistBoostRankingModel(TreeModel(InputSchema(3, [], []), Value("ranking"), ensemble)), rows
     )
 
 
@@ -224,7 +228,7 @@ def cut_categories(rng):
 
 def one_class_and_no_tree(rng):
     classes, schema = Classes([False, True], [1], "boolean", {}), InputSchema(1, ["x"], [])
-    model = HistBoostClassificationModel(classes, grow(rng, {}, trees=0), schema)
+    model = HistBoostClassificationModel(TreeModel(schema, classes, grow(rng, {}, trees=0)))
     return Case(model._set(featuresCols=["x"]), pa.table({"x": draw(rng, NUMBERS)}))
 
 
@@ -243,9 +247,8 @@ def of_link(rng, link, outputs=1, model_class=HistBoostRegressionModel, band=Non
         quantiles = grow(rng, candidates, 12, 4, 2).deriving(Derived(3, [Calendar(2, DATE_PARTS)]))
         band = Band(replace(quantiles, initial_scores=np.array([0.4, 0.8])), 0.8, *band)
     if isinstance(link, Labels):
-        model = HistBoostClassificationModel(link, trees, schema)
-    else:
-        model = model_class(trees, schema, link=link, band=band)
+        model_class = HistBoostClassificationModel
+    model = model_class(TreeModel(schema, link, trees, band))
     rows["base"] = pa.array(rng.normal(size=ROWS))
     return Case(model._set(featuresCols=schema.names, **params), pa.table(rows))
 
@@ -284,6 +287,13 @@ def cox(rng):
     return of_link(rng, Hazard(), 1, HistBoostSurvivalModel, lossType="cox")
 
 
+def linear(schema, classes, found, expansion=None):
+    multinomial, expansion = len(found.intercepts) > 1, expansion or Expansion(schema.width)
+    return FetchPushLogisticRegressionModel(
+        LinearModel(schema, classes, found, multinomial, expansion)
+    )
+
+
 def logistic(rng, outputs=1):
     """Some margins are so large that a probability is 0."""
     rows = {
@@ -295,7 +305,7 @@ def logistic(rng, outputs=1):
     coefficients = Coefficients(slots, rng.normal(size=(5, outputs)), rng.normal(size=outputs))
     schema = InputSchema(8, list(rows), [], widths=[0, 6, 0], kinds={7: Kind.FLOAT})
     classes = Classes(list(map(float, range(count))), list(range(count)), "double", {})
-    model = FetchPushLogisticRegressionModel(classes, coefficients, outputs > 1, schema)
+    model = linear(schema, classes, coefficients)
     model._set(featuresCols=list(rows), thresholds=[0.0, *rng.random(count - 1).tolist()])
     return Case(model, pa.table(rows))
 
@@ -333,7 +343,7 @@ def raw_logistic(rng, outputs=1, **fields):
     schema = InputSchema(10, list(rows), [2, 3, 4], widths, kinds, time_zone=zone, **fields)
     count = max(outputs, 2)
     classes = Classes(list(map(float, range(count))), list(range(count)), "double", {})
-    model = FetchPushLogisticRegressionModel(classes, found, outputs > 1, schema, None, expansion)
+    model = linear(schema, classes, found, expansion)
     return Case(model._set(featuresCols=list(rows)), pa.table(rows))
 
 
@@ -345,7 +355,7 @@ def wide_logistic(rng, width):
     """Return only a model, which has a coefficient for each slot of `features`."""
     coefficients = Coefficients(np.arange(width), rng.random((width, 1)), np.zeros(1))
     classes, schema = Classes([0.0, 1.0], [0, 1], "double", {}), InputSchema(width, [], [])
-    return FetchPushLogisticRegressionModel(classes, coefficients, False, schema)
+    return linear(schema, classes, coefficients)
 
 
 def many_trees(rng, trees=1000, leaves=31):
