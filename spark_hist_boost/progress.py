@@ -11,7 +11,7 @@ logger = logging.getLogger("spark_hist_boost")
 class Progress:
     """How far a fit has got. Its INFO log record carries it as `record.progress`."""
 
-    phase: str  # "reading", "tuning", "binning" or "training"; empty for work that is not reported
+    phase: str  # "reading", "tuning", "calibrating", "binning" or "training"; empty if unreported
     done: int = 0  # iterations finished
     total: int = 0  # 0 in a phase that has no iterations
     objective: float | None = None  # mean training loss after `done` iterations

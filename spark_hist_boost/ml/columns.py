@@ -92,6 +92,11 @@ class FeatureColumns:
         """Return the columns that are in no pack, converted for Arrow."""
         return list(map(_select_feature, self._unpacked))
 
+    def numbered(self) -> list[Column]:
+        """Return the columns of `packed` and then of `alone`, as `f0`, `f1`, ..."""
+        columns = [*self.packed(), *self.alone()]
+        return [column.alias(f"f{index}") for index, column in enumerate(columns)]
+
     def flattened(self) -> list[Column]:
         """Return all columns, with vectors split into fields, which Spark writes twice as fast."""
         selected = [column.alias(f"pack{index}") for index, column in enumerate(self.packed())]
@@ -224,6 +229,13 @@ def require_spark(data: object, method: str, remedy: str = "") -> None:
         library = kind.__module__.removeprefix("pyspark.").partition(".")[0]
         given = kind.__name__ if library == "builtins" else f"{library} {kind.__name__}"
         raise InputError(f"{method} takes a Spark DataFrame, not a {given}. Pass {make}{remedy}.")
+
+
+def require_batch(data: DataFrame, method: str, remedy: str = "") -> None:
+    """Refuse a stream too, for a method that reads all rows."""
+    require_spark(data, method, remedy)
+    if data.isStreaming:
+        raise InputError(f"{method} needs rows that end. Call it on each batch, in foreachBatch.")
 
 
 def quoted(name: str) -> str:

@@ -202,7 +202,7 @@ class KeywordParams(StageParams):
 
 
 class ColumnParams(StageParams, HasWeightCol):  # OneVsRest passes weights only to a HasWeightCol.
-    """The input columns, and the column of predictions."""
+    """The input columns, and the output columns that every model has."""
 
     featuresCol = declare_param(
         "features",
@@ -237,6 +237,12 @@ class ColumnParams(StageParams, HasWeightCol):  # OneVsRest passes weights only 
         "prediction",
         validators.text,
         "Output column of predictions. Set it to '' to omit it.",
+        scoring=True,
+    )
+    contributionCol = declare_param(
+        "",
+        validators.text,
+        "Output column of each feature's SHAP value, and then the bias. Set it to explain scores.",
         scoring=True,
     )
 

@@ -44,7 +44,7 @@ from spark_hist_boost.trees.model.ensemble import XGBOOST, Ensemble
 
 Cast = Callable[[pa.Array], pa.Array]  # from a given column to the type of training
 
-_EXACT_UP_TO = 2**53  # Beyond it, a double stands for several whole numbers.
+EXACT_UP_TO = 2**53  # Beyond it, a double stands for several whole numbers.
 _NAN_IN_PANDAS = ["NA", "N/A", "n/a", "<NA>", "#N/A", "None", "NULL", "null", "NaN", "nan"]
 _AS_TEXT = "Read the column as text, in pandas with dtype=str."
 
@@ -251,7 +251,7 @@ class FeatureReader(Uncached):
         if not len(words) and column.kind is not Kind.MIXED:
             raise self._mismatch(slot, column.type_in_words, _AS_TEXT)
         distinct, counts = np.unique(numbers, return_counts=True)
-        ambiguous = distinct[(counts > 1) | (np.abs(distinct) >= _EXACT_UP_TO)]
+        ambiguous = distinct[(counts > 1) | (np.abs(distinct) >= EXACT_UP_TO)]
         if len(found := ambiguous[np.isin(ambiguous, given)]):
             could_be = listing(words.filter(numbers == found[0]).to_pylist())
             remedy = f"{found[0]:.15g} may or may not be {could_be}. {_AS_TEXT}"

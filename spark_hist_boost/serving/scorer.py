@@ -210,13 +210,20 @@ class Scorer(Uncached):
 
     def outputs(self, features: Features, offsets: pa.Array | None) -> Outputs:
         """Return all outputs of the link, by their own names."""
-        shifts = None if offsets is None else to_floats(offsets)
-        if shifts is not None and not np.isfinite(shifts).all():
-            raise InputError(
-                f"Offset column '{self.offset_column}' is null, NaN or infinite in some rows."
-            )
+        shifts = None if offsets is None else self.checked_offsets(offsets)
         scores = self.raw_scores(features) + 0.0  # Adding 0.0 turns -0.0 into 0.0.
         return self.link.outputs(scores, shifts)
+
+    def checked_offsets(self, offsets: pa.Array) -> np.ndarray:
+        """Return the offsets as floats, all of which must be finite."""
+        if not np.isfinite(numbers := to_floats(offsets)).all():
+            raise InputError(self.offset_fault)
+        return numbers
+
+    @property
+    def offset_fault(self) -> str:
+        """The message with which every way of scoring refuses a row's offset."""
+        return f"Offset column '{self.offset_column}' is null, NaN or infinite in some rows."
 
     @cached_property
     def _row_reader(self) -> RowReader:

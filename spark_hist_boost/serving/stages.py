@@ -32,6 +32,7 @@ from spark_hist_boost.data.features import (
 from spark_hist_boost.data.matrix import DenseMatrix, Matrix, SparseMatrix
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.records import Uncached
+from spark_hist_boost.serving.conversion import EXACT_UP_TO
 from spark_hist_boost.serving.local import LocalReader, TypedColumn, find_columns, typed_column
 from spark_hist_boost.serving.rows import (
     MAX_WIDTH,
@@ -45,7 +46,6 @@ from spark_hist_boost.serving.saved import SavedStage
 from spark_hist_boost.serving.schema import NUMBERS, UNKNOWN, InputColumn, Inputs, Kind, Match
 
 _CAST_NUMBER = re.compile(r"-?((0|[1-9]\d*)(\.\d+(E-?\d+)?)?|Infinity)", re.ASCII)  # as Spark casts
-_EXACT_UP_TO = 2**53  # Beyond it, a double stands for several whole numbers.
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class StringIndexer(Step):
         (cell,) = cells
         if type(cell) is str:
             code = self._by_word.get(cell)
-        elif type(cell) in (int, float) and abs(cell) < _EXACT_UP_TO:
+        elif type(cell) in (int, float) and abs(cell) < EXACT_UP_TO:
             code = self._by_number.get(cell)
         elif is_missing(cell) and "NaN" not in self._by_word:
             code = None
@@ -144,7 +144,7 @@ class StringIndexer(Step):
         numbers = to_floats(values) + 0.0
         known = pa.array(self._by_number, pa.float64())
         codes = pa.array(self._by_number.values(), pa.int32()).take(pc.index_in(numbers, known))
-        is_long = np.abs(numbers) >= _EXACT_UP_TO
+        is_long = np.abs(numbers) >= EXACT_UP_TO
         if pa.types.is_integer(values.type):
             return pc.if_else(is_long, pc.index_in(values.cast(pa.string()), self._words), codes)
         doubtful = codes.filter(is_long).drop_null().to_pylist()

@@ -107,12 +107,6 @@ class LogisticParams(ColumnParams, ClassParams, ServerParams, CheckpointParams):
         "it to predict that class more often. Setting it clears thresholds.",
         scoring=True,
     )
-    contributionCol = declare_param(
-        "",
-        validators.text,
-        "Output column of each feature's SHAP value, and then the bias. Set it to explain scores.",
-        scoring=True,
-    )
 
     def _set(self, **values: Any) -> Self:
         """As in MLlib, setting `threshold` or `thresholds` clears the other."""

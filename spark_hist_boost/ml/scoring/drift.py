@@ -5,7 +5,7 @@ the counts reach the driver.
 """
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, cast
 
@@ -14,17 +14,16 @@ import pyarrow as pa
 from pyspark.accumulators import AccumulatorParam
 from pyspark.sql import DataFrame, SparkSession
 
-from spark_hist_boost.data.dataset import summary_of
+from spark_hist_boost.data.features import Features
 from spark_hist_boost.data.packs import Packs, unpacked
-from spark_hist_boost.errors import InputError
-from spark_hist_boost.ml.columns import FeatureColumns, require_spark
+from spark_hist_boost.ml.columns import FeatureColumns, require_batch
 from spark_hist_boost.ml.params import ColumnParams
+from spark_hist_boost.ml.scoring.passes import running, summarise
 from spark_hist_boost.ml.scoring.transform import Watch
 from spark_hist_boost.serving.conversion import Conversion, FeatureReader
 from spark_hist_boost.serving.drift import DriftCounter
 from spark_hist_boost.spark.batches import in_bounded_batches
-from spark_hist_boost.spark.failures import blaming_input
-from spark_hist_boost.spark.session import merge_present, pack, runner_for
+from spark_hist_boost.spark.session import merge_present
 
 
 class DriftChecks:
@@ -62,18 +61,13 @@ class DriftChecks:
         0           x      0.0         0.2  119.0         99.0
         1        kind      0.5         0.0    NaN          NaN
         """
-        require_spark(dataset, "check", ", or use the check of a scorer from serving.load")
-        if dataset.isStreaming:
-            raise InputError("check needs rows that end. Call it on each batch, in foreachBatch.")
+        require_batch(dataset, "check", ", or use the check of a scorer from serving.load")
         features = FeatureColumns.of(dataset, cast(ColumnParams, self), scoring=True)
-        conversion = self._reader.conversion(features.inputs)
-        counter, columns = DriftCounter.of(self._reader), [*features.packed(), *features.alone()]
-        rows = dataset.select([column.alias(f"f{index}") for index, column in enumerate(columns)])
-        with runner_for(dataset.sparkSession) as runner, blaming_input("Cannot check the rows"):
-            task = runner.ship(partial(_count_batches, counter, conversion, features.packs))
+        read = partial(_features, self._reader.conversion(features.inputs), features.packs)
+        counter, rows = DriftCounter.of(self._reader), dataset.select(features.numbered())
+        with running(dataset, "Cannot check the rows") as runner:
             rows = in_bounded_batches(runner.in_few_partitions(rows))
-            cells = rows.mapInArrow(task, "counts binary")
-            return counter.table(runner.merge_cells(cells, counter.merge, partitions=0))
+            return counter.table(summarise(runner, rows, read, counter))
 
     def _check_while_scoring(self, spark: SparkSession) -> Callable[[], pd.DataFrame]:
         """Count the rows that `transform` scores from now on, which saves `check` its pass.
@@ -97,8 +91,7 @@ class _AddCounts(AccumulatorParam):
         return merge_present(operator.add, value1, value2)
 
 
-def _count_batches(
-    counter: DriftCounter, conversion: Conversion, packs: Packs, batches: Iterator[pa.RecordBatch]
-) -> Iterator[pa.RecordBatch]:
-    chunks = (conversion.read(unpacked(batch.columns, packs)) for batch in batches if len(batch))
-    yield pa.record_batch({"counts": [pack(summary_of(chunks, counter))]})
+def _features(
+    conversion: Conversion, packs: Packs, batches: Iterable[pa.RecordBatch]
+) -> Iterator[Features]:
+    return (conversion.read(unpacked(batch.columns, packs)) for batch in batches if len(batch))

@@ -6,8 +6,7 @@ blocks. Equal rows are numbered first, since they would otherwise all meet in on
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
 from functools import partial
 from numbers import Integral
 from typing import Any, cast
@@ -19,11 +18,11 @@ from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import Column, DataFrame, Window, types
 from pyspark.sql import functions as sql
 
-from spark_hist_boost.data.dataset import Summariser, summary_of
 from spark_hist_boost.data.rows import CENSOR, GROUP, LABEL, OFFSET, WEIGHT, rechunked
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.ml.columns import FeatureColumns, find_column, quoted, require_spark
+from spark_hist_boost.ml.columns import FeatureColumns, find_column, quoted, require_batch
 from spark_hist_boost.ml.params import ColumnParams
+from spark_hist_boost.ml.scoring.passes import running, summarise
 from spark_hist_boost.serving.explaining.blocks import BLOCK, KEY, Block, BlockReader
 from spark_hist_boost.serving.explaining.dependence import Dependence, GridFinder
 from spark_hist_boost.serving.explaining.importance import Permutation, block_count
@@ -35,11 +34,8 @@ from spark_hist_boost.serving.models import Model
 from spark_hist_boost.spark.batches import in_bounded_batches
 from spark_hist_boost.spark.compat import to_arrow
 from spark_hist_boost.spark.failures import blaming_input
-from spark_hist_boost.spark.session import JobRunner, pack, runner_for
 
 _SAMPLE_CELLS, _LEAST_SAMPLE = 1 << 23, 2000  # A sample of wide rows has fewer of them.
-
-Reading = Callable[[Iterable[pa.RecordBatch]], Iterator[Block]]
 
 
 class Explanations:
@@ -84,7 +80,7 @@ class Explanations:
             raise InputError(f"seed must be a whole number, not {seed!r}.")
         rows, reader = self._labelled_rows(dataset, "permutationImportance")
         permutation = Permutation.of(self._model, self._explained_params())
-        with _running(dataset, "Cannot measure the importance") as runner:
+        with running(dataset, "Cannot measure the importance") as runner:
             runner.persist(rows)
             rows = in_bounded_batches(rows)
             counted = [
@@ -99,7 +95,7 @@ class Explanations:
                 BLOCK, sql.pmod(order[0], sql.lit(blocks))
             )
             dealt = dealt.repartition(tasks, BLOCK).sortWithinPartitions(BLOCK, *order)
-            return permutation.table(_summary(runner, dealt, reader.blocks, permutation, tasks))
+            return permutation.table(summarise(runner, dealt, reader.blocks, permutation, tasks))
 
     def partialDependence(
         self, dataset: DataFrame, feature: str | int, values: Iterable[Any] | None = None
@@ -137,22 +133,22 @@ class Explanations:
         1    1.0        10.0
         2    2.0        20.0
         """
-        _require_batch(dataset, "partialDependence")
+        require_batch(dataset, "partialDependence")
         params, inputs = self._explained_params(), InputFeatures(self._model.reader)
         slot, present = inputs.slot_of(feature), {name.lower() for name in dataset.columns}
         grid = None if values is None else inputs.read(slot, values)
         is_weighted = (params.get("weightCol") or "").lower() in present
         rows, reader = self._rows(dataset, [OFFSET, WEIGHT] if is_weighted else [OFFSET])
         scorer = self._model.scorer({**params, "intervalCol": ""}, explaining=False)
-        with _running(dataset, "Cannot find the dependence") as runner:
+        with running(dataset, "Cannot find the dependence") as runner:
             rows = in_bounded_batches(runner.in_few_partitions(rows))
             read = partial(_chunks, reader)
             if grid is None:
                 runner.persist(rows)
                 finder = GridFinder(inputs, slot)
-                grid = finder.grid(_summary(runner, rows, read, finder))
+                grid = finder.grid(summarise(runner, rows, read, finder))
             dependence = Dependence(scorer, slot, grid)
-            return dependence.table(_summary(runner, rows, read, dependence))
+            return dependence.table(summarise(runner, rows, read, dependence))
 
     def toShap(self, frame: Any) -> Any:
         """Explain local rows by their SHAP values, for the plots of the library `shap`.
@@ -202,7 +198,7 @@ class Explanations:
         return defaults | given
 
     def _labelled_rows(self, dataset: DataFrame, method: str) -> tuple[DataFrame, BlockReader]:
-        _require_batch(dataset, method)
+        require_batch(dataset, method)
         return self._rows(dataset, [LABEL, CENSOR, WEIGHT, OFFSET, GROUP])
 
     def _rows(self, dataset: DataFrame, roles: list[str]) -> tuple[DataFrame, BlockReader]:
@@ -210,8 +206,8 @@ class Explanations:
         params = cast(ColumnParams, self)
         features = FeatureColumns.of(dataset, params, scoring=True)
         names = {role: name for role in roles if (name := params._value(f"{role}Col"))}
-        columns = [c.alias(f"f{i}") for i, c in enumerate([*features.packed(), *features.alone()])]
-        rows = dataset.select(*columns, *(self._role(dataset, role).alias(role) for role in names))
+        others = (self._role(dataset, role).alias(role) for role in names)
+        rows = dataset.select(*features.numbered(), *others)
         if WEIGHT in names:
             rows = rows.where(~sql.col(WEIGHT).eqNullSafe(0))
         conversion = self._model.reader.conversion(features.inputs)
@@ -233,18 +229,6 @@ class Explanations:
         return found.column.cast("array<double>")
 
 
-def _require_batch(dataset: DataFrame, method: str) -> None:
-    require_spark(dataset, method)
-    if dataset.isStreaming:
-        raise InputError(f"{method} needs rows that end. Call it on each batch, in foreachBatch.")
-
-
-@contextmanager
-def _running(dataset: DataFrame, context: str) -> Iterator[JobRunner]:
-    with runner_for(dataset.sparkSession) as runner, blaming_input(context):
-        yield runner
-
-
 def _with_keys(rows: DataFrame, seed: int) -> DataFrame:
     """Add each row's KEY, and mix the seed into the queries' hashes."""
     # Spark's hash skips nulls, so it is also given where they are.
@@ -263,21 +247,6 @@ def _with_keys(rows: DataFrame, seed: int) -> DataFrame:
 def _unit_order(rows: DataFrame) -> list[str]:
     """Return the columns that put keyed rows in a random order, with each query's together."""
     return [GROUP, KEY] if GROUP in rows.columns else [KEY]
-
-
-def _summary(
-    runner: JobRunner, rows: DataFrame, read: Reading, summariser: Summariser, partitions: int = 0
-) -> Any:
-    """Run one pass. `partitions` is their number, if it is known."""
-    task = runner.ship(partial(_summarise_batches, read, summariser))
-    cells = rows.mapInArrow(task, "summary binary")
-    return runner.run_once(partial(runner.merge_cells, cells, summariser.merge, partitions), None)
-
-
-def _summarise_batches(
-    read: Reading, summariser: Summariser, batches: Iterator[pa.RecordBatch]
-) -> Iterator[pa.RecordBatch]:
-    yield pa.record_batch({"summary": [pack(summary_of(read(batches), summariser))]})
 
 
 def _chunks(reader: BlockReader, batches: Iterable[pa.RecordBatch]) -> Iterator[Block]:

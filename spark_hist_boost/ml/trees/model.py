@@ -107,9 +107,7 @@ class TreeModel(Exchangeable, TreeParams):
         total = ensemble.iterations
         if isinstance(n, bool) or not isinstance(n, Integral) or not 0 <= n <= total:
             raise InputError(f"n must be from 0 to the model's {total} iterations, not {n!r}.")
-        # The history and `maxIter` count only the iterations that the last fit added.
-        earlier = ensemble.growth.iterations(ensemble.growth.earlier_trees // self._model.outputs)
-        added, chosen = int(n) - earlier, self.chosenParams
+        added, chosen = int(n) - ensemble.earlier_iterations, self.chosenParams
         if "maxIter" in chosen:
             chosen["maxIter"] = max(added, 0)
         tolerance = chosen.get("validationTol", self._value("validationTol"))

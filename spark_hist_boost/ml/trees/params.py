@@ -274,17 +274,10 @@ class TreeParams(ColumnParams, ExecutionParams, CheckpointParams):
         "large trees on wide data, and lower it if workers run short. It never changes the model.",
     )
 
-    # Further output columns
     leafCol = declare_param(
         "",
         validators.text,
         "Output column of the leaf that a row reaches in each tree. Set it to add the column.",
-        scoring=True,
-    )
-    contributionCol = declare_param(
-        "",
-        validators.text,
-        "Output column of each feature's SHAP value, and then the bias. Set it to explain scores.",
         scoring=True,
     )
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from spark_hist_boost.data.features import Features, to_floats
+from spark_hist_boost.data.features import Features
 from spark_hist_boost.data.zones import DAY
 from spark_hist_boost.errors import InputError
 from spark_hist_boost.serving.classes import Classes
@@ -57,9 +57,7 @@ def to_shap(model: Model, params: Params, frame: Any) -> Any:
     contributions, bases = np.zeros((len(features), len(slots), values.shape[1])), values[:, :, -1]
     contributions[:, slots.searchsorted(used)] = values[:, :, :-1].transpose(0, 2, 1)
     if name := scorer.offset_column:
-        if not np.isfinite(offsets := to_floats(read_offsets(rows, name))).all():
-            raise InputError(f"Offset column '{name}' is null, NaN or infinite in some rows.")
-        bases = bases + offsets[:, None]
+        bases = bases + scorer.checked_offsets(read_offsets(rows, name))[:, None]
     inputs = InputFeatures(model.reader)
     return shap.Explanation(
         contributions if names else contributions[:, :, 0],

@@ -50,10 +50,7 @@ def _of_trees(model: TreeModel, inputs: InputFeatures) -> Iterator[tuple[str, st
     yield "Trees", f"{trees:,}, with {(nodes + trees) // 2:,} leaves"
     if model.band:
         yield "Intervals", f"{100 * model.band.coverage:g}% coverage"
-    ensemble = model.ensemble  # The history leaves out the trees of a warm start's initial model.
-    added = ensemble.iterations - ensemble.growth.iterations(
-        ensemble.growth.earlier_trees // model.outputs
-    )
+    added = model.ensemble.iterations - model.ensemble.earlier_iterations
     for name, values in model.validation.get("values", {}).items():
         kept = values[min(added, len(values) - 1)]
         yield f"Validation {name}", f"{kept:.3g}, from {values[0]:.3g} at the start"

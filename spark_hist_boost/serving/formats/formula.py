@@ -38,8 +38,7 @@ def formula_of(model: Model, scorer: Scorer) -> Formula:
     if offset_column:
         columns = [*columns, Column(offset_column, Kind.NUMBER)]
         offset = terms.read(columns[-1])
-        fault = f"Offset column '{offset_column}' is null, NaN or infinite in some rows."
-        offset = terms.require(terms.is_finite(terms.stack([offset])), offset, fault)
+        offset = terms.require(terms.is_finite(terms.stack([offset])), offset, scorer.offset_fault)
 
     outputs, widths, taken = {}, {}, {column.name.lower() for column in columns}
     for output, term in link.formula(scores, count, offset).items():

@@ -225,6 +225,11 @@ class Ensemble:
     def iterations(self) -> int:
         return self.growth.iterations(len(self.roots) // len(self.initial_scores))
 
+    @property
+    def earlier_iterations(self) -> int:
+        """Those of the initial model, which the last fit's history and `maxIter` leave out."""
+        return self.growth.iterations(self.growth.earlier_trees // len(self.initial_scores))
+
     @cached_property
     def as_forest(self) -> "Ensemble":
         """The same trees, known to have been averaged."""
