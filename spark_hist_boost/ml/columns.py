@@ -12,6 +12,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from pyspark.errors import AnalysisException
+from pyspark.ml.functions import vector_to_array
 from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import Column, DataFrame, types
 from pyspark.sql import functions as sql
@@ -26,6 +27,7 @@ from spark_hist_boost.serving.schema import (
     Inputs,
     Kind,
     find_features,
+    find_names,
 )
 from spark_hist_boost.spark.refusals import read_conf, session_zone
 
@@ -177,6 +179,25 @@ class ResolvedColumn:
             return self.column.cast("string")
         raise self.wrong_type(role, "numeric, boolean or string" if text else "numeric or boolean")
 
+    def labels(self, trained: list[str] | None, *, text: bool) -> Column:
+        """Return plain labels, in the codes of an indexer that had the `trained` values.
+
+        A value that training's indexer lacked becomes -1.
+        """
+        value, given = self.plain("Label column", text=text), self.attribute.get("vals")
+        if not (trained and given) or given == trained or self.is_text:
+            return value
+        codes = [-1.0 if code is None else float(code) for code in find_names(given, trained)]
+        return sql.get(sql.lit(codes), sql.when(is_finite(value), value).cast("int"))
+
+    def numbers(self, role: str) -> Column:
+        """Return vectors or arrays as arrays of doubles. Null stays null. Errors cite `role`."""
+        if not self.is_vector:
+            raise self.wrong_type(role, "a vector or an array of numbers")
+        if isinstance(self.field.dataType, VectorUDT):
+            return sql.when(self.column.isNotNull(), vector_to_array(self.column))
+        return self.column.cast("array<double>")
+
     def vectors(self) -> Column:
         """Return a column of vectors or arrays in the form that crosses to Arrow fastest."""
         kind = self.field.dataType
@@ -236,6 +257,10 @@ def require_batch(data: DataFrame, method: str, remedy: str = "") -> None:
     require_spark(data, method, remedy)
     if data.isStreaming:
         raise InputError(f"{method} needs rows that end. Call it on each batch, in foreachBatch.")
+
+
+def is_finite(number: Column) -> Column:
+    return sql.abs(number) < float("inf")  # Spark orders NaN above infinity.
 
 
 def quoted(name: str) -> str:

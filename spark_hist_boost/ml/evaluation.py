@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 from pyspark.ml.evaluation import Evaluator
-from pyspark.ml.functions import vector_to_array
 from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import Column, DataFrame, types
 from pyspark.sql import functions as F
@@ -17,12 +16,11 @@ from spark_hist_boost.losses.loss import NO_CLASS
 from spark_hist_boost.losses.metrics import CLASS_METRICS, R2, ndcg_metric, ndcg_positions
 from spark_hist_boost.losses.regression import QuantileLoss, RegressionLoss, regression_losses
 from spark_hist_boost.ml import validators
-from spark_hist_boost.ml.columns import ResolvedColumn, find_column, require_spark
+from spark_hist_boost.ml.columns import ResolvedColumn, find_column, is_finite, require_batch
 from spark_hist_boost.ml.measuring import COVERAGE, AnyMetric, Concordance, Measurement
 from spark_hist_boost.ml.params import KeywordParams, declare_param
 from spark_hist_boost.ml.persistence import Saveable
 from spark_hist_boost.ml.trees.loss_params import NDCG, LossShapes, is_among, regression_metrics
-from spark_hist_boost.serving.schema import find_names
 from spark_hist_boost.spark.session import runner_for
 
 
@@ -145,7 +143,7 @@ class HistBoostEvaluator(KeywordParams, LossShapes, Saveable, Evaluator):
         return _named_metrics(self._regression_losses()).get(name) or ndcg_metric(name)
 
     def _evaluate(self, dataset: DataFrame) -> float:
-        require_spark(dataset, "evaluate")
+        require_batch(dataset, "evaluate")
         measurement, columns = self._plan(dataset)
         rows = dataset.select([column.alias(param) for param, column in columns.items()])
         if "groupCol" in columns:
@@ -162,9 +160,9 @@ class HistBoostEvaluator(KeywordParams, LossShapes, Saveable, Evaluator):
         output, label = (find_column(dataset, self, name) for name in (param, "labelCol"))
         needs_number = isinstance(metric, Concordance) or bool(ndcg_positions(metric.name))
         if param in ("quantilesCol", "intervalCol"):
-            values = label.plain("Label column", text=False), _numbers(output, param)
+            values = label.plain("Label column", text=False), output.numbers(param)
         elif _is_vector(label) and not needs_number:
-            values = _numbers(label, "Label column"), _numbers(output, param)
+            values = label.numbers("Label column"), output.numbers(param)
         elif metric.reads == "probabilities":
             values = _comparable_label(label, output, metric), _probabilities(output)
         else:
@@ -212,31 +210,16 @@ def _is_vector(column: ResolvedColumn) -> bool:
     return isinstance(column.field.dataType, VectorUDT | types.ArrayType)
 
 
-def _numbers(column: ResolvedColumn, role: str) -> Column:
-    """Return a vector, or an array of numbers or booleans, as an array of doubles."""
-    kind = column.field.dataType
-    if isinstance(kind, VectorUDT):
-        return F.when(column.column.isNotNull(), vector_to_array(column.column))
-    if isinstance(getattr(kind, "elementType", None), types.NumericType | types.BooleanType):
-        return column.column.cast("array<double>")
-    raise column.wrong_type(role, "a vector or an array of numbers")
-
-
 def _probabilities(output: ResolvedColumn) -> Column:
     if not isinstance(output.field.dataType, VectorUDT):
         raise output.wrong_type("Probability column", "a vector")
-    return _numbers(output, "Probability column")
+    return output.numbers("Probability column")
 
 
 def _comparable_label(label: ResolvedColumn, output: ResolvedColumn, metric: AnyMetric) -> Column:
     """Return the label in the terms of the model's output: a number, or its class's index."""
-    value = label.plain("Label column", text=metric.reads != "values")
     metadata = _our_metadata(output)
-    trained, given = metadata.get("values"), label.attribute.get("vals")
-    if trained and given and given != trained and not label.is_text:
-        # The labels come from another StringIndexer than in training, so their codes differ.
-        codes = [-1.0 if code is None else float(code) for code in find_names(given, trained)]
-        value = F.get(F.lit(codes), F.when(_is_finite(value), value).cast("int"))
+    value = label.labels(metadata.get("values"), text=metric.reads != "values")
     if classes := metadata.get("classes"):
         if label.is_text != isinstance(classes[0], str):
             raise label.wrong_type("Label column", f"like the model's class {classes[0]!r}")
@@ -249,16 +232,12 @@ def _comparable_label(label: ResolvedColumn, output: ResolvedColumn, metric: Any
         )
     elif metric.reads == "probabilities":
         is_index = (value >= 0) & (value < F.size(_probabilities(output))) & (value % 1 == 0)
-        return F.when(is_index, value).when(_is_finite(value), float(NO_CLASS))
+        return F.when(is_index, value).when(is_finite(value), float(NO_CLASS))
     return value
-
-
-def _is_finite(number: Column) -> Column:
-    return F.abs(number) < float("inf")  # Spark orders NaN above infinity.
 
 
 def _class_index(label: Column, classes: list[Any]) -> Column:
     """Return the index of the label's class: -1 if it is no class, and null if it is missing."""
     if not isinstance(classes[0], str):
-        label, classes = F.when(_is_finite(label), label), [float(value) for value in classes]
+        label, classes = F.when(is_finite(label), label), [float(value) for value in classes]
     return (F.call_function("array_position", F.lit(classes), label) - 1).cast("double")

@@ -111,3 +111,9 @@ def test_bad_input_is_named(rows, spoiled, metric, params, message):
     rows = rows.withColumns({name: F.expr(value) for name, value in spoiled.items()})
     with pytest.raises(InputError, match=message):
         evaluate(rows, metric, **params)
+
+
+def test_a_stream_is_refused(spark):
+    stream = spark.readStream.format("rate").load()
+    with pytest.raises(InputError, match="evaluate needs rows that end"):
+        evaluate(stream.selectExpr("value as label", "value as prediction", "1 as w"), "rmse")

@@ -72,6 +72,18 @@ def test_dependence_is_the_mean_of_transform(rows, model):
     np.testing.assert_allclose(days.prediction, [2 + 2 / 3 + 1, 2 + 2 / 3], atol=1e-3)
 
 
+def test_labels_of_another_indexer_are_matched_by_their_values(spark):
+    def indexed(*values):
+        rows = spark.range(0, 100, 1, 1).selectExpr("id % 2 as x")
+        code = (sql.col("x") == values.index("yes")).cast("double")
+        nominal = {"ml_attr": {"type": "nominal", "vals": list(values)}}
+        return rows.select("x", code.alias("label", metadata=nominal))
+
+    model = HistBoostClassifier(featuresCols=["x"], maxIter=2).fit(indexed("no", "yes"))
+    table = model.permutationImportance(indexed("yes", "no"))
+    assert table.attrs["baseLoss"] == pytest.approx(-np.log(model.predictProbability([1])[1]))
+
+
 def test_a_sample_tells_the_same(rows, model):
     sample = model._sample_to_explain(rows.orderBy("label"), 3000)
     table = sample.importance()
@@ -136,8 +148,10 @@ def test_several_targets_and_intervals(rows):
     targets = estimator.fit(rows, {estimator.labelCol: "both"})
     table = targets.permutationImportance(rows)
     assert table.importance[0] == pytest.approx((8 + 0.5) / 2, abs=3 * table.standardError[0])
-    with pytest.raises(InputError, match="'both' has type int, but must be an array or a vector"):
+    with pytest.raises(InputError, match="'both' has type int, but must be a vector or an array"):
         targets.permutationImportance(rows.withColumn("both", sql.lit(1)))
+    with pytest.raises(InputError, match="'both' is null"):
+        targets.permutationImportance(rows.withColumn("both", sql.expr("if(flag = 1, both, null)")))
     banded = estimator.setCoverage(0.8).fit(rows)
     curve = banded.partialDependence(rows, "flag", [0, 1])
     assert list(curve) == ["value", "prediction"]

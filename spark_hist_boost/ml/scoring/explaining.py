@@ -13,8 +13,6 @@ from typing import Any, cast
 
 import pandas as pd
 import pyarrow as pa
-from pyspark.ml.functions import vector_to_array
-from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import Column, DataFrame, Window, types
 from pyspark.sql import functions as sql
 
@@ -23,6 +21,7 @@ from spark_hist_boost.errors import InputError
 from spark_hist_boost.ml.columns import FeatureColumns, find_column, quoted, require_batch
 from spark_hist_boost.ml.params import ColumnParams
 from spark_hist_boost.ml.scoring.passes import running, summarise
+from spark_hist_boost.serving.classes import Classes, Labels
 from spark_hist_boost.serving.explaining.blocks import BLOCK, KEY, Block, BlockReader
 from spark_hist_boost.serving.explaining.dependence import Dependence, GridFinder
 from spark_hist_boost.serving.explaining.importance import Permutation, block_count
@@ -30,6 +29,7 @@ from spark_hist_boost.serving.explaining.inputs import InputFeatures
 from spark_hist_boost.serving.explaining.sample import Sample
 from spark_hist_boost.serving.explaining.shap import to_shap
 from spark_hist_boost.serving.explaining.summary import summary_html
+from spark_hist_boost.serving.links import Values
 from spark_hist_boost.serving.models import Model
 from spark_hist_boost.spark.batches import in_bounded_batches
 from spark_hist_boost.spark.compat import to_arrow
@@ -214,19 +214,14 @@ class Explanations:
         return rows, BlockReader(conversion, features.packs, names)
 
     def _role(self, dataset: DataFrame, role: str) -> Column:
-        found, kind = (
-            find_column(dataset, cast(ColumnParams, self), f"{role}Col"),
-            self._model.link.kind,
-        )
+        found, link = find_column(dataset, cast(ColumnParams, self), f"{role}Col"), self._model.link
         if role == GROUP:
             return found.hashed()
-        if role != LABEL or kind not in ("targets", "labels"):
-            return found.plain(f"{role.title()} column", text=role == LABEL and kind == "classes")
-        if isinstance(found.field.dataType, VectorUDT):
-            return vector_to_array(found.column)
-        if not isinstance(found.field.dataType, types.ArrayType):
-            raise found.wrong_type("Label column", "an array or a vector, as in training")
-        return found.column.cast("array<double>")
+        if role == LABEL and isinstance(link, Classes):
+            return found.labels(link.label_attribute.get("vals"), text=True)
+        if role == LABEL and isinstance(link, Labels | Values):
+            return found.numbers("Label column")
+        return found.plain(f"{role.title()} column", text=False)
 
 
 def _with_keys(rows: DataFrame, seed: int) -> DataFrame:

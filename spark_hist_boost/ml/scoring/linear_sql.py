@@ -28,7 +28,7 @@ from spark_hist_boost.linear.coefficients import Coefficients
 from spark_hist_boost.linear.space import not_finite_message
 from spark_hist_boost.losses.classification import CERTAIN
 from spark_hist_boost.losses.elementary import _EXP_SERIES, _LN2_HIGH, _LN2_LOW, _LOG2_E, ROUNDER
-from spark_hist_boost.ml.columns import FeatureColumns, ResolvedColumn
+from spark_hist_boost.ml.columns import FeatureColumns, ResolvedColumn, is_finite
 from spark_hist_boost.serving.classes import Classes
 from spark_hist_boost.serving.conversion import Conversion
 from spark_hist_boost.serving.formats.sql import number_literal, text_literal
@@ -76,7 +76,7 @@ class LinearQuery:
         inputs = [self._as_doubles(found, column) for found, column in given]
         if offset is not None:
             fault = _refuse(text_literal(self._scorer.offset_fault))
-            inputs.append(sql.when(sql.abs(offset) < math.inf, offset).otherwise(sql.expr(fault)))
+            inputs.append(sql.when(is_finite(offset), offset).otherwise(sql.expr(fault)))
         names = self._new_names(len(inputs))
         named = (column.alias(name) for column, name in zip(inputs, names, strict=True))
         self.frame = self.frame.select("*", *named)
@@ -88,8 +88,8 @@ class LinearQuery:
         shift = "" if offset is None else f" + {names[-1]}"
         scores = [f"({margin}{shift})" for margin in self._margins(values)]
         # Every feature is multiplied, if only by 0, so one that is not finite spoils every margin.
-        is_finite = " and ".join(f"abs({score}) < {number_literal(math.inf)}" for score in scores)
-        check = f"if({is_finite}, 0, {_refuse(self._fault_among(arrays))})"
+        are_finite = " and ".join(f"abs({score}) < {number_literal(math.inf)}" for score in scores)
+        check = f"if({are_finite}, 0, {_refuse(self._fault_among(arrays))})"
         if self._classes.share(len(scores)):  # The greater of the two exponentials is 1.
             (score,), (small,) = scores, self._exps([f"-abs({scores[0]})"], check)
             scores = [f"-{score}", score]
