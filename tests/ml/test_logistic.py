@@ -94,6 +94,7 @@ def test_threshold_and_thresholds_replace_each_other(model):
     probability = model.predictProbability(row)[1]
     assert copy.setThreshold(probability - 0.01).predict(row) == 1
     assert copy.setThresholds([0.0, 1.0]).predict(row) == 0
+    assert copy.copy({copy.threshold: probability - 0.01}).predict(row) == 1
     assert copy.setThreshold(probability - 0.01).getThresholds() is None
     assert copy.setThreshold(probability + 0.01).predict(row) == 0
 

@@ -108,6 +108,13 @@ class LogisticParams(ColumnParams, ClassParams, ServerParams, CheckpointParams):
         scoring=True,
     )
 
+    def copy(self, extra: dict | None = None) -> Self:
+        """Copy the stage. A `threshold` in `extra` replaces `thresholds`, as setting it does."""
+        copied = super().copy(extra)  # Spark sets the params in alphabetical order.
+        if extra and self.threshold in extra and self.thresholds not in extra:
+            copied._set(threshold=extra[self.threshold])
+        return copied
+
     def _set(self, **values: Any) -> Self:
         """As in MLlib, setting `threshold` or `thresholds` clears the other."""
         given = [name for name in ("threshold", "thresholds") if values.get(name) is not None]
