@@ -31,7 +31,7 @@ from spark_hist_boost.losses.elementary import _EXP_SERIES, _LN2_HIGH, _LN2_LOW,
 from spark_hist_boost.ml.columns import FeatureColumns, ResolvedColumn, is_finite
 from spark_hist_boost.serving.classes import Classes
 from spark_hist_boost.serving.conversion import Conversion
-from spark_hist_boost.serving.formats.sql import number_literal, text_literal
+from spark_hist_boost.serving.formats.sql import sql_double, sql_text
 from spark_hist_boost.serving.schema import NUMBERS, InputColumn, Kind
 from spark_hist_boost.serving.scorer import Scorer
 
@@ -75,7 +75,7 @@ class LinearQuery:
         given = zip((features.resolved[index] for index in match.order), match.columns, strict=True)
         inputs = [self._as_doubles(found, column) for found, column in given]
         if offset is not None:
-            fault = _refuse(text_literal(self._scorer.offset_fault))
+            fault = _refuse(sql_text(self._scorer.offset_fault))
             inputs.append(sql.when(is_finite(offset), offset).otherwise(sql.expr(fault)))
         names = self._new_names(len(inputs))
         named = (column.alias(name) for column, name in zip(inputs, names, strict=True))
@@ -88,14 +88,14 @@ class LinearQuery:
         shift = "" if offset is None else f" + {names[-1]}"
         scores = [f"({margin}{shift})" for margin in self._margins(values)]
         # Every feature is multiplied, if only by 0, so one that is not finite spoils every margin.
-        are_finite = " and ".join(f"abs({score}) < {number_literal(math.inf)}" for score in scores)
+        are_finite = " and ".join(f"abs({score}) < {sql_double(math.inf)}" for score in scores)
         check = f"if({are_finite}, 0, {_refuse(self._fault_among(arrays))})"
         if self._classes.share(len(scores)):  # The greater of the two exponentials is 1.
             (score,), (small,) = scores, self._exps([f"-abs({scores[0]})"], check)
             scores = [f"-{score}", score]
             exps = [f"if({score} > 0, {small}, 1D)", f"if({score} > 0, 1D, {small})"]
         else:
-            peak = f"greatest({number_literal(-math.inf)}, {', '.join(scores)})"
+            peak = f"greatest({sql_double(-math.inf)}, {', '.join(scores)})"
             exps = self._exps([f"{score} - {peak}" for score in scores], check)
         return _class_outputs(self._classes, scores, exps, self._classes.thresholds)
 
@@ -127,28 +127,28 @@ class LinearQuery:
         if coefficients.means is not None:
             fills = np.zeros(len(values))
             fills[coefficients.slots] = coefficients.means
-            pairs = zip(values, map(number_literal, fills), strict=True)
+            pairs = zip(values, map(sql_double, fills), strict=True)
             values = [f"nanvl(coalesce({value}, {fill}), {fill})" for value, fill in pairs]
         totals, step = ["0D"] * outputs, _PRODUCTS_PER_STEP // outputs
         for start in range(0, len(values), step):
             for value, row in zip(values[start : start + step], weights[start:], strict=False):
                 totals = [
-                    f"{t} + {value} * {number_literal(w)}" for t, w in zip(totals, row, strict=True)
+                    f"{t} + {value} * {sql_double(w)}" for t, w in zip(totals, row, strict=True)
                 ]
             totals = self._bind(totals)
-        intercepts = map(number_literal, coefficients.intercepts)
+        intercepts = map(sql_double, coefficients.intercepts)
         return [f"{total} + {last}" for total, last in zip(totals, intercepts, strict=True)]
 
     def _fault_among(self, arrays: list[str]) -> str:
         """Return the message that names a row's first value that the model cannot use."""
         schema, fills = self._conversion.schema, self._coefficients.means is not None
-        before, after = map(text_literal, not_finite_message("\0", takes_missing=fills).split("\0"))
-        names = text_literal(json.dumps([schema.name_of(slot) for slot in range(schema.width)]))
+        before, after = map(sql_text, not_finite_message("\0", takes_missing=fills).split("\0"))
+        names = sql_text(json.dumps([schema.name_of(slot) for slot in range(schema.width)]))
         # This counts the commas before NaN or Infinity, since a lambda would not be compiled.
         written = f"array_join(concat({', '.join(arrays)}, array(double(null))), ',', 'NaN')"
         slot = f"size(split(split({written}, '{'I' if fills else '[NI]'}')[0], ',')) - 1"
         name = f"get(from_json({names}, 'array<string>'), {slot})"
-        return f"coalesce(concat({before}, {name}, {after}), {text_literal(_OVERFLOW)})"
+        return f"coalesce(concat({before}, {name}, {after}), {sql_text(_OVERFLOW)})"
 
     def _exps(self, powers: list[str], check: str) -> list[str]:
         """Bind e to each of these powers, none of which is above 0. Evaluate `check` first."""
@@ -176,13 +176,13 @@ def _class_outputs(
     classes: Classes, scores: list[str], exps: list[str], thresholds: list[float] | None
 ) -> dict[str, Column]:
     """Return the outputs, given each trained class's margin and its term of the softmax."""
-    margins, shares = [number_literal(-CERTAIN)] * len(classes.labels), ["0D"] * len(classes.labels)
+    margins, shares = [sql_double(-CERTAIN)] * len(classes.labels), ["0D"] * len(classes.labels)
     for index, score, exp in zip(classes.trained, scores, exps, strict=True):
         margins[index], shares[index] = score, f"{exp} / ({' + '.join(exps)})"
     scaled = [
-        f"{share} / {number_literal(least)}"
+        f"{share} / {sql_double(least)}"
         if least
-        else f"if({share} > 0, {number_literal(math.inf)}, 0D)"
+        else f"if({share} > 0, {sql_double(math.inf)}, 0D)"
         for share, least in zip(shares, thresholds or [1.0] * len(shares), strict=True)
     ]
     chosen = f"int(array_position({_array(scaled)}, greatest(0D, {', '.join(scaled)}))) - 1"
@@ -190,21 +190,15 @@ def _class_outputs(
     return {
         "rawPrediction": array_to_vector(sql.expr(_array(margins))),
         "probability": array_to_vector(sql.expr(_array(shares))),
-        "prediction": sql.expr(
-            f"{_array(map(number_literal, np.array(numbers, float)))}[{chosen}]"
-        ),
+        "prediction": sql.expr(f"{_array(map(sql_double, np.array(numbers, float)))}[{chosen}]"),
         "predictedLabel": sql.expr(chosen),
     }
 
 
 def _reduced(x: str) -> list[str]:
     """Return x, and the `twos` and `rest` into which `elementary.exp` divides it."""
-    twos = f"(({x}) * {number_literal(_LOG2_E)} + {number_literal(ROUNDER)} - {number_literal(ROUNDER)})"
-    return [
-        x,
-        twos,
-        f"({x}) - {twos} * {number_literal(_LN2_HIGH)} - {twos} * {number_literal(_LN2_LOW)}",
-    ]
+    twos = f"(({x}) * {sql_double(_LOG2_E)} + {sql_double(ROUNDER)} - {sql_double(ROUNDER)})"
+    return [x, twos, f"({x}) - {twos} * {sql_double(_LN2_HIGH)} - {twos} * {sql_double(_LN2_LOW)}"]
 
 
 def _exp(x: str, twos: str, rest: str) -> str:
@@ -212,7 +206,7 @@ def _exp(x: str, twos: str, rest: str) -> str:
     square = f"({rest} * {rest})"
 
     def four_terms(first: int) -> str:
-        a, b, c, d = map(number_literal, _EXP_SERIES[first : first + 4])
+        a, b, c, d = map(sql_double, _EXP_SERIES[first : first + 4])
         return f"({a} + {b} * {rest} + ({c} + {d} * {rest}) * {square})"
 
     tail = f"({four_terms(6)} + {four_terms(10)} * ({square} * {square})) * {square} * {square}"

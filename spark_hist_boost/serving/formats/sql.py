@@ -75,7 +75,7 @@ _TEMPLATES = {
 def to_sql(formula: Formula) -> str:
     """Return a statement that adds the formula's outputs to the table `__THIS__`."""
     translation = _Translation()
-    fields = ", ".join(f"{text_literal(name)}, {{{i}}}" for i, name in enumerate(formula.outputs))
+    fields = ", ".join(f"{sql_text(name)}, {{{i}}}" for i, name in enumerate(formula.outputs))
     result = _Sql(f"named_struct({fields})", tuple(map(translation.of, formula.outputs.values())))
     statement = _statement(result)
     _check_length(len(statement))
@@ -143,15 +143,13 @@ class _Translation:
     def constant(self, value: Any) -> _Sql:
         if isinstance(value, np.ndarray):
             return _Sql(self._table(value), is_constant=True)
-        text = text_literal(value) if isinstance(value, str) else number_literal(value)
+        text = sql_text(value) if isinstance(value, str) else sql_double(value)
         return _Sql(text, is_constant=True)
 
     def read(self, column: Column) -> _Sql:
         name, (types, reading) = _identifier(column.name), _READINGS[column.kind]
         wanted = "a vector or a numeric array" if column.width else in_words(column.kind)
-        fault = text_literal(
-            f"Column '{column.name}' must be {wanted} for this model, but has type "
-        )
+        fault = sql_text(f"Column '{column.name}' must be {wanted} for this model, but has type ")
         value = (
             f"if(typeof({name}) RLIKE '^(void|{types})$', {reading.format(name)}, "
             f"raise_error({fault} || typeof({name})))"
@@ -162,7 +160,7 @@ class _Translation:
 
     def _read_vector(self, column: Column, text: _Sql) -> _Sql:
         """Parse `[1.0, 2.0]` or `(9,[0,4],[1.0,2.0])`. SQL has no direct way into a vector."""
-        brackets = text_literal(r"[()]|,?[\[\]]")
+        brackets = sql_text(r"[()]|,?[\[\]]")
         parts = _Sql(f"split({{0}}, {brackets})", (text,))
         is_sparse = "startswith({0}, '(')"
         listed = "filter(split({1}[2], ','), x -> x != '')"
@@ -183,7 +181,7 @@ class _Translation:
         return checked
 
     def require(self, condition: _Sql, value: _Sql, message: str) -> _Sql:
-        return _Sql(f"if({{0}}, {{1}}, raise_error({text_literal(message)}))", (condition, value))
+        return _Sql(f"if({{0}}, {{1}}, raise_error({sql_text(message)}))", (condition, value))
 
     def take(self, index: _Sql, values: np.ndarray) -> _Sql:
         return _Sql(f"{self._table(values)}[int({{0}})]", (index,))
@@ -205,17 +203,17 @@ class _Translation:
         return _Sql(_let({"sorted": self._table(starts)}, found), (number,), looped=True)
 
     def matches(self, text: _Sql, pattern: str) -> _Sql:
-        whole = text_literal(rf"\A(?:{pattern})\z")
+        whole = sql_text(rf"\A(?:{pattern})\z")
         return _Sql(f"rlike({{0}}, {whole})", (text,))
 
     def trim(self, text: _Sql, characters: str) -> _Sql:
-        return _Sql(f"btrim({{0}}, {text_literal(characters)})", (text,))
+        return _Sql(f"btrim({{0}}, {sql_text(characters)})", (text,))
 
     def rewrite(self, text: _Sql, joined: str, table: Mapping[str, str]) -> _Sql:
         keys = sorted(table)
         values = self._words([table[key] for key in keys], "STRING")
         found = _search(len(keys), "binary(x)", f"if(sorted[i] = binary(x), {values}[i], x)")
-        pieces = f"regexp_extract_all({{0}}, {text_literal(terms.piece_pattern(joined))}, 0)"
+        pieces = f"regexp_extract_all({{0}}, {sql_text(terms.piece_pattern(joined))}, 0)"
         rewritten = f"array_join(transform({pieces}, x -> {found}), '')"
         return _Sql(_let({"sorted": self._words(keys, "BINARY")}, rewritten), (text,), looped=True)
 
@@ -315,7 +313,7 @@ class _Translation:
         separator = next(c for c in map(chr, count(1)) if c not in characters)
         text = base64.b64encode(separator.join(words).encode()).decode()
         self._length += len(text)
-        pattern = text_literal(terms.escaped(separator))
+        pattern = sql_text(terms.escaped(separator))
         return f"CAST(split(string(unbase64('{text}')), {pattern}) AS ARRAY<{kind}>)"
 
 
@@ -342,18 +340,18 @@ def _placeholders(number: int) -> str:
     return ", ".join(f"{{{place}}}" for place in range(number))
 
 
-def number_literal(value: float) -> str:
+def sql_double(value: float) -> str:
     return f"{float(value)!r}D" if np.isfinite(value) else f"double('{value}')"
 
 
-def text_literal(text: str) -> str:
+def sql_text(text: str) -> str:
     """Write a string so that no setting of the parser can change it."""
     is_plain = re.fullmatch(r"[\w .`]*", text, re.ASCII) and "__THIS__" not in text
     return f"'{text}'" if is_plain else f"string(X'{text.encode().hex()}')"
 
 
 def _identifier(name: str) -> str:
-    return f"IDENTIFIER({text_literal('given.`' + name.replace('`', '``') + '`')})"
+    return f"IDENTIFIER({sql_text('given.`' + name.replace('`', '``') + '`')})"
 
 
 def _check_length(length: int) -> None:
