@@ -56,10 +56,7 @@ class Arena:
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if self._used + size <= self._capacity or size <= self.piece_bytes // 8:
-            array = np.zeros(shape, dtype)
-            self._count(size)
-            weakref.finalize(array, self._count, -size)
-            return array
+            return self._counted(np.zeros(shape, dtype))
         with self._writing(), self._new_file() as file:
             if hasattr(os, "posix_fallocate"):  # Else a full disk would be a SIGBUS, later.
                 os.posix_fallocate(file.fileno(), 0, size)
@@ -91,6 +88,11 @@ class Arena:
                 reading.pop(0).result()
                 yield piece
                 release(*parts(piece))
+
+    def _counted(self, array: np.ndarray) -> np.ndarray:
+        self._count(array.nbytes)
+        weakref.finalize(array, self._count, -array.nbytes)
+        return array
 
     def _count(self, size: int) -> None:
         self._used += size
@@ -142,10 +144,7 @@ class Buffer:
         if self._file is not None:
             with self._arena._writing(), self._file as file:
                 return _mapped(file, shape, dtype)
-        # The copy puts the array on huge pages, which NumPy asks for and bytearray does not.
-        content, array = self._take_bytes(), self._arena.zeros(shape, dtype)
-        array.reshape(-1)[:] = np.frombuffer(content, dtype)
-        return array
+        return self._arena._counted(np.ndarray(shape, dtype, self._take_bytes()))
 
     def _take_bytes(self) -> bytearray:
         content, self._bytes = self._bytes, bytearray()

@@ -27,7 +27,7 @@ from spark_hist_boost.compiled import choose, helper, kernel, prefetch, use_wide
 from spark_hist_boost.data.arrays import SlotIndex, offsets_of, places_in_runs
 from spark_hist_boost.data.blocks import LENGTHS, ArrayBlock, Arrays, RowCoder, partition_rows
 from spark_hist_boost.data.dataset import Dataset
-from spark_hist_boost.data.edges import RARE, Edges, EdgeSearch, Limits, find_edges
+from spark_hist_boost.data.edges import RARE, Edges, Limits, find_edges
 from spark_hist_boost.data.features import (
     MAX_DISTINCT,
     Counts,
@@ -40,6 +40,7 @@ from spark_hist_boost.data.matrix import Matrix
 from spark_hist_boost.data.rows import Rows
 from spark_hist_boost.data.sketch import Sketch, merge_sketches, sketch_values
 from spark_hist_boost.data.stats import DatasetStats, Schema, sketch_capacity, sketch_of
+from spark_hist_boost.data.tally import FrequentSlots
 from spark_hist_boost.errors import InputError
 
 _BLOCK_BYTES = 8 << 20
@@ -48,7 +49,7 @@ _MOST_CELLS = 2**32 - 1
 
 DenseBins = Callable[["Bins", Features], Iterator[tuple[slice, np.ndarray]]]
 
-_COUNTING_CAPACITY = 4  # enough to finish a feature with few values, such as a one-hot one
+_COUNTING_CAPACITY = 4  # the least: exact splits need only the number of entries
 _REFINED_CAPACITY = 512  # each further pass resolves at least 8 more bits of a crowded bucket
 
 
@@ -195,19 +196,15 @@ def _usable_features(
 ) -> list[Edges]:
     """Return the numeric features that exact splits can use. They need no edges."""
     finish = partial(Edges.without_values, limits=limits)
-    if stats.features.sketch is None:
-        return dataset.in_shares(_WideSketcher(categorical, _COUNTING_CAPACITY, finish))
-    return [finish(_numeric(stats.features.sketch, categorical))]
+    return _finished_sketches(dataset, stats, limits, categorical, _COUNTING_CAPACITY, finish)
 
 
 def _edges(
     dataset: Dataset, stats: DatasetStats, limits: Limits, categorical: np.ndarray
 ) -> list[Edges]:
     """Return the numeric features' edges, refining crowded buckets until none is left."""
-    if stats.features.sketch is None:
-        searches = _search_wide(dataset, stats, limits, categorical)
-    else:
-        searches = [find_edges(_numeric(stats.features.sketch, categorical), limits)]
+    capacity, finish = sketch_capacity(limits.max_bins), partial(find_edges, limits=limits)
+    searches = _finished_sketches(dataset, stats, limits, categorical, capacity, finish)
     edges = [search.edges for search in searches]
     unfinished = Sketch.concatenated(search.unfinished for search in searches)
     crowded = np.concatenate([search.crowded for search in searches])
@@ -221,30 +218,23 @@ def _numeric(sketch: Sketch, categorical: np.ndarray) -> Sketch:
     return sketch.where(~np.isin(sketch.group, categorical)) if len(categorical) else sketch
 
 
-def _search_wide(
-    dataset: Dataset, stats: DatasetStats, limits: Limits, categorical: np.ndarray
-) -> list[EdgeSearch]:
-    """Find edges on the executors. For sparse data, a cheap counting pass settles most features."""
-    searches, index = [], None
-    if 2 * stats.entries < stats.rows * stats.width:
-        counter = _WideSketcher(categorical, _COUNTING_CAPACITY, partial(_settle_counted, limits))
-        counted = dataset.in_shares(counter)
-        searches = [search for search, _ in counted]
-        slots = np.concatenate([rest for _, rest in counted])
-        if not len(slots):
-            return searches
-        index = SlotIndex(np.sort(slots))
-    capacity, finish = sketch_capacity(limits.max_bins), partial(find_edges, limits=limits)
-    return searches + dataset.in_shares(_WideSketcher(categorical, capacity, finish, index))
-
-
-def _settle_counted(limits: Limits, sketch: Sketch) -> tuple[EdgeSearch, np.ndarray]:
-    """Return the edges of the features whose every value is known, and the slots left to sketch."""
-    slots, starts, stops = sketch.runs()
-    vague = np.logical_or.reduceat(sketch.low < sketch.high, starts)
-    frequent = np.add.reduceat(sketch.rows, starts) >= limits.min_rows
-    known = sketch.where(np.repeat(frequent & ~vague, stops - starts))
-    return find_edges(known, limits), slots[frequent & vague]
+def _finished_sketches(
+    dataset: Dataset,
+    stats: DatasetStats,
+    limits: Limits,
+    categorical: np.ndarray,
+    capacity: int,
+    finish: Callable[[Sketch], Any],
+) -> list:
+    """Return `finish` of the numeric features' sketch or, for wide data, of each share of it."""
+    if stats.features.sketch is not None:
+        return [finish(_numeric(stats.features.sketch, categorical))]
+    only = None
+    # Where features too rare to fill a leaf could hold most entries, counting them out pays.
+    if 2 * stats.width * (limits.min_rows - 1) > stats.entries:
+        frequent = dataset.in_shares(FrequentSlots(limits.min_rows))
+        only = SlotIndex(np.sort(np.concatenate(frequent)))
+    return dataset.in_shares(_WideSketcher(categorical, capacity, finish, only))
 
 
 @dataclass(frozen=True)
@@ -261,7 +251,7 @@ class _WideSketcher:
         if self.only is None:
             return _numeric(sketch_of(numbers, self.capacity), self.categorical)
         sketch = sketch_of(numbers.restricted(self.only), self.capacity)
-        return sketch._replace(group=self.only.slots[sketch.group])
+        return _numeric(sketch._replace(group=self.only.slots[sketch.group]), self.categorical)
 
     def merge(self, first: Sketch, second: Sketch) -> Sketch:
         return merge_sketches(first, second, self.capacity)

@@ -62,7 +62,7 @@ def sketch_values(
     """Sketch `values[starts[i] : stops[i]]`, which are sorted, as `groups[i]`."""
     out = Sketch.empty(np.minimum(stops - starts, capacity).sum())
     used = _bucket_values(groups.astype(np.int32), starts, stops, values, capacity, out)
-    return Sketch(*(array[:used].copy() for array in out))
+    return _shortened(out, used)
 
 
 def sketch_weighted(parts: Iterable[Part], capacity: int) -> Sketch:
@@ -172,7 +172,14 @@ def _coarsened(
 ) -> Sketch:
     out = Sketch.empty(np.minimum(stops - starts, capacity).sum())
     used = _coarsen(groups.astype(np.int32), starts, stops, low, high, count, capacity, *out)
-    return Sketch(*(array[:used].copy() for array in out))
+    return _shortened(out, used)
+
+
+def _shortened(sketch: Sketch, buckets: int) -> Sketch:
+    """Give back the unused end of a new sketch, without copying the rest."""
+    for array in sketch:
+        array.resize(buckets, refcheck=False)
+    return sketch
 
 
 @helper

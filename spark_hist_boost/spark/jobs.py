@@ -39,7 +39,7 @@ from spark_hist_boost.spark.failures import SPARK_ERRORS, as_loss
 from spark_hist_boost.spark.scratch import FileStore, locked_folder, remove_scratch
 from spark_hist_boost.spark.session import merge_present, pack
 from spark_hist_boost.spark.task_memory import thread_arena
-from spark_hist_boost.spark.tasks import shorten_collections, task_threads, this_task
+from spark_hist_boost.spark.tasks import acknowledged, shorten_collections, task_threads, this_task
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ class JobsTransport(Transport):
                 lambda frames: _run_task(strategy.value, shared.value, frames), f"{CELL} binary"
             )
             reply = runner.run(
-                lambda: runner.tree_aggregate(replies.select(CELL), self._merge, self.costs.workers)
+                lambda: runner.tree_aggregate(replies, self._merge, self.costs.workers)
             )
         except SPARK_ERRORS as error:
             raise as_loss(error) from None
@@ -147,7 +147,7 @@ class JobsTransport(Transport):
 def _run_task(strategy: ParallelStrategy, call: _Call, frames: Iterable) -> Iterator[pd.DataFrame]:
     """Reply to a call for one partition. This is the pandas UDF."""
     shorten_collections()
-    partition = this_task().partitionId()
+    partition, frames = this_task().partitionId(), acknowledged(frames)
     if call.snapshot is None or partition in call.rebuilding:
         scratch = locked_folder(call.fit_id, partition) if call.fit_id else nullcontext()
         with scratch as folder:

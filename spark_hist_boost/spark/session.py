@@ -44,7 +44,7 @@ from spark_hist_boost.spark.monitor import ClassicMonitor, ConnectMonitor, Monit
 from spark_hist_boost.spark.recovery import DeadlineMissed, Retries, deadline
 from spark_hist_boost.spark.refusals import read_conf, try_persist
 from spark_hist_boost.spark.settings import ClusterSettings, task_slots
-from spark_hist_boost.spark.tasks import Task, guarded, shorten_collections, this_task
+from spark_hist_boost.spark.tasks import Task, acknowledge, guarded, shorten_collections, this_task
 
 Merge = Callable[[Any, Any], Any]
 Result = TypeVar("Result")
@@ -220,6 +220,7 @@ class ClassicRunner(JobRunner):
     def tree_aggregate(self, cells: DataFrame, merge: Merge, partitions: int) -> Any:
         def add(total: _PendingMerge, row: Any) -> _PendingMerge:
             shorten_collections()
+            acknowledge()
             value = pickle.loads(row[0])
             return total.union(_PendingMerge(merge, {this_task().partitionId(): value}))
 

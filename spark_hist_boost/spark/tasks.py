@@ -1,8 +1,10 @@
 """What every Spark task of this package needs from its Python worker."""
 
+import ctypes
 import gc
+import socket
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from pathlib import PurePosixPath
 from types import SimpleNamespace
@@ -16,8 +18,10 @@ from spark_hist_boost.spark.memory_cap import FRUGAL_ALLOCATORS, MemoryCap
 
 Task = Callable[[Iterator], Iterator]
 
+_LIBC = ctypes.CDLL(None)
 _MANY_OBJECTS = 20_000
 _LARGEST_CLOSURE = 1 << 19
+_FIRST_DESCRIPTORS = range(3, 16)  # A worker's socket to the JVM is among them.
 
 
 def guarded(task: Task, broadcast: Callable[[bytes], Any] | None = None) -> Task:
@@ -46,8 +50,9 @@ def guarded(task: Task, broadcast: Callable[[bytes], Any] | None = None) -> Task
                 "has it."
             )
         loaded = pickle.loads(carried.value)
-        importlib.import_module(f"{name}.spark.tasks").shorten_collections()
-        yield from loaded(batches)
+        tasks = importlib.import_module(f"{name}.spark.tasks")
+        tasks.shorten_collections()
+        yield from loaded(tasks.acknowledged(batches))
 
     return run
 
@@ -98,3 +103,23 @@ def shorten_collections() -> None:
     if len(gc.get_objects()) > _MANY_OBJECTS:
         gc.collect()
         gc.freeze()
+
+
+def acknowledged(batches: Iterable) -> Iterator:
+    """Yield a task's input, and `acknowledge` each part of it."""
+    acknowledge()
+    for batch in batches:
+        acknowledge()
+        yield batch
+
+
+def acknowledge() -> None:
+    """Acknowledge what the JVM has sent, at once. Otherwise a task stands still for 40 ms.
+
+    The JVM holds back its last bytes until the earlier ones are acknowledged (Nagle's algorithm),
+    and Linux delays that in the hope of a reply. The option does nothing to other descriptors.
+    """
+    if option := getattr(socket, "TCP_QUICKACK", None):
+        on = ctypes.c_int(1)
+        for descriptor in _FIRST_DESCRIPTORS:
+            _LIBC.setsockopt(descriptor, socket.IPPROTO_TCP, option, ctypes.byref(on), 4)

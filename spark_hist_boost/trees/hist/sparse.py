@@ -26,7 +26,7 @@ _CACHED_WORDS = 1 << 19  # More sums than these lie far enough from the CPU to b
 
 
 def lay_out_sparse(layout: Layout, lengths: np.ndarray, cells: np.ndarray, store: Store) -> None:
-    """Store both copies, given the rows' numbers of entries and their `cells`, which are reused."""
+    """Store both copies, given the rows' numbers of entries and their `cells`."""
     arena, used = store.arena, 0
     counts = np.zeros(int(layout.edge_counts.sum(dtype=np.int64)) + 2 * len(layout), np.uint32)
     for entries in arena.sweep(len(cells), rows_of(cells)):
@@ -34,7 +34,7 @@ def lay_out_sparse(layout: Layout, lengths: np.ndarray, cells: np.ndarray, store
     keys, cell_offsets = np.empty(used, np.int64), np.zeros(used + 1, np.int64)
     _number_cells(layout.edge_counts, layout.defaults, counts, keys, cell_offsets)
     row_offsets = entry_offsets(lengths, arena)
-    row_cells = arena.zeros(cells.shape, np.uint32) if is_mapped(cells) else cells  # It may fit.
+    row_cells = arena.zeros(cells.shape, np.uint32)  # Unlike `cells`, it gets huge pages.
     for entries in arena.sweep(len(cells), rows_of(cells, row_cells)):
         _renumber(cells[entries], counts, row_cells[entries])
     del cells, counts
