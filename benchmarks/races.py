@@ -12,7 +12,7 @@ SHAPES = {
     "leaves": c.HistBoost("dense", MANY_LEAVES, "resident"),
     "classes": c.HistBoost("classes", BEST_FIRST, "resident"),
     "broad": c.HistBoost("broad", BEST_FIRST, "resident"),
-    "flights": c.OnColumns("flights", BEST_FIRST, "resident"),
+    "flights": c.OnColumns("flights", BEST_FIRST, "resident", targetEncodingThreshold=0),
 }
 
 
@@ -33,6 +33,7 @@ RACES: dict[str, dict[str, c.Contender]] = {
         "mllib": c.MLlib("dense", DEPTH_SIX),
     },
     **{name: _beside_native_peers(name, ours) for name, ours in SHAPES.items()},
+    "encoded": {"flights-encoded": c.OnColumns("flights", BEST_FIRST, "resident")},
     "small": {
         "small": c.Small("dense", BEST_FIRST, "auto"),
         "small-xgboost.spark": c.SmallXGBoostSpark("dense", BEST_FIRST),

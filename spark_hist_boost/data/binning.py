@@ -285,6 +285,7 @@ class _RangeSketcher:
     def summarise(self, rows: Rows) -> Sketch:
         index = SlotIndex(np.unique(self.ranges.group))
         places, bounds, values = rows.features.numbers.restricted(index).sorted_columns()
+        values = values.astype(np.float64)
         wanted, lows, highs = index.find(self.ranges.group), self.ranges.low, self.ranges.high
         starts, stops = bounds[np.searchsorted(places, [wanted, wanted + 1])]
         for at, (first, last) in enumerate(zip(starts.tolist(), stops.tolist(), strict=True)):

@@ -1,7 +1,7 @@
 """The numeric features of some rows, stored densely or sparsely behind one set of methods.
 
 An absent entry is 0, and NaN is missing. Values are kept as float32 where that loses nothing, and
-are always returned as float64.
+are returned as float64 except by `sorted_columns`.
 """
 
 from dataclasses import dataclass, replace
@@ -71,7 +71,7 @@ class DenseMatrix:
         columns = self.values.T.copy()
         columns.sort(axis=1)
         starts = np.arange(self.width + 1) * len(self)
-        return SortedValues(np.arange(self.width), starts, columns.ravel().astype(np.float64))
+        return SortedValues(np.arange(self.width), starts, columns.ravel())
 
     def hashes(self) -> np.ndarray:
         offsets = np.arange(len(self) + 1) * self.width
@@ -125,7 +125,7 @@ class SparseMatrix:
         keys.sort()
         slots = keys >> 32
         starts, values = run_bounds(slots), self.values[by_value][keys & 0xFFFFFFFF]
-        return SortedValues(slots[starts[:-1]], starts, values.astype(np.float64))
+        return SortedValues(slots[starts[:-1]], starts, values)
 
     def hashes(self) -> np.ndarray:
         return hash_rows(_read_only(self.values), self.slots, self.offsets)

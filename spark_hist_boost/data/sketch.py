@@ -17,15 +17,16 @@ from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
-from numba import uint64
+from numba import int64, uint64
 
-from spark_hist_boost.compiled import bit_length, float_bits, helper, kernel, use_widest_vectors
-from spark_hist_boost.data.arrays import offsets_of, run_bounds
+from spark_hist_boost.compiled import bit_length, choose, float_bits, helper, kernel, use_widest_vectors
+from spark_hist_boost.data.arrays import run_bounds
 
 _APART = 64  # the distance between values that never share a bucket
 _BATCH_VALUES = 1 << 15
 _WITHOUT_SIGN = 2**63 - 1
 
+Range = tuple[int, int]  # where some buckets start and stop
 Part = tuple[np.ndarray, np.ndarray]  # values in any order, and their int64 weights
 
 
@@ -71,10 +72,10 @@ def sketch_weighted(parts: Iterable[Part], capacity: int) -> Sketch:
     for batch in _sorted_batches(parts):
         values, weights = map(np.concatenate, zip(*batch, strict=True))
         values += 0.0  # This turns -0.0 into 0.0.
-        bounds = offsets_of(np.array([len(part) for part, _ in batch]))
-        groups, first = first + np.arange(len(batch)), first + len(batch)
-        runs = groups, bounds[:-1], bounds[1:]
-        sketches.append(_coarsened(*runs, values, values, weights, capacity))
+        groups = np.arange(first, first + len(batch), dtype=np.int32)
+        singles = Sketch(groups.repeat([len(part) for part, _ in batch]), values, values, weights)
+        sketches.append(merge_sketches(singles, sketches[0], capacity))
+        first += len(batch)
     return Sketch.concatenated(sketches)
 
 
@@ -108,9 +109,9 @@ def sketch_within(parts: Iterable[Part], ranges: np.ndarray, capacity: int) -> S
 
 def merge_sketches(first: Sketch, second: Sketch, capacity: int) -> Sketch:
     """Return the sketch of both sketches' values."""
-    both = Sketch.empty(len(first.group) + len(second.group))
-    _interleave(first, second, both)
-    return _coarsened(*both.runs(), both.low, both.high, both.rows, capacity)
+    buckets = len(first.group) + len(second.group)
+    out, both = Sketch.empty(buckets), Sketch.empty(buckets)  # Untouched room costs nothing.
+    return _shortened(out, _merge(first, second, capacity, both, out))
 
 
 def find_quantiles(
@@ -161,20 +162,6 @@ class _Search:
             self.found = low / 2 + (self.above or 0.0) / 2 if between else low
 
 
-def _coarsened(
-    groups: np.ndarray,
-    starts: np.ndarray,
-    stops: np.ndarray,
-    low: np.ndarray,
-    high: np.ndarray,
-    count: np.ndarray,
-    capacity: int,
-) -> Sketch:
-    out = Sketch.empty(np.minimum(stops - starts, capacity).sum())
-    used = _coarsen(groups.astype(np.int32), starts, stops, low, high, count, capacity, *out)
-    return _shortened(out, used)
-
-
 def _shortened(sketch: Sketch, buckets: int) -> Sketch:
     """Give back the unused end of a new sketch, without copying the rest."""
     for array in sketch:
@@ -208,44 +195,71 @@ def _bits_to_drop(low: np.ndarray, dropped: int, capacity: int, gaps: np.ndarray
 
 
 @kernel
-def _coarsen(
-    groups: np.ndarray,
-    starts: np.ndarray,
-    stops: np.ndarray,
-    low: np.ndarray,
-    high: np.ndarray,
-    count: np.ndarray,
-    capacity: int,
-    out_group: np.ndarray,
-    out_low: np.ndarray,
-    out_high: np.ndarray,
-    out_count: np.ndarray,
-) -> int:
-    """Join neighbouring buckets, and return how many are left."""
+def _merge(first: Sketch, second: Sketch, capacity: int, both: Sketch, out: Sketch) -> int:
+    """Merge group by group, through the start of `both`, and return the number of buckets."""
     gaps = np.empty(_APART + 1, np.int64)  # how many neighbours lie at each distance
-    used = 0
-    for run in range(len(groups)):
-        items = range(uint64(starts[run]), uint64(stops[run]))
+    i = j = used = 0
+    while i < len(first.group) or j < len(second.group):
+        group = min(_group_at(first, i), _group_at(second, j))
+        own, other = (i, _group_stop(first, i, group)), (j, _group_stop(second, j, group))
+        count = _interleave(first, own, second, other, both)
         dropped = 0
-        for i in items:
-            dropped = max(dropped, _distance(low[i], high[i]))  # as an earlier merge dropped
-        if stops[run] - starts[run] > capacity:
-            dropped = _bits_to_drop(low[starts[run] : stops[run]], dropped, capacity, gaps)
-        first = used
-        for i in items:
-            if used == first or _distance(out_low[used - 1], low[i]) > dropped:
-                out_group[used], out_count[used] = groups[run], 0
-                out_low[used], out_high[used] = low[i], high[i]
-                used += 1
-            out_high[used - 1] = max(out_high[used - 1], high[i])
-            out_count[used - 1] += count[i]
+        for bucket in range(uint64(count)):  # Earlier merges have dropped this many bits.
+            dropped = max(dropped, _distance(both.low[bucket], both.high[bucket]))
+        if count > capacity:
+            dropped = _bits_to_drop(both.low[:count], dropped, capacity, gaps)
+        i, j, used = own[1], other[1], _join(both, count, dropped, group, out, used)
     return used
+
+
+@helper
+def _group_at(sketch: Sketch, bucket: int) -> int:
+    return int64(sketch.group[bucket]) if bucket < len(sketch.group) else _WITHOUT_SIGN
+
+
+@helper
+def _group_stop(sketch: Sketch, bucket: int, group: int) -> int:
+    while _group_at(sketch, bucket) == group:
+        bucket += 1
+    return bucket
+
+
+@helper
+def _interleave(first: Sketch, own: Range, second: Sketch, other: Range, both: Sketch) -> int:
+    """Sort two runs of buckets into `both`, without joining any, and return their number."""
+    i, j, used, one = uint64(own[0]), uint64(other[0]), uint64(0), uint64(1)
+    while i < uint64(own[1]) and j < uint64(other[1]):  # A branch would often be mispredicted.
+        is_first = (first.low[i] <= second.low[j]) | (second.low[j] != second.low[j])
+        both.low[used] = choose(is_first, first.low[i], second.low[j])
+        both.high[used] = choose(is_first, first.high[i], second.high[j])
+        both.rows[used] = choose(is_first, first.rows[i], second.rows[j])
+        i, j, used = i + uint64(is_first), j + one - uint64(is_first), used + one
+    for rest, start, stop in (first, i, uint64(own[1])), (second, j, uint64(other[1])):
+        for bucket in range(start, stop):
+            both.low[used], both.high[used] = rest.low[bucket], rest.high[bucket]
+            both.rows[used], used = rest.rows[bucket], used + one
+    return int64(used)
+
+
+@helper
+def _join(both: Sketch, count: int, dropped: int, group: int, out: Sketch, used: int) -> int:
+    """Append buckets to the `used` ones of `out`, joining those that agree. Return the new end."""
+    low, high, rows, last = both.low[0], both.high[0], 0, uint64(used)
+    previous = low
+    for bucket in range(uint64(count)):
+        is_new = _distance(previous, both.low[bucket]) > dropped
+        previous, last = both.low[bucket], last + uint64(is_new)
+        low = choose(is_new, previous, low)
+        high = choose(is_new | (both.high[bucket] > high), both.high[bucket], high)
+        rows = choose(is_new, 0, rows) + both.rows[bucket]
+        out.group[last], out.low[last], out.high[last], out.rows[last] = group, low, high, rows
+    return int64(last) + 1
 
 
 @helper
 def _leading_bits(value: float, dropped: int) -> int:
     """Return a word that values of one sign share if they share a bucket. It is -1 for NaN."""
-    return (float_bits(value) & _WITHOUT_SIGN) >> dropped if value == value else -1
+    return (float_bits(np.float64(value)) & _WITHOUT_SIGN) >> dropped if value == value else -1
 
 
 @helper
@@ -269,7 +283,7 @@ def _bucket_values(
     use_widest_vectors()
     used = 0
     for run in range(len(groups)):
-        own, negative, zeros = values[starts[run] : stops[run]], 0, 0
+        group, own, negative, zeros = groups[run], values[starts[run] : stops[run]], 0, 0
         for i in range(uint64(len(own))):
             negative, zeros = negative + (own[i] < 0.0), zeros + (own[i] == 0.0)
         sides = own[:negative], own[negative + zeros :]
@@ -279,31 +293,13 @@ def _bucket_values(
             fits = _count_buckets(sides[0], middle) + _count_buckets(sides[1], middle) <= capacity
             dropped, enough = (dropped, middle) if fits else (middle + 1, enough)
         for side in sides:
-            first = 0
-            while first < len(side):
-                stop, bits = first + 1, _leading_bits(side[uint64(first)], dropped)
-                while stop < len(side) and _leading_bits(side[uint64(stop)], dropped) == bits:
-                    stop += 1
-                out.group[used], out.rows[used] = groups[run], stop - first
-                out.low[used], out.high[used] = side[uint64(first)], side[uint64(stop - 1)]
-                used, first = used + 1, stop
+            low, rows, previous = 0.0, 0, -2  # No value has those leading bits.
+            for i in range(uint64(len(side))):  # Nothing branches on the values.
+                value, bits = np.float64(side[i]), _leading_bits(side[i], dropped)
+                is_new, previous = bits != previous, bits
+                low, rows = choose(is_new, value, low), choose(is_new, 0, rows) + 1
+                used += is_new
+                last = uint64(used - 1)
+                out.group[last], out.rows[last] = group, rows
+                out.low[last], out.high[last] = low, value
     return used
-
-
-@kernel
-def _interleave(first: Sketch, second: Sketch, both: Sketch) -> None:
-    """Merge two sorted lists of buckets into `both`, without joining any."""
-    i = j = 0
-    for place in range(len(both.group)):
-        if i == len(first.group) or j == len(second.group):
-            take_first = j == len(second.group)
-        elif first.group[i] != second.group[j]:
-            take_first = first.group[i] < second.group[j]
-        else:
-            take_first = first.low[i] <= second.low[j] or second.low[j] != second.low[j]
-        both.group[place] = first.group[i] if take_first else second.group[j]
-        both.low[place] = first.low[i] if take_first else second.low[j]
-        both.high[place] = first.high[i] if take_first else second.high[j]
-        both.rows[place] = first.rows[i] if take_first else second.rows[j]
-        i += take_first
-        j += not take_first

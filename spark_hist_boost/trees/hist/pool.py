@@ -121,18 +121,25 @@ def _add_built_cells(pool: HistogramPool, batch: Batch, built: Histograms, share
     for build in range(batch.sizes[BUILDS]):
         entry = pool.entries[batch.builds[build, 0]]
         entry.first_cell = pool.used[_CELLS]
-        for worker in range(workers):
-            bounds = built.bounds[worker]
-            cells = built.cells[worker, bounds[build] : bounds[build + 1]]
-            first = lower_bound(cells[:, KEY], share[0] << COLUMN_SHIFT)
-            stop = lower_bound(cells[:, KEY], share[1] << COLUMN_SHIFT)
+        for worker in range(min(1, workers - 1), workers):
             # The sum goes back and forth between the pool's end and the entry, where it ends up.
             source, target = scratch, entry.first_cell
             if (workers - worker) % 2 == 0:
                 source, target = target, source
             so_far = pool.cells[source : source + entry.cells]
-            entry.cells = histogram.merge_inline(so_far, cells[first:stop], pool.cells[target:])
+            if worker == 1:
+                so_far = built.cells[0, _share_of(built, 0, build, share)]
+            cells = built.cells[worker, _share_of(built, worker, build, share)]
+            entry.cells = histogram.merge_inline(so_far, cells, pool.cells[target:])
         pool.used[_CELLS] += entry.cells
+
+
+@helper
+def _share_of(built: Histograms, worker: int, build: int, share: tuple) -> slice:
+    start = built.bounds[worker, build]
+    keys = built.cells[worker, start : built.bounds[worker, build + 1], KEY]
+    first = lower_bound(keys, share[0] << COLUMN_SHIFT)
+    return slice(start + first, start + lower_bound(keys, share[1] << COLUMN_SHIFT))
 
 
 @helper
