@@ -76,7 +76,7 @@ def measure(name: str, scale: float) -> list[str]:
     if not strike.replaced_in:
         raise RuntimeError("no executor was killed")
     rows.unpersist()
-    ratio = "" if isinstance(outcome, Exception) else f"{(seconds - strike.replaced_in) / calm:.2f}"
+    ratio = "" if isinstance(outcome, Exception) else f"{seconds / calm:.2f}"
     figures = (f"{own:.2f}" for own in (calm, seconds, strike.replaced_in))
     return [name, *figures, ratio, described(outcome, expected)]
 
@@ -101,7 +101,7 @@ def main() -> None:
     session.local_spark().stop()
     print(describe_machine())
     header = ["contender", "undisturbed, s", "with the loss, s", "Spark's replacing, s"]
-    print_table([*header, "ratio without that", "outcome"], rows)
+    print_table([*header, "ratio", "outcome"], rows)
 
 
 if __name__ == "__main__":

@@ -93,6 +93,7 @@ class BlockPlan(NamedTuple):
     workers_matter: bool  # whether the number of workers changes the model beyond rounding
     key: Hashable = None  # equal for fits whose `to_blocks` give the same blocks
     mappable: bool = False  # whether a shard is laid out piece by piece, and so may exceed memory
+    is_compact: bool = False  # whether a copy of the blocks costs little beside the training
 
 
 class TrainingRows:
@@ -158,6 +159,7 @@ class TrainingRows:
                 needs_shuffle=plan.needs_shuffle,
                 workers_matter=plan.workers_matter,
                 mappable=plan.mappable,
+                is_compact=plan.is_compact,
                 is_trial=self._trial_policies is not None,
             )
         return copy.copy(policies[key])  # A policy counts its failures, so each fit needs its own.

@@ -124,14 +124,14 @@ class SparkDataset:
 
         return self._map(send)._shuffle(self.partitions)._map(receive)
 
-    def persist(self) -> "SparkDataset":
+    def persist(self, copies: int = 1) -> "SparkDataset":
         """Have Spark cache the dataset until its runner is closed, if the session has a cache."""
-        self.runner.persist(self.frame)
+        self.runner.persist(self.frame, copies)
         return self
 
-    def materialize(self) -> "SparkDataset":
-        """Persist the dataset, and run a job that fills the cache."""
-        self.persist()
+    def materialize(self, copies: int = 1) -> "SparkDataset":
+        """Persist the dataset on so many executors, and run a job that fills the cache."""
+        self.persist(copies)
         if self.runner.has_cache:
             self.frame.select(ROWS).collect()
         return self

@@ -43,6 +43,7 @@ class SparkFailover:
     transport: str
     workers: int
     wanted: int  # the workers that the fit would use if there were slots for them
+    has_spare: bool = False  # whether each partition of the blocks lies on two executors
     shortcut: WorkerInput | None = None
     _can_link: bool = True
     _busy_slots: int = 0  # those that other jobs were found to hold
@@ -59,6 +60,9 @@ class SparkFailover:
         if loss is not None:
             self._adapt_to(loss)
         if self.transport == "jobs":
+            if self.has_spare:  # Tasks would land by either copy, and miss their scratch files.
+                single = self.runner.run(self.blocks().flat_map(as_it_is).materialize, is_loss)
+                self.blocks, self.has_spare = lambda: single, False
             return JobsTransport(self.blocks())
         source = self.shortcut or WorkerInput(self._blocks_of_workers(), as_it_is)
         growth = Growth(self.runner, self.workers, self.wanted, self._available)
@@ -93,7 +97,7 @@ class SparkFailover:
             self._retries.record(str(loss))
         self.runner.await_executors()
         self.shortcut, before = None, self.workers
-        self.blocks()  # The wait for the blocks gives Spark time to replace an executor.
+        self.blocks()  # Any wait for the blocks gives Spark time to replace an executor.
         if isinstance(loss, TooFewTasks):
             self._busy_slots = max(self.runner.usable_slots() - loss.joined, 0)
             self._busy_until = time.monotonic() + _BUSY_TIMEOUTS * self.runner.settings.timeout

@@ -37,6 +37,8 @@ _RESIDENT_BYTES = 4 << 30  # the most that `auto` gives a worker that cannot map
 _JOBS_BYTES = 1 << 30  # the largest shard under `jobs`
 _IMBALANCE = 1.15  # the largest partition against the mean, past which a shuffle pays
 
+_Plan = tuple[str, int, int]  # the first transport, its workers, and those that the fit could use
+
 
 @dataclass(frozen=True)
 class ExecutionConfig:
@@ -63,8 +65,8 @@ class ExecutionConfig:
 
     def on_spark(
         self, runner: JobRunner, rows: int, cells: int, nbytes: int, mappable: bool
-    ) -> tuple[str, int, int]:
-        """Return the first transport, its workers, and the workers that the fit could use."""
+    ) -> _Plan:
+        """Choose how a fit starts on the executors."""
         wanted = self.wanted_workers(rows, cells)
         workers = min(wanted, runner.usable_slots())
         may_map = mappable and not runner.settings.encrypts_disk
@@ -149,6 +151,7 @@ class Placement:
         needs_shuffle: bool,
         workers_matter: bool,
         mappable: bool,
+        is_compact: bool,
         is_trial: bool = False,
     ) -> FailoverPolicy:
         """Turn the rows into blocks, and return the policy that opens transports on them.
@@ -156,24 +159,26 @@ class Placement:
         `shard_bytes` is the memory that all shards need together. Without `needs_shuffle`, each
         partition may become a shard where it lies. `workers_matter` says that another number of
         workers changes the model by more than rounding. A `mappable` shard may outgrow its memory.
-        A trial leaves the rows in place, and its blocks last until `end_trials`.
+        Blocks that are `is_compact` get a spare copy on a cluster. A trial leaves the rows in
+        place, and its blocks last until `end_trials`.
         """
         if self._collected is None or not (self._on_driver or is_trial):
-            return self._spark_failover(to_blocks, shard_bytes, needs_shuffle, mappable, is_trial)
+            plan = self._plan(shard_bytes, mappable)
+            return self._spark_failover(to_blocks, plan, needs_shuffle, is_compact, is_trial)
         blocks = self._collected.flat_map(to_blocks)
         if not (self._reused or is_trial):
             self._collected = None
         threads = self._config.driver_threads(workers_matter)
         return lambda _loss: LocalTransport(blocks, threads)
 
-    def _plan(self, nbytes: int, mappable: bool) -> tuple[str, int, int]:
+    def _plan(self, nbytes: int, mappable: bool) -> _Plan:
         rows = int(self._rows.sizes.sum())
         return self._config.on_spark(self._runner, rows, self._cells, nbytes, mappable)
 
     def _spark_failover(
-        self, to_blocks: Convert, nbytes: int, shuffle: bool, mappable: bool, is_trial: bool
+        self, to_blocks: Convert, plan: _Plan, shuffle: bool, is_compact: bool, is_trial: bool
     ) -> FailoverPolicy:
-        transport, shards, wanted = self._plan(nbytes, mappable)
+        transport, shards, wanted = plan
         if transport == "jobs" != self._config.execution:
             logger.warning(
                 "Training with jobs, which is slow: a worker's share is over 4 GiB, and it "
@@ -184,13 +189,16 @@ class Placement:
         balanced = len(sizes) == shards and sizes.max() <= _IMBALANCE * sizes.mean()
         # Without a cache, only a shuffle gives a partition the same rows in every job.
         in_place = balanced and self._runner.has_cache and not (shuffle and shards > 1)
+        # With a spare copy, a lost executor does not make Spark compute the user's rows again.
+        may_copy = self._runner.has_cache and not self._runner.settings.is_local
+        has_spare = may_copy and is_compact and transport == "resident" and not is_trial
 
         def place(rows: SparkDataset) -> SparkDataset:
             if in_place:
                 blocks = rows.flat_map(to_blocks)
             else:
                 blocks = rows.hash_partition(to_blocks, shards)
-            blocks.materialize()
+            blocks.materialize(copies=1 + has_spare)
             if is_trial:
                 self._trial_blocks.append(blocks)
             elif not self._reused:
@@ -198,8 +206,8 @@ class Placement:
             return blocks
 
         placed = cache(lambda: self._rows.run_pass(place))
-        policy = SparkFailover(self._runner, placed, transport, shards, wanted)
-        if in_place and transport == "resident" and not self._reused:
+        policy = SparkFailover(self._runner, placed, transport, shards, wanted, has_spare)
+        if in_place and transport == "resident" and not (self._reused or has_spare):
             policy.shortcut = WorkerInput(self._rows.dataset, to_blocks)
         else:
             placed()

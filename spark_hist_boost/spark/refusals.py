@@ -4,6 +4,7 @@ Databricks' serverless compute has no cache, and raises an error for all but a f
 configuration, even if a default is given. No call tells what a server allows, so each is tried.
 """
 
+from pyspark import StorageLevel
 from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame, SparkSession
 
@@ -26,10 +27,10 @@ def session_zone(spark: SparkSession) -> str:
         return spark.sql("SELECT current_timezone() FROM VALUES (0)").collect()[0][0]
 
 
-def try_persist(frame: DataFrame) -> bool:
+def try_persist(frame: DataFrame, copies: int) -> bool:
     """Persist the DataFrame, or return False if the server refuses. Each job then computes it."""
     try:
-        frame.persist()
+        frame.persist(StorageLevel(True, True, False, deserialized=True, replication=copies))
     except PySparkException:
         if is_connect(frame.sparkSession):
             return False

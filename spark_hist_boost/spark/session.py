@@ -103,9 +103,9 @@ class JobRunner(ExitStack):
     def on_exit(self, release: Callable[[], object]) -> None:
         self.callback(lambda: is_stopped(self.spark) or release())
 
-    def persist(self, frame: DataFrame) -> None:
+    def persist(self, frame: DataFrame, copies: int = 1) -> None:
         """Have Spark cache a DataFrame until this runner is closed, if the session has a cache."""
-        self.has_cache = self.has_cache and try_persist(frame)
+        self.has_cache = self.has_cache and try_persist(frame, copies)
         if self.has_cache:
             self.on_exit(frame.unpersist)
 

@@ -114,6 +114,7 @@ def killed_again_and_again():
     """Kill workers and executors in mid-task, from the reading of the rows to the last tree."""
     spark = start()
     trial = Trial(spark)
+    lost_without_reading_again(trial)
     for execution, strikes in zip(EXECUTIONS, (1, -1), strict=True):
         assert eventually(lambda: task_slots(spark) == 2, 120)
         before = set(executors())
@@ -130,6 +131,21 @@ def killed_again_and_again():
         assert not before <= set(executors())
         while acts[3][0].is_alive():  # A strike that came too late gets a harmless target.
             trial.rows.rdd.count()
+
+
+def lost_without_reading_again(trial):
+    """The other executor has a copy of the lost blocks."""
+    with tempfile.TemporaryDirectory() as readings:
+
+        def noted(batches):
+            os.close(tempfile.mkstemp(dir=readings)[0])
+            yield from batches
+
+        rows, trial.rows = trial.rows, trial.rows.mapInArrow(noted, trial.rows.schema)
+        with after_iteration(2, lambda: executors()[0].kill()):
+            assert trial.check("resident") == ["resident"]
+        assert len(os.listdir(readings)) == rows.rdd.getNumPartitions()
+    trial.rows = rows
 
 
 def workers_that_stop():

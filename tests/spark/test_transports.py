@@ -157,7 +157,7 @@ def test_a_session_without_a_cache_gets_no_spill_files(spark, large, monkeypatch
     estimator = HistBoostClassifier(maxIter=2, execution="resident", numWorkers=2)
     with once_read(lambda: scratch_folders(spark)) as seen:
         cached = estimator.fit(large)
-    monkeypatch.setattr("spark_hist_boost.spark.session.try_persist", lambda _: False)
+    monkeypatch.setattr("spark_hist_boost.spark.session.try_persist", lambda *_: False)
     with once_read(lambda: scratch_folders(spark)) as seen_without:
         assert same_trees(estimator.fit(large), cached)
     assert seen[0]

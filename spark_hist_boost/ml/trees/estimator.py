@@ -241,6 +241,7 @@ class _TreeTrainer(ModelTrainer):
             workers_matter=settings.votes,
             key=(view, *digests, settings.by_column),
             mappable=not settings.by_column,
+            is_compact=True,
         )
 
     def _checkpoints_named(self, prefix: str) -> Checkpoints | None:
