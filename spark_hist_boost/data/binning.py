@@ -15,7 +15,7 @@ in shares on the executors, and only finished edges reach the driver.
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -42,6 +42,7 @@ from spark_hist_boost.data.sketch import Sketch, merge_sketches, sketch_values
 from spark_hist_boost.data.stats import DatasetStats, Schema, sketch_capacity, sketch_of
 from spark_hist_boost.data.tally import FrequentSlots
 from spark_hist_boost.errors import InputError
+from spark_hist_boost.records import Uncached
 
 _BLOCK_BYTES = 8 << 20
 _FEW_COLUMNS = 64  # up to this many are all dense: packed into bytes, they cost little
@@ -71,7 +72,7 @@ def find_bins(
 
 
 @dataclass(frozen=True)
-class Bins:
+class Bins(Uncached):
     """The bin edges of the numeric columns, and the vocabularies of the categorical ones."""
 
     slots: np.ndarray  # each column's slot, ascending
@@ -101,10 +102,6 @@ class Bins:
         words = {slot: self.vocabularies[slot].to_pylist() for slot in sorted(self.vocabularies)}
         parts = (*(array.astype(float).tobytes() for array in arrays), repr(words).encode())
         return hashlib.sha256(b"".join([*parts, bytes([self.exact])])).hexdigest()
-
-    def __reduce__(self) -> tuple:
-        """Pickle the fields without the cached properties."""
-        return Bins, tuple(getattr(self, field.name) for field in fields(self))
 
     @cached_property
     def categorical(self) -> np.ndarray:

@@ -19,7 +19,14 @@ from typing import NamedTuple
 import numpy as np
 from numba import int64, uint64
 
-from spark_hist_boost.compiled import bit_length, choose, float_bits, helper, kernel, use_widest_vectors
+from spark_hist_boost.compiled import (
+    bit_length,
+    choose,
+    float_bits,
+    helper,
+    kernel,
+    use_widest_vectors,
+)
 from spark_hist_boost.data.arrays import run_bounds
 
 _APART = 64  # the distance between values that never share a bucket

@@ -23,6 +23,7 @@ from spark_hist_boost.data.matrix import DenseMatrix, Matrix, SparseMatrix
 from spark_hist_boost.data.rows import Rows
 from spark_hist_boost.data.stats import Schema
 from spark_hist_boost.errors import InputError
+from spark_hist_boost.records import Uncached
 
 # The columns of `Moments.sums`. They cover nonzero values, and `build_key_space` adds the zeros.
 _WEIGHT, _MEAN, _SQUARES = range(3)  # The squares are of the deviations from the mean.
@@ -76,7 +77,7 @@ class KeyStats(NamedTuple):
 
 
 @dataclass(frozen=True)
-class KeySpace:
+class KeySpace(Uncached):
     """Which feature each key stands for, and how rows become blocks under those keys."""
 
     dense_slots: np.ndarray
@@ -86,10 +87,6 @@ class KeySpace:
 
     def __len__(self) -> int:
         return 1 + len(self.dense_slots) + len(self.sparse_slots)
-
-    def __reduce__(self) -> tuple:
-        """Pickle without the cached index."""
-        return KeySpace, (self.dense_slots, self.sparse_slots, self.centres, self.value_type)
 
     @property
     def slots(self) -> np.ndarray:

@@ -62,16 +62,14 @@ class TrainingInput:
         if len(layout) >= 2**31:
             raise InputError(f"featuresCols has {len(layout):,} slots, and the most is 2^31 - 1.")
         label = find_column(dataset, params, "labelCol")
-        if params._value("labelCol") in (params._value("featuresCols") or ()):
-            raise InputError(f"featuresCols includes the label column '{label.field.name}'.")
+        _refuse_as_feature(dataset, params, LABEL)
 
         selected = features.flattened()
         targets = _targets(dataset, label) if vector_labels and label.is_vector else 0
         labels = label.vectors() if targets else label.plain("Label column", text=text_labels)
         selected.append(labels.alias(LABEL))
         if censor := params._value("censorCol"):
-            if censor in (params._value("featuresCols") or ()):
-                raise InputError(f"featuresCols includes the censor column '{censor}'.")
+            _refuse_as_feature(dataset, params, CENSOR)
             selected.append(_select_role(dataset, params, CENSOR))
         optional = {role: params._value(f"{role}Col") for role in _OPTIONAL_ROLES}
         selected += [_select_role(dataset, params, role) for role in optional if optional[role]]
@@ -179,3 +177,17 @@ def _categorical_slots(found: ResolvedColumn) -> list[int]:
     if found.is_text or found.attribute.get("type") == "nominal":
         return [0]
     return [slot["idx"] for slot in found.attribute.get("attrs", {}).get("nominal", [])]
+
+
+def _refuse_as_feature(dataset: DataFrame, params: ColumnParams, role: str) -> None:
+    """Refuse features that include a role's column, in any letter case that Spark takes for it."""
+    columns = set(dataset.columns)
+
+    def as_resolved(name: str) -> str:
+        name = name if name in columns else name.strip("`")
+        same = (column for column in columns if column.lower() == name.lower())
+        return name if name in columns else min(same, default=name.lower())
+
+    name = as_resolved(params._value(f"{role}Col"))
+    if name in map(as_resolved, params._value("featuresCols") or ()):
+        raise InputError(f"featuresCols includes the {role} column '{name}'.")

@@ -34,6 +34,7 @@ Terms = dict[str, Term]
 
 EXP_STEPS = 4
 _OF_AMOUNTS = "regression", *LOGARITHMIC
+ONLY_HAZARDS = "lossType='cox' predicts hazard ratios and no times, so it has no {}. Use 'aft'."
 
 
 class Link(Uncached, ABC):
@@ -244,6 +245,11 @@ class Hazard(Link):
 
     def suits(self, scores: int) -> bool:
         return scores == 1
+
+    def given(self, params: Params) -> Self:
+        if params.get("quantilesCol"):
+            raise InputError(ONLY_HAZARDS.format("quantilesCol"))
+        return self
 
     def _outputs(self, scores: np.ndarray) -> Outputs:
         return {"prediction": exponentials(scores[0])}

@@ -106,6 +106,11 @@ def test_bad_input_is_named(rows, params, spoiled, message):
         estimator(**params).fit(rows)
 
 
+def test_a_cox_model_gives_no_quantiles(rows, models):
+    with pytest.raises(InputError, match="has no quantilesCol"):
+        models["cox"].copy().setParams(quantilesCol="by").transform(rows)
+
+
 def test_a_warm_start_keeps_its_loss(rows, models):
     more = estimator(initialModel=models["aft"], maxIter=2).fit(rows)
     assert (more.getNumTrees, more.scale >= models["aft"].scale) == (12, True)

@@ -200,7 +200,7 @@ class TreeModel(Exchangeable, TreeParams):
 
     @property
     def _ensemble(self) -> Ensemble:  # type: ignore[override]
-        ensemble = self._model.ensemble  # A fit's trees do not say that they were averaged.
+        ensemble = self._model.ensemble  # Format 1 does not say that trees were averaged.
         return ensemble.as_forest if self._value("boostingType") == "rf" else ensemble
 
     @property

@@ -21,15 +21,13 @@ from spark_hist_boost.ml.training_input import TrainingInput
 from spark_hist_boost.ml.trees.estimator import TreeEstimator
 from spark_hist_boost.ml.trees.loss_params import LossParams, declare_metric_param
 from spark_hist_boost.ml.trees.model import ValueModel
-from spark_hist_boost.serving.links import Hazard, Link, Times
+from spark_hist_boost.serving.links import ONLY_HAZARDS, Hazard, Link, Times
 from spark_hist_boost.trees.model.band import Band
 from spark_hist_boost.trees.model.ensemble import Ensemble
 from spark_hist_boost.trees.train.holdout import Holdout
 from spark_hist_boost.trees.train.objective import Objective
 from spark_hist_boost.trees.train.settings import TreeSettings
 from spark_hist_boost.trees.train.survival import aft_objective, cox_objective, with_held_out_scale
-
-_ONLY_HAZARDS = "lossType='cox' predicts hazard ratios and no times, so it has no {}. Use 'aft'."
 
 
 class SurvivalParams(LossParams):
@@ -104,7 +102,7 @@ class HistBoostSurvivalModel(ValueModel, SurvivalParams, RegressionModel):
     def scale(self) -> float:
         """The standard deviation of the time's logarithm about that of the prediction."""
         if not isinstance(self._link, Times):
-            raise InputError(_ONLY_HAZARDS.format("scale"))
+            raise InputError(ONLY_HAZARDS.format("scale"))
         return self._link.scale
 
     def predictQuantiles(self, value: Vector | Sequence[Any]) -> DenseVector:
@@ -120,7 +118,7 @@ class HistBoostSurvivalModel(ValueModel, SurvivalParams, RegressionModel):
         DenseVector
             For each of `quantileProbabilities`, the time by which the event is that likely.
         """
-        return self._predict_vector(value, "quantiles", _ONLY_HAZARDS.format("quantiles"))
+        return self._predict_vector(value, "quantiles", ONLY_HAZARDS.format("quantiles"))
 
 
 class HistBoostSurvivalRegressor(TreeEstimator, SurvivalParams, Regressor):
@@ -154,7 +152,7 @@ class HistBoostSurvivalRegressor(TreeEstimator, SurvivalParams, Regressor):
             return settings
         for param in "aftScale", "quantilesCol":
             if self._value(param):
-                raise InputError(_ONLY_HAZARDS.format(param))
+                raise InputError(ONLY_HAZARDS.format(param))
         if (kind := settings.boosting_type) in ("rf", "dart"):  # They have two sets of scores.
             raise InputError(f"boostingType='{kind}' needs lossType='aft', not 'cox'.")
         return settings

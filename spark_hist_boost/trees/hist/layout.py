@@ -23,6 +23,7 @@ from spark_hist_boost.compiled import helper
 from spark_hist_boost.data.arrays import offsets_of
 from spark_hist_boost.data.binning import Bins
 from spark_hist_boost.data.hashing import mix, mix_word
+from spark_hist_boost.records import Uncached
 from spark_hist_boost.trees.hist.batch import NO_COLUMN
 
 SLAB = 32  # the most groups in a slab
@@ -75,7 +76,7 @@ class TreeLayouts(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class Layout(Uncached):
     """The fields of `Bins` that histograms need. All workers number columns and bins alike."""
 
     edge_counts: np.ndarray
@@ -91,10 +92,6 @@ class Layout:
 
     def __len__(self) -> int:
         return len(self.sparse)
-
-    def __reduce__(self) -> tuple:
-        """Pickle the fields without the cached properties."""
-        return Layout, tuple(getattr(self, field.name) for field in fields(self))
 
     def sizes(self, columns: np.ndarray) -> np.ndarray:
         """Return how many bins each of these columns has."""

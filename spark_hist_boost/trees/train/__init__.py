@@ -1,7 +1,9 @@
 """Training. `booster.py` walks through one boosting iteration.
 
 settings.py     the params that shape the trees
-objective.py    the loss and the initial scores, from the labels
+fitting.py      from rows to a learner; `encoding.py` derives the target statistics
+holdout.py      fits with a fold held out, for `tuning.py` and for the intervals of `conformal.py`
+objective.py    the loss and the initial scores (`starts.py`, `survival.py`), from the labels
 problem.py      all that the driver and the workers know of a fit before it starts
 learner.py      the driver's side: finished trees, progress, early stopping and checkpoints
 booster.py      the boosting loop

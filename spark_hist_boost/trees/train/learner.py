@@ -160,7 +160,7 @@ class TreeLearner:
             values = pa.array(nodes["value"].to_numpy() / max(kept, 1))
             nodes = nodes.set_column(nodes.column_names.index("value"), "value", values)
         new = Ensemble.of_table(nodes, self.problem.initial_scores, self._bins.vocabularies)
-        new = new.deriving(self._derived)
+        new = (new.as_forest if self._settings.is_forest else new).deriving(self._derived)
         whole = continued(self.objective.prior, new) if self.objective.prior else new
         dropout, first = self._settings.dropout, self.problem.earlier_iterations
         return whole.after_dropout(dropout, first, kept) if dropout.rate else whole
