@@ -19,7 +19,7 @@ from benchmarks.report import describe_machine, print_table
 from benchmarks.session import local_spark
 from spark_hist_boost.compiled import add_lanes, kernel
 from spark_hist_boost.data.arrays import offsets_of
-from spark_hist_boost.spark.tasks import shorten_collections
+from spark_hist_boost.spark.tasks import acknowledge, acknowledged, shorten_collections
 from spark_hist_boost.trees.hist.batch import BUILDS, Batch
 from spark_hist_boost.trees.hist.dense import aligned_zeros, building_step
 from spark_hist_boost.trees.hist.layout import Packing
@@ -102,20 +102,21 @@ def hand_over(rows: DataFrame) -> None:
 
 def _fold(total: int, row: tuple) -> int:
     shorten_collections()
+    acknowledge()
     return total + row[0]
 
 
 def empty_rounds(stubs: DataFrame, rounds: int) -> None:
     """The shape of a round under `jobs`, with nothing to compute or to carry.
 
-    Its tasks shorten Spark's collections of garbage as ours do, or they would be the slower.
+    Its tasks shorten collections and acknowledge input as ours do, or they would be the slower.
     """
     for _ in range(rounds):
         shared = local_spark().sparkContext.broadcast(0)
 
         def answer(frames: Iterator, shared: Any = shared) -> Iterator:
             shorten_collections()
-            return (frame + shared.value for frame in frames)
+            return (frame + shared.value for frame in acknowledged(frames))
 
         answers = stubs.mapInPandas(answer, stubs.schema)
         answers.rdd.treeAggregate(0, _fold, add)

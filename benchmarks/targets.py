@@ -13,19 +13,23 @@ from benchmarks.workloads import WIDTH
 
 # step, our contender, the peer, how many times as fast
 SPEED_TARGETS = [
-    ("fit", "resident", "xgboost.spark", 3.5),
-    ("fit", "jobs", "mllib", 5),
+    ("fit", "resident", "xgboost.spark", 4),
+    ("fit", "jobs", "mllib", 6),
     ("transform", "resident", "xgboost.spark", 3),
     ("fit", "small", "small-xgboost.spark", 2),
-    *(("fit", "resident", peer, 1.5) for peer in NATIVE_PEERS),
-    *(("fit", shape, f"{shape}-{peer}", 1) for shape in SHAPES for peer in NATIVE_PEERS),
-    ("fit", "text", "text-lightgbm", 2),
-    ("fit", "clicks", "clicks-xgboost", 2),
+    *(("fit", "resident", peer, 1.75) for peer in NATIVE_PEERS),
+    *(
+        ("fit", shape, f"{shape}-{peer}", 1 if shape == "flights" else 1.5)
+        for shape in SHAPES
+        for peer in NATIVE_PEERS
+    ),
+    ("fit", "text", "text-lightgbm", 4),
+    ("fit", "clicks", "clicks-xgboost", 3),
     ("fit", "all-clicks", "all-clicks-xgboost", 5),
-    ("fit", "exact", "exact-xgboost", 2),
-    ("fit", "clicks-lbfgs", "clicks-mllib", 5),
-    ("fit", "text-lbfgs", "text-mllib", 1),
-    ("fit", "dense-lbfgs", "dense-mllib", 1),
+    ("fit", "exact", "exact-xgboost", 4),
+    ("fit", "clicks-lbfgs", "clicks-mllib", 12),
+    ("fit", "text-lbfgs", "text-mllib", 3),
+    ("fit", "dense-lbfgs", "dense-mllib", 2),
 ]
 # our contender, the other, how far below the other's our held-out AUC may lie
 AUC_TARGETS = [

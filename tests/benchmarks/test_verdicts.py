@@ -15,7 +15,7 @@ def trial(fit_seconds=1.0, worker_bytes=0):
     return Trial({"fit": fit_seconds}, {"fit": {WORKERS: worker_bytes}}, auc=0.5, summary={})
 
 
-@pytest.mark.parametrize(("peer_seconds", "met"), [(9.9, False), (10.1, True)])
+@pytest.mark.parametrize(("peer_seconds", "met"), [(11.9, False), (12.1, True)])
 def test_speed_is_judged_by_medians(peer_seconds, met):
     trials = {"jobs": [trial(1), trial(2), trial(30)], "mllib": [trial(peer_seconds)]}
     assert [verdict.met for verdict in judge_speed(trials)] == [met]

@@ -17,6 +17,8 @@ from spark_hist_boost import HistBoostClassificationModel as Classifier
 from spark_hist_boost import HistBoostRegressionModel as Regressor
 from spark_hist_boost import HistBoostRegressor, InputError
 from spark_hist_boost.serving.classes import Classes
+from spark_hist_boost.serving.links import Value
+from spark_hist_boost.serving.models import TreeModel
 from spark_hist_boost.serving.schema import InputSchema
 from tests.local import fit, sample
 from tests.peers import (
@@ -55,8 +57,9 @@ def trained(rows, labels, classes=(), **settings):
     schema = InputSchema(rows.shape[1], list(rows), text, categorical=list(lists))
     ensemble = replace(ensemble, vocabularies=vocabularies)
     if not classes:
-        return Regressor(ensemble, schema)
-    return Classifier(Classes(classes, list(range(len(classes))), "double", {}), ensemble, schema)
+        return Regressor(TreeModel(schema, Value("regression"), ensemble))
+    link = Classes(classes, list(range(len(classes))), "double", {})
+    return Classifier(TreeModel(schema, link, ensemble))
 
 
 def by_shop(shops):

@@ -108,7 +108,7 @@ def test_bad_input_is_named(rows, params, spoiled, message):
 
 def test_a_cox_model_gives_no_quantiles(rows, models):
     with pytest.raises(InputError, match="has no quantilesCol"):
-        models["cox"].copy().setParams(quantilesCol="by").transform(rows)
+        models["cox"].copy().setQuantilesCol("by").transform(rows)
 
 
 def test_a_warm_start_keeps_its_loss(rows, models):

@@ -49,7 +49,7 @@ def _obstacles(problem: Problem, under_jobs: bool) -> Iterator[str]:
     if settings.boosting_type != "gbdt":
         yield f"boostingType='{settings.boosting_type}' does not run on a GPU"
     if not isinstance(problem.loss, RegressionLoss | LogisticLoss | SoftmaxLoss):
-        yield "only the built-in losses of one number or class run on a GPU"
+        yield "ranking, survival, several outputs and losses in Python do not run on a GPU"
     if problem.layout.has_sparse:
         yield "wide sparse features do not run on a GPU"
 

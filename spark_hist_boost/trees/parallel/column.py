@@ -96,6 +96,14 @@ class ColumnShard(SearchingShard):
                 answer[f"{_SIDES}.{i}"] = np.packbits(sides)
         return answer
 
+    def _apply_finished(self, partitions: Partitions, stamp: np.ndarray) -> None:
+        """Find GOSS's bag first, since a bitmap lists the rows in the bag before the others."""
+        rows, state = self._rows, self._rows.loss_state
+        if partitions.top[0]:  # This shard has all rows, and so can pool their sums by itself.
+            rows.loss_state = self._problem.loss.pool(rows.pooled_sums)
+        self._replay(partitions, stamp)
+        rows.loss_state = state
+
     def _apply_bitmaps(self, partitions: Partitions, first: int, stop: int) -> None:
         offsets = offsets_of(partitions.lengths)
         for number in range(self._applied[0], stop):

@@ -216,10 +216,13 @@ class TreeShard(Shard):
         self._reset_partition(self._rows.bag(iteration))
 
     def _finish_iteration(self, update: Update, dropped: list[Update], stamp: np.ndarray) -> None:
-        self._apply(update.partitions)  # All rows get their leaves' values, whatever GOSS kept.
+        self._apply_finished(update.partitions, stamp)
         self._add_leaf_values(update, self._rows.scores)
         self._rows.shrink_dropped(iteration := int(stamp[_ITERATION]))
         self._begin_iteration(iteration + 1, dropped, stamp)
+
+    def _apply_finished(self, partitions: Partitions, stamp: np.ndarray) -> None:
+        self._apply(partitions)  # All rows get their leaves' values, whatever GOSS kept.
 
     def _replay(self, partitions: Partitions, stamp: np.ndarray) -> None:
         if stamp[_GOSS] != partitions.top[0]:  # Only the gradients tell which rows GOSS kept.
