@@ -97,11 +97,14 @@ class ColumnShard(SearchingShard):
         return answer
 
     def _apply_finished(self, partitions: Partitions, stamp: np.ndarray) -> None:
-        """Find GOSS's bag first, since a bitmap lists the rows in the bag before the others."""
+        self._replay(partitions, stamp)  # A bitmap lists the rows in GOSS's bag before the others.
+
+    def _replay(self, partitions: Partitions, stamp: np.ndarray) -> None:
+        """The loss's state may be a later iteration's. With all rows, a shard can pool its own."""
         rows, state = self._rows, self._rows.loss_state
-        if partitions.top[0]:  # This shard has all rows, and so can pool their sums by itself.
+        if partitions.top[0]:
             rows.loss_state = self._problem.loss.pool(rows.pooled_sums)
-        self._replay(partitions, stamp)
+        super()._replay(partitions, stamp)
         rows.loss_state = state
 
     def _apply_bitmaps(self, partitions: Partitions, first: int, stop: int) -> None:
