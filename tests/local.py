@@ -32,6 +32,22 @@ def workers(count, hosts=1, *, can_link=True):
     return partial(LocalTransport, threads=count, hosts=min(hosts, count), can_link=can_link)
 
 
+class _Forgetful(LocalTransport):
+    """Rebuilds its shards before every round, as `jobs` may have to."""
+
+    def start(self, strategy, snapshot):
+        super().start(strategy, snapshot)
+        self._snapshot = snapshot
+
+    def ask(self, request):
+        for worker in self._workers:
+            worker.restore(self._snapshot())
+        return super().ask(request)
+
+
+forgetful = partial(_Forgetful, can_link=False)
+
+
 def sample(rows=2000, seed=0, classes=0):
     """Return x and y. Numbers, missing values and a category (the last column) all matter."""
     rng = np.random.default_rng(seed)

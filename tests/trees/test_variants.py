@@ -6,7 +6,7 @@ import pytest
 
 from spark_hist_boost.collective.local import LocalTransport
 from spark_hist_boost.collective.roles import StateLost
-from tests.local import workers
+from tests.local import forgetful, workers
 from tests.trees.variants import NAMES, fit_variant
 
 pytestmark = pytest.mark.parametrize("name", NAMES)
@@ -34,19 +34,6 @@ def failing(*rounds, can_link=False):
     return partial(Failing, threads=2, can_link=can_link)
 
 
-class Forgetful(LocalTransport):
-    """Rebuilds its shards before every round, as `jobs` may have to."""
-
-    def start(self, strategy, snapshot):
-        super().start(strategy, snapshot)
-        self._snapshot = snapshot
-
-    def ask(self, request):
-        for worker in self._workers:
-            worker.restore(self._snapshot())
-        return super().ask(request)
-
-
 @pytest.mark.parametrize("learner", ["data", "column"])
 @pytest.mark.parametrize("wide", [False, True])
 @pytest.mark.parametrize("transport", [THREE, workers(5, hosts=3), workers(3, can_link=False)])
@@ -68,7 +55,7 @@ def test_exact_splits_are_the_same_on_any_workers(name):
     [
         lambda: failing(3, 11, 12, 24, 33),
         lambda: failing(1, 3, 6, 7, can_link=True),
-        lambda: partial(Forgetful, can_link=False),
+        lambda: forgetful,
     ],
 )
 def test_rebuilt_shards_go_on_to_the_same_trees(name, settings, transport):
