@@ -153,10 +153,10 @@ def _indexed_from(stages: list[Any], label: str) -> str:
 
 def _suit_columns(model: Any, names: list[str], warnings: list[str]) -> None:
     """Have the model write just what the test reads, under free names, and do without weights."""
+    needed = set(READ_OUTPUTS) - ({"quantiles"} if model._link.kind == "cox" else set())
     for output in (*READ_OUTPUTS, *_OTHER_OUTPUTS):
         if model.hasParam(f"{output}Col"):
-            is_needed = output in READ_OUTPUTS
-            model._set(**{f"{output}Col": unused_name(output, names) if is_needed else ""})
+            model._set(**{f"{output}Col": unused_name(output, names) if output in needed else ""})
     weight = model._value("weightCol")
     if weight and weight.lower() not in map(str.lower, names):
         warnings.append(warn(f"the rows lack the weights {weight!r}, so all count alike"))
