@@ -106,10 +106,11 @@ def shorten_collections() -> None:
 
 
 def acknowledged(batches: Iterable) -> Iterator:
-    """Yield a task's input, and `acknowledge` each part of it."""
+    """Yield a task's input, and `acknowledge` its start. A long input is left to the system."""
     acknowledge()
-    for batch in batches:
-        acknowledge()
+    for number, batch in enumerate(batches):
+        if not number:
+            acknowledge()
         yield batch
 
 
