@@ -78,6 +78,15 @@ def test_features_that_cannot_split_are_not_stored(categorical):
     assert binned(x, min_rows=5, categorical=categorical)[0].slots.tolist() == [4, 5]
 
 
+@pytest.mark.parametrize("min_rows", [3, 8, 40])
+def test_wide_data_keeps_just_the_features_that_fill_a_leaf(min_rows):
+    x = 1.0 * (np.random.default_rng(0).random((200, 3000)) < 0.01)
+    x[:, 0] = np.arange(200) < 40 * (min_rows < 40)
+    frequent = np.flatnonzero(x.sum(axis=0) >= min_rows).tolist()
+    slots = binned(x, min_rows=min_rows, parts=3, sparse=True)[0].slots.tolist()
+    assert slots == (frequent or [0])  # With nothing to split on, one column stays.
+
+
 def test_more_than_255_bins_take_two_bytes():
     _, codes = binned(SHAPES["normal"][:, None], max_bins=1000)
     assert codes.dtype == np.uint16
