@@ -6,10 +6,11 @@ piece by piece, into the arrays of an `Arena`.
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from operator import itemgetter
 
 import numpy as np
 
-from spark_hist_boost.arena import Arena, Buffer, Spool, is_mapped, release, rows_of
+from spark_hist_boost.arena import Arena, Buffer, is_mapped, release, rows_of
 from spark_hist_boost.data.arrays import SlotIndex, numbered, offsets_of, places_in_runs, union
 from spark_hist_boost.data.features import Features
 from spark_hist_boost.data.hashing import key_of, mix, row_checksum_of
@@ -111,13 +112,21 @@ def concatenate(blocks: Iterable[ArrayBlock], empty: ArrayBlock, arena: Arena) -
     return ArrayBlock(filled(empty.by_row), filled(empty.by_entry))
 
 
-def by_checksum(blocks: Iterable[ArrayBlock], arena: Arena) -> Iterator[ArrayBlock]:
-    """Yield the blocks in an order that does not depend on which came first."""
-    spool, checksums = Spool(arena), []
-    for block in blocks:
-        spool.append(block)
-        checksums.append(block.row_checksum.tolist())
-    return spool.drain(sorted(range(len(checksums)), key=checksums.__getitem__)[::-1])
+def concatenate_by_checksum(
+    blocks: Iterable[ArrayBlock], empty: ArrayBlock, arena: Arena
+) -> tuple[ArrayBlock, np.ndarray]:
+    """Join blocks, and return an order of the rows that does not depend on which came first."""
+    runs: list[tuple[list[int], range]] = []
+
+    def noted(block: ArrayBlock) -> ArrayBlock:
+        start = runs[-1][1].stop if runs else 0
+        runs.append((block.row_checksum.tolist(), range(start, start + block.row_count)))
+        return block
+
+    whole, order = concatenate(map(noted, blocks), empty, arena), Buffer(arena)
+    for _, rows in sorted(runs, key=itemgetter(0)):
+        order.write(np.arange(rows.start, rows.stop, dtype=np.uint32))
+    return whole, order.array((whole.row_count,), np.uint32)
 
 
 def reordered(block: ArrayBlock, order: np.ndarray, arena: Arena) -> ArrayBlock:

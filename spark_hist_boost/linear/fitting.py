@@ -154,7 +154,7 @@ class LogisticFit:
         """The rough memory of all shards together."""
         stats, size = self._stats, np.dtype(self._space.value_type).itemsize
         entries = stats.entries + stats.rows * len(self.expansion.factors)
-        sparse = entries * (size + 4) if len(self._space.sparse_slots) else 0
+        sparse = entries * (size + 6) if len(self._space.sparse_slots) else 0
         return stats.rows * (size * len(self._space.dense_slots) + 32) + sparse
 
     def coefficients(self) -> Coefficients:

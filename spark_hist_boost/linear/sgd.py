@@ -6,25 +6,23 @@ spread over the rows that have it.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numba import uint64
 
+from spark_hist_boost.collective.roles import Store
 from spark_hist_boost.compiled import helper, kernel
+from spark_hist_boost.data.arrays import numbered
+from spark_hist_boost.data.blocks import HASHES, ArrayBlock, concatenate, reordered
 from spark_hist_boost.errors import InputError
-from spark_hist_boost.linear.problem import (
-    Examples,
-    LinearAlgorithm,
-    LinearSettings,
-    Problem,
-    penalties,
-)
+from spark_hist_boost.linear.problem import BY_ROW, LinearSettings, Problem, penalties, store_rows
 from spark_hist_boost.linear.space import KeyStats
 from spark_hist_boost.losses.elementary import exp, log
 from spark_hist_boost.ps.client import Client
-from spark_hist_boost.ps.learner import PassLearner, Schedule, ServerStrategy
+from spark_hist_boost.ps.learner import PassLearner, Schedule, ServerStrategy, shuffled_order
 from spark_hist_boost.ps.tables import Table
 
 _PATIENCE = 5  # SGD stops once this many passes together gain less than the tolerance.
@@ -70,14 +68,53 @@ class SgdLearner(PassLearner):
         return bool(costs) and not min(costs[-_PATIENCE:]) < earlier * (1 - self._tolerance)
 
 
-@dataclass(frozen=True)
-class _Sgd(LinearAlgorithm):
-    """The workers' step: run SGD over a mini-batch on a local copy, and push the differences."""
+class Examples(NamedTuple):
+    """A whole shard or a mini-batch, as `store_rows` describes it."""
 
-    shuffles = True
+    keys: np.ndarray
+    dense: np.ndarray
+    labels: np.ndarray
+    weights: np.ndarray
+    offsets: np.ndarray
+    indptr: np.ndarray  # where each row's sparse entries start, and where the last row's stop
+    indices: np.ndarray
+    values: np.ndarray
+
+    @property
+    def num_rows(self) -> int:
+        return len(self.labels)
+
+
+@dataclass(frozen=True)
+class _Sgd:
+    """A parameter-server `Algorithm`: run SGD on a local copy, and push the differences."""
+
+    problem: Problem
     terms: np.ndarray  # (keys, 3)
     step_size: float
     mean_weight: float  # of a row
+
+    def lay_out(self, blocks: Iterable[ArrayBlock], store: Store) -> None:
+        block = concatenate(blocks, self.problem.empty_block, store.arena)
+        block = reordered(block, shuffled_order(block.by_row[HASHES]), store.arena)
+        store["indptr"], store["indices"], store["values"] = store_rows(block, store)
+
+    def load(self, store: Store) -> Examples:
+        return Examples(*(store[name] for name in Examples._fields))
+
+    def batch(self, rows: Examples, start: int, stop: int) -> Examples:
+        """Return some rows, with only the keys and entries that they use."""
+        if stop - start == rows.num_rows:
+            return rows
+        entries, first = slice(rows.indptr[start], rows.indptr[stop]), 1 + rows.dense.shape[1]
+        used, indices = numbered(rows.indices[entries])
+        return Examples(
+            keys=np.concatenate([rows.keys[:first], rows.keys[used]]),
+            indptr=rows.indptr[start : stop + 1] - entries.start,
+            indices=indices + np.int32(first),
+            values=rows.values[entries],
+            **{name: getattr(rows, name)[start:stop] for name in BY_ROW},
+        )
 
     def step(self, batch: Examples, servers: Client) -> float:
         old_weights, old_squares = servers.fetch(weights=batch.keys, squares=batch.keys)

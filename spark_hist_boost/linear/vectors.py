@@ -15,14 +15,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numba import uint64
 
 from spark_hist_boost.collective.message import Message, under_prefix, with_prefix
 from spark_hist_boost.collective.roles import Store
-from spark_hist_boost.compiled import kernel
+from spark_hist_boost.compiled import choose, helper, kernel, use_widest_vectors
 from spark_hist_boost.linear.problem import LinearSettings, penalties
 from spark_hist_boost.ps.client import StepShard
 from spark_hist_boost.ps.learner import ServerStrategy
-from spark_hist_boost.ps.tables import REPORT, VALUES, Server, Span, Table
+from spark_hist_boost.ps.tables import REPORT, Server, Span, Table
 
 HISTORY = 10  # how many correction pairs approximate the inverse Hessian
 ROWS = 2 * (HISTORY + 1)  # of the history
@@ -42,7 +43,8 @@ FIGURES = f"{REPORT}.figures"
 STATS = "variances", "mean_squares", "priors"  # the fields of `KeyStats` that the servers get
 
 _LOSS_CURVATURE = 0.25  # the log loss's greatest second derivative, at a margin of 0
-_LANES = 512  # The kernels go through the history in blocks of this many columns.
+_BLOCK = 2048  # The kernels go through the history in blocks of this many columns.
+_LANES = 256  # partial sums of a dot product
 
 
 class Scaling(NamedTuple):
@@ -126,22 +128,13 @@ class _VectorServer(Server):
 
     def reduce(self, request: Message, merged: Message) -> Message:
         """Take the pushes as the gradient of the trial's summed loss, and measure the trial."""
-        x, (scales, l1, l2) = self._x, self._scaling
-        pushed = np.zeros(self._shape)
-        pushed[self._indices("weights", merged)] = merged[f"weights.{VALUES}"]
-        gradient = smooth = pushed.ravel()
-        smooth *= scales
-        smooth /= self._total_weight
-        l2_gradient = l2 * x
-        smooth += l2_gradient
-        penalty = l2_gradient @ x / 2
-        if self._settings.has_l1:
-            penalty += l1 @ np.abs(x)
-            gradient = np.where(x == 0, smooth - smooth.clip(-l1, l1), smooth + np.sign(x) * l1)
-        self._trial = _Point(x, smooth, gradient)
-        predicted = self._write_pair()
-        products = _products(self._history, self._used, self._history[self._used[-1]], gradient)
-        figures = np.array([penalty, gradient @ gradient, predicted])
+        smooth = self._spread("weights", merged).ravel()
+        gradient = np.empty_like(smooth) if self._settings.has_l1 else smooth
+        self._trial = trial = _Point(self._x, smooth, gradient)
+        s, y = (self._history[row] for row in self._used[-2:])
+        has_l1, start = self._settings.has_l1, self._point or trial
+        figures = np.array(_measure(trial, start, self._scaling, self._total_weight, has_l1, s, y))
+        products = _products(self._history, self._used, y, gradient)
         report = with_prefix(REPORT, under_prefix(REPORT, merged))
         return report | {PRODUCTS: products, FIGURES: figures}
 
@@ -169,18 +162,36 @@ class _VectorServer(Server):
             x[(x * orthant <= 0) & (self._scaling.l1 > 0)] = 0
         return x
 
-    def _write_pair(self) -> float:
-        """Fill the spare slot from the trial, and return the change that the gradient predicts."""
-        if self._point is None:
-            return 0.0
-        s, y = (self._history[row] for row in self._used[-2:])
-        step = self._trial.x - self._point.x
-        with np.errstate(over="ignore"):  # A trial that is so far off will be refused.
-            s[:] = step
-            np.subtract(self._trial.smooth, self._point.smooth, out=y)
-        if self._settings.has_l1:  # The curvature that counts is among the variables that can move.
-            y[s == 0] = 0
-        return float(self._point.gradient @ step)
+
+@kernel
+def _measure(
+    trial: _Point,
+    start: _Point,
+    scaling: Scaling,
+    total_weight: float,
+    has_l1: bool,
+    s: np.ndarray,
+    y: np.ndarray,
+) -> tuple[float, float, float]:
+    """Finish a trial whose `smooth` has the pushed sums, write its pair, and return FIGURES.
+
+    The first trial is its own `start`.
+    """
+    penalty = squares = predicted = 0.0
+    for i in range(uint64(len(s))):
+        x, l2_gradient = trial.x[i], scaling.l2[i] * trial.x[i]
+        gradient = smooth = trial.smooth[i] * scaling.scales[i] / total_weight + l2_gradient
+        penalty += l2_gradient * x / 2
+        if has_l1:
+            l1 = scaling.l1[i]
+            penalty += l1 * abs(x)
+            gradient += choose(x == 0, -min(max(smooth, -l1), l1), np.copysign(l1, x))
+        trial.smooth[i], trial.gradient[i] = smooth, gradient
+        s[i] = step = x - start.x[i]
+        # Under L1, the curvature that counts is among the variables that can move.
+        y[i] = choose(has_l1 & (s[i] == 0), 0.0, smooth - start.smooth[i])
+        squares, predicted = squares + gradient * gradient, predicted + start.gradient[i] * step
+    return penalty, squares, predicted
 
 
 @kernel
@@ -188,11 +199,12 @@ def _add_rows(
     history: np.ndarray, rows: np.ndarray, factors: np.ndarray, total: np.ndarray
 ) -> None:
     """Do `total += factors[rows] @ history[rows]` in float64."""
-    for start in range(0, len(total), _LANES):
-        block = total[start : start + _LANES]
+    use_widest_vectors()
+    for start in range(0, len(total), _BLOCK):
+        block = total[start : start + _BLOCK]
         for row in rows:
-            factor, values = factors[row], history[row, start : start + _LANES]
-            for i in range(len(block)):
+            factor, values = factors[row], history[row, start : start + _BLOCK]
+            for i in range(uint64(len(block))):
                 block[i] += factor * values[i]
 
 
@@ -204,17 +216,24 @@ def _products(
 
     Each lane has a sum of its own, which lets the loop be vectorised without reordering any sum.
     """
+    use_widest_vectors()
     lanes = np.zeros((len(history), 2, min(len(first), _LANES)))
-    for start in range(0, len(first), _LANES):
-        firsts, seconds = first[start : start + _LANES], second[start : start + _LANES]
+    for block in range(0, len(first), _BLOCK):
         for row in rows:
-            values, sums = history[row, start : start + _LANES], lanes[row]
-            for i in range(len(values)):
-                sums[0, i] += np.float64(values[i]) * firsts[i]
-                sums[1, i] += np.float64(values[i]) * seconds[i]
+            for start in range(block, min(block + _BLOCK, len(first)), _LANES):
+                _add_to_lanes(history[row, start:], first[start:], second[start:], lanes[row])
     products = np.zeros((len(history), 2))
     for row in rows:
         for i in range(lanes.shape[2]):
             products[row, 0] += lanes[row, 0, i]
             products[row, 1] += lanes[row, 1, i]
     return products
+
+
+@helper
+def _add_to_lanes(
+    values: np.ndarray, first: np.ndarray, second: np.ndarray, lanes: np.ndarray
+) -> None:
+    for i in range(uint64(min(len(values), lanes.shape[1]))):
+        lanes[0, i] += np.float64(values[i]) * first[i]
+        lanes[1, i] += np.float64(values[i]) * second[i]

@@ -85,6 +85,15 @@ class Server(Reducer):
             if self._keys[name]
         }
 
+    def _spread(self, name: str, rows: Message) -> np.ndarray:
+        """Return a new array with a message's rows of a table, and 0 for our other keys."""
+        values = rows[f"{name}.{VALUES}"]
+        if len(values) == len(self._keys[name]):
+            return values.copy()
+        spread = np.zeros_like(self._rows[name])
+        spread[self._indices(name, rows)] = values
+        return spread
+
     def _indices(self, name: str, rows: Message) -> np.ndarray:
         return rows[f"{name}.{KEYS}"] - self._keys[name].start
 
