@@ -7,6 +7,7 @@ precision it is one *word*, which holds all three sums and is added in about hal
     gradient (25 bits, signed) | hessian (25 bits, signed) | count (14 bits)
 
 The words are flushed into the histogram before any could overflow, so the sums are exact.
+The roots of an iteration's trees have the same rows, so one vector takes the words of four of them.
 
 In the kernels, `slab` is (all rows, groups), `pairs` is (all rows, 2), `rows` lists the node's rows
 and `wanted` the slab's groups to build. Row j of `sums` has the accumulators of group `wanted[j]`.
@@ -23,9 +24,9 @@ from spark_hist_boost.trees.hist.batch import BUILDS, Batch
 from spark_hist_boost.trees.hist.gain import EMPTY, Sums, plus_bin
 from spark_hist_boost.trees.hist.histogram import COUNT, GRADIENT, HESSIAN, Histograms
 from spark_hist_boost.trees.hist.layout import SLAB, Packing, lower_bound
-from spark_hist_boost.trees.hist.partition import START, STOP, TREE, NodeRows
+from spark_hist_boost.trees.hist.partition import PARENT, START, STOP, TREE, NodeRows
 
-_LANES = 4  # of a vector
+LANES = 4  # of a vector
 _STRIDE = 258  # accumulators from one byte-sized group to the next; 256 would crowd some cache sets
 _AHEAD = 48  # rows to prefetch
 
@@ -55,16 +56,21 @@ def building_step(
     *,
     in_words: bool,
     adds: bool = False,
+    joins_roots: bool = False,
 ) -> Step:
     """Return the step that builds the sampled columns' bins for each of a batch's builds.
 
     Words give the same sums as vectors, but are fast only if most gradient pairs are small. If
-    the step `adds`, the histograms keep what they had.
+    the step `adds`, the histograms keep what they had. Joining roots pays if most columns are
+    sampled, and applies only to words.
     """
-    build, lanes = (_build_in_words, 1) if in_words else (_build_in_vectors, _LANES)
+    build, lanes = (_build_in_words, 1) if in_words else (_build_in_vectors, LANES)
     stride = max(_STRIDE, int(packing.sizes.max(initial=0)) + 2)
     sums = aligned_zeros(SLAB * stride * lanes).reshape(SLAB, -1)
     dense = _DenseRows(slabs, packing, first_column, sums, np.empty(SLAB, np.uint64), -int(adds))
+    if in_words and joins_roots:
+        vectors = aligned_zeros(sums.size * LANES).reshape(SLAB, -1)
+        return bind(_build_with_joined_roots, dense, *work, vectors)
     return bind(build, dense, *work)
 
 
@@ -108,7 +114,7 @@ def _build_in_vectors(
                 _add_vectors(slab, rows, pairs, wanted, sums)
             for j in range(len(wanted)):
                 group = first + int64(wanted[j])
-                vectors = sums[j, : sizes[group] * _LANES]
+                vectors = sums[j, : sizes[group] * LANES]
                 for column in members[bounds[group] : bounds[group + 1]]:
                     bins = out[starts[column] : starts[column + 1]]
                     _flush_vectors(vectors, factors[column], dense.keep, bins)
@@ -120,7 +126,7 @@ def _add_vectors(
     slab: np.ndarray, rows: np.ndarray, pairs: np.ndarray, wanted: np.ndarray, sums: np.ndarray
 ) -> None:
     never_inline()
-    unrolled = _can_unroll(wanted, sums, _LANES)
+    unrolled = _can_unroll(wanted, sums, LANES)
     for i in range(len(rows)):
         row = _prefetched_row(slab, rows, pairs, i)
         _add_row(slab[row], wanted, unrolled, sums, (*_pair_of(pairs, row), 1, 0))
@@ -129,13 +135,13 @@ def _add_vectors(
 @helper
 def _flush_vectors(vectors: np.ndarray, factor: int, keep: int, out: np.ndarray) -> None:
     """Add a group's vectors to one column's bins (n, 3). `keep` is -1, or 0 to overwrite those."""
-    alone = len(out) * _LANES == len(vectors)
+    alone = len(out) * LANES == len(vectors)
     for digit in range(len(out)):
         for lane in range(3):
             if alone:
-                total = vectors[uint64(digit * _LANES + lane)]
+                total = vectors[uint64(digit * LANES + lane)]
             else:
-                total = _marginal(vectors[lane:], _LANES, factor, len(out), digit)
+                total = _marginal(vectors[lane:], LANES, factor, len(out), digit)
             out[digit, lane] = (out[digit, lane] & keep) + total
 
 
@@ -143,8 +149,19 @@ def _flush_vectors(vectors: np.ndarray, factor: int, keep: int, out: np.ndarray)
 def _build_in_words(
     dense: _DenseRows, nodes: NodeRows, batch: Batch, all_starts: np.ndarray, built: np.ndarray
 ) -> None:
-    (members, bounds, factors, sizes), sums = dense.packing, dense.sums
-    for build in range(batch.sizes[BUILDS]):
+    _build_words_from(0, dense, nodes, batch, all_starts, built)
+
+
+@helper
+def _build_words_from(
+    first_build: int,
+    dense: _DenseRows,
+    nodes: NodeRows,
+    batch: Batch,
+    all_starts: np.ndarray,
+    built: np.ndarray,
+) -> None:
+    for build in range(first_build, batch.sizes[BUILDS]):
         record, out = nodes.records[batch.builds[build, 0]], built[build]
         tree = record[TREE]
         pairs, starts = nodes.gradient_pairs[tree], all_starts[tree, dense.first_column :]
@@ -154,15 +171,9 @@ def _build_in_words(
             rows = nodes.order[tree, record[START] : record[STOP]]
             keep = dense.keep  # A flush that overwrites `out` must run even without rows.
             while len(wanted) and (len(rows) or not keep):
-                taken, is_outsize = _add_words(slab, rows[:_MAX_ROWS], pairs, wanted, sums)
+                taken, is_outsize = _add_words(slab, rows[:_MAX_ROWS], pairs, wanted, dense.sums)
                 outsize = _pair_of(pairs, uint64(rows[0])) if is_outsize else (0, 0)
-                for j in range(len(wanted)):
-                    group = first + int64(wanted[j])
-                    words = sums[j, : sizes[group]]
-                    for column in members[bounds[group] : bounds[group + 1]]:
-                        bins = out[starts[column] : starts[column + 1]]
-                        _flush_words(words, factors[column], outsize, keep, bins)
-                    _clear(words)
+                _flush_slab(dense, first, wanted, starts, outsize, keep, out)
                 rows, keep = rows[taken:], -1
 
 
@@ -175,18 +186,112 @@ def _add_words(
     An outsize row's pair fits no word, so the row is only counted, and the flush adds its pair.
     """
     never_inline()
-    unrolled, gradient_room, hessian_room = _can_unroll(wanted, sums, 1), _MAX_SUM, _MAX_SUM
+    unrolled, room = _can_unroll(wanted, sums, 1), (_MAX_SUM, _MAX_SUM)
     for i in range(len(rows)):
         row = _prefetched_row(slab, rows, pairs, i)
-        gradient, hessian = _pair_of(pairs, row)
-        gradient_room, hessian_room = gradient_room - abs(gradient), hessian_room - abs(hessian)
-        if gradient_room | hessian_room < 0:
+        word, room = _word_of(pairs, row, room)
+        if room[0] | room[1] < 0:
             if i == 0:
                 _add_row(slab[row], wanted, False, sums, (1,))
             return max(i, 1), i == 0
-        word = ((gradient << _SUM_BITS) + hessian << _COUNT_BITS) + 1
         _add_row(slab[row], wanted, unrolled, sums, (word,))
     return len(rows), False
+
+
+@helper
+def _build_with_joined_roots(
+    dense: _DenseRows,
+    nodes: NodeRows,
+    batch: Batch,
+    all_starts: np.ndarray,
+    built: np.ndarray,
+    vectors: np.ndarray,
+) -> None:
+    """Do as `_build_in_words`, but take the roots that begin the batch several at a time."""
+    builds, roots, done = batch.builds[: batch.sizes[BUILDS]], 0, 0
+    while roots < len(builds) and nodes.records[builds[roots, 0], PARENT] < 0:
+        roots += 1
+    while roots - done > 1:
+        trees, record = builds[done:roots, 1][:LANES], nodes.records[builds[done, 0]]
+        for number in range(len(dense.slabs)):
+            slab, first = dense.slabs[number], number * dense.slabs.shape[2]
+            wanted = dense.wanted[: min(slab.shape[1], len(dense.packing.sizes) - first)]
+            for j in range(len(wanted)):
+                wanted[j] = j
+            rows, keep = nodes.order[trees[0], record[START] : record[STOP]], dense.keep
+            while len(wanted) and (len(rows) or not keep):
+                some, pairs = rows[:_MAX_ROWS], nodes.gradient_pairs
+                taken, is_outsize = _add_joined_words(slab, some, pairs, trees, wanted, vectors)
+                for lane, tree in enumerate(trees):
+                    for j in range(uint64(len(wanted))):
+                        for word in range(uint64(dense.sums.shape[1])):
+                            dense.sums[j, word] = vectors[j, word * uint64(LANES) + uint64(lane)]
+                    outsize = _pair_of(pairs[tree], uint64(rows[0])) if is_outsize else (0, 0)
+                    starts = all_starts[tree, dense.first_column :]
+                    _flush_slab(dense, first, wanted, starts, outsize, keep, built[done + lane])
+                for j in range(len(wanted)):
+                    _clear(vectors[j])
+                rows, keep = rows[taken:], -1
+        done += len(trees)
+    _build_words_from(done, dense, nodes, batch, all_starts, built)
+
+
+@helper
+def _add_joined_words(
+    slab: np.ndarray,
+    rows: np.ndarray,
+    all_pairs: np.ndarray,
+    trees: np.ndarray,
+    wanted: np.ndarray,
+    vectors: np.ndarray,
+) -> tuple[int, bool]:
+    """Do as `_add_words`, with a lane for each of two to four trees. Spare lanes repeat one."""
+    never_inline()
+    unrolled, first, second = _can_unroll(wanted, vectors, LANES), trees[0], trees[1]
+    third, fourth = trees[min(2, len(trees) - 1)], trees[-1]
+    a_room = b_room = c_room = d_room = _MAX_SUM, _MAX_SUM
+    for i in range(len(rows)):
+        row = uint64(rows[uint64(i)])
+        a, a_room = _word_of(all_pairs[first], row, a_room)
+        b, b_room = _word_of(all_pairs[second], row, b_room)
+        c, c_room = _word_of(all_pairs[third], row, c_room)
+        d, d_room = _word_of(all_pairs[fourth], row, d_room)
+        gradient_room = a_room[0] | b_room[0] | c_room[0] | d_room[0]
+        if gradient_room | a_room[1] | b_room[1] | c_room[1] | d_room[1] < 0:
+            if i == 0:
+                _add_row(slab[row], wanted, False, vectors, (1, 1, 1, 1))
+            return max(i, 1), i == 0
+        _add_row(slab[row], wanted, unrolled, vectors, (a, b, c, d))
+    return len(rows), False
+
+
+@helper
+def _word_of(pairs: np.ndarray, row: int, room: tuple[int, int]) -> tuple[int, tuple[int, int]]:
+    """Return a row's word, and what it leaves of the room for gradients and for hessians."""
+    gradient, hessian = _pair_of(pairs, row)
+    word = ((gradient << _SUM_BITS) + hessian << _COUNT_BITS) + 1
+    return word, (room[0] - abs(gradient), room[1] - abs(hessian))
+
+
+@helper
+def _flush_slab(
+    dense: _DenseRows,
+    first: int,
+    wanted: np.ndarray,
+    starts: np.ndarray,
+    outsize: tuple[int, int],
+    keep: int,
+    out: np.ndarray,
+) -> None:
+    """Move `dense.sums`, the words of the slab that starts at group `first`, to a histogram."""
+    members, bounds, factors, sizes = dense.packing
+    for j in range(len(wanted)):
+        group = first + int64(wanted[j])
+        words = dense.sums[j, : sizes[group]]
+        for column in members[bounds[group] : bounds[group + 1]]:
+            bins = out[starts[column] : starts[column + 1]]
+            _flush_words(words, factors[column], outsize, keep, bins)
+        _clear(words)
 
 
 @helper

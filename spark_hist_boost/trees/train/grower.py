@@ -32,6 +32,7 @@ from spark_hist_boost.trees.hist.batch import (
     Batch,
     BestSplits,
 )
+from spark_hist_boost.trees.hist.dense import LANES
 from spark_hist_boost.trees.hist.gain import SplitParams
 from spark_hist_boost.trees.hist.partition import SplitList
 from spark_hist_boost.trees.hist.pool import BIN_BYTES, CELL_BYTES, HELD_SHARE
@@ -164,13 +165,13 @@ class CostModel(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem, costs: Costs) -> "CostModel":
-        """Estimate a fit's costs. Where a batch costs nothing, it is one split's two children."""
+        """Estimate a fit's costs. A batch that costs nothing has a split's children, or roots."""
         layout, fraction = problem.layout, problem.settings.feature_fraction
         dense, sparse = BIN_BYTES * layout.dense_bins, CELL_BYTES * layout.sparse_cells
         room = costs.answer_bytes * _OVERBOOKING // max(_OVERBOOKING * dense + sparse, 1)
         capacity = min(room, problem.most_nodes, _MAX_CAPACITY) if costs.round_seconds else 0
         return cls(
-            capacity=max(capacity, 2),
+            capacity=max(capacity, min(problem.outputs, LANES) + 1),  # See `_is_full`.
             batch_bytes=float(costs.answer_bytes),
             batch_seconds=costs.round_seconds / problem.outputs,
             workers=float(costs.workers),
@@ -197,7 +198,9 @@ def _plan_batch(
     nodes, ahead, room = state.nodes, state.heaps[-1], costs.batch_bytes
     for root in range(len(state.trees)):
         tree, heap = state.trees[root], state.heaps[root]
-        if _is_full(batch, room):
+        # Where batches are free, a few roots are built together, and then one tree after another.
+        has_children = batch.sizes[SEARCHES] and nodes[batch.searches[0].node].depth
+        if _is_full(batch, room) or (has_children and not costs.batch_seconds):
             break
         if not nodes[root].is_searched:
             _add_build(batch, root, root)

@@ -308,7 +308,8 @@ class CpuShard(TreeShard):
         if self._dense_sweeps is not None:
             return [self._dense_sweeps.step(work, in_words=in_words)]
         slabs, packing = self._store["slabs"], self._layout.packing
-        return [dense.building_step(slabs, packing, 0, work, in_words=in_words)]
+        joins = min(self._trees, dense.LANES) * self._problem.settings.feature_fraction >= 2
+        return [dense.building_step(slabs, packing, 0, work, in_words=in_words, joins_roots=joins)]
 
     def _put_in_roots(self, bag: np.ndarray | None) -> int:
         partition.reset_order(self._order)

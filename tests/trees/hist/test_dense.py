@@ -56,3 +56,33 @@ def test_no_word_overflows_when_all_rows_share_a_bin(signs, size):
     built = builder(bins, starts, pairs, starts, in_words=True)(np.arange(rows))
     assert built[1].tolist() == [*(pair * rows), rows]
     assert not built[0].any()
+
+
+@given(st.integers(0, 999), st.integers(2, 9), st.integers(1, 40), st.sampled_from([3, 256, 700]))
+def test_joined_roots_equal_naive_sums(seed, trees, width, widest):
+    """Each tree has a column sample of its own, and a node that is no root ends the batch."""
+    rng = np.random.default_rng(seed)
+    sizes = rng.integers(1, widest + 1, width)
+    bins = rng.integers(0, sizes, (100, width)).astype(np.uint8 if widest <= 256 else np.uint16)
+    shape = trees, 100, 2
+    pairs = rng.integers(-(2**30), 2**30, shape) >> rng.choice([0, *[8, 12, 20] * 9], shape)
+    sampled = rng.random((trees, width)) < 0.8
+    starts = np.pad(np.cumsum(sizes * sampled, axis=1), [(0, 0), (1, 0)])
+    order = np.tile(rng.permutation(100).astype(np.uint32), (trees, 1))
+    bagged = rng.choice([0, 60, 100])
+    records = np.vstack([partition.root_records(trees, bagged, 100), [0, 5, 20, 0, 0, 0]])
+    batch, out = Batch.empty(trees + 1, 3), np.full((trees + 1, starts.max(), 3), 7)
+    batch.builds[:, 0], batch.builds[:, 1] = range(trees + 1), records[:, partition.TREE]
+    batch.sizes[BUILDS] = trees + 1
+    packing = Packing.of(np.append(0, np.cumsum(sizes)))
+    slabs = packing.slabs_from(transposed(bins, Arena()), Arena())
+    work = partition.NodeRows(order, records, pairs.astype(np.int32)), batch, starts, out
+    step = dense.building_step(slabs, packing, 0, work, in_words=True, joins_roots=True)
+    step()
+    step()  # The first call must have left the scratch clean.
+    for built, record in zip(out, records, strict=True):
+        tree = record[partition.TREE]
+        expected, columns = np.zeros((starts[tree, -1], 3), int), np.flatnonzero(sampled[tree])
+        for row in partition.ranges_of(order, record)[0]:
+            expected[starts[tree, columns] + bins[row, columns]] += [*pairs[tree, row], 1]
+        np.testing.assert_array_equal(built[: len(expected)], expected)
