@@ -144,6 +144,12 @@ class ResolvedColumn:
         return sql.col(self.path)
 
     @property
+    def identity(self) -> str:
+        """A text that is equal for two spellings of one column, or of one nested field."""
+        is_nested = self.path != quoted(self.field.name)
+        return self.path.replace("`", "").lower() if is_nested else self.path
+
+    @property
     def is_text(self) -> bool:
         return isinstance(self.field.dataType, _TEXT_TYPES)
 
@@ -273,7 +279,7 @@ def find_columns(frame: DataFrame, names: list[str], param: str) -> list[Resolve
     fields: dict[str, list[types.StructField]] = {}
     for field in frame.schema:
         fields.setdefault(field.name, []).append(field)
-    found, folded = [], {name.lower() for name in fields}
+    found, folded = [], {name.lower(): name for name in fields}
     for name in names:
         if len(fields.get(name, ())) > 1:
             raise InputError(f"{param} names '{name}', but several columns have that name.")
@@ -283,7 +289,12 @@ def find_columns(frame: DataFrame, names: list[str], param: str) -> list[Resolve
         # PySpark logs a long stack trace for a name that fails, so a hopeless one is not tried.
         if "." in name or "`" in name or name.lower() in folded:
             with suppress(AnalysisException):
-                found.append(ResolvedColumn(name, frame.select(name).schema[0]))
+                field, plain = frame.select(name).schema[0], name.strip("`").lower()
+                # Spark names what it selects as it was asked for, whatever the column's own case.
+                if field.name.lower() == plain and plain in folded:
+                    field = fields[field.name if field.name in fields else folded[plain]][0]
+                    name = quoted(field.name)
+                found.append(ResolvedColumn(name, field))
                 continue
         hint = nearest(name, fields) or f" It has: {', '.join(fields)[:300]}."
         raise InputError(f"The DataFrame has no column '{name}' ({param}).{hint}")

@@ -120,6 +120,7 @@ def test_wide_sparse_vectors_store_only_usable_features(spark):
         ({"featuresCols": ["size"], "featuresCol": "x"}, "both set"),
         ({"featuresCols": ["size", "sold"]}, "includes the label column 'sold'"),
         ({"featuresCols": ["size", "Sold"]}, "includes the label column 'sold'"),
+        ({"featuresCols": ["`SOLD`"], "labelCol": "Sold"}, "includes the label column 'sold'"),
         (
             {"featuresCols": ["size"], "weightCol": "colour"},
             "Weight column 'colour' has type string",
