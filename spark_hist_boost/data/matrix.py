@@ -12,6 +12,8 @@ import numpy as np
 from spark_hist_boost.data.arrays import ABSENT, SlotIndex, offsets_of, places_in_runs, run_bounds
 from spark_hist_boost.data.hashing import hash_rows
 
+_TILE_CELLS = 1 << 14  # Rows are transposed in tiles that stay in the CPU's cache.
+
 
 class SortedValues(NamedTuple):
     """`values[starts[i] : starts[i + 1]]` are the entries of `slots[i]`, ascending, NaN last."""
@@ -68,7 +70,10 @@ class DenseMatrix:
         return Entries(values, slots.astype(np.int32), offsets_of(stored.sum(axis=1)))
 
     def sorted_columns(self) -> SortedValues:
-        columns = self.values.T.copy()
+        columns = np.empty(self.values.shape[::-1], self.values.dtype)
+        step = max(_TILE_CELLS // max(self.width, 1), 64)
+        for start in range(0, len(self), step):
+            columns[:, start : start + step] = self.values[start : start + step].T
         columns.sort(axis=1)
         starts = np.arange(self.width + 1) * len(self)
         return SortedValues(np.arange(self.width), starts, columns.ravel())

@@ -8,10 +8,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numba import int64, uint64
 
-from spark_hist_boost.compiled import choose, kernel
-from spark_hist_boost.data.arrays import run_bounds
+from spark_hist_boost.data.arrays import run_bounds, union
 from spark_hist_boost.data.blocks import partition_rows
 from spark_hist_boost.data.rows import Rows
 
@@ -22,7 +20,7 @@ class Tally(NamedTuple):
     """The number of entries in each slot that has any."""
 
     slots: np.ndarray  # int32, ascending
-    counts: np.ndarray  # int32
+    counts: np.ndarray  # uint32
 
 
 @dataclass(frozen=True)
@@ -34,12 +32,14 @@ class FrequentSlots:
     def summarise(self, rows: Rows) -> Tally:
         slots = np.sort(rows.features.numbers.entries().slots)
         bounds = run_bounds(slots)
-        return Tally(slots[bounds[:-1]], np.diff(bounds).astype(np.int32))
+        return Tally(slots[bounds[:-1]], np.diff(bounds).astype(np.uint32))
 
     def merge(self, first: Tally, second: Tally) -> Tally:
-        slots, counts = np.empty((2, len(first.slots) + len(second.slots)), np.int32)
-        used = _add(first.slots, first.counts, second.slots, second.counts, slots, counts)
-        return Tally(slots[:used], counts[:used])
+        slots, own_places, other_places = union(first.slots, second.slots)
+        counts = np.zeros(len(slots), np.uint32)
+        counts[own_places] = first.counts
+        np.add.at(counts, other_places, second.counts)
+        return Tally(slots, np.minimum(counts, _MOST, out=counts))
 
     def cut(self, tally: Tally, shares: int) -> list[Tally]:
         parts = partition_rows(tally.slots.astype(np.uint64), shares, salt=0)
@@ -47,26 +47,3 @@ class FrequentSlots:
 
     def finish(self, tally: Tally) -> np.ndarray:
         return tally.slots[tally.counts >= min(self.min_entries, _MOST)]
-
-
-@kernel
-def _add(
-    first: np.ndarray,
-    first_counts: np.ndarray,
-    second: np.ndarray,
-    second_counts: np.ndarray,
-    slots: np.ndarray,
-    counts: np.ndarray,
-) -> int:
-    """Write the sum of two tallies, and return its length. Nothing branches on the slots."""
-    i = j = used = uint64(0)
-    while i < len(first) and j < len(second):
-        in_first, in_second = first[i] <= second[j], second[j] <= first[i]
-        count = int64(first_counts[i]) * in_first + int64(second_counts[j]) * in_second
-        slots[used], counts[used] = choose(in_first, first[i], second[j]), min(count, _MOST)
-        i, j, used = i + uint64(in_first), j + uint64(in_second), used + uint64(1)
-    for rest in range(i, uint64(len(first))):
-        slots[used], counts[used], used = first[rest], first_counts[rest], used + uint64(1)
-    for rest in range(j, uint64(len(second))):
-        slots[used], counts[used], used = second[rest], second_counts[rest], used + uint64(1)
-    return int(used)
