@@ -32,20 +32,22 @@ def workers(count, hosts=1, *, can_link=True):
     return partial(LocalTransport, threads=count, hosts=min(hosts, count), can_link=can_link)
 
 
-class _Forgetful(LocalTransport):
-    """Rebuilds its shards before every round, as `jobs` may have to."""
+class Forgetful(LocalTransport):
+    """As `jobs` may: it rebuilds its shards before every round, and runs each task twice."""
+
+    def __init__(self, blocks, threads=1):
+        super().__init__(blocks, threads, can_link=False)
 
     def start(self, strategy, snapshot):
         super().start(strategy, snapshot)
         self._snapshot = snapshot
 
-    def ask(self, request):
+    def gather(self, request):
+        self._workers = self._build_workers(self._strategy, len(self._workers))
         for worker in self._workers:
             worker.restore(self._snapshot())
-        return super().ask(request)
-
-
-forgetful = partial(_Forgetful, can_link=False)
+        super().gather(request)
+        return super().gather(request)
 
 
 def sample(rows=2000, seed=0, classes=0):

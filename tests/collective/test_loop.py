@@ -8,7 +8,7 @@ import pytest
 from spark_hist_boost import FitError
 from spark_hist_boost.collective.local import LocalTransport
 from spark_hist_boost.collective.roles import Costs, StateLost
-from tests.local import fit, sample
+from tests.local import Forgetful, fit, sample
 
 SETTINGS = {"max_iter": 6, "subsampling_rate": 0.7, "categorical": [4], "classify": True}
 
@@ -60,20 +60,8 @@ def test_answering_each_request_twice_is_harmless(data, undisturbed):
 
 @pytest.mark.parametrize("method", [{}, {"tree_learner": "column"}, {"split_method": "exact"}])
 def test_a_shard_can_be_rebuilt_before_any_round(data, method):
-    class Forgetful(LocalTransport):
-        def start(self, strategy, snapshot):
-            super().start(strategy, snapshot)
-            self.snapshot = snapshot
-
-        def gather(self, request):
-            self._workers = self._build_workers(self._strategy, 1)
-            self._workers[0].restore(self.snapshot())
-            super().gather(request)  # Answering twice is harmless.
-            return super().gather(request)
-
     settings = SETTINGS | method
-    forgetful = partial(Forgetful, can_link=False)
-    assert fit(*data, transport=forgetful, **settings).same_as(fit(*data, **settings))
+    assert fit(*data, transport=Forgetful, **settings).same_as(fit(*data, **settings))
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from spark_hist_boost.losses.regression import (
     SquaredLoss,
 )
 from spark_hist_boost.losses.stacked import PerTarget, SeveralQuantiles
-from tests.local import fit, forgetful, sample, workers
+from tests.local import Forgetful, fit, sample, workers
 
 X, Y = sample(1500)
 TARGETS = np.column_stack([Y, X[:, 0] - Y, X[:, 1] ** 2])
@@ -90,8 +90,8 @@ def test_each_label_is_a_classifier_and_a_constant_one_is_certain():
         {"transport": workers(3, 2)},
         {"transport": workers(2, can_link=False)},
         {"transport": workers(2), "tree_learner": "column"},
-        {"transport": forgetful},
-        {"transport": forgetful, "tree_learner": "column"},
+        {"transport": Forgetful},
+        {"transport": Forgetful, "tree_learner": "column"},
     ],
 )
 def test_any_workers_give_the_same_trees(kind, how):

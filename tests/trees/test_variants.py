@@ -6,7 +6,7 @@ import pytest
 
 from spark_hist_boost.collective.local import LocalTransport
 from spark_hist_boost.collective.roles import StateLost
-from tests.local import forgetful, workers
+from tests.local import Forgetful, workers
 from tests.trees.variants import NAMES, fit_variant
 
 pytestmark = pytest.mark.parametrize("name", NAMES)
@@ -55,7 +55,7 @@ def test_exact_splits_are_the_same_on_any_workers(name):
     [
         lambda: failing(3, 11, 12, 24, 33),
         lambda: failing(1, 3, 6, 7, can_link=True),
-        lambda: forgetful,
+        lambda: Forgetful,
     ],
 )
 def test_rebuilt_shards_go_on_to_the_same_trees(name, settings, transport):

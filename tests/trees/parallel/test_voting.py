@@ -5,8 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from spark_hist_boost.collective.local import LocalTransport
-from tests.local import fit, wide_sample, workers
+from tests.local import Forgetful, fit, wide_sample, workers
 
 FOUR = workers(4)
 
@@ -36,20 +35,11 @@ def test_voters_send_far_less():
 
 
 def test_a_vote_depends_on_the_workers_alone():
-    class Forgetful(LocalTransport):
-        """As under `jobs`: no histogram outlives a round, and a task may run twice."""
-
-        def gather(self, request):
-            for worker in self._workers:
-                worker._shards[0] = self._strategy.shard(worker._shards[0]._store)
-            super().gather(request)
-            return super().gather(request)
-
     x, y = wide_sample()
     order = np.random.default_rng(0).permutation(len(x))
     train = partial(fit, max_iter=3, tree_learner="voting", top_k=3)
     first = train(x, y, transport=FOUR)
-    forgetful = partial(Forgetful, threads=4, can_link=False)
+    forgetful = partial(Forgetful, threads=4)
     assert train(x[order], y[order], parts=3, transport=forgetful).same_as(first)
     assert train(x, y, transport=workers(4, hosts=3)).same_as(first)
     assert train(x, y, transport=FOUR, max_memory_in_mb=0).same_as(first)

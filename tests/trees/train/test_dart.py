@@ -9,7 +9,7 @@ from spark_hist_boost.losses.metrics import loss_metric
 from spark_hist_boost.losses.regression import AbsoluteLoss, SquaredLoss
 from spark_hist_boost.trees.model.dropout import Dropout
 from spark_hist_boost.trees.model.predictor import Predictor
-from tests.local import chunked, fit, forgetful, sample, workers
+from tests.local import Forgetful, chunked, fit, sample, workers
 
 X, Y = sample(1200)
 DART = {"boosting_type": "dart", "drop_rate": 0.4, "max_iter": 14, "max_leaves": 6}
@@ -37,7 +37,7 @@ def test_it_is_the_published_algorithm():
 
 
 @pytest.mark.parametrize("task", [{}, {"loss": AbsoluteLoss()}, {"classify": True}])
-@pytest.mark.parametrize("transport", [workers(3, 2), workers(2, can_link=False), forgetful])
+@pytest.mark.parametrize("transport", [workers(3, 2), workers(2, can_link=False), Forgetful])
 def test_any_workers_give_the_same_trees(task, transport):
     y = sample(1200, classes=3)[1] if "classify" in task else Y
     options = DART | task | {"subsampling_rate": 0.7}

@@ -7,7 +7,7 @@ from scipy import stats
 from spark_hist_boost import InputError
 from spark_hist_boost.trees.train import holdout, survival
 from tests.collective.test_checkpoints import in_folder, interrupt
-from tests.local import forgetful, workers
+from tests.local import Forgetful, workers
 from tests.survival import fit, lifetimes
 
 LOSSES = ["aft", "cox"]
@@ -73,7 +73,7 @@ def test_any_workers_give_the_same_trees(loss, settings):
 @pytest.mark.parametrize("learner", ["data", "column"])
 def test_rebuilt_shards_find_the_rows_that_goss_kept_under_cox(learner):
     run = partial(with_everything, "cox", boosting_type="goss", tree_learner=learner)
-    assert run(transport=forgetful).same_as(run())
+    assert run(transport=Forgetful).same_as(run())
 
 
 @pytest.mark.parametrize("loss", LOSSES)
