@@ -9,6 +9,7 @@ from statistics import median
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numba import uint64
 from pyspark.sql import DataFrame
 from pyspark.sql.functions import lit, unwrap_udt
@@ -19,7 +20,9 @@ from benchmarks.report import describe_machine, print_table
 from benchmarks.session import local_spark
 from spark_hist_boost.compiled import add_lanes, kernel
 from spark_hist_boost.data.arrays import offsets_of
-from spark_hist_boost.spark.tasks import acknowledge, acknowledged, shorten_collections
+from spark_hist_boost.spark.dataset import CELL
+from spark_hist_boost.spark.rounds import RepeatedJob
+from spark_hist_boost.spark.session import pack, runner_for
 from spark_hist_boost.trees.hist.batch import BUILDS, Batch
 from spark_hist_boost.trees.hist.dense import aligned_zeros, building_step
 from spark_hist_boost.trees.hist.layout import Packing
@@ -100,27 +103,16 @@ def hand_over(rows: DataFrame) -> None:
     values.mapInArrow(_drain, "nothing int").collect()
 
 
-def _fold(total: int, row: tuple) -> int:
-    shorten_collections()
-    acknowledge()
-    return total + row[0]
+def _answer(value: int, frames: Iterator) -> Iterator[pd.DataFrame]:
+    return (pd.DataFrame({CELL: [pack(value)]}) for _ in frames)
 
 
 def empty_rounds(stubs: DataFrame, rounds: int) -> None:
-    """The shape of a round under `jobs`, with nothing to compute or to carry.
-
-    Its tasks shorten collections and acknowledge input as ours do, or they would be the slower.
-    """
-    for _ in range(rounds):
-        shared = local_spark().sparkContext.broadcast(0)
-
-        def answer(frames: Iterator, shared: Any = shared) -> Iterator:
-            shorten_collections()
-            return (frame + shared.value for frame in acknowledged(frames))
-
-        answers = stubs.mapInPandas(answer, stubs.schema)
-        answers.rdd.treeAggregate(0, _fold, add)
-        shared.destroy()
+    """The job of a round under `jobs`, with nothing to compute or to carry."""
+    with runner_for(local_spark()) as runner:
+        job = RepeatedJob(runner, stubs, CORES, _answer, add)
+        for _ in range(rounds):
+            job(0)
 
 
 def time_on_spark(scale: float, repeats: int) -> dict[str, float]:

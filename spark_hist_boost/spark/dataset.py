@@ -45,7 +45,14 @@ from spark_hist_boost.spark.compat import to_arrow
 from spark_hist_boost.spark.failures import is_loss
 from spark_hist_boost.spark.recovery import watchdog
 from spark_hist_boost.spark.scratch import SpillFileLost, SpillFiles, remove_scratch
-from spark_hist_boost.spark.session import JobRunner, Merge, Result, merge_present, pack
+from spark_hist_boost.spark.session import (
+    JobRunner,
+    Merge,
+    Result,
+    merge_present,
+    pack,
+    pack_tightly,
+)
 from spark_hist_boost.spark.tasks import Task, this_task
 
 # A row holds a chunk, or a partition's summary. Spark caches by column, so the small columns of a
@@ -71,7 +78,7 @@ class SparkDataset:
 
     def aggregate(self, summariser: Summariser[Summary]) -> Summary | None:
         def summarise(batches: Batches) -> Batches:
-            yield _row(pack(summary_of(chunks_in(batches), summariser)), _SUMMARY)
+            yield _row(pack_tightly(summary_of(chunks_in(batches), summariser)), _SUMMARY)
 
         return self._map(summarise).merge_summaries(summariser.merge)
 
@@ -204,6 +211,13 @@ class CachedRows(Generic[Summary]):
         self.run_pass(SparkDataset.materialize)
         as_read.unpersist()
 
+    def release(self, *, for_good: bool) -> None:
+        """Drop the cached rows. The spill files go too, if Spark is not to need the rows again."""
+        self.dataset.unpersist()
+        if for_good:
+            self._remove_spill_files()
+            self._has_spilled = False
+
     def collect(self) -> LocalDataset:
         """Bring the rows to the driver. A task loads the spilled ones first."""
         return self.run_pass(
@@ -271,13 +285,12 @@ def _read_partition(
     with watchdog(timeout):
         for chunk in read(batches):
             summaries.add(summariser.summarise(chunk))
-            packed = pack(chunk)
-            reference = spill.write(packed)
+            reference = spill.write(chunk)
             has_spilled |= reference is not None
             rows += chunk.row_count
-            yield _row(reference or packed, rows=chunk.row_count)
+            yield _row(reference or pack(chunk), rows=chunk.row_count)
         reading = _Reading(summaries.total(), {this_task().partitionId(): rows}, has_spilled)
-        yield _row(pack(reading), _SUMMARY)
+        yield _row(pack_tightly(reading), _SUMMARY)
 
 
 def _reread_partition(read: Convert, batches: Batches) -> Batches:

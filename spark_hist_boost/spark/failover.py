@@ -40,10 +40,11 @@ class SparkFailover:
 
     runner: JobRunner
     blocks: Callable[[], SparkDataset]
+    # The same without a spare copy, by which the tasks of `jobs` would miss their scratch files.
+    single_blocks: Callable[[], SparkDataset]
     transport: str
     workers: int
     wanted: int  # the workers that the fit would use if there were slots for them
-    has_spare: bool = False  # whether each partition of the blocks lies on two executors
     shortcut: WorkerInput | None = None
     _can_link: bool = True
     _busy_slots: int = 0  # those that other jobs were found to hold
@@ -60,10 +61,7 @@ class SparkFailover:
         if loss is not None:
             self._adapt_to(loss)
         if self.transport == "jobs":
-            if self.has_spare:  # Tasks would land by either copy, and miss their scratch files.
-                single = self.runner.run(self.blocks().flat_map(as_it_is).materialize, is_loss)
-                self.blocks, self.has_spare = lambda: single, False
-            return JobsTransport(self.blocks())
+            return JobsTransport(self.single_blocks())
         source = self.shortcut or WorkerInput(self._blocks_of_workers(), as_it_is)
         growth = Growth(self.runner, self.workers, self.wanted, self._available)
         if self._delegates:

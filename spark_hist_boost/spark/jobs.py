@@ -36,10 +36,11 @@ from spark_hist_boost.collective.worker import DriverReducer, Worker, merge_answ
 from spark_hist_boost.spark.compat import is_stopped
 from spark_hist_boost.spark.dataset import CELL, SparkDataset
 from spark_hist_boost.spark.failures import SPARK_ERRORS, as_loss
+from spark_hist_boost.spark.rounds import RepeatedJob
 from spark_hist_boost.spark.scratch import FileStore, locked_folder, remove_scratch
 from spark_hist_boost.spark.session import merge_present, pack
 from spark_hist_boost.spark.task_memory import thread_arena
-from spark_hist_boost.spark.tasks import acknowledged, shorten_collections, task_threads, this_task
+from spark_hist_boost.spark.tasks import task_threads, this_task
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,7 @@ class JobsTransport(Transport):
         self._merge, self._snapshot = partial(_merge_replies, strategy.merge), snapshot
         self._reducer = DriverReducer(strategy, self.costs)
         self._strategy = self._runner.broadcast(strategy.for_short_tasks())
+        self._resuming = self._job_over(self._without_cells)
 
     def ask(self, request: Message) -> Message:
         call = _Call(self._fit_id, request)
@@ -112,32 +114,31 @@ class JobsTransport(Transport):
 
     def _call_all(self, call: _Call) -> Message | None:
         """Have every shard reply, rebuilt if need be. Keep the keys, and return the answer."""
-        replies = [self._run_job(call, self._without_cells)] if self._has_scratch else []
+        replies = [self._run_job(call, self._resuming)] if self._has_scratch else []
         missed = replies[0].missed if replies else self._all_partitions
         if missed:
             self._has_scratch = self._fit_id is not None
             cells = self._blocks.select(CELL).where(sql.spark_partition_id().isin(*missed))
             rebuild = replace(call, rebuilding=missed, snapshot=self._snapshot())
-            replies.append(self._run_job(rebuild, cells))
+            replies.append(self._run_job(rebuild, self._job_over(cells)))
         reply = reduce(self._merge, replies)
         if reply.keys is not None:
             self._fetch_id, self._keys = call.fetch_id, reply.keys
         return reply.answer
 
-    def _run_job(self, call: _Call, frame: DataFrame) -> _Reply:
-        runner, strategy, shared = self._runner, self._strategy, self._runner.broadcast(call)
+    def _job_over(self, frame: DataFrame) -> RepeatedJob:
+        strategy = self._strategy
+
+        def udf(call: _Call, frames: Iterator) -> Iterator[pd.DataFrame]:
+            return _run_task(strategy.value, call, frames)
+
+        return RepeatedJob(self._runner, frame, self.costs.workers, udf, self._merge)
+
+    def _run_job(self, call: _Call, job: RepeatedJob) -> _Reply:
         try:
-            replies = frame.mapInPandas(
-                lambda frames: _run_task(strategy.value, shared.value, frames), f"{CELL} binary"
-            )
-            reply = runner.run(
-                lambda: runner.tree_aggregate(replies, self._merge, self.costs.workers)
-            )
+            reply: _Reply = job(call)
         except SPARK_ERRORS as error:
             raise as_loss(error) from None
-        finally:
-            if not is_stopped(runner.spark):
-                shared.destroy()
         sent = size_of(call.request or {}) + size_of(call.snapshot or {})
         self.bytes_moved += sent * len(call.rebuilding or self._all_partitions) + reply.bytes_sent
         self.bytes_to_driver += reply.bytes_sent
@@ -146,8 +147,7 @@ class JobsTransport(Transport):
 
 def _run_task(strategy: ParallelStrategy, call: _Call, frames: Iterable) -> Iterator[pd.DataFrame]:
     """Reply to a call for one partition. This is the pandas UDF."""
-    shorten_collections()
-    partition, frames = this_task().partitionId(), acknowledged(frames)
+    partition = this_task().partitionId()
     if call.snapshot is None or partition in call.rebuilding:
         scratch = locked_folder(call.fit_id, partition) if call.fit_id else nullcontext()
         with scratch as folder:

@@ -23,8 +23,9 @@ from spark_hist_boost.data.dataset import (
     Summary,
 )
 from spark_hist_boost.progress import logger
-from spark_hist_boost.spark.dataset import CachedRows, Convert, SparkDataset
+from spark_hist_boost.spark.dataset import CachedRows, Convert, SparkDataset, as_it_is
 from spark_hist_boost.spark.failover import SparkFailover
+from spark_hist_boost.spark.failures import is_loss
 from spark_hist_boost.spark.resident import WorkerInput
 from spark_hist_boost.spark.session import JobRunner, runner_for
 
@@ -198,15 +199,24 @@ class Placement:
                 blocks = rows.flat_map(to_blocks)
             else:
                 blocks = rows.hash_partition(to_blocks, shards)
-            blocks.materialize(copies=1 + has_spare)
+            return blocks.materialize(copies=1 + has_spare)
+
+        @cache
+        def placed() -> SparkDataset:
+            blocks = self._rows.run_pass(place)
             if is_trial:
                 self._trial_blocks.append(blocks)
             elif not self._reused:
-                rows.unpersist()
+                self._rows.release(for_good=has_spare)
             return blocks
 
-        placed = cache(lambda: self._rows.run_pass(place))
-        policy = SparkFailover(self._runner, placed, transport, shards, wanted, has_spare)
+        @cache
+        def placed_once() -> SparkDataset:
+            if not has_spare:
+                return placed()
+            return self._runner.run(placed().flat_map(as_it_is).materialize, is_loss)
+
+        policy = SparkFailover(self._runner, placed, placed_once, transport, shards, wanted)
         if in_place and transport == "resident" and not (self._reused or has_spare):
             policy.shortcut = WorkerInput(self._rows.dataset, to_blocks)
         else:

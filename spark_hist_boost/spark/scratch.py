@@ -44,14 +44,15 @@ class SpillFiles:
     fit_id: str
     partitions: int
 
-    def write(self, packed: bytes) -> bytes | None:
-        """Return a small pickle that loads as `packed` does, or None if that is not spilled."""
-        if len(packed) < _LEAST_SPILLED_BYTES or this_task().partitionId() >= self.partitions:
+    def write(self, chunk: Any) -> bytes | None:
+        """Return a small pickle that loads as the chunk, or None if that is not spilled."""
+        if this_task().partitionId() >= self.partitions or _size_of(chunk) < _LEAST_SPILLED_BYTES:
             return None
         with suppress(OSError), ExitStack() as on_failure:  # The disk may be full.
             path = _writable_folder(self.fit_id) / uuid.uuid4().hex
             on_failure.callback(path.unlink)
-            path.write_bytes(packed)
+            with path.open("wb") as file:
+                pickle.dump(chunk, file, pickle.HIGHEST_PROTOCOL)
             on_failure.pop_all()
             return pickle.dumps(_SpilledChunk(path))
         return None
@@ -112,6 +113,13 @@ def remove_scratch(runner: JobRunner, fit_id: str, where: DataFrame) -> None:
 
     with suppress(DeadlineMissed, *SPARK_ERRORS):  # What is left goes with its executor.
         runner.run_once(where.mapInArrow(remove, "unused int").collect, _REMOVAL_SECONDS)
+
+
+def _size_of(chunk: Any) -> int:
+    """Return the length of a chunk's pickle, without copying its arrays."""
+    arrays: list[pickle.PickleBuffer] = []
+    rest = pickle.dumps(chunk, pickle.HIGHEST_PROTOCOL, buffer_callback=arrays.append)
+    return len(rest) + sum(array.raw().nbytes for array in arrays)
 
 
 def _writable_folder(fit_id: str) -> Path:

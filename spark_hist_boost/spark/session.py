@@ -3,10 +3,10 @@
 A `JobRunner` labels jobs, retries them, broadcasts values, and merges one pickle from each
 partition. Spark Connect has no broadcast and no RDDs, so there values travel in closures.
 
-Only the rounds of `jobs` in a classic session merge by `treeAggregate`. All else merges by
-DataFrame operations, because Spark gives RDDs Python workers of their own, which a session's first
-fit would have to start and import everything into. Both ways keep the partitions' order, so that
-float sums repeat.
+Only the rounds of `jobs` merge by `treeAggregate` (`rounds.py`). All else merges by DataFrame
+operations, because Spark gives RDDs Python workers of their own, which a session's first fit would
+have to start and import everything into. Both ways keep the partitions' order, so that float sums
+repeat.
 """
 
 import math
@@ -44,7 +44,7 @@ from spark_hist_boost.spark.monitor import ClassicMonitor, ConnectMonitor, Monit
 from spark_hist_boost.spark.recovery import DeadlineMissed, Retries, deadline
 from spark_hist_boost.spark.refusals import read_conf, try_persist
 from spark_hist_boost.spark.settings import ClusterSettings, task_slots
-from spark_hist_boost.spark.tasks import Task, acknowledge, guarded, shorten_collections, this_task
+from spark_hist_boost.spark.tasks import Task, guarded
 
 Merge = Callable[[Any, Any], Any]
 Result = TypeVar("Result")
@@ -69,7 +69,7 @@ class JobRunner(ExitStack):
         super().__init__()
         self.spark, self.settings = spark, settings
         self.has_cache = True  # until the session refuses `persist`
-        self._merge_depth, self._longest_job = merge_depth, 0.0
+        self.merge_depth, self._longest_job = merge_depth, 0.0
 
     def run(
         self,
@@ -136,7 +136,7 @@ class JobRunner(ExitStack):
         """
         partitions = partitions or self._count_partitions(cells)
         cells = cells.toDF(_CELL).withColumn(_PARTITION, sql.spark_partition_id())
-        fan_in = span = max(math.ceil(partitions ** (1 / self._merge_depth)), _LEAST_FAN_IN)
+        fan_in = span = max(math.ceil(partitions ** (1 / self.merge_depth)), _LEAST_FAN_IN)
         while span < partitions:  # Each shuffle merges runs of `span` neighbouring partitions.
             group = sql.floor(sql.col(_PARTITION) / span)
             cells = cells.repartition(math.ceil(partitions / span), group).mapInArrow(
@@ -144,10 +144,6 @@ class JobRunner(ExitStack):
             )
             span *= fan_in
         return _merge_in_order(merge, _in_order(to_arrow(cells)))
-
-    def tree_aggregate(self, cells: DataFrame, merge: Merge, partitions: int) -> Any:
-        """Do as `merge_cells`, but by `treeAggregate` where the session has it."""
-        return self.merge_cells(cells, merge, partitions)
 
     def usable_slots(self) -> int:
         """Return the slots, or 1 if there is none: under dynamic allocation, a task brings one."""
@@ -216,16 +212,6 @@ class ClassicRunner(JobRunner):
         planned = session.internalCreateDataFrame(rows, frame._jdf.schema(), False)
         frame, most = DataFrame(planned, self.spark), self._most_tasks()
         return frame.coalesce(most) if rows.getNumPartitions() >= 2 * most else frame
-
-    def tree_aggregate(self, cells: DataFrame, merge: Merge, partitions: int) -> Any:
-        def add(total: _PendingMerge, row: Any) -> _PendingMerge:
-            shorten_collections()
-            acknowledge()
-            value = pickle.loads(row[0])
-            return total.union(_PendingMerge(merge, {this_task().partitionId(): value}))
-
-        zero = _PendingMerge(merge, {})
-        return cells.rdd.treeAggregate(zero, add, _PendingMerge.union, self._merge_depth).merged()
 
     def slots(self) -> int:
         return task_slots(self.spark)
@@ -329,35 +315,33 @@ def pack(value: object) -> bytes:
     return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
 
 
+def pack_tightly(value: object) -> bytes:
+    """Return a compressed pickle, which loads like any other.
+
+    The summary of wide data is large and repetitive, and Spark copies it about ten times.
+    """
+    packed = pack(value)
+    return pack(_Compressed(pa.compress(packed, "lz4", asbytes=True), len(packed)))
+
+
+@dataclass(frozen=True)
+class _Compressed:
+    content: bytes
+    size: int
+
+    def __reduce__(self) -> tuple:
+        return _decompressed, (self.content, self.size)
+
+
+def _decompressed(content: bytes, size: int) -> Any:
+    return pickle.loads(pa.decompress(content, size, "lz4"))
+
+
 def merge_present(merge: Merge, first: Any, second: Any) -> Any:
     """Merge two values, either of which may be None."""
     if first is None or second is None:
         return second if first is None else first
     return merge(first, second)
-
-
-@dataclass(frozen=True)
-class _PendingMerge:
-    """Partitions' values, which are merged in order only when they are pickled to leave a task.
-
-    `treeAggregate` fixes which values meet in a task, but not in which order.
-    """
-
-    merge: Merge
-    by_partition: dict[int, Any]
-
-    def union(self, other: "_PendingMerge") -> "_PendingMerge":
-        return _PendingMerge(self.merge, self.by_partition | other.by_partition)
-
-    def merged(self) -> Any:
-        values = (self.by_partition.pop(partition) for partition in sorted(self.by_partition))
-        return reduce(partial(merge_present, self.merge), values, None)
-
-    def __reduce__(self) -> tuple:
-        if len(self.by_partition) > 1:
-            first = min(self.by_partition)
-            self.by_partition[first] = self.merged()
-        return _PendingMerge, (self.merge, self.by_partition)
 
 
 def _merge_groups(merge: Merge, span: int, batches: Iterator) -> Iterator[pa.RecordBatch]:

@@ -50,9 +50,7 @@ def guarded(task: Task, broadcast: Callable[[bytes], Any] | None = None) -> Task
                 "has it."
             )
         loaded = pickle.loads(carried.value)
-        tasks = importlib.import_module(f"{name}.spark.tasks")
-        tasks.shorten_collections()
-        yield from loaded(tasks.acknowledged(batches))
+        yield from loaded(importlib.import_module(f"{name}.spark.tasks").begin_task(batches))
 
     return run
 
@@ -94,7 +92,14 @@ def assigned_gpu() -> str | None:
     return gpus.addresses[0] if gpus else None
 
 
-def shorten_collections() -> None:
+def begin_task(batches: Iterable) -> Iterator:
+    """Spare a task two of Spark's waits, and return its input. Call it before reading any."""
+    _shorten_collections()
+    _acknowledge()
+    return _acknowledged(batches)
+
+
+def _shorten_collections() -> None:
     """Hide long-lived objects from the garbage collection that Spark runs after each task.
 
     That takes 50 ms once Numba and pandas are loaded. Freezing only when there are many new objects
@@ -105,16 +110,15 @@ def shorten_collections() -> None:
         gc.freeze()
 
 
-def acknowledged(batches: Iterable) -> Iterator:
-    """Yield a task's input, and `acknowledge` its start. A long input is left to the system."""
-    acknowledge()
+def _acknowledged(batches: Iterable) -> Iterator:
+    """Yield a task's input, and acknowledge its start. A long input is left to the system."""
     for number, batch in enumerate(batches):
         if not number:
-            acknowledge()
+            _acknowledge()
         yield batch
 
 
-def acknowledge() -> None:
+def _acknowledge() -> None:
     """Acknowledge what the JVM has sent, at once. Otherwise a task stands still for 40 ms.
 
     The JVM holds back its last bytes until the earlier ones are acknowledged (Nagle's algorithm),

@@ -104,7 +104,9 @@ def after(monkeypatch, runner):
         SparkDataset, "hash_partition", lambda _, __, n: SparkDataset(None, runner, n)
     )
     blocks = SparkDataset(None, runner, partitions=2)
-    policy = failover.SparkFailover(runner, lambda: blocks, "resident", workers=2, wanted=4)
+    policy = failover.SparkFailover(
+        runner, lambda: blocks, lambda: blocks, "resident", workers=2, wanted=4
+    )
     assert policy(None) == (2, True)
     return lambda *losses: list(map(policy, losses))
 
