@@ -38,7 +38,7 @@ from spark_hist_boost.spark.dataset import CELL, SparkDataset
 from spark_hist_boost.spark.failures import SPARK_ERRORS, as_loss
 from spark_hist_boost.spark.rounds import RepeatedJob
 from spark_hist_boost.spark.scratch import FileStore, locked_folder, remove_scratch
-from spark_hist_boost.spark.session import merge_present, pack
+from spark_hist_boost.spark.session import merge_present, pack_tightly
 from spark_hist_boost.spark.task_memory import thread_arena
 from spark_hist_boost.spark.tasks import task_threads, this_task
 
@@ -157,7 +157,7 @@ def _run_task(strategy: ParallelStrategy, call: _Call, frames: Iterable) -> Iter
                 worker = _rebuild(strategy, folder, frames)
                 worker.restore(call.snapshot)
                 reply = _reply(worker, call)
-        yield pd.DataFrame({CELL: [pack(reply)]})
+        yield pd.DataFrame({CELL: [pack_tightly(reply)]})
     for _ in frames:  # Spark discards a worker that leaves input unread.
         pass
 

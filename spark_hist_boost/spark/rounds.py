@@ -18,7 +18,7 @@ from pyspark.sql import DataFrame
 
 from spark_hist_boost.spark.compat import is_connect, is_stopped
 from spark_hist_boost.spark.dataset import CELL
-from spark_hist_boost.spark.session import JobRunner, Merge, merge_present
+from spark_hist_boost.spark.session import JobRunner, Merge, merge_present, pack_tightly
 from spark_hist_boost.spark.tasks import begin_task, this_task
 
 
@@ -72,27 +72,26 @@ def _newest_broadcast() -> Any:
 
 @dataclass(frozen=True)
 class _PendingMerge:
-    """Partitions' values, which are merged in order only when they are pickled to leave a task.
+    """Partitions' pickles, which are merged in order only when several are to leave a task.
 
     `treeAggregate` fixes which values meet in a task, but not in which order.
     """
 
     merge: Merge
-    by_partition: dict[int, Any]
+    by_partition: dict[int, bytes]
 
     def add(self, row: Any) -> "_PendingMerge":
-        value = pickle.loads(row[CELL])
-        return self.union(_PendingMerge(self.merge, {this_task().partitionId(): value}))
+        return self.union(_PendingMerge(self.merge, {this_task().partitionId(): row[CELL]}))
 
     def union(self, other: "_PendingMerge") -> "_PendingMerge":
         return _PendingMerge(self.merge, self.by_partition | other.by_partition)
 
     def merged(self) -> Any:
-        values = (self.by_partition.pop(partition) for partition in sorted(self.by_partition))
-        return reduce(partial(merge_present, self.merge), values, None)
+        pickles = (self.by_partition.pop(partition) for partition in sorted(self.by_partition))
+        return reduce(partial(merge_present, self.merge), map(pickle.loads, pickles), None)
 
     def __reduce__(self) -> tuple:
         if len(self.by_partition) > 1:
             first = min(self.by_partition)
-            self.by_partition[first] = self.merged()
+            self.by_partition[first] = pack_tightly(self.merged())
         return _PendingMerge, (self.merge, self.by_partition)

@@ -318,7 +318,7 @@ def pack(value: object) -> bytes:
 def pack_tightly(value: object) -> bytes:
     """Return a compressed pickle, which loads like any other.
 
-    The summary of wide data is large and repetitive, and Spark copies it about ten times.
+    Histograms and the summaries of wide data are repetitive, and Spark copies each about ten times.
     """
     packed = pack(value)
     return pack(_Compressed(pa.compress(packed, "lz4", asbytes=True), len(packed)))
