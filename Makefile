@@ -5,8 +5,8 @@ SPARK3 := $(CURDIR)/build/spark3
 S3 := $(CURDIR)/build/s3
 # What differs between Spark's versions: reading, the transports, scoring and saving.
 SPARK3_TESTS := tests/ml/test_persistence.py tests/ml/test_models.py tests/spark/test_transports.py \
-	tests/spark/test_rounds.py \
 	tests/ml/test_explaining.py tests/spark/test_batches.py tests/serving/formats/test_sql.py \
+	tests/spark/test_rounds.py \
 	tests/ml/test_modelling.py::test_vectors_and_arrays_are_the_same_labels \
 	tests/ml/test_importance.py::test_dependence_is_the_mean_of_transform \
 	tests/cli/test_jobs.py::test_the_predictions_have_the_reported_auc \
