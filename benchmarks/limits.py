@@ -1,4 +1,4 @@
-"""Three parts of a fit on `dense`, each beside the least that the machine or Spark allows."""
+"""Three parts of a fit on `dense`, each beside the same work with all that can be left out."""
 
 import argparse
 import time

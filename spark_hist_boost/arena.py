@@ -16,10 +16,10 @@ import pickle
 import sys
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from pathlib import Path
 from typing import IO, Any
 
@@ -162,11 +162,11 @@ class Spool:
         pickle.dump(block, self._buffer, pickle.HIGHEST_PROTOCOL)
         self._offsets.append(self._buffer.size)
 
-    def drain(self, order: Sequence[int] | None = None) -> Iterator[Any]:
-        """Yield the blocks, once, as they came or by their numbers in `order`."""
+    def drain(self) -> Iterator[Any]:
+        """Yield the blocks, once, in the order in which they came."""
         content = self._buffer.array((self._buffer.size,), np.uint8)
-        for number in range(len(self._offsets) - 1) if order is None else order:
-            pickled = content[self._offsets[number] : self._offsets[number + 1]]
+        for start, stop in pairwise(self._offsets):
+            pickled = content[start:stop]
             yield pickle.loads(pickled.data)
             release(pickled)
 

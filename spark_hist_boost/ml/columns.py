@@ -144,12 +144,6 @@ class ResolvedColumn:
         return sql.col(self.path)
 
     @property
-    def identity(self) -> str:
-        """A text that is equal for two spellings of one column, or of one nested field."""
-        is_nested = self.path != quoted(self.field.name)
-        return self.path.replace("`", "").lower() if is_nested else self.path
-
-    @property
     def is_text(self) -> bool:
         return isinstance(self.field.dataType, _TEXT_TYPES)
 
@@ -237,6 +231,12 @@ class ResolvedColumn:
             options = {"timestampFormat": f"{precise}XXX", "timestampNTZFormat": precise}
             value = sql.to_json(sql.struct(value), options)
         return sql.when(self.column.isNotNull(), sql.xxhash64(value))
+
+    def is_same(self, other: "ResolvedColumn", frame: DataFrame) -> bool:
+        """Return whether both name one column. Only Spark can tell for `table.x` or `struct.x`."""
+        if self.path == other.path or self.field.name.lower() != other.field.name.lower():
+            return self.path == other.path
+        return frame.select(self.column).sameSemantics(frame.select(other.column))
 
     def wrong_type(self, role: str, wanted: str) -> InputError:
         kind = self.field.dataType.simpleString()

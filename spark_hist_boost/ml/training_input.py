@@ -62,14 +62,14 @@ class TrainingInput:
         if len(layout) >= 2**31:
             raise InputError(f"featuresCols has {len(layout):,} slots, and the most is 2^31 - 1.")
         label = find_column(dataset, params, "labelCol")
-        _refuse_as_feature(features, label, LABEL)
+        _refuse_as_feature(dataset, features, label, LABEL)
 
         selected = features.flattened()
         targets = _targets(dataset, label) if vector_labels and label.is_vector else 0
         labels = label.vectors() if targets else label.plain("Label column", text=text_labels)
         selected.append(labels.alias(LABEL))
         if censor := params._value("censorCol"):
-            _refuse_as_feature(features, find_column(dataset, params, "censorCol"), CENSOR)
+            _refuse_as_feature(dataset, features, find_column(dataset, params, "censorCol"), CENSOR)
             selected.append(_select_role(dataset, params, CENSOR))
         optional = {role: params._value(f"{role}Col") for role in _OPTIONAL_ROLES}
         selected += [_select_role(dataset, params, role) for role in optional if optional[role]]
@@ -179,7 +179,9 @@ def _categorical_slots(found: ResolvedColumn) -> list[int]:
     return [slot["idx"] for slot in found.attribute.get("attrs", {}).get("nominal", [])]
 
 
-def _refuse_as_feature(features: FeatureColumns, column: ResolvedColumn, role: str) -> None:
-    is_feature = column.identity in (found.identity for found in features.resolved)
-    if is_feature and not features.inputs.assembled:
+def _refuse_as_feature(
+    dataset: DataFrame, features: FeatureColumns, column: ResolvedColumn, role: str
+) -> None:
+    listed = [] if features.inputs.assembled else features.resolved
+    if any(column.is_same(feature, dataset) for feature in listed):
         raise InputError(f"featuresCols includes the {role} column '{column.field.name}'.")

@@ -211,13 +211,6 @@ class CachedRows(Generic[Summary]):
         self.run_pass(SparkDataset.materialize)
         as_read.unpersist()
 
-    def release(self, *, for_good: bool) -> None:
-        """Drop the cached rows. The spill files go too, if Spark is not to need the rows again."""
-        self.dataset.unpersist()
-        if for_good:
-            self._remove_spill_files()
-            self._has_spilled = False
-
     def collect(self) -> LocalDataset:
         """Bring the rows to the driver. A task loads the spilled ones first."""
         return self.run_pass(

@@ -207,7 +207,7 @@ class Placement:
             if is_trial:
                 self._trial_blocks.append(blocks)
             elif not self._reused:
-                self._rows.release(for_good=has_spare)
+                self._rows.dataset.unpersist()
             return blocks
 
         @cache

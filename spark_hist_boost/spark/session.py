@@ -316,12 +316,13 @@ def pack(value: object) -> bytes:
 
 
 def pack_tightly(value: object) -> bytes:
-    """Return a compressed pickle, which loads like any other.
+    """Return a pickle that is compressed if that saves a third. It loads like any other.
 
     Histograms and the summaries of wide data are repetitive, and Spark copies each about ten times.
     """
     packed = pack(value)
-    return pack(_Compressed(pa.compress(packed, "lz4", asbytes=True), len(packed)))
+    compressed = _Compressed(pa.compress(packed, "lz4", asbytes=True), len(packed))
+    return pack(compressed) if 3 * len(compressed.content) <= 2 * len(packed) else packed
 
 
 @dataclass(frozen=True)
@@ -349,7 +350,7 @@ def _merge_groups(merge: Merge, span: int, batches: Iterator) -> Iterator[pa.Rec
         table = pa.Table.from_batches(received)
         groups = table[_PARTITION].to_numpy() // span
         for group in np.unique(groups).tolist():
-            merged = pack(_merge_in_order(merge, _in_order(table.filter(groups == group))))
+            merged = pack_tightly(_merge_in_order(merge, _in_order(table.filter(groups == group))))
             yield pa.record_batch({_CELL: [merged], _PARTITION: pa.array([group * span], "int32")})
 
 

@@ -1,6 +1,7 @@
 """The kinds of feature, label and weight columns that a fit takes, and those it refuses."""
 
 from datetime import date
+from functools import partial
 
 import numpy as np
 import pytest
@@ -222,3 +223,12 @@ def test_a_million_distinct_categories(spark):
     predictions = model.fit(rows).predict
     assert predictions(["common 2"]) == pytest.approx(1, abs=0.01)
     assert predictions(["common 3"]) == predictions(["user 1"]) == pytest.approx(0, abs=0.01)
+
+
+def test_the_label_is_no_feature_under_any_of_its_names(spark):
+    rows = spark.range(60).selectExpr("id % 2 as y", "named_struct('y', id % 3, 'z', id) as s")
+    rows, fit = rows.alias("t"), partial(HistBoostClassifier, maxIter=1)
+    for feature, label in ("t.y", "y"), ("y", "T.Y"), ("S.Y", "t.s.y"):
+        with pytest.raises(InputError, match="includes the label column"):
+            fit(featuresCols=["s.z", feature], labelCol=label).fit(rows)
+    assert fit(featuresCols=["s.y"], labelCol="y").fit(rows).numFeatures == 1

@@ -152,17 +152,6 @@ def test_rows_are_read_again_if_their_files_are_lost(spark, large, caplog, execu
     assert not spark.sparkContext._jsc.getPersistentRDDs()
 
 
-def test_spill_files_go_once_the_blocks_have_a_spare_copy(spark, large, configure):
-    configure(is_local=False)
-    with (
-        once_read(lambda: scratch_folders(spark)) as read,
-        after_iteration(1, lambda: scratch_folders(spark)) as training,
-    ):
-        HistBoostClassifier(maxIter=2, execution="resident", numWorkers=2).fit(large)
-    assert read[0]
-    assert training == [[]]
-
-
 @pytest.mark.slow
 def test_a_session_without_a_cache_gets_no_spill_files(spark, large, monkeypatch):
     estimator = HistBoostClassifier(maxIter=2, execution="resident", numWorkers=2)

@@ -7,7 +7,7 @@ precision it is one *word*, which holds all three sums and is added in about hal
     gradient (25 bits, signed) | hessian (25 bits, signed) | count (14 bits)
 
 The words are flushed into the histogram before any could overflow, so the sums are exact.
-The roots of an iteration's trees have the same rows, so one vector takes the words of four of them.
+The roots of an iteration's trees have the same rows, so one vector can take the words of four.
 
 In the kernels, `slab` is (all rows, groups), `pairs` is (all rows, 2), `rows` lists the node's rows
 and `wanted` the slab's groups to build. Row j of `sums` has the accumulators of group `wanted[j]`.
@@ -215,7 +215,8 @@ def _build_with_joined_roots(
         trees, record = builds[done:roots, 1][:LANES], nodes.records[builds[done, 0]]
         for number in range(len(dense.slabs)):
             slab, first = dense.slabs[number], number * dense.slabs.shape[2]
-            wanted = dense.wanted[: min(slab.shape[1], len(dense.packing.sizes) - first)]
+            sizes = dense.packing.sizes[first : first + slab.shape[1]]
+            wanted = dense.wanted[: len(sizes)]
             for j in range(len(wanted)):
                 wanted[j] = j
             rows, keep = nodes.order[trees[0], record[START] : record[STOP]], dense.keep
@@ -223,14 +224,14 @@ def _build_with_joined_roots(
                 some, pairs = rows[:_MAX_ROWS], nodes.gradient_pairs
                 taken, is_outsize = _add_joined_words(slab, some, pairs, trees, wanted, vectors)
                 for lane, tree in enumerate(trees):
-                    for j in range(uint64(len(wanted))):
-                        for word in range(uint64(dense.sums.shape[1])):
+                    for j in range(len(wanted)):
+                        for word in range(uint64(sizes[j])):
                             dense.sums[j, word] = vectors[j, word * uint64(LANES) + uint64(lane)]
                     outsize = _pair_of(pairs[tree], uint64(rows[0])) if is_outsize else (0, 0)
                     starts = all_starts[tree, dense.first_column :]
                     _flush_slab(dense, first, wanted, starts, outsize, keep, built[done + lane])
                 for j in range(len(wanted)):
-                    _clear(vectors[j])
+                    _clear(vectors[j, : sizes[j] * LANES])
                 rows, keep = rows[taken:], -1
         done += len(trees)
     _build_words_from(done, dense, nodes, batch, all_starts, built)

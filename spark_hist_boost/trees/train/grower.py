@@ -169,9 +169,10 @@ class CostModel(NamedTuple):
         layout, fraction = problem.layout, problem.settings.feature_fraction
         dense, sparse = BIN_BYTES * layout.dense_bins, CELL_BYTES * layout.sparse_cells
         room = costs.answer_bytes * _OVERBOOKING // max(_OVERBOOKING * dense + sparse, 1)
-        capacity = min(room, problem.most_nodes, _MAX_CAPACITY) if costs.round_seconds else 0
+        roots = min(problem.outputs, LANES) + 1  # `_is_full` always leaves room for two more.
+        capacity = min(room, problem.most_nodes, _MAX_CAPACITY if costs.round_seconds else roots)
         return cls(
-            capacity=max(capacity, min(problem.outputs, LANES) + 1),  # See `_is_full`.
+            capacity=max(capacity, 2),
             batch_bytes=float(costs.answer_bytes),
             batch_seconds=costs.round_seconds / problem.outputs,
             workers=float(costs.workers),
