@@ -48,7 +48,8 @@ class Monitor(ExitStack):
 
     def __init__(self) -> None:
         super().__init__()
-        self.awaited, self._idle_polls = "", 0
+        self.awaited = self._polled = ""
+        self._idle_polls = 0
         stopped = threading.Event()
         thread = threading.Thread(target=self._run, args=[stopped], daemon=True)
         thread.start()
@@ -70,6 +71,9 @@ class Monitor(ExitStack):
                     logger.debug("The monitor could not ask Spark:", exc_info=True)
 
     def _poll_queue(self) -> None:
+        # Every job begins without a running task, so a series of short ones is no long wait.
+        if self._polled != self.awaited:
+            self._polled, self._idle_polls = self.awaited, 0
         self._idle_polls = self._idle_polls + 1 if self._running_tasks() == 0 else 0
         if self._idle_polls == _NOTICE_POLLS:
             logger.warning("Waiting for Spark to give the fit a task slot: none is free")
