@@ -63,8 +63,11 @@ def row_checksum_of(hashes: np.ndarray) -> np.ndarray:
 
 
 def occurrences(hashes: np.ndarray) -> np.ndarray:
-    """Count off the rows that have equal hashes, from 0. It does not matter which gets which."""
-    order = np.argsort(hashes)
+    """Count off the rows that have equal hashes, from 0 and in their order.
+
+    The order matters in a query, where equal rows have different positions and so gradients.
+    """
+    order = np.argsort(hashes, kind="stable")
     ranked, numbers = hashes[order], np.empty_like(hashes)
     numbers[order] = np.arange(len(ranked)) - np.searchsorted(ranked, ranked)
     return numbers
