@@ -18,8 +18,8 @@ def variant(name, wide=False):
     rng = np.random.default_rng(1)
     weights, offsets = rng.integers(1, 4, ROWS) / 3, rng.normal(0, 0.3, ROWS)
     held_out, groups = rng.random(ROWS) < 0.3, rng.integers(0, 40, ROWS)
-    for values in weights, held_out, groups:
-        values[:20] = values[40:60]  # Half of the repeated rows are equal in these too.
+    for values in (weights, held_out, groups) if name == "ranking" else ():
+        values[:20] = values[40:60]  # Equal rows of one query get different gradients.
     grades, binary = np.clip(np.rint(y), 0, 3), (y > 0.5) * 1.0
     arrays, settings = {
         "absolute": ({}, {"loss": AbsoluteLoss(), "subsampling_rate": 0.7}),
